@@ -1,0 +1,50 @@
+"""Fast reinforcement learning in pure JAX, on Equinox."""
+
+from eqxrl import blocks, nn
+from eqxrl.agent import AbstractAgent, Report
+from eqxrl.envs.interface import AbstractEnv, EnvStep
+from eqxrl.envs.registry import make_env
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
+from eqxrl.errors import InputError
+from eqxrl.policy import Policy
+from eqxrl.results import Run, Runs
+from eqxrl.settings import setting
+from eqxrl.storage.policies import load_policy, save_policy
+from eqxrl.storage.run_folder import load_runs
+from eqxrl.training.evaluate import evaluate
+from eqxrl.training.run import run
+from eqxrl.training.train import TrainResult, train
+
+# isort: split
+# Agents are written against the names above, as a user's own would be.
+from eqxrl.agents.dqn import DQN
+from eqxrl.agents.ppo import PPO
+from eqxrl.cli.main import main
+
+__all__ = [
+    "DQN",
+    "PPO",
+    "AbstractAgent",
+    "AbstractEnv",
+    "Box",
+    "Discrete",
+    "EnvStep",
+    "InputError",
+    "MultiDiscrete",
+    "Policy",
+    "Report",
+    "Run",
+    "Runs",
+    "TrainResult",
+    "blocks",
+    "evaluate",
+    "load_policy",
+    "load_runs",
+    "main",
+    "make_env",
+    "nn",
+    "run",
+    "save_policy",
+    "setting",
+    "train",
+]

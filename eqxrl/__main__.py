@@ -1,0 +1,3 @@
+from eqxrl import main
+
+main()

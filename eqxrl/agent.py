@@ -1,0 +1,131 @@
+"""What the driver asks of an agent."""
+
+import abc
+import dataclasses
+import math
+from typing import Any, Generic, Self, TypeVar
+
+import equinox as eqx
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
+
+from eqxrl.blocks.rollout import Episodes
+from eqxrl.coercion import Limits
+from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.registry import make_env
+from eqxrl.errors import InputError, unknown_name
+from eqxrl.policy import Policy
+from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, values_of
+
+State = TypeVar("State")
+
+_COUNT = Limits(at_least=1, at_most=INT32_MAX)
+
+# A field with one of these names needs only a default, in any agent.
+_COMMON_SETTINGS = {
+    "total_timesteps": Description(
+        "Env steps to train for, rounded down to whole iterations.", Limits(above=0)
+    ),
+    "num_envs": Description("Envs stepped side by side.", _COUNT),
+    "num_steps": Description("Steps of each env in one iteration.", _COUNT),
+    "lr": Description("Learning rate.", Limits(above=0)),
+    "anneal_lr": Description("Decay the learning rate linearly over the run."),
+    "gamma": Description("Discount factor.", Limits(at_least=0, at_most=1)),
+    "max_grad_norm": Description(
+        "Clip gradients to this global norm; inf turns clipping off.",
+        Limits(above=0, at_most=math.inf),
+    ),
+    "hidden_sizes": Description("Widths of the hidden layers.", _COUNT),
+    "activation": Description("Nonlinearity of the hidden layers."),
+    "normalize_obs": Description("Standardise observations by their running moments."),
+    "bootstrap_truncation": Description(
+        "Bootstrap through a time limit; false treats it as terminal, as PureJaxRL does."
+    ),
+    "network": Description(
+        "A default network, or in Python a factory: network(obs_space, action_space, *, key)."
+    ),
+    "optimizer": Description(
+        "Adam, or in Python a factory such as optax.adamw or lambda lr: optax.sgd(lr, 0.9)."
+    ),
+}
+
+
+class Report(eqx.Module):
+    """What one iteration saw.
+
+    Attributes:
+        episodes: The episode ends in the rollout, shaped `[step, env]`.
+        metrics: Losses and diagnostics. The driver averages each over its entries and over the
+            iterations of a log point. NaN marks an entry as missing.
+    """
+
+    episodes: Episodes
+    metrics: dict[str, Shaped[ArrayLike, "..."]]
+
+
+class AbstractAgent(eqx.Module, Generic[State]):
+    """Immutable settings and three pure methods. The driver does everything else.
+
+    A field's annotation decides how it is treated. Floats are traced, so `jax.vmap` can sweep
+    them; `int`, `bool`, `str`, `Literal`, tuple-of-int and callable fields are static. Values are
+    converted and checked by that annotation, and by the range given to `eqxrl.setting`.
+    """
+
+    env: AbstractEnv = eqx.field(converter=make_env)
+    total_timesteps: eqx.AbstractVar[int]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        declare_settings(cls, lambda name: _COMMON_SETTINGS.get(name, Description()), kw_only=True)
+
+    def __new__(cls, *_: Any, **settings: Any) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        if "env_params" in settings and "env_params" not in names:
+            raise InputError("In Python, env parameters go to the env: make_env(name, **params).")
+        for name in settings:
+            if name not in names:
+                raise unknown_name("setting", name, names)
+        return super().__new__(cls)
+
+    def __check_init__(self) -> None:
+        if not 1 <= self.iterations <= INT32_MAX:
+            raise InputError(
+                f"total_timesteps={self.total_timesteps}: must cover at least one iteration of "
+                f"{self.steps_per_iteration} steps, and at most {INT32_MAX} of them."
+            )
+
+    @property
+    @abc.abstractmethod
+    def steps_per_iteration(self) -> int:
+        """The env steps, summed over envs, that one call of `step` takes."""
+
+    @property
+    def iterations(self) -> int:
+        return self.total_timesteps // self.steps_per_iteration
+
+    @abc.abstractmethod
+    def init(self, key: PRNGKeyArray) -> State:
+        """The state before training: a pytree of arrays."""
+
+    @abc.abstractmethod
+    def step(
+        self, state: State, iteration: Int[Array, ""], key: PRNGKeyArray
+    ) -> tuple[State, Report]:
+        """Act and learn for one iteration.
+
+        Derive schedules from `iteration`, which is never batched. A counter kept in the state
+        gains a seed axis under `vmap`, and a `lax.cond` on it then runs both branches.
+        """
+
+    @abc.abstractmethod
+    def policy(self, state: State) -> Policy:
+        """What has been learned, ready to act, evaluate and save."""
+
+
+def agent_name(agent_class: type[AbstractAgent]) -> str:
+    """What the command line and run folders call an agent."""
+    return agent_class.__name__.lower()
+
+
+def describe_agent(agent: AbstractAgent) -> dict[str, Any]:
+    """The env and every setting, as plain data."""
+    return {"env": agent.env.name, "env_params": plain(agent.env.params), **values_of(agent)}

@@ -1,0 +1,114 @@
+"""From one network output to one action: masks, noise drawn ahead, and bounds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import distrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
+
+from eqxrl.envs.spaces import Box, Space
+from eqxrl.errors import InputError
+
+
+def _action_mask(obs: PyTree, shape: tuple[int, ...]) -> Bool[Array, "..."] | None:
+    mask = _raw_mask(obs)
+    if mask is None:
+        return None
+    if mask.shape != shape:
+        raise InputError(f"action_mask has shape {mask.shape}; these actions need {shape}.")
+    # A final observation may allow nothing. Allowing everything there keeps the maths finite.
+    mask = mask.astype(bool)
+    return mask | ~mask.any(axis=-1, keepdims=True)
+
+
+def _raw_mask(obs: PyTree) -> Any:
+    return obs.get("action_mask") if isinstance(obs, Mapping) else getattr(obs, "action_mask", None)
+
+
+def mask_values(values: Float[Array, "*shape"], obs: PyTree) -> Float[Array, "*shape"]:
+    """Logits or Q-values, with −inf for the actions that the observation's `action_mask` bars."""
+    mask = _action_mask(obs, values.shape)
+    return values if mask is None else jnp.where(mask, values, -jnp.inf)
+
+
+def mask_distribution(distribution: distrax.Distribution, obs: PyTree) -> distrax.Distribution:
+    """A categorical distribution, or a product of them, over the legal actions alone."""
+    if _raw_mask(obs) is None:
+        return distribution
+    if isinstance(distribution, distrax.Independent):
+        inner = mask_distribution(distribution.distribution, obs)
+        return distrax.Independent(inner, distribution.reinterpreted_batch_ndims)
+    if not isinstance(distribution, distrax.Categorical):
+        raise InputError(
+            f"An action_mask restricts a Categorical, not a {type(distribution).__name__}."
+        )
+    return distrax.Categorical(logits=mask_values(jnp.asarray(distribution.logits), obs))
+
+
+def _base(distribution: distrax.Distribution) -> Any:
+    while type(distribution) is distrax.Independent:
+        distribution = distribution.distribution
+    return distribution
+
+
+def draw_action_noise(
+    distribution: distrax.Distribution, key: PRNGKeyArray, shape: tuple[int, ...]
+) -> Shaped[Array, "..."]:
+    """The randomness for `shape` samples from distributions like this one.
+
+    On a CPU one large draw is far cheaper than a small one at each step of a rollout.
+    Distributions other than categorical and normal ones get a key per sample.
+    """
+    base = _base(distribution)
+    if type(base) is distrax.Categorical:
+        return jax.random.gumbel(key, (*shape, *base.logits.shape), jnp.float32)
+    if type(base) is distrax.Normal:
+        return jax.random.normal(key, (*shape, *base.batch_shape), jnp.float32)
+    return jax.random.split(key, shape)
+
+
+def sample_with_noise(
+    distribution: distrax.Distribution, noise: Shaped[Array, "..."]
+) -> Shaped[Array, "..."]:
+    """One sample, from one entry of `draw_action_noise`."""
+    base = _base(distribution)
+    if type(base) is distrax.Categorical:
+        return jnp.argmax(base.logits + noise, axis=-1)
+    if type(base) is distrax.Normal:
+        return jnp.asarray(base.loc + base.scale * noise)
+    return jnp.asarray(distribution.sample(seed=noise))
+
+
+def greedy(q_values: Float[Array, " action"], obs: PyTree) -> Int[Array, ""]:
+    """The legal action of the highest value."""
+    return jnp.argmax(mask_values(q_values, obs))
+
+
+def draw_exploration(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape 2"]:
+    """The randomness for `shape` calls of `epsilon_greedy`."""
+    return jax.random.uniform(key, (*shape, 2), jnp.float32)
+
+
+def epsilon_greedy(
+    q_values: Float[Array, " action"],
+    obs: PyTree,
+    epsilon: Float[ArrayLike, ""],
+    noise: Float[Array, "2"],
+) -> Int[Array, ""]:
+    """With probability `epsilon` a legal action at random, and otherwise the greedy one."""
+    coin, pick = noise
+    mask = _action_mask(obs, q_values.shape)
+    if mask is None:
+        random_action = (pick * len(q_values)).astype(int)
+    else:
+        random_action = jnp.argmax(jnp.cumsum(mask) > pick * mask.sum())
+    return jnp.where(coin < epsilon, random_action, greedy(q_values, obs))
+
+
+def to_env_action(space: Space, action: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+    """What the env is given. A continuous action is an offset from the midpoint, then clipped."""
+    if isinstance(space, Box):
+        action = jnp.clip(space.midpoint + action, space.low, space.high)
+    return action.astype(space.dtype)

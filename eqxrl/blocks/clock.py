@@ -1,0 +1,57 @@
+"""Schedules in env steps, derived from the iteration alone."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt
+
+
+class Clock(eqx.Module):
+    """The time at each of the `num_steps` vector steps of one iteration.
+
+    A run may pass 2³¹ env steps, so no method forms that count as an integer.
+    """
+
+    iteration: Int[Array, ""]
+    num_steps: int = eqx.field(static=True)
+    num_envs: int = eqx.field(static=True)
+
+    def env_steps(self) -> Float[Array, " step"]:
+        """The env steps taken before each vector step, to float32 precision."""
+        first = self.iteration.astype(jnp.float32) * self.num_steps
+        return (first + jnp.arange(self.num_steps, dtype=jnp.float32)) * self.num_envs
+
+    def events(self, every: int, after: int = 0) -> Int[Array, " step"]:
+        """How many multiples of `every` above `after` each vector step takes the count past.
+
+        Testing the count with a modulo would miss events where `num_envs` does not divide `every`.
+        """
+        span = self.num_steps * self.num_envs
+        whole, rest = divmod(after, span)
+        waiting = jnp.where(
+            self.iteration < whole, span, jnp.where(self.iteration == whole, rest, 0)
+        )
+        offsets = jnp.maximum(jnp.arange(self.num_steps + 1) * self.num_envs, waiting)
+        phases = _product_modulo(self.iteration, span, every) + offsets.astype(jnp.uint32)
+        return jnp.diff(phases // every).astype(jnp.int32)
+
+    def steps_modulo(self, period: int) -> Int[Array, " step"]:
+        """The vector steps taken before each one, modulo `period`."""
+        first = _product_modulo(self.iteration, self.num_steps, period)
+        return ((first + jnp.arange(self.num_steps, dtype=jnp.uint32)) % period).astype(jnp.int32)
+
+    def steps_up_to(self, limit: int) -> Int[Array, " step"]:
+        """The vector steps taken once each one is done, or `limit` if that is fewer."""
+        iteration = jnp.minimum(self.iteration, limit // self.num_steps + 1).astype(jnp.uint32)
+        done = iteration * self.num_steps + jnp.arange(1, self.num_steps + 1, dtype=jnp.uint32)
+        return jnp.minimum(done, limit).astype(jnp.int32)
+
+
+def _product_modulo(x: Int[Array, ""], factor: int, modulus: int) -> UInt[Array, ""]:
+    """`x · factor % modulus` by doubling and adding, which stays in 32 bits."""
+    x = x.astype(jnp.uint32) % modulus
+    product = jnp.uint32(0)
+    for bit in f"{factor % modulus:b}":
+        product = 2 * product % modulus
+        if bit == "1":
+            product = (product + x) % modulus
+    return product

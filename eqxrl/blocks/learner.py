@@ -1,0 +1,109 @@
+"""A network with its optimiser."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from eqxrl.errors import InputError
+from eqxrl.trees import Packed
+
+Network = TypeVar("Network")
+Metrics = dict[str, Float[Array, ""]]
+
+
+class Learner(eqx.Module):
+    """A network and the state of its optimiser. Every float array in the network is trained.
+
+    Attributes:
+        network: Callable like the module itself; `network.unpack()` is that module.
+    """
+
+    network: Packed
+    optimizer_state: optax.OptState
+    optimizer: Callable[[Any], optax.GradientTransformation] = eqx.field(static=True)
+    elementwise: bool = eqx.field(static=True)
+
+    @staticmethod
+    def init(
+        network: Any,
+        optimizer: Callable[[Any], optax.GradientTransformation],
+        *,
+        elementwise: bool = False,
+    ) -> "Learner":
+        """
+        Args:
+            network: Any module.
+            optimizer: Builds an optax optimiser from a traced learning rate.
+            elementwise: Promises that the optimiser treats every number alike, as Adam does. It
+                then runs on one flat vector, in a few large kernels instead of many small ones.
+        """
+        transformation = optimizer(jnp.float32(1))
+        if not isinstance(transformation, optax.GradientTransformation):
+            raise InputError(
+                "optimizer(lr) must return an optax.GradientTransformation, "
+                f"not a {type(transformation).__name__}."
+            )
+        weights = eqx.filter(network, eqx.is_inexact_array)
+        state = transformation.init(ravel_pytree(weights)[0] if elementwise else weights)
+        return Learner(Packed(network), state, optimizer, elementwise)
+
+    def update(
+        self,
+        loss: Callable[[Any], tuple[Float[Array, ""], Metrics]],
+        lr: Float[ArrayLike, ""],
+        max_grad_norm: Float[ArrayLike, ""] = jnp.inf,
+    ) -> tuple["Learner", Metrics]:
+        """Take one step down `loss(network) -> (loss, metrics)`.
+
+        The metrics come back with `loss` and `grad_norm`, the norm before clipping, added.
+        """
+        network = self.network.unpack()
+        (value, metrics), grads = eqx.filter_value_and_grad(loss, has_aux=True)(network)
+        weights, fixed = eqx.partition(network, eqx.is_inexact_array)
+        restore: Callable[[PyTree], PyTree] = _unchanged
+        if self.elementwise:
+            (weights, restore), (grads, _) = ravel_pytree(weights), ravel_pytree(grads)
+
+        grad_norm = optax.tree.norm(grads)
+        shrink = jnp.minimum(1.0, max_grad_norm / grad_norm)
+        grads = jax.tree.map(lambda grad: grad * shrink.astype(grad.dtype), grads)
+        state = _with_rate(self.optimizer_state, self.optimizer, lr, weights)
+        updates, state = self.optimizer(lr).update(grads, state, weights)
+
+        network = eqx.combine(restore(optax.apply_updates(weights, updates)), fixed)
+        learner = Learner(Packed(network), state, self.optimizer, self.elementwise)
+        return learner, {"loss": value, **metrics, "grad_norm": grad_norm}
+
+
+def move_towards(target: Network, online: Network, tau: Float[ArrayLike, ""]) -> Network:
+    """Sync a target network: `τ·online + (1 − τ)·target` for its float arrays."""
+
+    def move(old: Array, new: Array) -> Array:
+        return (tau * new + (1 - tau) * old).astype(old.dtype) if eqx.is_inexact_array(old) else old
+
+    return jax.tree.map(move, target, online)
+
+
+def _unchanged(tree: PyTree) -> PyTree:
+    return tree
+
+
+def _with_rate(state: Any, optimizer: Any, lr: Float[ArrayLike, ""], weights: PyTree) -> Any:
+    """`optax.inject_hyperparams` reads its rate from the state, so put the current one there."""
+
+    def injected(node: Any) -> bool:
+        return hasattr(node, "hyperparams")
+
+    if not any(map(injected, jax.tree.leaves(state, injected))):
+        return state
+
+    def refresh(old: Any, new: Any) -> Any:
+        return old._replace(hyperparams=new.hyperparams) if injected(old) else old
+
+    return jax.tree.map(refresh, state, optimizer(lr).init(weights), is_leaf=injected)

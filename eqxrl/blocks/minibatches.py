@@ -1,0 +1,38 @@
+"""Shuffled minibatches, as indices, so that no shuffled copy of a batch is made."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray
+
+Batch = TypeVar("Batch")
+
+# Up to here, 18 or more random bits are left beside an index, and ties are too rare to matter.
+_LARGEST_PACKED_SIZE = 2**14
+
+
+def minibatch_indices(
+    key: PRNGKeyArray, size: int, num_minibatches: int, epochs: int
+) -> Int[Array, "update sample"]:
+    """A row of indices per update, for one flat scan. Each epoch is a fresh permutation."""
+    if size > _LARGEST_PACKED_SIZE:
+        orders = jax.vmap(lambda key: jax.random.permutation(key, size))(
+            jax.random.split(key, epochs)
+        )
+    else:
+        # Sorting plain integers, each an index below random bits, is several times faster on a
+        # CPU than the key-value sorts of `jax.random.permutation`.
+        index_bits = jnp.uint32(2 ** (size - 1).bit_length() - 1)
+        noise = jax.random.bits(key, (epochs, size), jnp.uint32) & ~index_bits
+        orders = jnp.sort(noise | jnp.arange(size, dtype=jnp.uint32), stable=False) & index_bits
+    return orders.astype(jnp.int32).reshape(epochs * num_minibatches, size // num_minibatches)
+
+
+def take(batch: Batch, indices: Int[Array, " sample"]) -> Batch:
+    """The rows of every leaf at `indices`, which must be in bounds."""
+
+    def rows(leaf: Array) -> Array:
+        return leaf.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return jax.tree.map(rows, batch)

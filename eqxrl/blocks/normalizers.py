@@ -1,0 +1,104 @@
+"""Running moments, and the observation and reward scaling built on them."""
+
+from typing import Any
+
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Shaped
+
+from eqxrl.envs.spaces import Box, Space, spaces_by_path
+
+
+class RunningMoments(eqx.Module):
+    """The mean and variance of all samples so far."""
+
+    mean: Float[Array, "..."]
+    variance: Float[Array, "..."]
+    count: Float[Array, "..."]
+
+    @staticmethod
+    def init(shape: tuple[int, ...] = ()) -> "RunningMoments":
+        """A standard normal prior that weighs as much as a ten-thousandth of a sample."""
+        zeros = jnp.zeros(shape, jnp.float32)
+        return RunningMoments(zeros, zeros + 1, jnp.float32(1e-4))
+
+    def update(self, batch: Shaped[Array, "sample ..."]) -> "RunningMoments":
+        """Merge in a batch, by the pairwise rule of Chan, Golub and LeVeque."""
+        chex.assert_shape(batch, (None, *self.mean.shape))
+        batch = batch.astype(jnp.float32)
+        count = self.count + len(batch)
+        # Each share has its own quotient: one minus the other would round the prior's away.
+        old_share, new_share = self.count / count, len(batch) / count
+        shift = batch.mean(axis=0) - self.mean
+        spread = batch.var(axis=0) + old_share * shift**2
+        return RunningMoments(
+            self.mean + new_share * shift,
+            self.variance + new_share * (spread - self.variance),
+            count,
+        )
+
+    @property
+    def std(self) -> Float[Array, "..."]:
+        return jnp.sqrt(self.variance + 1e-8)
+
+
+class ObservationNormalizer(eqx.Module):
+    """Standardises the numeric leaves of observations. Discrete leaves and masks pass through."""
+
+    moments: tuple[RunningMoments | None, ...]
+
+    def __init__(self, observation_space: PyTree[Space], *, enabled: bool = True) -> None:
+        self.moments = tuple(
+            RunningMoments.init(space.shape) if enabled and _is_numeric(path, space) else None
+            for path, space in spaces_by_path(observation_space).items()
+        )
+
+    def update(self, batch: PyTree[Shaped[Array, "sample ..."]]) -> "ObservationNormalizer":
+        moments = tuple(
+            moments and moments.update(leaf)
+            for moments, leaf in zip(self.moments, jax.tree.leaves(batch), strict=True)
+        )
+        return jax.tree.unflatten(jax.tree.structure(self), jax.tree.leaves(moments))
+
+    def __call__(self, obs: PyTree[Array]) -> PyTree[Array]:
+        """One observation or a batch, standardised."""
+        leaves, structure = jax.tree.flatten(obs)
+        scaled = [
+            leaf if moments is None else (leaf - moments.mean) / moments.std
+            for moments, leaf in zip(self.moments, leaves, strict=True)
+        ]
+        return jax.tree.unflatten(structure, scaled)
+
+
+def _is_numeric(path: str, space: Space) -> bool:
+    return isinstance(space, Box) and space.dtype != bool and path != "action_mask"
+
+
+class RewardNormalizer(eqx.Module):
+    """Divides rewards by the running standard deviation of each env's discounted return."""
+
+    moments: RunningMoments
+    discounted_return: Float[Array, "..."]
+
+    @staticmethod
+    def init(num_envs: int) -> "RewardNormalizer":
+        return RewardNormalizer(RunningMoments.init(), jnp.zeros(num_envs, jnp.float32))
+
+    def scale(
+        self,
+        rewards: Float[Array, "step env"],
+        ended: Bool[Array, "step env"],
+        gamma: Float[ArrayLike, ""],
+    ) -> tuple["RewardNormalizer", Float[Array, "step env"]]:
+        """Scale a rollout, each step by the moments of `R = R·γ·(1 − ended) + r` up to then."""
+        chex.assert_equal_shape([rewards, ended])
+
+        def scale_step(before: RewardNormalizer, step: Any) -> tuple[RewardNormalizer, Array]:
+            reward, ended = step
+            discounted = jnp.where(ended, 0.0, gamma * before.discounted_return) + reward
+            moments = before.moments.update(discounted)
+            return RewardNormalizer(moments, discounted), reward / moments.std
+
+        return jax.lax.scan(scale_step, self, (rewards, ended))

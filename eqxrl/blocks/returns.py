@@ -1,0 +1,52 @@
+"""Learning targets."""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+
+def td_target(
+    reward: Float[Array, "*batch"],
+    next_value: Float[Array, "*batch"],
+    terminal: Bool[Array, "*batch"],
+    gamma: Float[ArrayLike, ""],
+) -> Float[Array, "*batch"]:
+    """`r + γ·V(s′)`, or `r` alone where `s′` is terminal."""
+    chex.assert_equal_shape([reward, next_value, terminal])
+    return reward + gamma * jnp.where(terminal, 0.0, next_value)
+
+
+def gae(
+    reward: Float[Array, "step *env"],
+    value: Float[Array, "step *env"],
+    next_value: Float[Array, "step *env"],
+    terminal: Bool[Array, "step *env"],
+    ended: Bool[Array, "step *env"],
+    gamma: Float[ArrayLike, ""],
+    gae_lambda: Float[ArrayLike, ""],
+) -> Float[Array, "step *env"]:
+    """Generalised advantage estimates (Schulman et al. 2016).
+
+    `A_t = δ_t + γλ·A_{t+1}` within an episode, where `δ_t = r_t + γ·V(s′_t) − V(s_t)`.
+    `terminal` stops the bootstrap; `ended`, which covers truncation too, stops the trace.
+    """
+    chex.assert_equal_shape([reward, value, next_value, terminal, ended])
+    errors = td_target(reward, next_value, terminal, gamma) - value
+    decays = jnp.where(ended, 0.0, gamma * gae_lambda).astype(errors.dtype)
+
+    def accumulate(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        error, decay = step
+        advantage = error + decay * later
+        return advantage, advantage
+
+    return jax.lax.scan(accumulate, jnp.zeros_like(errors[0]), (errors, decays), reverse=True)[1]
+
+
+def explained_variance(
+    prediction: Float[Array, "*batch"], target: Float[Array, "*batch"]
+) -> Float[Array, ""]:
+    """`1 − Var(target − prediction) / Var(target)`, or NaN for a constant target."""
+    chex.assert_equal_shape([prediction, target])
+    variance = target.var()
+    return jnp.where(variance > 0, 1 - (target - prediction).var() / variance, jnp.nan)

@@ -1,0 +1,113 @@
+"""Step a batch of envs: resets, fixed dtypes and episode statistics."""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
+
+from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.stepping import reset_env, step_env
+from eqxrl.trees import cast_like, select
+
+# Starts of up to this many numbers are drawn for a whole rollout at once. Larger ones would cost
+# more in memory traffic than their random numbers cost inside the loop.
+_LARGEST_START_DRAWN_AHEAD = 64
+
+
+class Transition(NamedTuple):
+    """One step of each env, or with a leading axis a rollout of them."""
+
+    obs: PyTree[Array]
+    action: Shaped[Array, "..."]
+    reward: Float[Array, "..."]
+    next_obs: PyTree[Array]
+    """What the action led to. At an episode's end, its final observation."""
+    terminated: Bool[Array, "..."]
+    truncated: Bool[Array, "..."]
+
+    @property
+    def ended(self) -> Bool[Array, "..."]:
+        return self.terminated | self.truncated
+
+
+class Episodes(NamedTuple):
+    """Where episodes ended, with their raw returns and their lengths, which count only there."""
+
+    ended: Bool[Array, "..."]
+    returns: Float[Array, "..."]
+    lengths: Int[Array, "..."]
+
+
+class _Chance(NamedTuple):
+    step_key: PRNGKeyArray
+    reset_key: PRNGKeyArray | None
+    start: tuple[PyTree, PyTree] | None
+
+
+class EnvBatch(eqx.Module):
+    """`num_envs` copies of an env, each somewhere in an episode.
+
+    ```python
+    def act(envs, chance):
+        envs, transition, episodes = envs.step(env, choose(envs.obs), chance)
+        return envs, (transition, episodes)
+
+    envs, (rollout, episodes) = jax.lax.scan(act, envs, envs.draw_chance(env, key, num_steps))
+    ```
+    """
+
+    obs: PyTree[Array]
+    state: PyTree[Array]
+    returns: Float[Array, "*batch"]
+    lengths: Int[Array, "*batch"]
+
+    @staticmethod
+    def reset(env: AbstractEnv, key: PRNGKeyArray, num_envs: int) -> "EnvBatch":
+        obs, state = jax.vmap(lambda key: reset_env(env, key))(jax.random.split(key, num_envs))
+        return EnvBatch(
+            obs, state, jnp.zeros(num_envs, jnp.float32), jnp.zeros(num_envs, jnp.int32)
+        )
+
+    def blank_transition(self, env: AbstractEnv) -> Transition:
+        """A transition with the shapes and dtypes of those that `step` gives, for a buffer."""
+        space = env.action_space
+        action = jnp.zeros((len(self.returns), *space.shape), space.dtype)
+        flag = jnp.zeros_like(self.returns, bool)
+        return Transition(self.obs, action, jnp.zeros_like(self.returns), self.obs, flag, flag)
+
+    def draw_chance(self, env: AbstractEnv, key: PRNGKeyArray, num_steps: int) -> PyTree:
+        """The envs' randomness for `num_steps` steps, to scan over.
+
+        On a CPU each draw is a loop of tiny operations, so the sequential loop is spared them.
+        """
+        num_envs = len(self.returns)
+        step_keys, reset_keys = jax.random.split(key, (2, num_steps, num_envs))
+        start_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((self.obs, self.state)))
+        if start_size > _LARGEST_START_DRAWN_AHEAD:
+            return _Chance(step_keys, reset_keys, None)
+        return _Chance(step_keys, None, jax.vmap(jax.vmap(env.reset))(reset_keys))
+
+    def step(
+        self, env: AbstractEnv, action: Shaped[Array, "env ..."], chance: PyTree
+    ) -> tuple["EnvBatch", Transition, Episodes]:
+        """Step every env with one step's `chance`, and restart those whose episode ended."""
+
+        def step_one(one: EnvBatch, action: Array, chance: _Chance) -> Any:
+            stepped = step_env(env, one.state, action, chance.step_key)
+            current = (one.obs, one.state)
+            next_obs, next_state = cast_like((stepped.obs, stepped.state), current)
+            transition = Transition(one.obs, action, stepped.reward, next_obs, *stepped[3:])
+            ended = transition.ended
+
+            fresh = chance.start if chance.reset_key is None else env.reset(chance.reset_key)
+            restart = cast_like(env.restart(next_state, cast_like(fresh, current)), current)
+            obs, state = select(ended, restart, (next_obs, next_state))
+
+            episodes = Episodes(ended, one.returns + stepped.reward, one.lengths + 1)
+            totals = (jnp.where(ended, 0, total) for total in episodes[1:])
+            return EnvBatch(obs, state, *totals), transition, episodes
+
+        return jax.vmap(step_one)(self, action, chance)

@@ -1,0 +1,86 @@
+"""Settings as they are typed or saved: from `key=value` words and from YAML or JSON files.
+
+Values stay text here. Each setting's own annotation decides what its text means.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from eqxrl.errors import InputError
+from eqxrl.settings import show
+from eqxrl.storage.files import read_bytes
+
+Pairs = list[tuple[str, Any]]
+
+LARGEST_FILE = 2**20
+DEEPEST_NESTING = 8
+
+
+def parse_words(words: Iterable[str]) -> Pairs:
+    pairs = []
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals or not key or key.startswith("-"):
+            raise InputError(
+                f"{word!r}: settings are written key=value, as in lr=1e-3. See --help."
+            )
+        pairs.append((key, value))
+    return pairs
+
+
+def read_settings_file(path: Path) -> Pairs:
+    """The entries of a file in order, repeats included. Nested keys are joined by dots."""
+    if path.exists() and path.stat().st_size > LARGEST_FILE:
+        raise InputError(f"{path}: a settings file may hold at most {LARGEST_FILE:,} bytes.")
+    content = read_bytes(path)
+    try:
+        try:  # JSON first, because YAML refuses its tabs
+            tree = json.loads(content, object_pairs_hook=_Entries)
+        except ValueError:
+            tree = yaml.load(content, _TextLoader)
+        if not isinstance(tree, _Entries):
+            raise InputError(f"{path}: must hold settings, one `key: value` to a line.")
+        return list(_flatten(path, "", tree, 1))
+    except RecursionError:
+        raise _too_deep(path) from None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise InputError(f"{path} is not valid YAML or JSON: {cause}") from None
+
+
+class _Entries(tuple[tuple[Any, Any], ...]):
+    """A mapping that keeps repeated keys, so that they can be refused."""
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves scalars as text: YAML's own rules read `1e-3` as a string and `010` as eight."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        return _Entries(self.construct_pairs(node, deep))
+
+
+def _flatten(path: Path, prefix: str, entries: _Entries, depth: int) -> Iterator[tuple[str, Any]]:
+    if depth > DEEPEST_NESTING:
+        raise _too_deep(path)
+    for key, value in entries:
+        if isinstance(value, _Entries):
+            yield from _flatten(path, f"{prefix}{key}.", value, depth + 1)
+        else:
+            yield f"{prefix}{key}".strip(), value
+
+
+def _too_deep(path: Path) -> InputError:
+    return InputError(f"{path}: settings may be nested at most {DEEPEST_NESTING} deep.")
+
+
+def without_repeats(pairs: Pairs) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise InputError(f"{key} is set twice, to {show(values[key])} and to {show(value)}.")
+        values[key] = value
+    return values

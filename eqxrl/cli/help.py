@@ -1,0 +1,77 @@
+"""`--help`, drawn from the same declarations that parse and check the settings."""
+
+import dataclasses
+import inspect
+import shutil
+import textwrap
+from collections.abc import Iterable
+
+from eqxrl.agent import AbstractAgent, agent_name
+from eqxrl.cli.configure import CommandOptions
+from eqxrl.settings import Setting, settings_of, show
+from eqxrl.training.options import RunOptions
+
+_INDENT = 34
+
+
+def overview(agents: Iterable[type[AbstractAgent]], commands: dict[str, object]) -> str:
+    rows = [_row(agent_name(agent), _first_line(agent)) for agent in agents]
+    others = [_row(name, _first_line(command)) for name, command in commands.items()]
+    return "\n".join(
+        [
+            "usage: eqxrl COMMAND [key=value ...]",
+            "",
+            "Train:",
+            *rows,
+            "",
+            "Other commands:",
+            *others,
+        ]
+        + ["", "`eqxrl COMMAND --help` lists the settings of a command."]
+    )
+
+
+def agent_help(agent_class: type[AbstractAgent]) -> str:
+    env, *files = settings_of(CommandOptions).values()
+    sections = {
+        "Env": [*setting_rows([env]), _row("env_params.NAME=", "See `eqxrl list ENV`.")],
+        agent_class.__name__: setting_rows(settings_of(agent_class).values()),
+        "Run": setting_rows([*settings_of(RunOptions).values(), *files]),
+    }
+    lines = [
+        f"usage: eqxrl {agent_name(agent_class)} [key=value ...]",
+        "",
+        _first_line(agent_class),
+    ]
+    for title, rows in sections.items():
+        lines += ["", f"{title}:", *rows]
+    return "\n".join(lines)
+
+
+def command_help(usage: str, command: object, settings: Iterable[Setting]) -> str:
+    rows = setting_rows(settings)
+    return "\n".join(
+        [f"usage: eqxrl {usage}", "", inspect.getdoc(command) or "", "", *rows]
+    ).strip()
+
+
+def setting_rows(settings: Iterable[Setting]) -> list[str]:
+    rows = []
+    for each in settings:
+        default = "(required)" if each.default is dataclasses.MISSING else show(each.default)
+        choices = [kind.allowed for kind in each.kinds if kind.is_choice]
+        meaning = f"{each.meaning} One of: {choices[0]}." if choices else each.meaning
+        rows.append(_row(f"{each.name}={default}", meaning.strip() or each.allowed))
+    return rows
+
+
+def _row(left: str, right: str) -> str:
+    width = max(shutil.get_terminal_size((100, 24)).columns, 2 * _INDENT)
+    first = f"  {left}  ".ljust(_INDENT)
+    return (
+        textwrap.fill(right, width, initial_indent=first, subsequent_indent=" " * _INDENT) or first
+    )
+
+
+def _first_line(documented: object) -> str:
+    return (documented.__doc__ or "").strip().partition("\n")[0]

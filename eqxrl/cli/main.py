@@ -1,0 +1,61 @@
+"""The entry point: choose a command, and turn errors into exit statuses."""
+
+import sys
+from collections.abc import Sequence
+
+from eqxrl.agent import AbstractAgent, agent_name
+from eqxrl.agents.dqn import DQN
+from eqxrl.agents.ppo import PPO
+from eqxrl.cli import commands, help
+from eqxrl.errors import InputError, match_name
+from eqxrl.settings import settings_of
+
+_AGENTS: commands.Agents = [PPO, DQN]
+_COMMANDS = {
+    "evaluate": (
+        commands.evaluate_command,
+        "evaluate FOLDER|FILE [key=value ...]",
+        settings_of(commands.EvaluateCommandOptions),
+    ),
+    "list": (commands.list_command, "list [ENV]", {}),
+}
+
+
+def main(agent: type[AbstractAgent] | None = None, argv: Sequence[str] | None = None) -> None:
+    """Run the command line. It exits with status 2 on bad input, and 1 on any other failure.
+
+    Args:
+        agent: The class to train, your own included. With `None`, the first word names one.
+        argv: The words after the program's name; by default those of `sys.argv`.
+    """
+    try:
+        _dispatch(agent, list(sys.argv[1:] if argv is None else argv))
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise SystemExit(1) from None
+
+
+def _dispatch(agent: type[AbstractAgent] | None, words: list[str]) -> None:
+    wants_help = any(word in ("-h", "--help") for word in words)
+    words = [word for word in words if word not in ("-h", "--help")]
+    agents = {agent_name(each): each for each in ([agent] if agent else _AGENTS)}
+    if agent and not (words and words[0].lower() in (*_COMMANDS, *agents)):
+        words.insert(0, agent_name(agent))
+    if not words:
+        print(help.overview(agents.values(), {name: each[0] for name, each in _COMMANDS.items()}))
+        return
+
+    name = match_name("command", words[0], [*agents, *_COMMANDS])
+    if name in agents and wants_help:
+        print(help.agent_help(agents[name]))
+    elif name in agents:
+        commands.train_command(agents[name], words[1:])
+    else:
+        command, usage, settings = _COMMANDS[name]
+        if wants_help:
+            print(help.command_help(usage, command, settings.values()))
+        else:
+            command(list(agents.values()), words[1:])

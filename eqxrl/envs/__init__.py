@@ -1,0 +1,1 @@
+"""The env interface, its spaces, and an adapter per suite."""

@@ -1,0 +1,198 @@
+"""The adapter for gymnax envs, and for any object with their methods."""
+
+import functools
+import inspect
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
+
+from eqxrl.envs.gymnax_params import (
+    change_params,
+    convert_like,
+    params_by_name,
+    with_traced_floats,
+)
+from eqxrl.envs.interface import AbstractEnv, EnvStep
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
+from eqxrl.errors import InputError, match_name
+from eqxrl.trees import Packed
+
+_DOWNLOADS_DATA = ("MNISTBandit-bsuite",)
+
+
+def gymnax_names() -> list[str]:
+    import gymnax  # on first use: the import is slow, and starts JAX's back end
+
+    return [name for name in gymnax.registered_envs if name not in _DOWNLOADS_DATA]
+
+
+def from_name(name: str, **options: Any) -> "GymnaxEnv":
+    """A registered env. `options` go to its constructor."""
+    if name.lower() in map(str.lower, _DOWNLOADS_DATA):
+        raise InputError(
+            f"env={name}: it downloads a data set. Build it with gymnax.make and pass the object."
+        )
+    name = match_name("env", name, gymnax_names())
+    defaults = _constructor_defaults(_build(name, ()))
+    changed = tuple(item for item in sorted(options.items()) if item[1] != defaults[item[0]])
+    raw = _build(name, changed)
+    return GymnaxEnv(raw, raw.default_params, name, tuple({**defaults, **options}.items()))
+
+
+# Cached because gymnax envs compare by identity: a second instance would compile anew.
+@functools.cache
+def _build(name: str, options: tuple[tuple[str, Any], ...]) -> Any:
+    import gymnax
+
+    try:
+        with jax.ensure_compile_time_eval():  # the cache outlives any trace around this call
+            return gymnax.make(name, **dict(options))[0]
+    except (AssertionError, KeyError, TypeError, ValueError) as error:
+        if not options:
+            raise
+        given = " ".join(f"env_params.{key}={value}" for key, value in options)
+        raise InputError(f"{given}: {name} cannot be built with that ({error!r}).") from error
+
+
+def _constructor_defaults(raw: Any) -> dict[str, Any]:
+    arguments = inspect.signature(type(raw)).parameters.values()
+    return {each.name: each.default for each in arguments if type(each.default) in (int, bool, str)}
+
+
+class GymnaxEnv(AbstractEnv):
+    """A gymnax-style env together with its parameters."""
+
+    raw: Any = eqx.field(static=True)
+    packed_params: Packed
+    registered_name: str | None = eqx.field(static=True)
+    options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        raw: Any,
+        params: Any,
+        registered_name: str | None = None,
+        options: tuple[tuple[str, Any], ...] = (),
+    ) -> None:
+        self.raw = raw
+        self.packed_params = Packed(with_traced_floats(params))
+        self.registered_name = registered_name
+        self.options = options
+
+    @property
+    def name(self) -> str:
+        return self.registered_name or f"<{type(self.raw).__name__}>"
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {**dict(self.options), **params_by_name(self.packed_params.unpack())}
+
+    def with_params(self, **changes: Any) -> "GymnaxEnv":
+        known, options = self.params, dict(self.options)
+        changes = {match_name("env parameter", name, known): changes[name] for name in changes}
+        raw, params = self.raw, self.packed_params.unpack()
+        if self.registered_name and changes.keys() & options:
+            for name in changes.keys() & options:
+                options[name] = convert_like(name, changes.pop(name), options[name])
+            raw = from_name(self.registered_name, **options).raw
+            # Defaults may follow from the constructor, as DeepSea's step limit does from its size.
+            old, new = (params_by_name(env.default_params) for env in (self.raw, raw))
+            changes = {
+                name: new[name]
+                for name in new
+                if not np.array_equal(old[name], new[name])
+                and np.array_equal(old[name], known[name])
+            } | changes
+        params = change_params(params, changes)
+        return GymnaxEnv(raw, params, self.registered_name, tuple(options.items()))
+
+    @property
+    def action_space(self) -> Space:
+        space = self._raw_action_space
+        if isinstance(space, Space):
+            return space
+        if hasattr(space, "nvec"):
+            return MultiDiscrete(space.nvec)
+        if hasattr(space, "n"):
+            return Discrete(space.n)
+        if hasattr(space, "low") and jnp.issubdtype(space.dtype, jnp.floating):
+            return Box(space.low, space.high, space.shape)
+        if _is_tuple_of_discrete(space):
+            return MultiDiscrete([entry.n for entry in space.spaces])
+        raise InputError(
+            f"env={self.name}: its action space is {space!r}. Allowed: Discrete, a Box of floats, "
+            "a Tuple of Discrete spaces, or eqxrl.MultiDiscrete."
+        )
+
+    @property
+    def observation_space(self) -> PyTree[Space]:
+        # Declared shapes and dtypes are often wrong; only a Discrete's size cannot be observed.
+        declare = getattr(self.raw, "observation_space", None)
+        try:
+            declared = declare(self.packed_params.unpack()) if declare else None
+        except NotImplementedError:
+            declared = None
+        return _mark_discrete(super().observation_space, declared)
+
+    def reset(self, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
+        obs, state = self.raw.reset(key, self.packed_params.unpack())
+        return (obs, state) if self._inherits_step else (obs, (obs, state))
+
+    def step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
+        raw_action = tuple(action) if _is_tuple_of_discrete(self._raw_action_space) else action
+        params = self.packed_params.unpack()
+        if not self._inherits_step:
+            return self._own_step(state[1], raw_action, key, params)
+        # This skips the reset that gymnax's `step` computes every time. That `step` is jitted, so
+        # envs count on every parameter being an array.
+        params = jax.tree.map(jnp.asarray, params)
+        obs, state, reward, terminated, _ = self.raw.step_env(key, state, raw_action, params)
+        return EnvStep(obs, state, reward, terminated, self.raw.is_truncated(state, params))
+
+    def restart(self, ended: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        # An env with its own `step` has reset already, and may have kept something on purpose.
+        return fresh if self._inherits_step else (ended[0], ended)
+
+    def _own_step(self, state: PyTree, action: Any, key: PRNGKeyArray, params: Any) -> EnvStep:
+        obs, state, reward, *flags, info = self.raw.step(key, state, action, params)
+        if len(flags) == 1:
+            # Five values: an end is terminal, unless `info` says more, as gymnax's wrapper does.
+            tells_more = {"terminated", "truncated", "final_observation"} <= set(info)
+            flags = [info["terminated"], info["truncated"]] if tells_more else [flags[0], False]
+        elif "final_observation" not in info:
+            raise InputError(
+                f"env={self.name}: a six-valued step must put the observation from before the "
+                "reset in info['final_observation'], or truncation cannot be bootstrapped."
+            )
+        return EnvStep(info.get("final_observation", obs), (obs, state), reward, *flags)
+
+    @property
+    def _raw_action_space(self) -> Any:
+        return self.raw.action_space(self.packed_params.unpack())
+
+    @property
+    def _inherits_step(self) -> bool:
+        from gymnax.environments.environment import Environment
+
+        return inspect.getattr_static(self.raw, "step", None) is vars(Environment)["step"] and (
+            inspect.getattr_static(self.raw, "reset", None) is vars(Environment)["reset"]
+        )
+
+
+def _is_tuple_of_discrete(space: Any) -> bool:
+    entries = getattr(space, "spaces", None)
+    return isinstance(entries, list | tuple) and all(hasattr(entry, "n") for entry in entries)
+
+
+def _mark_discrete(observed: PyTree[Space], declared: Any) -> PyTree[Space]:
+    entries = getattr(declared, "spaces", declared)
+    if isinstance(observed, dict) and isinstance(entries, dict):
+        return type(observed)(
+            {key: _mark_discrete(observed[key], entries.get(key)) for key in observed}
+        )
+    is_integer = isinstance(observed, Box) and observed.shape == () and observed.dtype.kind in "iu"
+    return Discrete(declared.n) if is_integer and hasattr(declared, "n") else observed

@@ -1,0 +1,70 @@
+"""Read and change the parameters of a gymnax-style env."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from eqxrl.coercion import Limits
+from eqxrl.errors import InputError
+from eqxrl.settings import INT32_MAX, Description, make_setting, show
+
+
+def params_by_name(params: Any) -> dict[str, Any]:
+    """The entries of a dataclass, named tuple or dict of parameters."""
+    if dataclasses.is_dataclass(params):
+        return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
+    if isinstance(params, Mapping):
+        return dict(params)
+    return params._asdict() if hasattr(params, "_asdict") else {}
+
+
+def change_params(params: Any, changes: dict[str, Any]) -> Any:
+    """`params` with `changes`, each checked against the value that it replaces."""
+    if not changes:
+        return params
+    current = params_by_name(params)
+    changes = {name: convert_like(name, value, current[name]) for name, value in changes.items()}
+    if dataclasses.is_dataclass(params) and not isinstance(params, type):
+        return dataclasses.replace(params, **changes)
+    return type(params)(**{**current, **changes})
+
+
+def with_traced_floats(params: Any) -> Any:
+    """Make arrays of the floats, and of any integer that is declared as a float."""
+    declared = getattr(type(params), "__annotations__", {})
+    floats = {
+        name: float(value)
+        for name, value in params_by_name(params).items()
+        if type(value) is int and declared.get(name) in (float, "float")
+    }
+    if floats and dataclasses.is_dataclass(params) and not isinstance(params, type):
+        params = dataclasses.replace(params, **floats)
+    return jax.tree.map(lambda leaf: np.float32(leaf) if type(leaf) is float else leaf, params)
+
+
+def convert_like(name: str, value: Any, current: Any) -> Any:
+    """`value` as the type of `current`. Values of other types than settings have pass through."""
+    is_array = eqx.is_array(current)
+    annotation: Any = type(current)
+    if is_array:
+        annotation = {"f": float, "i": int, "u": int, "b": bool}.get(current.dtype.kind)
+        if current.ndim:
+            annotation = tuple[annotation, ...] if current.ndim == 1 else None
+    limits = Limits()
+    if name == "max_steps_in_episode":
+        limits = Limits(at_least=1, at_most=INT32_MAX)
+    elif annotation is int:
+        limits = Limits(at_least=-INT32_MAX, at_most=INT32_MAX)
+    convert = make_setting(f"env_params.{name}", annotation, current, Description("", limits))
+    if convert is None or current is None or (is_array and isinstance(value, jax.core.Tracer)):
+        return value
+    converted = convert(value)
+    if not is_array:
+        return converted
+    if np.shape(converted) != current.shape:
+        raise InputError(f"env_params.{name}={show(value)}: must have {current.size} entries.")
+    return np.asarray(converted, current.dtype)[()]

@@ -1,0 +1,83 @@
+"""The one env interface that agents see."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
+
+from eqxrl.envs.spaces import Box, Space
+from eqxrl.errors import match_name
+from eqxrl.settings import declare_settings, settings_of
+
+
+class EnvStep(NamedTuple):
+    """What one action led to, before any reset."""
+
+    obs: PyTree[ArrayLike]
+    state: PyTree[ArrayLike]
+    reward: Shaped[ArrayLike, "..."]
+    terminated: Shaped[ArrayLike, "..."]
+    """The episode reached an end of its own: nothing follows, so nothing is bootstrapped."""
+    truncated: Shaped[ArrayLike, "..."]
+    """The episode was cut short, as by a time limit. `terminated` wins where both are set."""
+
+
+class AbstractEnv(eqx.Module):
+    """One unbatched env. It never resets itself: the rollout does.
+
+    Fields annotated `float` are traced, and `int`, `bool` and `str` ones are static. All of them
+    are the env's parameters.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        declare_settings(cls)
+
+    @property
+    @abc.abstractmethod
+    def action_space(self) -> Space:
+        """The space of the actions that `step` takes."""
+
+    @abc.abstractmethod
+    def reset(self, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
+        """The first observation and state of a new episode."""
+
+    @abc.abstractmethod
+    def step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
+        """Take one action."""
+
+    @property
+    def observation_space(self) -> PyTree[Space]:
+        """A space for each leaf of an observation: by default, unbounded boxes.
+
+        Override it to mark a leaf as `Discrete`, which the default networks encode one-hot.
+        """
+        obs, _ = jax.eval_shape(lambda: self.reset(jax.random.key(0)))
+        return jax.tree.map(lambda leaf: Box(-np.inf, np.inf, leaf.shape, leaf.dtype), obs)
+
+    def restart(self, ended: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        """The observation and state that follow an episode which ended in the state `ended`.
+
+        `fresh` comes from `reset`. Override this to carry something over, such as a curriculum.
+        """
+        return fresh
+
+    @property
+    def name(self) -> str:
+        """What reports call this env: a name for `make_env`, or a label in angle brackets."""
+        return f"<{type(self).__name__}>"
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The parameters, by name."""
+        return {name: getattr(self, name) for name in settings_of(self)}
+
+    def with_params(self, **changes: Any) -> Self:
+        """A copy with other parameters."""
+        known = self.params
+        changes = {match_name("env parameter", name, known): changes[name] for name in changes}
+        return dataclasses.replace(self, **changes)

@@ -1,0 +1,107 @@
+"""Spaces. Shapes are static and bounds are leaves, so a sweep may change a bound."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree, Shaped
+
+from eqxrl.errors import InputError
+from eqxrl.settings import show
+from eqxrl.trees import leaves_by_path
+
+
+class Discrete(eqx.Module):
+    """The integers from 0 to `n - 1`."""
+
+    n: int = eqx.field(static=True, converter=int)
+
+    def __check_init__(self) -> None:
+        if self.n < 1:
+            raise InputError(f"Discrete({self.n}): needs at least one value.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.int32)
+
+
+class MultiDiscrete(eqx.Module):
+    """A vector of integers whose entry `i` runs from 0 to `nvec[i] - 1`."""
+
+    nvec: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, nvec: Sequence[int] | Shaped[ArrayLike, " entry"]) -> None:
+        sizes = np.asarray(nvec)
+        if sizes.ndim != 1 or not sizes.size or sizes.min() < 1:
+            raise InputError(f"MultiDiscrete({nvec}): needs a flat list of positive sizes.")
+        self.nvec = tuple(map(int, sizes))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.nvec),)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.int32)
+
+
+class Box(eqx.Module):
+    """Arrays between `low` and `high`, which broadcast to `shape` and may be infinite."""
+
+    low: Float[ArrayLike, "..."]
+    high: Float[ArrayLike, "..."]
+    shape: tuple[int, ...] = eqx.field(static=True)
+    dtype: np.dtype = eqx.field(static=True)
+
+    def __init__(
+        self, low: Any, high: Any, shape: Sequence[int] | None = None, dtype: Any = np.float32
+    ) -> None:
+        # NumPy where it can be, so that describing a space compiles nothing.
+        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((low, high)))
+        as_array = jnp.asarray if traced else np.asarray
+        self.low, self.high = as_array(low, np.float32), as_array(high, np.float32)
+        bounds_shape = np.broadcast_shapes(self.low.shape, self.high.shape)
+        self.shape = bounds_shape if shape is None else tuple(map(int, shape))
+        self.dtype = np.dtype(dtype)
+        if not traced and not np.all(self.low <= self.high):
+            raise InputError(f"Box(low={low}, high={high}): low must not be above high.")
+
+    @property
+    def midpoint(self) -> Float[Array, "..."]:
+        """The centre; along an unbounded axis, the point nearest to zero."""
+        bounded = jnp.isfinite(self.low) & jnp.isfinite(self.high)
+        low, high = jnp.where(bounded, self.low, 0), jnp.where(bounded, self.high, 0)
+        return jnp.clip(low / 2 + high / 2, self.low, self.high)
+
+
+Space = Discrete | MultiDiscrete | Box
+
+
+def spaces_by_path(observation_space: PyTree[Space]) -> dict[str, Space]:
+    """The spaces in an observation space, in the order of an observation's leaves."""
+    return leaves_by_path(observation_space, _is_space)
+
+
+def zeros_of(space: PyTree[Space]) -> PyTree[Array]:
+    """An element of the right structure, shapes and dtypes, for tracing and for buffers."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), space, is_leaf=_is_space)
+
+
+def describe_space(space: Space, *, bounds: bool = True) -> str:
+    if isinstance(space, Discrete):
+        return f"Discrete({space.n})"
+    if isinstance(space, MultiDiscrete):
+        return f"MultiDiscrete({show(space.nvec)})"
+    limits = f"{show(space.low)}, {show(space.high)}, " if bounds else ""
+    return f"Box({limits}shape={space.shape}, dtype={space.dtype})"
+
+
+def _is_space(node: Any) -> bool:
+    return isinstance(node, Space)

@@ -1,0 +1,21 @@
+"""The default networks and their layers. All are unbatched."""
+
+from eqxrl.nn.factory import build_network, check_factory, check_policy_output, check_q_output
+from eqxrl.nn.layers import MLP, Activation, Dense
+from eqxrl.nn.networks import ActorCritic, QNetwork
+from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso
+
+__all__ = [
+    "MLP",
+    "Activation",
+    "ActorCritic",
+    "ConvTorso",
+    "Dense",
+    "FlatTorso",
+    "QNetwork",
+    "Torso",
+    "build_network",
+    "check_factory",
+    "check_policy_output",
+    "check_q_output",
+]

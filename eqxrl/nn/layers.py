@@ -1,0 +1,72 @@
+"""Dense layers."""
+
+import itertools
+import typing
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import Initializer
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from eqxrl.errors import match_name
+
+Activation = Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"]
+
+LECUN_NORMAL = jax.nn.initializers.lecun_normal()
+
+
+def activation_function(name: str) -> Callable[[Array], Array]:
+    return getattr(jax.nn, match_name("activation", name, typing.get_args(Activation)))
+
+
+class Dense(eqx.Module):
+    """`x @ weight + bias`, with a zero bias at first.
+
+    The weight is stored as (in, out). With the (out, in) of `eqx.nn.Linear`, XLA transposes it
+    at every use under `vmap`, which is most of why Equinox ports run slower than Linen.
+    """
+
+    weight: Float[Array, "*seed in_size out_size"]
+    bias: Float[Array, "*seed out_size"]
+
+    def __init__(
+        self, in_size: int, out_size: int, *, key: PRNGKeyArray, init: Initializer = LECUN_NORMAL
+    ) -> None:
+        self.weight = init(key, (in_size, out_size), jnp.float32)
+        self.bias = jnp.zeros(out_size, jnp.float32)
+
+    def __call__(self, x: Float[Array, "*batch in_size"]) -> Float[Array, "*batch out_size"]:
+        return x @ self.weight + self.bias
+
+
+class MLP(eqx.Module):
+    """Dense layers of the given sizes, input first, with an activation between them."""
+
+    layers: tuple[Dense, ...]
+    activation: Activation = eqx.field(static=True)
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: Activation,
+        *,
+        key: PRNGKeyArray,
+        hidden_init: Initializer = LECUN_NORMAL,
+        final_init: Initializer = LECUN_NORMAL,
+    ) -> None:
+        shapes = list(itertools.pairwise(sizes))
+        inits = [hidden_init] * (len(shapes) - 1) + [final_init]
+        keys = jax.random.split(key, len(shapes))
+        self.layers = tuple(
+            Dense(*shape, key=key, init=init)
+            for shape, key, init in zip(shapes, keys, inits, strict=True)
+        )
+        self.activation = activation
+
+    def __call__(self, x: Float[Array, " in_size"]) -> Float[Array, " out_size"]:
+        for layer in self.layers[:-1]:
+            x = activation_function(self.activation)(layer(x))
+        return self.layers[-1](x)

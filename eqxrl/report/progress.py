@@ -1,0 +1,74 @@
+"""Progress on standard error: a bar on a terminal, plain lines anywhere else."""
+
+import datetime
+import statistics
+import threading
+import time
+from collections.abc import Hashable
+from typing import Self
+
+import rich.console
+import rich.progress
+
+from eqxrl.report.numbers import compact, score
+
+_LONGEST_SILENCE_SECONDS = 60
+
+
+class Progress:
+    """Announces compilation on entry. After `start`, any thread may `advance` it."""
+
+    def __init__(self, title: str, total_steps: int, *, enabled: bool) -> None:
+        self._title, self._total, self._done = title, total_steps, 0
+        self._console = rich.console.Console(
+            stderr=True, quiet=not enabled, markup=False, highlight=False, soft_wrap=True
+        )
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=None),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            redirect_stdout=False,
+        )
+        self._live = enabled and self._console.is_interactive
+        self._task = self._bar.add_task("", total=total_steps)
+        self._returns: dict[Hashable, list[float]] = {}
+        self._lock = threading.Lock()
+        self._began = self._last_line = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        self._console.print(f"Compiling {self._title}...")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def start(self) -> None:
+        self._began = self._last_line = time.perf_counter()
+        if self._live:
+            self._bar.start()
+
+    def advance(self, steps: int, block: Hashable, returns: list[float]) -> None:
+        """Count `steps` more, and take `returns` as the latest of the seeds in `block`."""
+        with self._lock:
+            now, tenths = time.perf_counter(), 10 * self._done // self._total
+            self._done += steps
+            self._returns[block] = returns
+            if self._live:
+                self._bar.update(self._task, completed=self._done, description=self._line(now))
+            elif (
+                10 * self._done // self._total > tenths
+                or now - self._last_line > _LONGEST_SILENCE_SECONDS
+            ):
+                self._console.print(self._line(now))
+                self._last_line = now
+
+    def _line(self, now: float) -> str:
+        returns = [value for block in self._returns.values() for value in block]
+        rate = self._done / (now - self._began)
+        left = datetime.timedelta(seconds=round((self._total - self._done) / rate))
+        return (
+            f"{100 * self._done // self._total:3d}%  "
+            f"return {score(statistics.mean(returns) if returns else None):>6}  "
+            f"{compact(rate):>5} steps/s  {left} left"
+        )

@@ -1,0 +1,85 @@
+"""Finished runs, whether just trained or read from a folder."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+
+from eqxrl.policy import Policy
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """One seed of one config.
+
+    Attributes:
+        config: Its index in `Runs.configs`.
+        seed: It started from `jax.random.key(seed)`.
+        settings: The env, its parameters and every setting of the agent, as plain data.
+        status: `diverged` if the final weights are not finite.
+        eval_return: The mean greedy return of the final policy, if it was evaluated.
+        steps: The env steps taken at each point.
+        metrics: A curve per name, as in `TrainResult`.
+    """
+
+    config: int
+    seed: int
+    settings: dict[str, Any] = dataclasses.field(repr=False)
+    status: Literal["finished", "diverged"]
+    eval_return: float | None
+    steps: Int[np.ndarray, " point"] = dataclasses.field(repr=False)
+    metrics: dict[str, Shaped[np.ndarray, " point"]] = dataclasses.field(repr=False)
+    _get_policy: Callable[[], Policy] = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        """The final policy. From a folder, it is read on first use."""
+        return self._get_policy()
+
+    def pooled_returns(
+        self, parts: int
+    ) -> tuple[Int[np.ndarray, " part"], Float[np.ndarray, " part"]]:
+        """Cut training into at most `parts`: each one's last step, and its episodes' mean return."""
+        parts = min(parts, len(self.steps))
+        edges = np.arange(parts + 1) * len(self.steps) // parts
+        episodes = self.metrics["episodes"].astype(float)
+        totals = np.where(episodes > 0, self.metrics["episode_return"], 0) * episodes
+        totals, episodes = (np.add.reduceat(each, edges[:-1]) for each in (totals, episodes))
+        means = np.divide(totals, episodes, out=np.full(parts, np.nan), where=episodes > 0)
+        return self.steps[edges[1:] - 1], means
+
+    @property
+    def final_return(self) -> float:
+        """The mean return of the episodes that ended in the last tenth of training."""
+        return float(self.pooled_returns(10)[1][-1])
+
+
+class Runs:
+    """A grid of runs: `runs[config, seed position]`. `runs[config]` lists that config's seeds.
+
+    Attributes:
+        configs: For each config, the settings that a sweep gave it.
+        seeds: The seeds, which every config shares.
+    """
+
+    def __init__(self, configs: list[dict[str, Any]], runs: list[Run]) -> None:
+        self.configs = configs
+        self._grid: list[list[Run]] = [[] for _ in configs]
+        for run in runs:
+            self._grid[run.config].append(run)
+        self.seeds = [run.seed for run in self._grid[0]]
+
+    def __getitem__(self, index: int | tuple[int, int | slice]) -> Any:
+        return self._grid[index[0]][index[1]] if isinstance(index, tuple) else self._grid[index][:]
+
+    def __iter__(self) -> Iterator[Run]:
+        return (run for row in self._grid for run in row)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._grid))
+
+    def __repr__(self) -> str:
+        return f"Runs(configs={self.configs}, seeds={self.seeds})"

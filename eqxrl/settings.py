@@ -1,0 +1,140 @@
+"""Settings: a field's annotation gives its parsing, its checks and whether it is traced."""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from eqxrl.coercion import Kind, Limits, kinds_of
+from eqxrl.errors import InputError
+
+INT32_MAX = 2**31 - 1
+
+
+class Description(NamedTuple):
+    meaning: str = ""
+    limits: Limits = Limits()
+
+
+def setting(
+    default: Any,
+    meaning: str,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> Any:
+    """Declare a field of an agent or env with the help text and range that go with it.
+
+    ```python
+    clip_eps: float = setting(0.2, "Largest useful change of the probability ratio.", above=0)
+    ```
+    """
+    description = Description(meaning, Limits(above, at_least, at_most))
+    return dataclasses.field(default=default, metadata={"description": description})
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """One setting. Calling it converts and checks a value."""
+
+    name: str
+    default: Any
+    meaning: str
+    kinds: tuple[Kind, ...]
+
+    @property
+    def allowed(self) -> str:
+        return ", or ".join(kind.allowed for kind in self.kinds)
+
+    @property
+    def traced(self) -> bool:
+        return any(kind.traced for kind in self.kinds)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, jax.core.Tracer) and not self.traced:
+            raise InputError(
+                f"{self.name} shapes the compiled program, so it cannot be traced or vmapped. "
+                "Loop over its values instead."
+            )
+        for kind in self.kinds:
+            with contextlib.suppress(ValueError):
+                return kind.parse(value)
+        meaning = f" ({self.name}: {self.meaning})" if self.meaning else ""
+        raise InputError(f"{self.name}={show(value)}: must be {self.allowed}.{meaning}")
+
+
+def make_setting(
+    name: str, annotation: Any, default: Any, description: Description
+) -> Setting | None:
+    """The setting for an annotation, or `None` for one that holds arrays, modules and such."""
+    kinds = kinds_of(annotation, description.limits)
+    return Setting(name, default, description.meaning, tuple(kinds)) if kinds else None
+
+
+def declare_settings(
+    cls: type, describe: Callable[[str], Description] = lambda _: Description(), **options: Any
+) -> None:
+    """Rewrite the fields of a module class from `__init_subclass__`, before Equinox reads them.
+
+    `describe` supplies what a field does not declare; `options` go to `eqx.field`.
+    """
+    for name, annotation in inspect.get_annotations(cls).items():
+        if isinstance(annotation, str):  # from __future__ import annotations
+            with contextlib.suppress(NameError):
+                annotation = eval(annotation, vars(sys.modules[cls.__module__]))
+        default = vars(cls).get(name, dataclasses.MISSING)
+        description = describe(name)
+        if isinstance(default, dataclasses.Field):
+            if "description" not in default.metadata:
+                continue  # the author's own `eqx.field` stands
+            default, description = default.default, default.metadata["description"]
+        if converter := make_setting(name, annotation, default, description):
+            static = not converter.traced
+            field = eqx.field(converter=converter, static=static, default=default, **options)
+            setattr(cls, name, field)
+
+
+def settings_of(module: Any) -> dict[str, Setting]:
+    """The settings of a module or its class, by name."""
+    converters = (field.metadata.get("converter") for field in dataclasses.fields(module))
+    return {each.name: each for each in converters if isinstance(each, Setting)}
+
+
+def values_of(module: Any) -> dict[str, Any]:
+    """The values of a module's settings, as plain data."""
+    return {name: plain(getattr(module, name)) for name in settings_of(module)}
+
+
+def plain(value: Any) -> Any:
+    """A value as data for YAML or JSON. Any other object becomes a label in angle brackets."""
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+        array = np.asarray(value)
+        value = list(array) if array.ndim else array[()]
+    if isinstance(value, np.floating):
+        return float(str(value))  # the shortest text that gives the same float32 back
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) in (list, tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(name): plain(item) for name, item in value.items()}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+
+
+def show(value: Any) -> str:
+    """A value as it would be typed on the command line."""
+    value = plain(value)
+    if isinstance(value, list):
+        return f"[{','.join(map(show, value))}]"
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)

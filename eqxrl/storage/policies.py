@@ -1,0 +1,150 @@
+"""Policy files. The format is described in docs/formats.md."""
+
+import os
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from eqxrl.agent import AbstractAgent
+from eqxrl.blocks.normalizers import ObservationNormalizer
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
+from eqxrl.errors import InputError
+from eqxrl.nn.networks import ActorCritic, QNetwork
+from eqxrl.policy import Policy
+from eqxrl.settings import show
+from eqxrl.storage.files import damaged, read_arrays, write_arrays
+from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
+
+FORMAT = 1
+
+# The only classes that a file can name.
+_DEFAULT_NETWORKS: dict[str, Any] = {"actor_critic": ActorCritic, "q_network": QNetwork}
+
+
+def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
+    """Write one policy, with its observation statistics and action bounds, as safetensors."""
+    if not isinstance(policy, Policy):
+        raise InputError(f"policy={show(policy)}: must be an eqxrl.Policy, such as result.policy.")
+    policy.check_single()
+    manifest = {
+        "kind": "policy",
+        "format": FORMAT,
+        "network": _describe_network(policy),
+        "observations": [
+            {"path": path, **_describe_space(space)}
+            for path, space in policy.observation_space.items()
+        ],
+        "normalized": any(policy.normalizer.moments),
+        "actions": _describe_space(policy.action_space),
+    }
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_arrays(path, leaves_by_path(_stored_parts(policy)), manifest)
+
+
+def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
+    """Read a policy.
+
+    Args:
+        path: A file from `save_policy`, or from a run folder.
+        like: Needed for your own network, since a file holds no code: the agent that trained the
+            policy, or any policy or network of the same structure.
+    """
+    path = Path(path)
+    arrays, manifest = read_arrays(path, "policy", FORMAT)
+    try:
+        observations = OrderedDict(
+            (entry["path"], _read_space(entry, arrays, f"observations/{index}"))
+            for index, entry in enumerate(manifest["observations"])
+        )
+        actions, described = (
+            _read_space(manifest["actions"], arrays, "actions"),
+            manifest["network"],
+        )
+        custom = described["type"] == "custom"
+        network = None if custom else _blank_network(described, observations, actions)
+        normalizer = jax.eval_shape(
+            lambda: ObservationNormalizer(observations, enabled=manifest["normalized"])
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(path, error) from None
+    if custom and like is None:
+        raise InputError(
+            f"{path} holds the weights of your own network, {described['name']}. Open it in "
+            "Python, with like=agent to supply the code."
+        )
+
+    policy = Policy(network or _network_of(like), observations, actions, normalizer=normalizer)
+    parts = _stored_parts(policy)
+    expected = leaves_by_path(parts)
+    if mismatch := shape_mismatch(arrays, expected):
+        raise InputError(f"{path} does not fit the network: {mismatch}.")
+    leaves = jax.device_put([arrays[name] for name in expected])
+    loaded = jax.tree.unflatten(jax.tree.structure(parts), leaves)
+    return eqx.tree_at(
+        lambda policy: (policy.packed_network.arrays, policy.normalizer.moments, policy.epsilon),
+        policy,
+        (loaded["network"], loaded["moments"], loaded["epsilon"]),
+    )
+
+
+def _stored_parts(policy: Policy) -> dict[str, Any]:
+    """A policy's arrays under the names that the format fixes."""
+    return {
+        "network": policy.packed_network.arrays,
+        "observations": policy.observation_spaces,
+        "moments": policy.normalizer.moments,
+        "actions": policy.action_space,
+        "epsilon": policy.epsilon,
+    }
+
+
+def _describe_space(space: Space) -> dict[str, Any]:
+    if isinstance(space, Discrete):
+        return {"type": "discrete", "n": space.n}
+    if isinstance(space, MultiDiscrete):
+        return {"type": "multi_discrete", "nvec": space.nvec}
+    return {"type": "box", "shape": space.shape, "dtype": space.dtype.name}
+
+
+def _read_space(described: dict[str, Any], arrays: dict[str, Any], prefix: str) -> Space:
+    if described["type"] == "discrete":
+        return Discrete(described["n"])
+    if described["type"] == "multi_discrete":
+        return MultiDiscrete(described["nvec"])
+    low, high = arrays[f"{prefix}/low"], arrays[f"{prefix}/high"]
+    return Box(low, high, described["shape"], described["dtype"])
+
+
+def _describe_network(policy: Policy) -> dict[str, Any]:
+    network = policy.network
+    for name, default in _DEFAULT_NETWORKS.items():
+        if type(network) is default:
+            described = {"type": name, **network.architecture._asdict()}
+            # One that was built for other spaces, or operated on since, cannot be rebuilt.
+            blank = _blank_network(described, policy.observation_space, policy.action_space)
+            if eqx.tree_equal(blank, jax.eval_shape(lambda: policy.packed_network)):
+                return described
+    return {"type": "custom", "name": type(network).__name__}
+
+
+def _blank_network(described: dict[str, Any], observations: Any, actions: Space) -> Packed:
+    """The shapes of a default network."""
+    build = _DEFAULT_NETWORKS[described["type"]]
+    arguments = {name: value for name, value in described.items() if name != "type"}
+    return jax.eval_shape(
+        lambda: Packed(build(observations, actions, key=jax.random.key(0), **arguments))
+    )
+
+
+def _network_of(like: Any) -> Packed:
+    if isinstance(like, AbstractAgent):
+        like = jax.eval_shape(lambda agent: agent.policy(agent.init(jax.random.key(0))), like)
+    if isinstance(like, Policy):
+        return like.packed_network
+    if not isinstance(like, eqx.Module) or not callable(like):
+        raise InputError(f"like={show(like)}: must be an agent, a policy or a network.")
+    return like if isinstance(like, Packed) else Packed(like)

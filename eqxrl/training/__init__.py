@@ -1,0 +1,1 @@
+"""The driver: it owns time and randomness, and knows no algorithm."""

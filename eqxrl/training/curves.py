@@ -1,0 +1,60 @@
+"""Reduce reports to a fixed number of log points, so that memory does not grow with a run."""
+
+from collections.abc import Iterable
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from eqxrl.agent import Report
+from eqxrl.errors import InputError
+
+EPISODE_METRICS = ("episode_return", "episode_length")
+_RESERVED = ("config", "seed", "step", "episodes", *EPISODE_METRICS)
+
+
+def point_ends(iterations: int, log_points: int) -> Int[np.ndarray, " point"]:
+    """The number of iterations done at each log point."""
+    points = min(iterations, log_points)
+    return np.arange(1, points + 1, dtype=np.int64) * iterations // points
+
+
+class Curves(eqx.Module):
+    """Running means, which unlike float32 sums stay accurate over a long interval."""
+
+    means: Float[Array, "*batch point metric"]
+    counts: Int[Array, "*batch point metric"]
+    names: tuple[str, ...] = eqx.field(static=True)
+
+    @staticmethod
+    def empty(points: int, metric_names: Iterable[str]) -> "Curves":
+        metric_names = sorted(metric_names)
+        if taken := [name for name in metric_names if name in _RESERVED]:
+            raise InputError(f"A Report cannot name a metric {taken[0]!r}: the driver uses that.")
+        names = (*EPISODE_METRICS, *metric_names)
+        shape = (points, len(names))
+        return Curves(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32), names)
+
+    def add(self, point: Int[Array, ""], report: Report) -> "Curves":
+        ended, returns, lengths = report.episodes
+        totals = [jnp.where(ended, each, 0).sum(dtype=jnp.float32) for each in (returns, lengths)]
+        counts = [ended.sum(dtype=jnp.int32)] * 2
+        for name in self.names[len(EPISODE_METRICS) :]:
+            values = jnp.asarray(report.metrics[name], jnp.float32)
+            totals.append(jnp.nansum(values))
+            counts.append(jnp.sum(~jnp.isnan(values), dtype=jnp.int32))
+        total, count = jnp.stack(totals), jnp.stack(counts)
+
+        mean, new_count = self.means[point], self.counts[point] + count
+        mean += (total - count * mean) / jnp.maximum(new_count, 1)
+        return Curves(
+            self.means.at[point].set(mean), self.counts.at[point].set(new_count), self.names
+        )
+
+    def metrics(self) -> dict[str, Array]:
+        """A curve per metric, NaN where nothing was seen. NumPy curves give NumPy metrics."""
+        xp = self.means.__array_namespace__()
+        means = xp.where(self.counts > 0, self.means, xp.nan)
+        curves = {name: means[..., index] for index, name in enumerate(self.names)}
+        return {"episodes": self.counts[..., 0], **curves}

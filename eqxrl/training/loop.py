@@ -1,0 +1,70 @@
+"""The one inner loop. `train` calls it once, and `run` once per chunk."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from eqxrl.agent import AbstractAgent, Report
+from eqxrl.errors import InputError
+from eqxrl.training.curves import Curves, point_ends
+from eqxrl.trees import cast_like
+
+
+class Keys(NamedTuple):
+    """A run's separate streams of randomness."""
+
+    init: PRNGKeyArray
+    train: PRNGKeyArray
+    evaluate: PRNGKeyArray
+
+    @staticmethod
+    def of(key: PRNGKeyArray) -> "Keys":
+        if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+            key = jax.random.wrap_key_data(key)
+        return Keys(*jax.random.split(key, 3))
+
+
+class Carry(NamedTuple):
+    """Everything that changes as a run goes on."""
+
+    state: PyTree
+    curves: Curves
+
+
+# Jitted so that `start`, which needs the metrics' names, and `advance` share one trace.
+@jax.jit
+def step(
+    agent: AbstractAgent, state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
+) -> tuple[PyTree, Report]:
+    new_state, report = agent.step(state, iteration, jax.random.fold_in(key, iteration))
+    return cast_like(new_state, state), report
+
+
+def initial_state(agent: AbstractAgent, key: PRNGKeyArray) -> PyTree:
+    state = agent.init(key)
+    for leaf in jax.tree.leaves(state):
+        if not isinstance(leaf, jax.typing.ArrayLike):
+            raise InputError(
+                f"{type(agent).__name__}.init must return a pytree of arrays, but one leaf is "
+                f"{leaf!r}. Keep networks in an eqxrl.blocks.Learner."
+            )
+    return cast_like(state, state)
+
+
+def start(agent: AbstractAgent, state: PyTree, key: PRNGKeyArray, log_points: int) -> Carry:
+    _, report = step.eval_shape(agent, state, jnp.int32(0), key)
+    return Carry(state, Curves.empty(min(agent.iterations, log_points), report.metrics))
+
+
+def advance(agent: AbstractAgent, carry: Carry, key: PRNGKeyArray, first: Any, last: Any) -> Carry:
+    """Run the iterations from `first` up to `last`. How a run is cut up changes no result."""
+    ends = point_ends(agent.iterations, len(carry.curves.means)).astype("int32")
+
+    def iterate(iteration: Int[Array, ""], carry: Carry) -> Carry:
+        iteration = jax.lax.convert_element_type(iteration, jnp.int32)
+        state, report = step(agent, carry.state, iteration, key)
+        return Carry(state, carry.curves.add(jnp.sum(iteration >= ends), report))
+
+    return jax.lax.fori_loop(first, last, iterate, carry)

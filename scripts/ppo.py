@@ -1,0 +1,6 @@
+"""Train PPO: `python scripts/ppo.py env=CartPole-v1`. See `--help`."""
+
+import eqxrl
+
+if __name__ == "__main__":
+    eqxrl.main(eqxrl.PPO)
