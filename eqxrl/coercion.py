@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 _BOOLEANS = {
     **dict.fromkeys(["true", "yes", "on", "1"], True),
@@ -86,7 +87,7 @@ def kinds_of(annotation: Any, limits: Limits) -> list[Kind]:
 
 def _decimal(value: Any) -> Decimal:
     """Text and numbers take one exact path, so that `1e6` is whole and `010` is ten."""
-    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, Tracer):
         value = np.asarray(value)[()]
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise ValueError(value)
@@ -97,7 +98,7 @@ def _decimal(value: Any) -> Decimal:
 
 
 def _float(value: Any, limits: Limits) -> Any:
-    if isinstance(value, jax.core.Tracer) and np.shape(value) == ():
+    if isinstance(value, Tracer) and np.shape(value) == ():
         return value.astype(np.float32)
     number = float(_decimal(value))
     if _FLOAT32_MAX < abs(number) < math.inf:

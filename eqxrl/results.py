@@ -42,7 +42,7 @@ class Run:
     def pooled_returns(
         self, parts: int
     ) -> tuple[Int[np.ndarray, " part"], Float[np.ndarray, " part"]]:
-        """Cut training into at most `parts`: each one's last step, and its episodes' mean return."""
+        """Cut training into at most `parts`: the last step and mean return of each."""
         parts = min(parts, len(self.steps))
         edges = np.arange(parts + 1) * len(self.steps) // parts
         episodes = self.metrics["episodes"].astype(float)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from eqxrl.coercion import Kind, Limits, kinds_of
 from eqxrl.errors import InputError
@@ -58,7 +59,7 @@ class Setting:
         return any(kind.traced for kind in self.kinds)
 
     def __call__(self, value: Any) -> Any:
-        if isinstance(value, jax.core.Tracer) and not self.traced:
+        if isinstance(value, Tracer) and not self.traced:
             raise InputError(
                 f"{self.name} shapes the compiled program, so it cannot be traced or vmapped. "
                 "Loop over its values instead."
@@ -114,7 +115,7 @@ def values_of(module: Any) -> dict[str, Any]:
 
 def plain(value: Any) -> Any:
     """A value as data for YAML or JSON. Any other object becomes a label in angle brackets."""
-    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, Tracer):
         array = np.asarray(value)
         value = list(array) if array.ndim else array[()]
     if isinstance(value, np.floating):

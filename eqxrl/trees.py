@@ -45,7 +45,7 @@ def cast_like(tree: Tree, like: PyTree) -> Tree:
 
     def cast(leaf: Any, model: Any) -> Any:
         dtype = jnp.result_type(model)
-        if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(dtype, jax.dtypes.prng_key):
             return leaf
         return jax.lax.convert_element_type(leaf, dtype)
 

@@ -160,7 +160,15 @@ class PPO(AbstractAgent[PPOState]):
         """Values, log-probabilities and advantages for a whole rollout at once."""
         flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rollout)
         log_prob, _, value = evaluate_actions(network, flat.obs, flat.action)
-        next_value = jax.vmap(lambda obs: predict(network, obs)[1])(flat.next_obs)
+        values_of = jax.vmap(lambda obs: predict(network, obs)[1])
+        last_value = values_of(jax.tree.map(lambda leaf: leaf[-1], rollout.next_obs))
+        next_value = jnp.concatenate([value[self.num_envs :], last_value])
+        if self.bootstrap_truncation:  # the next row then belongs to another episode
+            next_value = jax.lax.cond(
+                flat.truncated.any(),
+                lambda: jnp.where(flat.truncated, values_of(flat.next_obs), next_value),
+                lambda: next_value,
+            )
         advantage = blocks.gae(
             rollout.reward,
             value.reshape(rollout.reward.shape),
@@ -206,7 +214,7 @@ class PPO(AbstractAgent[PPOState]):
         }
 
 
-def adam(lr: Float[ArrayLike, ""]) -> optax.GradientTransformation:
+def adam(lr: Any) -> optax.GradientTransformation:
     return optax.adam(lr, eps=1e-5)
 
 
@@ -247,5 +255,5 @@ def clipped_value_loss(
 ) -> Float[Array, ""]:
     """`½·mean(max((V − target)², (clip(V, V_old − ε, V_old + ε) − target)²))`"""
     chex.assert_equal_shape([value, old_value, target])
-    clipped = old_value + jnp.clip(value - old_value, -clip_eps, clip_eps)
+    clipped = jnp.clip(value, old_value - clip_eps, old_value + clip_eps)
     return 0.5 * jnp.maximum((value - target) ** 2, (clipped - target) ** 2).mean()

@@ -8,8 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
+from eqxrl.blocks.categorical import FewCategories, categorical, scores_of
+from eqxrl.blocks.randomness import draw
 from eqxrl.envs.spaces import Box, Space
 from eqxrl.errors import InputError
+
+# Exact types: a subclass of the user's may sample in a way of its own.
+_CATEGORICAL = (distrax.Categorical, FewCategories)
 
 
 def _action_mask(obs: PyTree, shape: tuple[int, ...]) -> Bool[Array, "..."] | None:
@@ -19,7 +24,7 @@ def _action_mask(obs: PyTree, shape: tuple[int, ...]) -> Bool[Array, "..."] | No
     if mask.shape != shape:
         raise InputError(f"action_mask has shape {mask.shape}; these actions need {shape}.")
     # A final observation may allow nothing. Allowing everything there keeps the maths finite.
-    mask = mask.astype(bool)
+    mask = jnp.asarray(mask, bool)
     return mask | ~mask.any(axis=-1, keepdims=True)
 
 
@@ -44,7 +49,7 @@ def mask_distribution(distribution: distrax.Distribution, obs: PyTree) -> distra
         raise InputError(
             f"An action_mask restricts a Categorical, not a {type(distribution).__name__}."
         )
-    return distrax.Categorical(logits=mask_values(jnp.asarray(distribution.logits), obs))
+    return categorical(mask_values(scores_of(distribution), obs))
 
 
 def _base(distribution: distrax.Distribution) -> Any:
@@ -62,11 +67,11 @@ def draw_action_noise(
     Distributions other than categorical and normal ones get a key per sample.
     """
     base = _base(distribution)
-    if type(base) is distrax.Categorical:
-        return jax.random.gumbel(key, (*shape, *base.logits.shape), jnp.float32)
+    if type(base) in _CATEGORICAL:
+        return draw(jax.random.gumbel, key, (*shape, *base.logits.shape), jnp.float32)
     if type(base) is distrax.Normal:
-        return jax.random.normal(key, (*shape, *base.batch_shape), jnp.float32)
-    return jax.random.split(key, shape)
+        return draw(jax.random.normal, key, (*shape, *base.batch_shape), jnp.float32)
+    return draw(jax.random.split, key, shape)
 
 
 def sample_with_noise(
@@ -74,8 +79,8 @@ def sample_with_noise(
 ) -> Shaped[Array, "..."]:
     """One sample, from one entry of `draw_action_noise`."""
     base = _base(distribution)
-    if type(base) is distrax.Categorical:
-        return jnp.argmax(base.logits + noise, axis=-1)
+    if type(base) in _CATEGORICAL:
+        return jnp.argmax(scores_of(base) + noise, axis=-1)
     if type(base) is distrax.Normal:
         return jnp.asarray(base.loc + base.scale * noise)
     return jnp.asarray(distribution.sample(seed=noise))
@@ -88,7 +93,7 @@ def greedy(q_values: Float[Array, " action"], obs: PyTree) -> Int[Array, ""]:
 
 def draw_exploration(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape 2"]:
     """The randomness for `shape` calls of `epsilon_greedy`."""
-    return jax.random.uniform(key, (*shape, 2), jnp.float32)
+    return draw(jax.random.uniform, key, (*shape, 2), jnp.float32)
 
 
 def epsilon_greedy(

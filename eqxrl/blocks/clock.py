@@ -2,7 +2,9 @@
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt
+from jaxtyping import Array, Float, Int, Integer, UInt
+
+from eqxrl.settings import INT32_MAX
 
 
 class Clock(eqx.Module):
@@ -27,6 +29,7 @@ class Clock(eqx.Module):
         """
         span = self.num_steps * self.num_envs
         whole, rest = divmod(after, span)
+        whole = min(whole, INT32_MAX)
         waiting = jnp.where(
             self.iteration < whole, span, jnp.where(self.iteration == whole, rest, 0)
         )
@@ -46,12 +49,12 @@ class Clock(eqx.Module):
         return jnp.minimum(done, limit).astype(jnp.int32)
 
 
-def _product_modulo(x: Int[Array, ""], factor: int, modulus: int) -> UInt[Array, ""]:
-    """`x · factor % modulus` by doubling and adding, which stays in 32 bits."""
+def _product_modulo(x: Integer[Array, ""], factor: int, modulus: int) -> UInt[Array, ""]:
+    """`x · factor % modulus` by long multiplication, in digits small enough for 32 bits."""
     x = x.astype(jnp.uint32) % modulus
-    product = jnp.uint32(0)
-    for bit in f"{factor % modulus:b}":
-        product = 2 * product % modulus
-        if bit == "1":
-            product = (product + x) % modulus
-    return product
+    base = 2**32 // (modulus + 1)
+    high, low = divmod(factor % modulus, base)
+    product = x * jnp.uint32(low) % modulus
+    if high:
+        product += _product_modulo(x, high, modulus) * jnp.uint32(base) % modulus
+    return product % modulus

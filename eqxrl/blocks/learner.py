@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from eqxrl.errors import InputError
-from eqxrl.trees import Packed
+from eqxrl.trees import Packed, cast_like
 
 Network = TypeVar("Network")
 Metrics = dict[str, Float[Array, ""]]
@@ -65,7 +65,7 @@ class Learner(eqx.Module):
         """
         network = self.network.unpack()
         (value, metrics), grads = eqx.filter_value_and_grad(loss, has_aux=True)(network)
-        weights, fixed = eqx.partition(network, eqx.is_inexact_array)
+        weights = eqx.filter(network, eqx.is_inexact_array)
         restore: Callable[[PyTree], PyTree] = _unchanged
         if self.elementwise:
             (weights, restore), (grads, _) = ravel_pytree(weights), ravel_pytree(grads)
@@ -76,8 +76,8 @@ class Learner(eqx.Module):
         state = _with_rate(self.optimizer_state, self.optimizer, lr, weights)
         updates, state = self.optimizer(lr).update(grads, state, weights)
 
-        network = eqx.combine(restore(optax.apply_updates(weights, updates)), fixed)
-        learner = Learner(Packed(network), state, self.optimizer, self.elementwise)
+        network = cast_like(Packed(eqx.apply_updates(network, restore(updates))), self.network)
+        learner = Learner(network, state, self.optimizer, self.elementwise)
         return learner, {"loss": value, **metrics, "grad_norm": grad_norm}
 
 
@@ -85,7 +85,9 @@ def move_towards(target: Network, online: Network, tau: Float[ArrayLike, ""]) ->
     """Sync a target network: `τ·online + (1 − τ)·target` for its float arrays."""
 
     def move(old: Array, new: Array) -> Array:
-        return (tau * new + (1 - tau) * old).astype(old.dtype) if eqx.is_inexact_array(old) else old
+        if not eqx.is_inexact_array(old):
+            return old
+        return jnp.asarray(tau * new + (1 - tau) * old, old.dtype)
 
     return jax.tree.map(move, target, online)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
+from eqxrl.blocks.randomness import draw
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.stepping import reset_env, step_env
 from eqxrl.trees import cast_like, select
@@ -43,7 +44,7 @@ class Episodes(NamedTuple):
 
 class _Chance(NamedTuple):
     step_key: PRNGKeyArray
-    reset_key: PRNGKeyArray | None
+    reset_key: PRNGKeyArray
     start: tuple[PyTree, PyTree] | None
 
 
@@ -84,11 +85,13 @@ class EnvBatch(eqx.Module):
         On a CPU each draw is a loop of tiny operations, so the sequential loop is spared them.
         """
         num_envs = len(self.returns)
-        step_keys, reset_keys = jax.random.split(key, (2, num_steps, num_envs))
+        step_keys, reset_keys = draw(jax.random.split, key, (2, num_steps, num_envs))
         start_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((self.obs, self.state)))
         if start_size > _LARGEST_START_DRAWN_AHEAD:
             return _Chance(step_keys, reset_keys, None)
-        return _Chance(step_keys, None, jax.vmap(jax.vmap(env.reset))(reset_keys))
+        starts = jax.vmap(env.reset)(reset_keys.ravel())
+        starts = jax.tree.map(lambda x: x.reshape(num_steps, num_envs, *x.shape[1:]), starts)
+        return _Chance(step_keys, reset_keys, starts)
 
     def step(
         self, env: AbstractEnv, action: Shaped[Array, "env ..."], chance: PyTree
@@ -102,7 +105,7 @@ class EnvBatch(eqx.Module):
             transition = Transition(one.obs, action, stepped.reward, next_obs, *stepped[3:])
             ended = transition.ended
 
-            fresh = chance.start if chance.reset_key is None else env.reset(chance.reset_key)
+            fresh = chance.start or env.reset(chance.reset_key)
             restart = cast_like(env.restart(next_state, cast_like(fresh, current)), current)
             obs, state = select(ended, restart, (next_obs, next_state))
 

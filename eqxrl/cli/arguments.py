@@ -59,6 +59,12 @@ class _Entries(tuple[tuple[Any, Any], ...]):
 class _TextLoader(yaml.BaseLoader):
     """Leaves scalars as text: YAML's own rules read `1e-3` as a string and `010` as eight."""
 
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        # A few lines of aliases can stand for more settings than fit in memory.
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.YAMLError("aliases such as *name are not supported; write the value out.")
+        return super().compose_node(parent, index)
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         return _Entries(self.construct_pairs(node, deep))
 
@@ -70,7 +76,16 @@ def _flatten(path: Path, prefix: str, entries: _Entries, depth: int) -> Iterator
         if isinstance(value, _Entries):
             yield from _flatten(path, f"{prefix}{key}.", value, depth + 1)
         else:
+            _check_list(path, value, depth)
             yield f"{prefix}{key}".strip(), value
+
+
+def _check_list(path: Path, value: Any, depth: int) -> None:
+    if isinstance(value, list | tuple):
+        if depth > DEEPEST_NESTING:
+            raise _too_deep(path)
+        for item in value:
+            _check_list(path, item, depth + 1)
 
 
 def _too_deep(path: Path) -> InputError:

@@ -17,18 +17,9 @@ _INDENT = 34
 def overview(agents: Iterable[type[AbstractAgent]], commands: dict[str, object]) -> str:
     rows = [_row(agent_name(agent), _first_line(agent)) for agent in agents]
     others = [_row(name, _first_line(command)) for name, command in commands.items()]
-    return "\n".join(
-        [
-            "usage: eqxrl COMMAND [key=value ...]",
-            "",
-            "Train:",
-            *rows,
-            "",
-            "Other commands:",
-            *others,
-        ]
-        + ["", "`eqxrl COMMAND --help` lists the settings of a command."]
-    )
+    usage = "usage: eqxrl COMMAND [key=value ...]"
+    hint = "`eqxrl COMMAND --help` lists the settings of a command."
+    return "\n".join([usage, "", "Train:", *rows, "", "Other commands:", *others, "", hint])
 
 
 def agent_help(agent_class: type[AbstractAgent]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from eqxrl.coercion import Limits
 from eqxrl.errors import InputError
@@ -60,7 +61,7 @@ def convert_like(name: str, value: Any, current: Any) -> Any:
     elif annotation is int:
         limits = Limits(at_least=-INT32_MAX, at_most=INT32_MAX)
     convert = make_setting(f"env_params.{name}", annotation, current, Description("", limits))
-    if convert is None or current is None or (is_array and isinstance(value, jax.core.Tracer)):
+    if convert is None or current is None or (is_array and isinstance(value, Tracer)):
         return value
     converted = convert(value)
     if not is_array:

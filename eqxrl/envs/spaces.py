@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, PyTree, Shaped
 
 from eqxrl.errors import InputError
@@ -64,7 +65,7 @@ class Box(eqx.Module):
         self, low: Any, high: Any, shape: Sequence[int] | None = None, dtype: Any = np.float32
     ) -> None:
         # NumPy where it can be, so that describing a space compiles nothing.
-        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((low, high)))
+        traced = any(isinstance(x, Tracer) for x in jax.tree.leaves((low, high)))
         as_array = jnp.asarray if traced else np.asarray
         self.low, self.high = as_array(low, np.float32), as_array(high, np.float32)
         bounds_shape = np.broadcast_shapes(self.low.shape, self.high.shape)

@@ -20,7 +20,7 @@ def check_factory(network: Any, **architecture: Any) -> None:
     """Refuse a `network` setting that is no factory, or one beside `architecture` settings."""
     if not callable(network):
         return
-    if isinstance(network, eqx.Module) and jax.tree.leaves(eqx.filter(network, eqx.is_array)):
+    if jax.tree.leaves(eqx.filter(network, eqx.is_array)):
         raise InputError(
             f"network={show(network)}: an instance would give every seed the same weights. Pass a "
             "factory: network=lambda obs_space, action_space, *, key: MyNetwork(..., key=key)."
@@ -84,7 +84,8 @@ def check_policy_output(network: Any, env: AbstractEnv) -> None:
                     f"{env.name} need {needed}."
                 )
         try:
-            distribution.entropy(), distribution.mode()
+            distribution.entropy()
+            distribution.mode()
         except NotImplementedError:
             raise InputError(
                 f"The network's {type(distribution).__name__} must have an entropy and a mode."

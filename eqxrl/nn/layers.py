@@ -12,6 +12,7 @@ from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqxrl.errors import match_name
+from eqxrl.nn.matmul import matmul
 
 Activation = Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"]
 
@@ -39,7 +40,7 @@ class Dense(eqx.Module):
         self.bias = jnp.zeros(out_size, jnp.float32)
 
     def __call__(self, x: Float[Array, "*batch in_size"]) -> Float[Array, "*batch out_size"]:
-        return x @ self.weight + self.bias
+        return matmul(x, self.weight) + self.bias
 
 
 class MLP(eqx.Module):

@@ -12,6 +12,7 @@ import numpy as np
 from jax.nn.initializers import orthogonal
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from eqxrl.blocks.categorical import categorical
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.nn.layers import LECUN_NORMAL, MLP, Activation
 from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso, make_torso
@@ -81,11 +82,11 @@ class ActorCritic(eqx.Module):
             normal = distrax.Normal(outputs.reshape(self.log_std.shape), jnp.exp(self.log_std))
             return distrax.Independent(normal, self.log_std.ndim)
         if not isinstance(self.choices, MultiDiscrete):
-            return distrax.Categorical(logits=outputs)
+            return categorical(outputs)
         # A row of logits per entry, padded to the longest.
         exists = np.arange(max(self.choices.nvec)) < np.array(self.choices.nvec)[:, None]
         logits = jnp.where(exists, outputs.reshape(exists.shape), -jnp.inf)
-        return distrax.Independent(distrax.Categorical(logits=logits), 1)
+        return distrax.Independent(categorical(logits), 1)
 
 
 def logits_shape(space: Discrete | MultiDiscrete) -> tuple[int, ...]:

@@ -63,13 +63,16 @@ def claim(folder: Path, config: dict[str, Any]) -> None:
 
 
 class _ConfigDumper(yaml.SafeDumper):
-    """Writes lists on one line, as they are typed."""
+    """Writes lists on one line, as they are typed, and never as aliases."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
 
     def represent_sequence(self, tag: str, sequence: Any, flow_style: Any = None) -> Any:
         return super().represent_sequence(tag, sequence, flow_style=True)
 
 
-def write_results(folder: Path, agent_name: str, runs: Runs, timing: dict[str, float]) -> None:
+def write_results(folder: Path, runs: Runs, **facts: Any) -> None:
     """Write the policies, the metrics and, last of all, the summary that marks the run as done."""
     for run in runs:
         save_policy(folder / _policy_path(run), run.policy)
@@ -77,10 +80,9 @@ def write_results(folder: Path, agent_name: str, runs: Runs, timing: dict[str, f
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     summary = {
         "format": FORMAT,
-        "agent": agent_name,
+        **facts,
         "versions": {"python": platform.python_version(), **versions},
         "devices": [device.device_kind for device in jax.devices()],
-        "timing": timing,
         "configs": runs.configs,
         "runs": [
             {

@@ -17,7 +17,7 @@ from eqxrl.training.evaluate import evaluate
 from eqxrl.training.options import RunOptions
 
 # Seeds and float settings are arguments and not constants, so one compilation serves them all.
-Seeds = Int[Array | np.ndarray, " seed"]
+Seeds = Int[Array, " seed"]
 
 
 class Outcome(NamedTuple):

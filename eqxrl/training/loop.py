@@ -21,7 +21,7 @@ class Keys(NamedTuple):
 
     @staticmethod
     def of(key: PRNGKeyArray) -> "Keys":
-        if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             key = jax.random.wrap_key_data(key)
         return Keys(*jax.random.split(key, 3))
 

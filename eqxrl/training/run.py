@@ -90,9 +90,8 @@ def run(
             "compile_seconds": compiled - began,
             "train_seconds": seconds,
             "steps_per_second": total_steps / seconds,
-            "block_width": width,
         }
-        run_folder.write_results(folder, name, runs, timing)
+        run_folder.write_results(folder, runs, agent=name, timing=timing, block_width=width)
         write_atomically(folder / run_folder.CURVES, curves_png(title, {"": list(runs)}))
     return runs
 

@@ -44,7 +44,7 @@ class TrainResult(eqx.Module):
 def train(
     agent: AbstractAgent, key: PRNGKeyArray, *, state: PyTree = None, log_points: int = 200
 ) -> TrainResult:
-    """Train `agent` from `key`. Pure: use it under `jax.jit`, and `jax.vmap` it over keys or floats.
+    """Train `agent` from `key`. Pure: use it under `jax.jit`, and `jax.vmap` keys or floats.
 
     Args:
         agent: The algorithm, its env and its settings.
@@ -82,7 +82,7 @@ def check_agent(agent: Any) -> None:
 
 
 def check_key(key: Any) -> None:
-    typed = eqx.is_array(key) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    typed = eqx.is_array(key) and jax.numpy.issubdtype(key.dtype, jax.dtypes.prng_key)
     raw = eqx.is_array(key) and not typed and key.dtype == np.uint32
     if not ((typed and key.ndim == 0) or (raw and key.ndim == 1)):
         given = f"an array of shape {key.shape}" if eqx.is_array(key) else show(key)

@@ -1,0 +1,52 @@
+"""A categorical distribution that is cheap for the few actions of most envs."""
+
+import functools
+from typing import Any
+
+import distrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+_FEW = 8
+
+
+def categorical(logits: Float[Array, "*batch category"]) -> distrax.Categorical:
+    return FewCategories(logits) if logits.shape[-1] <= _FEW else distrax.Categorical(logits=logits)
+
+
+def scores_of(distribution: distrax.Categorical) -> Float[Array, "*batch category"]:
+    """The logits up to a constant, which is all that sampling and masking need."""
+    return jnp.asarray(getattr(distribution, "unnormalized_logits", distribution.logits))
+
+
+class FewCategories(distrax.Categorical):
+    """`distrax.Categorical`, with each sum over categories written out.
+
+    On a CPU, a reduction over a short last axis is a slow kernel of its own, while a few
+    additions fuse with their neighbours.
+    """
+
+    def __init__(self, logits: Float[Array, "*batch category"]) -> None:
+        super().__init__(logits=logits)
+        self.unnormalized_logits = logits
+
+    @property
+    def logits(self) -> Float[Array, "*batch category"]:
+        logits = self.unnormalized_logits
+        shifted = logits - jax.lax.stop_gradient(_fold(jnp.maximum, logits))[..., None]
+        return shifted - jnp.log(_fold(jnp.add, jnp.exp(shifted)))[..., None]
+
+    def log_prob(self, value: Any) -> Float[Array, "..."]:
+        chosen = jax.nn.one_hot(value, self.num_categories, dtype=bool)
+        log_prob = _fold(jnp.add, jnp.where(chosen, self.logits, 0.0))
+        return jnp.where((value >= 0) & (value < self.num_categories), log_prob, -jnp.inf)
+
+    def entropy(self) -> Float[Array, "*batch"]:
+        logits = self.logits
+        # An action of probability 0 adds nothing, and must not make the gradient NaN.
+        return -_fold(jnp.add, jnp.exp(logits) * jnp.where(logits > -jnp.inf, logits, 0.0))
+
+
+def _fold(combine: Any, x: Float[Array, "*batch category"]) -> Float[Array, "*batch"]:
+    return functools.reduce(combine, jnp.unstack(x, axis=-1))

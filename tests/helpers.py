@@ -1,0 +1,85 @@
+import contextlib
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.monitoring
+import numpy as np
+
+import eqxrl
+
+ROOT = Path(__file__).parent.parent
+KEY = jax.random.key(0)
+
+# Every agent, at a size that learns a toy in a moment. The contract suite runs over this table.
+SMALL_AGENTS = {
+    "ppo": functools.partial(
+        eqxrl.PPO,
+        total_timesteps=12_800,
+        num_envs=8,
+        num_steps=16,
+        lr=0.01,
+        gamma=0.5,
+        hidden_sizes=(16,),
+    ),
+    "dqn": functools.partial(
+        eqxrl.DQN,
+        total_timesteps=12_800,
+        num_envs=8,
+        lr=0.01,
+        anneal_lr=True,
+        gamma=0.5,
+        hidden_sizes=(16,),
+        buffer_size=1000,
+        batch_size=32,
+        learning_starts=400,
+        target_update_interval=100,
+        epsilon_anneal_time=4000,
+    ),
+}
+
+
+def arrays(tree):
+    return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def assert_identical(first, second):
+    for one, other in zip(arrays(first), arrays(second), strict=True):
+        np.testing.assert_array_equal(one, other)
+
+
+def differ(first, second):
+    return any(
+        not np.array_equal(one, other, equal_nan=True)
+        for one, other in zip(arrays(first), arrays(second), strict=True)
+    )
+
+
+def pick(tree, index):
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry for each program that XLA is asked for."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def python(*words, cwd=ROOT, check=True, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, words)], cwd=cwd, capture_output=True, text=True, **options
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,88 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import eqxrl
+from eqxrl import blocks
+from tests.helpers import KEY, SMALL_AGENTS, assert_identical, differ
+from tests.toy_envs import Match
+
+small_dqn = SMALL_AGENTS["dqn"]
+
+
+def test_loss_worked_values():
+    def network(obs):
+        return obs["q"]
+
+    def observations(q_values, mask):
+        return {"q": jnp.array(q_values), "action_mask": jnp.array(mask, bool)}
+
+    batch = blocks.Transition(
+        obs=observations([[0.0, 1.0]] * 3, [[1, 1]] * 3),
+        action=jnp.array([1, 1, 0]),
+        reward=jnp.full(3, 2.0),
+        next_obs=observations([[10.0, 0.0], [10.0, 0.0], [50.0, 20.0]], [[1, 1], [0, 0], [0, 1]]),
+        terminated=jnp.array([False, True, False]),
+        truncated=jnp.array([True, True, False]),
+    )
+    loss, metrics = eqxrl.DQN(Match(), gamma=0.9)._loss(network, network, batch)
+    assert loss == pytest.approx(((11 - 1) ** 2 + (2 - 1) ** 2 + 20**2) / 3)
+    assert metrics["mean_q"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("num_envs", [3, 16])
+def test_one_update_per_interval_for_any_number_of_envs(num_envs):
+    agent = small_dqn(Match(), num_envs=num_envs, total_timesteps=2400, learning_starts=805)
+    result = eqxrl.train(agent, KEY)
+    assert result.state.learner.optimizer_state[0].count == 240 - 80
+    assert np.isnan(result.metrics["loss"][0])  # missing during warm-up, not 0
+    assert np.isfinite(result.metrics["loss"][-1])
+
+
+def plan_at(agent, iteration):
+    clock = blocks.Clock(jnp.int32(iteration), 50, agent.num_envs)
+    return jax.jit(lambda clock: agent._plan(agent.init(KEY), clock, KEY))(clock)
+
+
+def test_schedules_past_two_to_the_31_steps():
+    agent = small_dqn(Match(), total_timesteps=1.6e10, num_envs=16, epsilon_anneal_time=1.6e10)
+    plan = plan_at(agent, 10_000_000)  # halfway
+    assert plan.epsilon[0] == pytest.approx(0.525)
+    assert plan.lr[0, 0] == pytest.approx(0.005, rel=1e-4)
+    assert (plan.updates.sum(), plan.syncs.sum()) == (80, 8)
+
+
+def test_the_target_network_lags_until_a_sync():
+    agent = small_dqn(Match(), learning_starts=0, target_update_interval=800)
+    step, start = jax.jit(agent.step), jax.jit(agent.init)(KEY)
+    first, _ = step(start, jnp.int32(0), KEY)
+    assert differ(first.learner.network, start.learner.network)
+    assert_identical(first.target_network, start.learner.network)
+    second, _ = step(first, jnp.int32(1), KEY)
+    assert_identical(second.target_network, second.learner.network)
+
+
+def test_warm_up_runs_no_update_under_vmap_in_chunks():
+    calls = []
+
+    def network(obs_space, action_space, *, key):
+        return eqxrl.nn.MLP([1, 2], "relu", key=key)
+
+    class Watched(eqxrl.DQN):
+        def _loss(self, *arguments):
+            jax.debug.callback(lambda: calls.append(1))
+            return super()._loss(*arguments)
+
+    agent = Watched(Match(), total_timesteps=1500, learning_starts=1400, network=network)
+    runs = eqxrl.run(agent, seeds=8)
+    jax.effects_barrier()
+    assert len(runs) == 8
+    assert 10 <= len(calls) <= 10 * 8  # 10 updates a block; running both branches would make 150
+
+
+def test_learns_cartpole():
+    agent = eqxrl.DQN(
+        "CartPole-v1", total_timesteps=60_000, learning_starts=1000, epsilon_anneal_time=20_000
+    )
+    assert np.nanmax(eqxrl.train(agent, KEY, log_points=10).metrics["episode_return"]) > 100

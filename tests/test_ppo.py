@@ -1,0 +1,100 @@
+import distrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import eqxrl
+from eqxrl import blocks
+from eqxrl.agents import ppo
+from tests.helpers import KEY, SMALL_AGENTS
+from tests.toy_envs import Aim, Lock, Plateau
+
+small_ppo = SMALL_AGENTS["ppo"]
+
+
+def test_clipped_surrogate_worked_values():
+    ratio, advantage = jnp.array([1.5, 1.5, 0.5, 0.5]), jnp.array([1.0, -1.0, 1.0, -1.0])
+    loss, grad = jax.value_and_grad(ppo.clipped_surrogate_loss)(ratio, advantage, 0.2)
+    assert loss == pytest.approx(-(1.2 - 1.5 + 0.5 - 0.8) / 4)
+    np.testing.assert_allclose(grad, [0, 0.25, -0.25, 0])
+
+
+def test_clipped_value_loss_worked_values():
+    value, old, target = jnp.array([1.0, -1.0]), jnp.zeros(2), jnp.ones(2)
+    assert ppo.clipped_value_loss(value, old, target, 0.2) == pytest.approx((0.64 + 4) / 4)
+
+
+def test_a_cut_off_step_is_valued_by_its_final_observation():
+    def network(obs):
+        return distrax.Categorical(logits=jnp.zeros(2)), obs[0]
+
+    def advantage(terminated):
+        rollout = blocks.Transition(
+            obs=jnp.zeros((2, 1, 1)),
+            action=jnp.zeros((2, 1), int),
+            reward=jnp.array([[2.0], [100.0]]),
+            next_obs=jnp.array([[[10.0]], [[0.0]]]),
+            terminated=jnp.array([[terminated], [False]]),
+            truncated=jnp.array([[True], [False]]),
+        )
+        agent = eqxrl.PPO(Plateau(), gamma=0.9, num_envs=1, num_steps=2, num_minibatches=1)
+        return agent._judge(network, rollout).advantage[0]
+
+    assert advantage(terminated=False) == pytest.approx(11)
+    assert advantage(terminated=True) == pytest.approx(2)
+
+
+def test_off_centre_bounds():
+    agent = small_ppo(Aim(), normalize_reward=True)
+    assert agent.policy(agent.init(KEY))(jnp.zeros(1))[0] == pytest.approx(5)
+    result = eqxrl.train(agent, KEY)
+    assert result.policy(jnp.zeros(1))[0] == pytest.approx(7, abs=0.1)
+    # Logged returns are raw: at first, the mean distance of N(5, 1) from 7.
+    assert result.metrics["episode_return"][0] == pytest.approx(-2, abs=0.3)
+
+
+class WideGaussian(eqx.Module):
+    mean: jax.Array
+
+    def __init__(self, obs_space, action_space, *, key):
+        self.mean = jnp.zeros(1)
+
+    def __call__(self, obs):
+        return distrax.MultivariateNormalDiag(self.mean, jnp.full(1, 30.0)), self.mean[0]
+
+
+def test_clipped_actions_keep_their_sampled_log_probability():
+    agent = eqxrl.PPO(Aim(), network=WideGaussian, num_steps=32)
+
+    @jax.jit
+    def first_loss(key):
+        state, rollout, _ = agent._collect(agent.init(key), key)
+        batch = agent._judge(state.learner.network, rollout)
+        return rollout, batch, agent._loss(state.learner.network, batch)[1]
+
+    rollout, batch, metrics = first_loss(KEY)
+    assert np.isfinite(rollout.reward).all()
+    assert batch.action.std() == pytest.approx(30, rel=0.2)
+    expected = jax.scipy.stats.norm.logpdf(batch.action[:, 0], scale=30)
+    np.testing.assert_allclose(batch.log_prob, expected, rtol=1e-5)
+    assert metrics["approx_kl"] == metrics["clip_fraction"] == 0
+
+
+@pytest.mark.parametrize(("masked", "best"), [(False, [1, 3]), (True, [1, 2])])
+def test_multi_discrete_actions(masked, best):
+    result = eqxrl.train(small_ppo(Lock(masked)), KEY)
+    assert list(result.policy(Lock(masked).reset(KEY)[0])[0]) == best
+    assert result.metrics["episode_return"].max() <= 2
+    assert result.metrics["entropy"][0] == pytest.approx(np.log(6 if masked else 8), abs=0.2)
+
+
+def test_default_widths_follow_the_action_space():
+    assert eqxrl.PPO("CartPole-v1").hidden_sizes == (64, 64)
+    assert eqxrl.PPO("Pendulum-v1").hidden_sizes == (256, 256)
+
+
+def test_learns_cartpole():
+    result = eqxrl.train(eqxrl.PPO("CartPole-v1", total_timesteps=60_000, lr=1e-3), KEY)
+    assert np.nanmean(result.metrics["episode_return"][-30:]) > 120  # at random: 22

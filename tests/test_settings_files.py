@@ -1,0 +1,90 @@
+import pytest
+
+import eqxrl
+from eqxrl.agent import describe_agent
+from eqxrl.cli.arguments import parse_words
+from eqxrl.cli.configure import configure
+
+CLEAN = """\
+env: Acrobot-v1
+lr: 0.001
+total_timesteps: 5120
+anneal_lr: false
+hidden_sizes: [8, 8]
+env_params:
+  dt: 0.1
+"""
+JSON = """{
+\t"env": "Acrobot-v1", "lr": 1e-3, "total_timesteps": 5120.0, "anneal_lr": false,
+\t"hidden_sizes": [8, 8], "env_params": {"dt": 0.1}
+}"""
+
+
+def load(path, *words):
+    return describe_agent(configure(eqxrl.PPO, parse_words([f"config={path}", *words])).agent)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "  # café\n").encode(),
+        CLEAN.upper().encode(),
+        CLEAN.replace("0.001", "1e-3").replace("5120", "5_120").replace("false", "No").encode(),
+        CLEAN.replace("0.001", '"1e-3"').replace("5120", "5120.0").encode(),
+        CLEAN.replace("[8, 8]", "\n- 8\n- 8").replace(":\n  dt", ".dt").encode(),
+        JSON.encode(),
+        JSON.encode("utf-8-sig"),
+        JSON.encode("utf-16"),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_clean_result(content, tmp_path):
+    (tmp_path / "settings").write_bytes(content)
+    env = eqxrl.make_env("Acrobot-v1", dt=0.1)
+    agent = eqxrl.PPO(env, lr=1e-3, total_timesteps=5120, anneal_lr=False, hidden_sizes=(8, 8))
+    assert load(tmp_path / "settings") == describe_agent(agent)
+
+
+def test_the_command_line_wins_over_the_file(tmp_path):
+    (tmp_path / "settings.yaml").write_text(CLEAN)
+    settings = load(tmp_path / "settings.yaml", "LR=0.5", "env_params.DT=0.3")
+    assert (settings["lr"], settings["env_params"]["dt"], settings["anneal_lr"]) == (
+        0.5,
+        0.3,
+        False,
+    )
+
+
+ALIASES = "hidden_sizes:\n- &0 [1, 1]\n" + "".join(f"- &{i + 1} [*{i}, *{i}]\n" for i in range(60))
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [
+        (None, "No such file"),
+        ("", "must hold settings"),
+        ("lr=0.1", "key: value"),
+        ("lr: [0.1", "not valid YAML or JSON"),
+        ("lr: 0.1\nLR: 0.2", "lr is set twice, to 0.1 and to 0.2"),
+        ('{"lr": 0.1, "lr": 0.2}', "lr is set twice"),
+        ("lrr: 0.1", "Did you mean 'lr'"),
+        ("agent: dqn", "for dqn, not ppo"),
+        ("lr: " + "[" * 5000 + "]" * 5000, "nested at most"),
+        ("lr: &a [*a]", "aliases"),
+        (ALIASES, "aliases"),
+        ("#" * 2**21, "at most 1,048,576 bytes"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_is_refused_by_name(content, phrase, command, tmp_path):
+    path = tmp_path / "settings.yaml"
+    if content is not None:
+        path.write_text(content)
+    status, _, err = command(f"ppo config={path} out={tmp_path / 'run'}")
+    assert status == 2
+    assert str(path) in err
+    assert phrase in err
+    assert not (tmp_path / "run").exists()
