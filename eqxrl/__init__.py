@@ -20,6 +20,7 @@ from eqxrl.training.train import TrainResult, train
 from eqxrl.agents.dqn import DQN
 from eqxrl.agents.ppo import PPO
 from eqxrl.cli.main import main
+from eqxrl.purejaxrl.make_train import make_train
 
 __all__ = [
     "DQN",
@@ -42,6 +43,7 @@ __all__ = [
     "load_runs",
     "main",
     "make_env",
+    "make_train",
     "nn",
     "run",
     "save_policy",

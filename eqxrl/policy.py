@@ -105,7 +105,7 @@ def _act(policy: Policy, obs: PyTree[Array], key: PRNGKeyArray | None) -> Shaped
     output = policy.packed_network(policy.normalizer(obs))
     output = output[0] if isinstance(output, tuple) else output
     if isinstance(output, distrax.Distribution):
-        distribution = mask_distribution(output, obs)
+        distribution = mask_distribution(output, obs, space)
         action = distribution.mode() if key is None else distribution.sample(seed=key)
     elif key is not None and isinstance(space, Discrete):
         action = epsilon_greedy(output, obs, policy.epsilon, draw_exploration(key, ()))

@@ -58,7 +58,7 @@ class Run:
 
 
 class Runs:
-    """A grid of runs: `runs[config, seed position]`. `runs[config]` lists that config's seeds.
+    """A grid of runs: `runs[config, seed position]`. Iterating gives them all.
 
     Attributes:
         configs: For each config, the settings that a sweep gave it.
@@ -72,8 +72,12 @@ class Runs:
             self._grid[run.config].append(run)
         self.seeds = [run.seed for run in self._grid[0]]
 
-    def __getitem__(self, index: int | tuple[int, int | slice]) -> Any:
-        return self._grid[index[0]][index[1]] if isinstance(index, tuple) else self._grid[index][:]
+    def __getitem__(self, index: tuple[int, int | slice]) -> Any:
+        if not isinstance(index, tuple):
+            raise TypeError(
+                "Index runs by [config, seed position], as in runs[0, 3] or runs[0, :]."
+            )
+        return self._grid[index[0]][index[1]]
 
     def __iter__(self) -> Iterator[Run]:
         return (run for row in self._grid for run in row)

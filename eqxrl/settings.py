@@ -47,8 +47,12 @@ class Setting:
 
     name: str
     default: Any
-    meaning: str
+    description: Description
     kinds: tuple[Kind, ...]
+
+    @property
+    def meaning(self) -> str:
+        return self.description.meaning
 
     @property
     def allowed(self) -> str:
@@ -76,7 +80,7 @@ def make_setting(
 ) -> Setting | None:
     """The setting for an annotation, or `None` for one that holds arrays, modules and such."""
     kinds = kinds_of(annotation, description.limits)
-    return Setting(name, default, description.meaning, tuple(kinds)) if kinds else None
+    return Setting(name, default, description, tuple(kinds)) if kinds else None
 
 
 def declare_settings(
@@ -86,12 +90,13 @@ def declare_settings(
 
     `describe` supplies what a field does not declare; `options` go to `eqx.field`.
     """
+    inherited = settings_of(cls)
     for name, annotation in inspect.get_annotations(cls).items():
         if isinstance(annotation, str):  # from __future__ import annotations
             with contextlib.suppress(NameError):
                 annotation = eval(annotation, vars(sys.modules[cls.__module__]))
         default = vars(cls).get(name, dataclasses.MISSING)
-        description = describe(name)
+        description = inherited[name].description if name in inherited else describe(name)
         if isinstance(default, dataclasses.Field):
             if "description" not in default.metadata:
                 continue  # the author's own `eqx.field` stands
@@ -139,3 +144,12 @@ def show(value: Any) -> str:
     if value is None:
         return "null"
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise InputError(f"{key} is set twice, to {show(values[key])} and to {show(value)}.")
+        values[key] = value
+    return values

@@ -37,6 +37,11 @@ def _is_array_or_shape(leaf: Any) -> bool:
     return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether this is a new-style PRNG key, which has no ordinary dtype."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def cast_like(tree: Tree, like: PyTree) -> Tree:
     """Give each leaf the dtype that it has in `like`, and no weak type.
 
@@ -44,10 +49,9 @@ def cast_like(tree: Tree, like: PyTree) -> Tree:
     """
 
     def cast(leaf: Any, model: Any) -> Any:
-        dtype = jnp.result_type(model)
-        if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        if is_key(leaf):
             return leaf
-        return jax.lax.convert_element_type(leaf, dtype)
+        return jax.lax.convert_element_type(leaf, jnp.result_type(model))
 
     return jax.tree.map(cast, tree, like)
 

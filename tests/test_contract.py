@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import distrax
 import equinox as eqx
@@ -204,6 +205,25 @@ def test_memory_does_not_grow_with_the_steps(make):
     assert small == large
     assert len(steps) == 200
     assert steps[-1] == 64_000_000_000
+
+
+def test_lowers_for_cuda_with_no_host_callback(make):
+    def lower(agent):
+        def train(keys):
+            return jax.tree.leaves(jax.vmap(lambda key: eqxrl.train(agent, key))(keys))
+
+        return jax.export.export(jax.jit(train), platforms=["cuda"])(jax.random.split(KEY))
+
+    targets = re.findall(r"custom_call @(\w+)", lower(make("Breakout-MinAtar")).mlir_module())
+    assert not [target for target in targets if "callback" in target]
+
+    class Chatty(make.func):
+        def step(self, state, iteration, key):
+            jax.debug.print("{}", iteration)
+            return super().step(state, iteration, key)
+
+    with pytest.raises(NotImplementedError, match="callback"):
+        lower(Chatty(Match(), **make.keywords))
 
 
 def test_traces_on_every_gymnax_env(make):

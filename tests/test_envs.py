@@ -1,3 +1,6 @@
+import collections
+import dataclasses
+
 import equinox as eqx
 import gymnax
 import jax
@@ -109,6 +112,52 @@ def test_a_six_valued_env_must_give_its_final_observation():
 
     with pytest.raises(eqxrl.InputError, match="final_observation"):
         blocks.EnvBatch.reset(eqxrl.make_env(Forgetful()), KEY, 1)
+
+
+def test_the_final_observation_counts_only_at_an_end():
+    class Sparse(Counter):
+        def step(self, key, state, action, params):
+            ended = state == 2
+            obs, info = jnp.full(1, state + 1.0), {"final_observation": jnp.full(1, 9.0 * ended)}
+            return obs * ~ended, (state + 1) * ~ended, 0.0, False, ended, info
+
+    rollout, _ = roll_out(eqxrl.make_env(Sparse()), 4)
+    assert list(rollout.obs[:, 0, 0]) == [0, 1, 2, 0]
+    assert list(rollout.next_obs[:, 0, 0]) == [1, 2, 9, 1]
+
+
+def test_a_state_may_hold_a_key_and_params_may_be_a_plain_dataclass():
+    @dataclasses.dataclass
+    class Params:
+        scale: float = 1.0
+
+    class Noisy(Counter):
+        default_params = Params()
+
+        def reset(self, key, params):
+            return jnp.zeros(1), key
+
+        def step(self, key, state, action, params):
+            return jnp.zeros(1), key, params.scale, True, None
+
+    env = eqxrl.make_env(Noisy(), scale=3)
+    assert jax.tree.leaves(env) == [3]
+    assert (roll_out(env, 2)[0].reward == 3).all()
+
+
+def test_declared_discrete_leaves_are_found_in_any_container():
+    Observation = collections.namedtuple("Observation", "cell level")
+
+    class Grid(Counter):
+        def observation_space(self, params):
+            return spaces.Dict({"level": spaces.Box(0, 9, ()), "cell": spaces.Discrete(9)})
+
+        def reset(self, key, params):
+            return Observation(jnp.int32(0), jnp.int32(0)), 0
+
+    cell, level = eqxrl.make_env(Grid()).observation_space
+    assert cell == eqxrl.Discrete(9)
+    assert isinstance(level, eqxrl.Box)
 
 
 def test_a_tuple_of_discrete_spaces_is_multi_discrete():

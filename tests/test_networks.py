@@ -68,6 +68,7 @@ def returning(make_output):
             lambda: (distrax.Normal(jnp.zeros(1), 1.0), jnp.zeros(())),
             "Independent",
         ),
+        (eqxrl.PPO, "CartPole-v1", lambda: (distrax.Normal(0.0, 1.0), jnp.zeros(())), "continuous"),
         (eqxrl.DQN, "CartPole-v1", lambda: jnp.zeros(3), r"Q-value per action.*not \(3,\)"),
     ],
 )

@@ -90,6 +90,19 @@ def test_multi_discrete_actions(masked, best):
     assert result.metrics["entropy"][0] == pytest.approx(np.log(6 if masked else 8), abs=0.2)
 
 
+def test_the_padding_of_an_own_multi_discrete_network_is_never_chosen():
+    def network(obs):
+        return distrax.Independent(distrax.Categorical(jnp.tile(jnp.arange(4.0), (2, 1))), 1)
+
+    policy = eqxrl.Policy(network, Lock().observation_space, Lock().action_space)
+    assert list(policy(jnp.zeros(1))[0]) == [1, 3]
+
+
+def test_evaluation_keeps_to_the_bounds_of_the_env_it_plays():
+    policy = eqxrl.Policy(lambda obs: obs, Aim().observation_space, eqxrl.Box(20, 30, (1,)))
+    assert eqxrl.evaluate(policy, Aim(), KEY, episodes=1)[0] == -2  # 25 is clipped to 9
+
+
 def test_default_widths_follow_the_action_space():
     assert eqxrl.PPO("CartPole-v1").hidden_sizes == (64, 64)
     assert eqxrl.PPO("Pendulum-v1").hidden_sizes == (256, 256)

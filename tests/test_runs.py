@@ -128,6 +128,22 @@ def test_a_policy_refuses_another_env(saved):
         eqxrl.evaluate(policy, Aim(), KEY)
 
 
+def test_a_policy_refuses_a_larger_discrete_observation():
+    policy = eqxrl.Policy(lambda obs: jnp.zeros(4), eqxrl.Discrete(16), eqxrl.Discrete(4))
+    with pytest.raises(eqxrl.InputError, match=r"observations are Discrete\(64\)"):
+        eqxrl.evaluate(policy, eqxrl.make_env("FrozenLake-misc", map_name="8x8"), KEY)
+
+
+def test_an_interrupted_run_leaves_its_folder_free(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("eqxrl.report.progress.Progress.advance", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        eqxrl.run(make_agent(), seeds=5, out=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def flip_last_byte(content):
     return content[:-1] + bytes([content[-1] ^ 1])
 

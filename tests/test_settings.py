@@ -37,6 +37,9 @@ BAD = [
     ("ppo", {"env_params.gravty": 5}, ["'gravty'", "Did you mean 'gravity'"]),
     ("ppo", {"env_params.gravity": float("nan")}, ["env_params.gravity=nan", "finite"]),
     ("ppo", {"env_params.max_steps_in_episode": 0}, ["max_steps_in_episode=0", "at least 1"]),
+    ("ppo", {"env": "Catch-bsuite", "env_params.rows": 0}, ["env_params.rows=0", "at least 1"]),
+    ("ppo", {"env": "FrozenLake-misc", "env_params.map_name": "9x9"}, ["env_params.map_name=9x9"]),
+    ("ppo", {"env": "Pendulum-v1", "env_params.max_torque": -1}, ["env_params.max_torque=-1"]),
     ("ppo", {"seeds": 0}, ["seeds=0", "at least 1"]),
     ("ppo", {"seed": -1}, ["seed=-1", "at least 0"]),
     ("dqn", {"env": "Pendulum-v1"}, ["Pendulum-v1", "Discrete", "PPO"]),
@@ -90,12 +93,15 @@ def test_the_rule_holds_for_an_own_agent_with_string_annotations():
     class Own(eqxrl.PPO):
         bonus: float = eqxrl.setting(1, "A bonus.", at_most=2)
         repeats: int = 3
+        gae_lambda: float = 0.9
 
     leaves = eqxrl.trees.leaves_by_path(Own("CartPole-v1", repeats="4"))
     assert "bonus" in leaves
     assert "repeats" not in leaves
     with pytest.raises(eqxrl.InputError, match="bonus=3: must be a number that is at most 2"):
         Own("CartPole-v1", bonus=3)
+    with pytest.raises(eqxrl.InputError, match="gae_lambda=7"):
+        Own("CartPole-v1", gae_lambda=7)
 
 
 def test_a_static_setting_cannot_be_vmapped():
@@ -112,6 +118,27 @@ def test_an_optimizer_instance_is_refused_with_the_fix():
 def test_train_takes_one_key(make_key):
     with pytest.raises(eqxrl.InputError, match="must be one key"):
         eqxrl.train(eqxrl.PPO("CartPole-v1"), make_key())
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (lambda: optax.adam(1e-3), r"callable as optimizer\(lr\)"),
+        (lambda lr: lr, "must return an optax optimiser"),
+        (
+            lambda lr: optax.adam(optax.warmup_cosine_decay_schedule(0, lr, 1, 9)),
+            "scale_by_schedule",
+        ),
+    ],
+)
+def test_an_optimizer_that_cannot_work_is_explained(optimizer, message):
+    with pytest.raises(eqxrl.InputError, match=message):
+        eqxrl.train(eqxrl.PPO("CartPole-v1", optimizer=optimizer), KEY)
+
+
+def test_a_dqn_run_that_ends_within_its_warm_up_says_so(caplog):
+    eqxrl.DQN("CartPole-v1", total_timesteps=5000)
+    assert "total_timesteps=5000 ends before learning_starts=10000" in caplog.text
 
 
 def test_building_an_agent_leaves_the_caller_s_config_alone():

@@ -1,5 +1,6 @@
 """Deep Q-learning (Mnih et al. 2015), with PureJaxRL's defaults."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -46,7 +47,7 @@ class DQN(AbstractAgent[DQNState]):
     total_timesteps: int = 500_000
     num_envs: int = 10
     buffer_size: int = setting(10_000, "Transitions kept for replay.", above=0, at_most=MOST_STEPS)
-    batch_size: int = setting(128, "Transitions in each update.", above=0)
+    batch_size: int = setting(128, "Transitions in each update.", above=0, at_most=2**24)
     learning_starts: int = setting(
         10_000, "Env steps before the first update.", at_least=0, at_most=MOST_STEPS
     )
@@ -88,6 +89,11 @@ class DQN(AbstractAgent[DQNState]):
             raise InputError(
                 f"buffer_size={self.buffer_size}: must be at least num_envs={self.num_envs}."
             )
+        if self.iterations * self.steps_per_iteration <= self.learning_starts:
+            logging.getLogger("eqxrl").warning(
+                f"total_timesteps={self.total_timesteps} ends before learning_starts="
+                f"{self.learning_starts}: the network will not be trained."
+            )
 
     @property
     def steps_per_iteration(self) -> int:
@@ -103,7 +109,6 @@ class DQN(AbstractAgent[DQNState]):
             hidden_sizes=self.hidden_sizes,
             activation=self.activation,
         )
-        nn.check_q_output(network, self.env)
         optimizer = self.optimizer if callable(self.optimizer) else optax.adam
         learner = blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.adam)
         envs = blocks.EnvBatch.reset(self.env, env_key, self.num_envs)

@@ -39,7 +39,7 @@ class PPO(AbstractAgent[PPOState]):
     total_timesteps: int = 500_000
     num_envs: int = 4
     num_steps: int = 128
-    update_epochs: int = setting(4, "Passes over each rollout.", above=0)
+    update_epochs: int = setting(4, "Passes over each rollout.", at_least=1, at_most=10_000)
     num_minibatches: int = setting(4, "Updates in each pass.", above=0)
     lr: float = 2.5e-4
     anneal_lr: bool = True
@@ -89,7 +89,6 @@ class PPO(AbstractAgent[PPOState]):
             hidden_sizes=self.hidden_sizes,
             activation=self.activation,
         )
-        nn.check_policy_output(network, self.env)
         optimizer = self.optimizer if callable(self.optimizer) else adam
         envs = blocks.EnvBatch.reset(self.env, env_key, self.num_envs)
         normalizer = blocks.ObservationNormalizer(
@@ -127,7 +126,7 @@ class PPO(AbstractAgent[PPOState]):
         network = state.learner.network
 
         def sample(obs: PyTree[Array], noise: Array) -> Array:
-            return blocks.sample_with_noise(predict(network, obs)[0], noise)
+            return blocks.sample_with_noise(self._predict(network, obs)[0], noise)
 
         def act(carry: Any, randomness: Any) -> Any:
             (envs, normalizer), (noise, chance) = carry, randomness
@@ -144,7 +143,7 @@ class PPO(AbstractAgent[PPOState]):
         noise_key, env_key = jax.random.split(key)
         one_obs = state.obs_normalizer(jax.tree.map(lambda leaf: leaf[0], state.envs.obs))
         shape = (self.num_steps, self.num_envs)
-        noise = blocks.draw_action_noise(predict(network, one_obs)[0], noise_key, shape)
+        noise = blocks.draw_action_noise(self._predict(network, one_obs)[0], noise_key, shape)
         chance = state.envs.draw_chance(self.env, env_key, self.num_steps)
         (envs, normalizer), (rollout, episodes) = jax.lax.scan(
             act, (state.envs, state.obs_normalizer), (noise, chance)
@@ -159,8 +158,8 @@ class PPO(AbstractAgent[PPOState]):
     def _judge(self, network: Any, rollout: blocks.Transition) -> Batch:
         """Values, log-probabilities and advantages for a whole rollout at once."""
         flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rollout)
-        log_prob, _, value = evaluate_actions(network, flat.obs, flat.action)
-        values_of = jax.vmap(lambda obs: predict(network, obs)[1])
+        log_prob, _, value = self._evaluate(network, flat.obs, flat.action)
+        values_of = jax.vmap(lambda obs: self._predict(network, obs)[1])
         last_value = values_of(jax.tree.map(lambda leaf: leaf[-1], rollout.next_obs))
         next_value = jnp.concatenate([value[self.num_envs :], last_value])
         if self.bootstrap_truncation:  # the next row then belongs to another episode
@@ -196,7 +195,7 @@ class PPO(AbstractAgent[PPOState]):
         return jax.lax.scan(update, learner, indices)
 
     def _loss(self, network: Any, batch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:
-        log_prob, entropy, value = evaluate_actions(network, batch.obs, batch.action)
+        log_prob, entropy, value = self._evaluate(network, batch.obs, batch.action)
         log_ratio = log_prob - batch.log_prob
         ratio = jnp.exp(log_ratio)
         advantage = (batch.advantage - batch.advantage.mean()) / (batch.advantage.std() + 1e-8)
@@ -213,27 +212,27 @@ class PPO(AbstractAgent[PPOState]):
             "clip_fraction": jnp.mean(jnp.abs(ratio - 1) > self.clip_eps),
         }
 
+    def _predict(
+        self, network: Any, obs: PyTree[Array]
+    ) -> tuple[distrax.Distribution, Float[Array, ""]]:
+        """The distribution over legal actions, and the value, of one observation."""
+        distribution, value = network(obs)
+        return blocks.mask_distribution(distribution, obs, self.env.action_space), value.reshape(())
+
+    def _evaluate(
+        self, network: Any, obs: PyTree[Array], action: Shaped[Array, "sample ..."]
+    ) -> tuple[Float[Array, " sample"], Float[Array, " sample"], Float[Array, " sample"]]:
+        """Log-probabilities, entropies and values. Some distributions cannot leave a `vmap`."""
+
+        def evaluate(obs: PyTree[Array], action: Array) -> Any:
+            distribution, value = self._predict(network, obs)
+            return distribution.log_prob(action), distribution.entropy(), value
+
+        return jax.vmap(evaluate)(obs, action)
+
 
 def adam(lr: Any) -> optax.GradientTransformation:
     return optax.adam(lr, eps=1e-5)
-
-
-def predict(network: Any, obs: PyTree[Array]) -> tuple[distrax.Distribution, Float[Array, ""]]:
-    """The distribution over legal actions, and the value, of one observation."""
-    distribution, value = network(obs)
-    return blocks.mask_distribution(distribution, obs), value.reshape(())
-
-
-def evaluate_actions(
-    network: Any, obs: PyTree[Shaped[Array, "sample ..."]], action: Shaped[Array, "sample ..."]
-) -> tuple[Float[Array, " sample"], Float[Array, " sample"], Float[Array, " sample"]]:
-    """Log-probabilities, entropies and values. No distribution leaves the `vmap`: some cannot."""
-
-    def evaluate(obs: PyTree[Array], action: Array) -> Any:
-        distribution, value = predict(network, obs)
-        return distribution.log_prob(action), distribution.entropy(), value
-
-    return jax.vmap(evaluate)(obs, action)
 
 
 def clipped_surrogate_loss(

@@ -6,11 +6,12 @@ from typing import Any
 import distrax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.categorical import FewCategories, categorical, scores_of
 from eqxrl.blocks.randomness import draw
-from eqxrl.envs.spaces import Box, Space
+from eqxrl.envs.spaces import Box, MultiDiscrete, Space
 from eqxrl.errors import InputError
 
 # Exact types: a subclass of the user's may sample in a way of its own.
@@ -38,18 +39,29 @@ def mask_values(values: Float[Array, "*shape"], obs: PyTree) -> Float[Array, "*s
     return values if mask is None else jnp.where(mask, values, -jnp.inf)
 
 
-def mask_distribution(distribution: distrax.Distribution, obs: PyTree) -> distrax.Distribution:
-    """A categorical distribution, or a product of them, over the legal actions alone."""
-    if _raw_mask(obs) is None:
+def mask_distribution(
+    distribution: distrax.Distribution, obs: PyTree, space: Space
+) -> distrax.Distribution:
+    """A categorical distribution, or a product of them, over the legal actions alone.
+
+    Those are the ones that `space` has and that the observation's `action_mask` allows.
+    """
+    padded = isinstance(space, MultiDiscrete) and isinstance(
+        _base(distribution), distrax.Categorical
+    )
+    if _raw_mask(obs) is None and not padded:
         return distribution
     if isinstance(distribution, distrax.Independent):
-        inner = mask_distribution(distribution.distribution, obs)
+        inner = mask_distribution(distribution.distribution, obs, space)
         return distrax.Independent(inner, distribution.reinterpreted_batch_ndims)
     if not isinstance(distribution, distrax.Categorical):
         raise InputError(
             f"An action_mask restricts a Categorical, not a {type(distribution).__name__}."
         )
-    return categorical(mask_values(scores_of(distribution), obs))
+    scores = scores_of(distribution)
+    if isinstance(space, MultiDiscrete):  # a row per entry, padded to the longest
+        scores = jnp.where(np.arange(max(space.nvec)) < np.c_[list(space.nvec)], scores, -jnp.inf)
+    return categorical(mask_values(scores, obs))
 
 
 def _base(distribution: distrax.Distribution) -> Any:

@@ -1,5 +1,6 @@
 """A network with its optimiser."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -43,12 +44,7 @@ class Learner(eqx.Module):
             elementwise: Promises that the optimiser treats every number alike, as Adam does. It
                 then runs on one flat vector, in a few large kernels instead of many small ones.
         """
-        transformation = optimizer(jnp.float32(1))
-        if not isinstance(transformation, optax.GradientTransformation):
-            raise InputError(
-                "optimizer(lr) must return an optax.GradientTransformation, "
-                f"not a {type(transformation).__name__}."
-            )
+        transformation = _build(optimizer)
         weights = eqx.filter(network, eqx.is_inexact_array)
         state = transformation.init(ravel_pytree(weights)[0] if elementwise else weights)
         return Learner(Packed(network), state, optimizer, elementwise)
@@ -90,6 +86,26 @@ def move_towards(target: Network, online: Network, tau: Float[ArrayLike, ""]) ->
         return jnp.asarray(tau * new + (1 - tau) * old, old.dtype)
 
     return jax.tree.map(move, target, online)
+
+
+def _build(optimizer: Any) -> optax.GradientTransformation:
+    """Call the factory as `update` will, and explain how it falls short."""
+    try:
+        inspect.signature(optimizer).bind("lr")
+    except TypeError as error:
+        raise InputError(f"optimizer must be callable as optimizer(lr), but: {error}.") from None
+    try:
+        transformation = optimizer(jnp.ones((), jnp.float32))
+    except jax.errors.ConcretizationTypeError:
+        raise InputError(
+            "optimizer(lr) is given a traced lr, which Python cannot test. Put a schedule beside "
+            "it: lambda lr: optax.chain(optax.adam(lr), optax.scale_by_schedule(peaking_at_1))."
+        ) from None
+    if not (hasattr(transformation, "init") and hasattr(transformation, "update")):
+        raise InputError(
+            f"optimizer(lr) must return an optax optimiser, not a {type(transformation).__name__}."
+        )
+    return transformation
 
 
 def _unchanged(tree: PyTree) -> PyTree:

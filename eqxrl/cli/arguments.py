@@ -11,7 +11,6 @@ from typing import Any
 import yaml
 
 from eqxrl.errors import InputError
-from eqxrl.settings import show
 from eqxrl.storage.files import read_bytes
 
 Pairs = list[tuple[str, Any]]
@@ -90,12 +89,3 @@ def _check_list(path: Path, value: Any, depth: int) -> None:
 
 def _too_deep(path: Path) -> InputError:
     return InputError(f"{path}: settings may be nested at most {DEEPEST_NESTING} deep.")
-
-
-def without_repeats(pairs: Pairs) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in values:
-            raise InputError(f"{key} is set twice, to {show(values[key])} and to {show(value)}.")
-        values[key] = value
-    return values

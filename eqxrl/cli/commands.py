@@ -12,6 +12,7 @@ import numpy as np
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.cli.arguments import parse_words
 from eqxrl.cli.configure import canonical, configure, env_params_of
+from eqxrl.cli.process import use_compilation_cache
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import env_names, make_env
 from eqxrl.envs.spaces import describe_space, spaces_by_path
@@ -30,6 +31,7 @@ Agents = list[type[AbstractAgent]]
 
 def train_command(agent_class: type[AbstractAgent], words: list[str]) -> None:
     agent, run_options, command = configure(agent_class, parse_words(words))
+    use_compilation_cache(command.compilation_cache)
     out = Path(command.out).expanduser() if command.out else _new_folder(agent)
     runs = run(agent, out=out, progress=True, **run_options)
     print_results({f"{agent_class.__name__} on {agent.env.name}": list(runs)})

@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eqxrl.agent import AbstractAgent, agent_name
-from eqxrl.cli.arguments import Pairs, read_settings_file, without_repeats
+from eqxrl.cli.arguments import Pairs, read_settings_file
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
-from eqxrl.settings import setting, settings_of, show
+from eqxrl.purejaxrl.keys import translate
+from eqxrl.settings import setting, settings_of, show, without_repeats
 from eqxrl.training.options import AbstractOptions, RunOptions
 
 ENV_PARAMS = "env_params."
@@ -17,6 +18,7 @@ class CommandOptions(AbstractOptions):
     env: str = setting("CartPole-v1", "A name from `eqxrl list`.")
     config: str | None = setting(None, "A YAML or JSON file of settings; the command line wins.")
     out: str | None = setting(None, "The run folder; null is a new one under runs/.")
+    compilation_cache: bool = setting(True, "Keep compiled programs in the user's cache folder.")
 
 
 class Request(NamedTuple):
@@ -61,11 +63,14 @@ def canonical(pairs: Pairs, known: list[str]) -> dict[str, Any]:
             raise InputError("env_params takes a name and a value, as in env_params.gravity=5.")
         return match_name("setting", key, known)
 
-    return without_repeats([(spell(key), value) for key, value in pairs])
+    return without_repeats([(spell(key), value) for key, value in translate(pairs, known)])
 
 
 def _from_file(path: Path, agent_class: type[AbstractAgent], known: list[str]) -> dict[str, Any]:
     pairs = read_settings_file(path)
+    # A record of a run may keep its settings under `config`, beside its results.
+    nested = [(key[len("config.") :], x) for key, x in pairs if key.lower().startswith("config.")]
+    pairs = nested or pairs
     try:
         for key, value in pairs:
             if key.lower() == "agent" and show(value).lower() != agent_name(agent_class):

@@ -1,5 +1,6 @@
 """The adapter for gymnax envs, and for any object with their methods."""
 
+import dataclasses
 import functools
 import inspect
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 
+from eqxrl.envs.deferred_import import deferred
 from eqxrl.envs.gymnax_params import (
     change_params,
     convert_like,
@@ -19,15 +21,22 @@ from eqxrl.envs.gymnax_params import (
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError, match_name
-from eqxrl.trees import Packed
+from eqxrl.trees import Packed, select
 
 _DOWNLOADS_DATA = ("MNISTBandit-bsuite",)
 
 
-def gymnax_names() -> list[str]:
-    import gymnax  # on first use: the import is slow, and starts JAX's back end
+@functools.cache
+def _gymnax() -> Any:
+    """Imported on first use, because that is slow and starts JAX's back end."""
+    with deferred("seaborn"):  # over a second, for the colours of one env's picture
+        import gymnax
 
-    return [name for name in gymnax.registered_envs if name not in _DOWNLOADS_DATA]
+    return gymnax
+
+
+def gymnax_names() -> list[str]:
+    return [name for name in _gymnax().registered_envs if name not in _DOWNLOADS_DATA]
 
 
 def from_name(name: str, **options: Any) -> "GymnaxEnv":
@@ -46,12 +55,16 @@ def from_name(name: str, **options: Any) -> "GymnaxEnv":
 # Cached because gymnax envs compare by identity: a second instance would compile anew.
 @functools.cache
 def _build(name: str, options: tuple[tuple[str, Any], ...]) -> Any:
-    import gymnax
-
+    gymnax = _gymnax()
     try:
         with jax.ensure_compile_time_eval():  # the cache outlives any trace around this call
-            return gymnax.make(name, **dict(options))[0]
-    except (AssertionError, KeyError, TypeError, ValueError) as error:
+            raw, params = gymnax.make(name, **dict(options))
+        if options:  # a constructor takes sizes that only fail in use
+            key = jax.random.key(0)
+            action = raw.action_space(params).sample
+            jax.eval_shape(lambda: raw.step(key, raw.reset(key, params)[1], action(key), params))
+        return raw
+    except (AssertionError, LookupError, TypeError, ValueError) as error:
         if not options:
             raise
         given = " ".join(f"env_params.{key}={value}" for key, value in options)
@@ -68,6 +81,7 @@ class GymnaxEnv(AbstractEnv):
 
     raw: Any = eqx.field(static=True)
     packed_params: Packed
+    params_class: type | None = eqx.field(static=True)
     registered_name: str | None = eqx.field(static=True)
     options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
 
@@ -79,7 +93,12 @@ class GymnaxEnv(AbstractEnv):
         options: tuple[tuple[str, Any], ...] = (),
     ) -> None:
         self.raw = raw
-        self.packed_params = Packed(with_traced_floats(params))
+        # A plain dataclass is no pytree, and would hide its floats from tracing.
+        opaque = dataclasses.is_dataclass(params) and jax.tree_util.all_leaves([params])
+        self.params_class = type(params) if opaque else None
+        self.packed_params = Packed(
+            with_traced_floats(params_by_name(params) if opaque else params)
+        )
         self.registered_name = registered_name
         self.options = options
 
@@ -89,15 +108,15 @@ class GymnaxEnv(AbstractEnv):
 
     @property
     def params(self) -> dict[str, Any]:
-        return {**dict(self.options), **params_by_name(self.packed_params.unpack())}
+        return {**dict(self.options), **params_by_name(self._raw_params)}
 
     def with_params(self, **changes: Any) -> "GymnaxEnv":
         known, options = self.params, dict(self.options)
         changes = {match_name("env parameter", name, known): changes[name] for name in changes}
-        raw, params = self.raw, self.packed_params.unpack()
+        raw, params = self.raw, self._raw_params
         if self.registered_name and changes.keys() & options:
             for name in changes.keys() & options:
-                options[name] = convert_like(name, changes.pop(name), options[name])
+                options[name] = convert_like(name, changes.pop(name), options[name], is_size=True)
             raw = from_name(self.registered_name, **options).raw
             # Defaults may follow from the constructor, as DeepSea's step limit does from its size.
             old, new = (params_by_name(env.default_params) for env in (self.raw, raw))
@@ -133,18 +152,18 @@ class GymnaxEnv(AbstractEnv):
         # Declared shapes and dtypes are often wrong; only a Discrete's size cannot be observed.
         declare = getattr(self.raw, "observation_space", None)
         try:
-            declared = declare(self.packed_params.unpack()) if declare else None
+            declared = declare(self._raw_params) if declare else None
         except NotImplementedError:
             declared = None
         return _mark_discrete(super().observation_space, declared)
 
     def reset(self, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
-        obs, state = self.raw.reset(key, self.packed_params.unpack())
+        obs, state = self.raw.reset(key, self._raw_params)
         return (obs, state) if self._inherits_step else (obs, (obs, state))
 
     def step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
         raw_action = tuple(action) if _is_tuple_of_discrete(self._raw_action_space) else action
-        params = self.packed_params.unpack()
+        params = self._raw_params
         if not self._inherits_step:
             return self._own_step(state[1], raw_action, key, params)
         # This skips the reset that gymnax's `step` computes every time. That `step` is jitted, so
@@ -159,6 +178,7 @@ class GymnaxEnv(AbstractEnv):
 
     def _own_step(self, state: PyTree, action: Any, key: PRNGKeyArray, params: Any) -> EnvStep:
         obs, state, reward, *flags, info = self.raw.step(key, state, action, params)
+        info = info or {}
         if len(flags) == 1:
             # Five values: an end is terminal, unless `info` says more, as gymnax's wrapper does.
             tells_more = {"terminated", "truncated", "final_observation"} <= set(info)
@@ -168,18 +188,24 @@ class GymnaxEnv(AbstractEnv):
                 f"env={self.name}: a six-valued step must put the observation from before the "
                 "reset in info['final_observation'], or truncation cannot be bootstrapped."
             )
-        return EnvStep(info.get("final_observation", obs), (obs, state), reward, *flags)
+        ended = jnp.logical_or(*flags).any()
+        last_obs = select(ended, info.get("final_observation", obs), obs)
+        return EnvStep(last_obs, (obs, state), reward, *flags)
+
+    @property
+    def _raw_params(self) -> Any:
+        params = self.packed_params.unpack()
+        return self.params_class(**params) if self.params_class else params
 
     @property
     def _raw_action_space(self) -> Any:
-        return self.raw.action_space(self.packed_params.unpack())
+        return self.raw.action_space(self._raw_params)
 
     @property
     def _inherits_step(self) -> bool:
-        from gymnax.environments.environment import Environment
-
-        return inspect.getattr_static(self.raw, "step", None) is vars(Environment)["step"] and (
-            inspect.getattr_static(self.raw, "reset", None) is vars(Environment)["reset"]
+        base = vars(_gymnax().environments.environment.Environment)
+        return all(
+            inspect.getattr_static(self.raw, name, None) is base[name] for name in ("reset", "step")
         )
 
 
@@ -189,10 +215,17 @@ def _is_tuple_of_discrete(space: Any) -> bool:
 
 
 def _mark_discrete(observed: PyTree[Space], declared: Any) -> PyTree[Space]:
-    entries = getattr(declared, "spaces", declared)
-    if isinstance(observed, dict) and isinstance(entries, dict):
-        return type(observed)(
-            {key: _mark_discrete(observed[key], entries.get(key)) for key in observed}
-        )
-    is_integer = isinstance(observed, Box) and observed.shape == () and observed.dtype.kind in "iu"
-    return Discrete(declared.n) if is_integer and hasattr(declared, "n") else observed
+    def mark(path: tuple[Any, ...], space: Box) -> Space:
+        entry = declared
+        for step in path:
+            entries = getattr(entry, "spaces", entry)
+            if isinstance(entries, list | tuple):
+                entries = dict(enumerate(entries))
+            by_name = (
+                {str(name): x for name, x in entries.items()} if isinstance(entries, dict) else {}
+            )
+            entry = by_name.get(jax.tree_util.keystr((step,), simple=True))
+        size = getattr(entry, "n", None)
+        return Discrete(size) if size and space.shape == () and space.dtype.kind in "iu" else space
+
+    return jax.tree.map_with_path(mark, observed, is_leaf=lambda node: isinstance(node, Box))

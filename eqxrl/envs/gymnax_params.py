@@ -47,7 +47,7 @@ def with_traced_floats(params: Any) -> Any:
     return jax.tree.map(lambda leaf: np.float32(leaf) if type(leaf) is float else leaf, params)
 
 
-def convert_like(name: str, value: Any, current: Any) -> Any:
+def convert_like(name: str, value: Any, current: Any, *, is_size: bool = False) -> Any:
     """`value` as the type of `current`. Values of other types than settings have pass through."""
     is_array = eqx.is_array(current)
     annotation: Any = type(current)
@@ -59,7 +59,7 @@ def convert_like(name: str, value: Any, current: Any) -> Any:
     if name == "max_steps_in_episode":
         limits = Limits(at_least=1, at_most=INT32_MAX)
     elif annotation is int:
-        limits = Limits(at_least=-INT32_MAX, at_most=INT32_MAX)
+        limits = Limits(at_least=min(current, 1) if is_size else -INT32_MAX, at_most=INT32_MAX)
     convert = make_setting(f"env_params.{name}", annotation, current, Description("", limits))
     if convert is None or current is None or (is_array and isinstance(value, Tracer)):
         return value

@@ -29,7 +29,15 @@ def make_env(env: Any, /, **params: Any) -> AbstractEnv:
             f"env={show(env)}: must be a name, or an instance of an eqxrl.AbstractEnv or of a "
             "gymnax-style class with reset, step and action_space methods."
         )
-    return env.with_params(**params) if params else env
+    if not params:
+        return env
+    env = env.with_params(**params)
+    try:
+        _ = env.action_space
+    except InputError as error:
+        given = " ".join(f"env_params.{name}={show(value)}" for name, value in params.items())
+        raise InputError(f"{given}: gives {env.name} an empty action space. {error}") from None
+    return env
 
 
 def env_names() -> list[str]:

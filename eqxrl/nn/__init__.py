@@ -1,6 +1,6 @@
 """The default networks and their layers. All are unbatched."""
 
-from eqxrl.nn.factory import build_network, check_factory, check_policy_output, check_q_output
+from eqxrl.nn.factory import build_network, check_factory
 from eqxrl.nn.layers import MLP, Activation, Dense
 from eqxrl.nn.networks import ActorCritic, QNetwork
 from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso
@@ -16,6 +16,4 @@ __all__ = [
     "Torso",
     "build_network",
     "check_factory",
-    "check_policy_output",
-    "check_q_output",
 ]

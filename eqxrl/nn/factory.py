@@ -12,8 +12,9 @@ from jaxtyping import PRNGKeyArray
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.spaces import Box, Discrete, zeros_of
 from eqxrl.errors import InputError
-from eqxrl.nn.networks import logits_shape
+from eqxrl.nn.networks import ActorCritic, QNetwork, logits_shape
 from eqxrl.settings import show
+from eqxrl.trees import is_key
 
 
 def check_factory(network: Any, **architecture: Any) -> None:
@@ -42,12 +43,15 @@ def check_factory(network: Any, **architecture: Any) -> None:
 
 def build_network(
     network: str | Callable[..., Any],
-    default: Callable[..., Any],
+    default: Any,
     env: AbstractEnv,
     key: PRNGKeyArray,
     **architecture: Any,
 ) -> Any:
-    """Call the factory `network`, or `default` with the torso that `network` names."""
+    """Call the factory `network`, or `default` with the torso that `network` names.
+
+    A factory's network must give outputs like those of `default`.
+    """
     spaces = (env.observation_space, env.action_space)
     if isinstance(network, str):
         return default(*spaces, key=key, torso=network, **architecture)
@@ -56,10 +60,14 @@ def build_network(
         raise InputError(
             f"network={show(network)}: must return a callable eqx.Module, not {show(module)}."
         )
+    if any(map(is_key, jax.tree.leaves(module))):
+        raise InputError(f"network={show(network)}: must be deterministic, but holds a PRNG key.")
+    if check := {ActorCritic: _check_policy_output, QNetwork: _check_q_output}.get(default):
+        check(module, env)
     return module
 
 
-def check_policy_output(network: Any, env: AbstractEnv) -> None:
+def _check_policy_output(network: Any, env: AbstractEnv) -> None:
     """Refuse a network that does not give a distribution over `env`'s actions and a value."""
     space = env.action_space
 
@@ -83,18 +91,25 @@ def check_policy_output(network: Any, env: AbstractEnv) -> None:
                     f"The network gives logits of shape {base.logits.shape}, but the actions of "
                     f"{env.name} need {needed}."
                 )
+        if isinstance(base, distrax.Beta):
+            raise InputError(
+                "Continuous actions are offsets from the box's midpoint, and a Beta has no "
+                "negative ones. Use a distribution centred on 0."
+            )
         try:
             distribution.entropy()
-            distribution.mode()
+            mode = jax.numpy.asarray(distribution.mode())
         except NotImplementedError:
             raise InputError(
                 f"The network's {type(distribution).__name__} must have an entropy and a mode."
             ) from None
+        if mode.dtype.kind == "f" and not isinstance(space, Box):
+            raise InputError(f"The network's distribution is continuous; {env.name} is discrete.")
 
     jax.eval_shape(check)
 
 
-def check_q_output(network: Any, env: AbstractEnv) -> None:
+def _check_q_output(network: Any, env: AbstractEnv) -> None:
     """Refuse a network that does not give one value for each of `env`'s actions."""
     output = eqx.filter_eval_shape(lambda: network(zeros_of(env.observation_space)))
     space, shape = env.action_space, getattr(output, "shape", show(type(output)))

@@ -8,7 +8,6 @@ import distrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.nn.initializers import orthogonal
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
@@ -30,6 +29,7 @@ class ActorCritic(eqx.Module):
     """Separate actor and critic towers, orthogonally initialised: `obs -> (distribution, value)`.
 
     Continuous actions get a diagonal Gaussian whose log-std is learned and starts at 0.
+    Multi-discrete ones get a row of logits per entry, whose padding `mask_distribution` bars.
     """
 
     actor_torso: FlatTorso | ConvTorso
@@ -83,10 +83,7 @@ class ActorCritic(eqx.Module):
             return distrax.Independent(normal, self.log_std.ndim)
         if not isinstance(self.choices, MultiDiscrete):
             return categorical(outputs)
-        # A row of logits per entry, padded to the longest.
-        exists = np.arange(max(self.choices.nvec)) < np.array(self.choices.nvec)[:, None]
-        logits = jnp.where(exists, outputs.reshape(exists.shape), -jnp.inf)
-        return distrax.Independent(categorical(logits), 1)
+        return distrax.Independent(categorical(outputs.reshape(logits_shape(self.choices))), 1)
 
 
 def logits_shape(space: Discrete | MultiDiscrete) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Learning curves, sized for one column of a paper."""
 
 import io
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -14,9 +15,9 @@ from eqxrl.results import Run
 
 _MOST_POINTS = 50
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
-_STYLE = {
+STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -34,12 +35,12 @@ _STYLE = {
 
 def curves_png(title: str, groups: dict[str, list[Run]]) -> bytes:
     """A curve for each labelled group of seeds."""
-    with matplotlib.rc_context(_STYLE):  # pyright: ignore[reportArgumentType]
+    with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(4.8, 3.2), layout="constrained")
         axes = figure.subplots()
         for index, (label, runs) in enumerate(groups.items()):
-            dashes = _DASHES[index // len(_COLOURS) % len(_DASHES)]
-            _draw_group(axes, label, runs, _COLOURS[index % len(_COLOURS)], dashes)
+            dashes = _DASHES[index // len(COLOURS) % len(_DASHES)]
+            _draw_group(axes, label, runs, COLOURS[index % len(COLOURS)], dashes)
         axes.set_title(title, loc="left", fontweight="bold")
         axes.set(xlabel="Environment steps", ylabel="Episode return")
         axes.set_xlim(0, 1.01 * max(runs[0].steps[-1] for runs in groups.values()))

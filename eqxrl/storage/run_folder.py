@@ -1,5 +1,6 @@
 """Run folders. The format is described in docs/formats.md."""
 
+import contextlib
 import csv
 import functools
 import importlib.metadata
@@ -9,6 +10,7 @@ import math
 import os
 import platform
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +51,12 @@ def _taken(folder: Path, name: str) -> InputError:
     )
 
 
-def claim(folder: Path, config: dict[str, Any]) -> None:
-    """Write the settings. Of two processes that try at once, one is refused."""
+@contextlib.contextmanager
+def claimed(folder: Path, config: dict[str, Any]) -> Iterator[None]:
+    """Write the settings, and take them back if training fails, so that it can be tried again.
+
+    Of two processes that try at once, one is refused.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / CONFIG).touch(exist_ok=False)
@@ -59,7 +65,12 @@ def claim(folder: Path, config: dict[str, Any]) -> None:
     except OSError as error:
         raise InputError(f"out={folder}: {error.strerror}.") from None
     text = yaml.dump(config, Dumper=_ConfigDumper, sort_keys=False, allow_unicode=True)
-    write_atomically(folder / CONFIG, text.encode())
+    try:
+        write_atomically(folder / CONFIG, text.encode())
+        yield
+    except BaseException:
+        (folder / CONFIG).unlink(missing_ok=True)
+        raise
 
 
 class _ConfigDumper(yaml.SafeDumper):
@@ -73,10 +84,10 @@ class _ConfigDumper(yaml.SafeDumper):
 
 
 def write_results(folder: Path, runs: Runs, **facts: Any) -> None:
-    """Write the policies, the metrics and, last of all, the summary that marks the run as done."""
+    """Write the metrics, the policies and, last of all, the summary that marks the run as done."""
+    write_atomically(folder / METRICS, _metrics_csv(runs).encode())
     for run in runs:
         save_policy(folder / _policy_path(run), run.policy)
-    write_atomically(folder / METRICS, _metrics_csv(runs).encode())
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     summary = {
         "format": FORMAT,

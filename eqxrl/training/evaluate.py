@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import make_env
-from eqxrl.envs.spaces import describe_space
+from eqxrl.envs.spaces import Box, describe_space, spaces_by_path
 from eqxrl.envs.stepping import reset_env, step_env
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
@@ -43,12 +43,18 @@ def evaluate(
     check_key(key)
     env, options = make_env(env), EvaluationOptions(episodes=episodes, max_steps=max_steps)
     policy.check_observation(env.observation_space)
-    # Bounds are leaves: an env with other bounds than in training is a fair test.
-    if jax.tree.structure(policy.action_space) != jax.tree.structure(env.action_space):
-        raise InputError(
-            f"env={env.name}: its actions are {describe_space(env.action_space)}, and the "
-            f"policy's are {describe_space(policy.action_space)}."
-        )
+    pairs = [("actions", env.action_space, policy.action_space)] + [
+        ("observations", space, policy.observation_space[path])
+        for path, space in spaces_by_path(env.observation_space).items()
+    ]
+    for name, found, trained in pairs:
+        # A box may have other bounds than in training: that is a fair test.
+        boxes = isinstance(found, Box) and isinstance(trained, Box)
+        if not (found.shape == trained.shape if boxes else found == trained):
+            found, trained = (describe_space(space, bounds=False) for space in (found, trained))
+            raise InputError(
+                f"env={env.name}: its {name} are {found}, and the policy's are {trained}."
+            )
     return _evaluate(policy, env, key, options.episodes, greedy, options.max_steps)
 
 
@@ -63,6 +69,8 @@ def _evaluate(
             time, (obs, state), total, _ = carry
             action_key, step_key = jax.random.split(jax.random.fold_in(play_key, time))
             action, _ = policy(obs, key=None if greedy else action_key)
+            if isinstance(space := env.action_space, Box):
+                action = jnp.clip(action, space.low, space.high)
             step = step_env(env, state, action, step_key)
             ended = step.terminated | step.truncated | (time + 1 >= max_steps)
             now = cast_like((step.obs, step.state), (obs, state))

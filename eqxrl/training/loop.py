@@ -9,7 +9,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from eqxrl.agent import AbstractAgent, Report
 from eqxrl.errors import InputError
 from eqxrl.training.curves import Curves, point_ends
-from eqxrl.trees import cast_like
+from eqxrl.trees import cast_like, is_key
 
 
 class Keys(NamedTuple):
@@ -21,7 +21,7 @@ class Keys(NamedTuple):
 
     @staticmethod
     def of(key: PRNGKeyArray) -> "Keys":
-        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if not is_key(key):
             key = jax.random.wrap_key_data(key)
         return Keys(*jax.random.split(key, 3))
 

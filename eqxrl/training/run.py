@@ -1,6 +1,8 @@
 """Train many seeds in chunks, with progress and a run folder."""
 
+import contextlib
 import functools
+import importlib
 import math
 import os
 import threading
@@ -20,7 +22,7 @@ from eqxrl.storage.files import write_atomically
 from eqxrl.training.block import Program
 from eqxrl.training.curves import Curves, point_ends
 from eqxrl.training.options import RunOptions
-from eqxrl.training.placement import place
+from eqxrl.training.placement import Placement, place
 from eqxrl.training.train import check_agent
 
 # Long enough to hide Python's share, short enough for a lively bar and a prompt Ctrl-C.
@@ -58,42 +60,59 @@ def run(
         run_folder.check_free(folder)
 
     began = time.perf_counter()
-    name, (width, workers) = agent_name(type(agent)), place(options.seeds)
-    traced = Program.trace(agent, width, options)
-    if folder is not None:
-        run_folder.claim(folder, {"agent": name, **describe_agent(agent), **values_of(options)})
-
+    name, placement = agent_name(type(agent)), place(options.seeds)
+    traced = Program.trace(agent, placement.width, options)
     total_steps = options.seeds * agent.iterations * agent.steps_per_iteration
     title = f"{type(agent).__name__} on {agent.env.name}"
-    with Progress(title, total_steps, enabled=progress) as display:
+    config = {"agent": name, **describe_agent(agent), **values_of(options)}
+    claim = contextlib.nullcontext() if folder is None else run_folder.claimed(folder, config)
+    with claim, Progress(title, total_steps, enabled=progress) as display:
         program = traced.compile()
         compiled = time.perf_counter()
         display.start()
-        numbers = range(options.seed, options.seed + options.seeds)
-        blocks = [numbers[first : first + width] for first in range(0, len(numbers), width)]
-        stop = threading.Event()
-        train = functools.partial(_train_block, program, agent, width, display, stop)
-        with ThreadPoolExecutor(workers) as pool:
-            futures = [pool.submit(train, block) for block in blocks]
-            try:
-                for future in as_completed(futures):
-                    future.result()
-            finally:
-                stop.set()
-    runs = Runs([{}], [run for future in futures for run in future.result()])
+        # Slow to import, so the otherwise idle main thread does it during training.
+        imports = () if folder is None else ("eqxrl.report.plots", "scipy.stats")
+        runs = _train_blocks(program, agent, options, placement, display, imports)
+        seconds = time.perf_counter() - compiled
 
     if folder is not None:
-        from eqxrl.report.plots import curves_png  # matplotlib is slow to import
+        from eqxrl.report.plots import curves_png
 
-        seconds = time.perf_counter() - compiled
         timing = {
             "compile_seconds": compiled - began,
             "train_seconds": seconds,
             "steps_per_second": total_steps / seconds,
         }
-        run_folder.write_results(folder, runs, agent=name, timing=timing, block_width=width)
+        run_folder.write_results(
+            folder, runs, agent=name, timing=timing, block_width=placement.width
+        )
         write_atomically(folder / run_folder.CURVES, curves_png(title, {"": list(runs)}))
     return runs
+
+
+def _train_blocks(
+    program: Program,
+    agent: AbstractAgent,
+    options: RunOptions,
+    placement: Placement,
+    display: Progress,
+    imports: tuple[str, ...],
+) -> Runs:
+    width, seeds = placement.width, range(options.seed, options.seed + options.seeds)
+    stop = threading.Event()
+    train = functools.partial(_train_block, program, agent, width, display, stop)
+    with ThreadPoolExecutor(placement.workers) as pool:
+        try:
+            futures = [
+                pool.submit(train, seeds[at : at + width]) for at in range(0, len(seeds), width)
+            ]
+            for module in imports:
+                importlib.import_module(module)
+            for future in as_completed(futures):
+                future.result()
+        finally:
+            stop.set()
+    return Runs([{}], [run for future in futures for run in future.result()])
 
 
 def _train_block(

@@ -15,7 +15,7 @@ from eqxrl.settings import show
 from eqxrl.training import loop
 from eqxrl.training.curves import point_ends
 from eqxrl.training.options import RunOptions
-from eqxrl.trees import cast_like, leaves_by_path, shape_mismatch
+from eqxrl.trees import cast_like, is_key, leaves_by_path, shape_mismatch
 
 
 class TrainResult(eqx.Module):
@@ -82,7 +82,7 @@ def check_agent(agent: Any) -> None:
 
 
 def check_key(key: Any) -> None:
-    typed = eqx.is_array(key) and jax.numpy.issubdtype(key.dtype, jax.dtypes.prng_key)
+    typed = is_key(key)
     raw = eqx.is_array(key) and not typed and key.dtype == np.uint32
     if not ((typed and key.ndim == 0) or (raw and key.ndim == 1)):
         given = f"an array of shape {key.shape}" if eqx.is_array(key) else show(key)

@@ -1,0 +1,1 @@
+"""PureJaxRL's keys and calling convention."""

@@ -1,0 +1,35 @@
+"""PureJaxRL's config keys, as eqxrl's settings."""
+
+import logging
+from collections.abc import Collection, Iterable
+from typing import Any
+
+_RENAMED = {
+    "env_name": ["env"],
+    "num_seeds": ["seeds"],
+    "buffer_batch_size": ["batch_size"],
+    "lr_linear_decay": ["anneal_lr"],
+    "normalize_env": ["normalize_obs", "normalize_reward"],
+}
+# Switches for its own printing and logging, and values that its scripts derive.
+_IGNORED = (
+    *("debug", "wandb_mode", "entity", "project"),
+    *("num_updates", "minibatch_size", "obs_dim", "action_dim"),
+)
+
+
+def translate(pairs: Iterable[tuple[str, Any]], known: Collection[str]) -> list[tuple[str, Any]]:
+    """Rename PureJaxRL's keys and drop those without effect, unless `known` has such a setting."""
+    translated, ignored = [], []
+    for key, value in pairs:
+        name = str(key).lower()
+        if name not in known and (name in _IGNORED or name.startswith("benchmark")):
+            ignored.append(key)
+        else:
+            names = [key] if name in known else _RENAMED.get(name, [key])
+            translated += [(str(each), value) for each in names]
+    if ignored:
+        logging.getLogger("eqxrl").warning(
+            "Ignored, having no effect here: %s.", ", ".join(ignored)
+        )
+    return translated

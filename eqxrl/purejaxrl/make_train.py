@@ -1,0 +1,111 @@
+"""`make_train(config)(rng)`, with PureJaxRL's layout of metrics."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree, Shaped
+
+from eqxrl.agent import Report
+from eqxrl.agents.dqn import DQN, VECTOR_STEPS
+from eqxrl.agents.ppo import PPO
+from eqxrl.blocks import Clock, Episodes
+from eqxrl.envs.registry import make_env
+from eqxrl.errors import InputError, match_name
+from eqxrl.policy import Policy
+from eqxrl.purejaxrl.keys import translate
+from eqxrl.settings import settings_of, without_repeats
+from eqxrl.training import loop
+from eqxrl.training.train import check_key
+
+Metrics = dict[str, Shaped[Array, "..."]]
+
+
+class RunnerState(NamedTuple):
+    policy: Policy
+    state: PyTree
+
+
+def make_train(config: Mapping[str, Any]) -> Callable[[PRNGKeyArray], dict[str, Any]]:
+    """A drop-in for the `make_train` of PureJaxRL's PPO and DQN scripts.
+
+    Args:
+        config: Their upper-case keys, and any of eqxrl's settings. One that only DQN has, such as
+            `BUFFER_SIZE`, selects DQN. As in PureJaxRL, time limits are terminal by default.
+
+    Returns:
+        A pure function from a key to `{"runner_state": (policy, state), "metrics": ...}`. The
+        metrics hold every step, so unlike those of `train` they grow with the run.
+    """
+    agent = agent_from_config(config)
+
+    def train(rng: PRNGKeyArray) -> dict[str, Any]:
+        check_key(rng)
+        return _train(agent, rng)
+
+    return train
+
+
+def agent_from_config(config: Mapping[str, Any]) -> PPO | DQN:
+    # Their scripts read the seeds themselves, outside `make_train`.
+    others = ["env", "env_params", "seed", "seeds"]
+    pairs = translate(config.items(), others)
+    only_dqn = settings_of(DQN).keys() - settings_of(PPO).keys()
+    agent_class = DQN if only_dqn & {key.lower() for key, _ in pairs} else PPO
+    known = [*settings_of(agent_class), *others]
+    values = without_repeats([(match_name("setting", key, known), value) for key, value in pairs])
+    if "env" not in values:
+        raise InputError("The config names no env. Add one, as in 'ENV_NAME': 'CartPole-v1'.")
+    env = make_env(values["env"], **values.get("env_params", {}))
+    settings = {name: value for name, value in values.items() if name not in others}
+    return agent_class(env, **{"bootstrap_truncation": False, **settings})
+
+
+@jax.jit
+def _train(agent: PPO | DQN, rng: PRNGKeyArray) -> dict[str, Any]:
+    keys = loop.Keys.of(rng)
+
+    def iterate(carry: Any, iteration: Int[Array, ""]) -> Any:
+        state, latest = carry
+        state, report = loop.step(agent, state, iteration, keys.train)
+        latest, held = jax.lax.scan(_hold_latest, latest, report.episodes)
+        if isinstance(agent, DQN):
+            return (state, latest), _dqn_metrics(agent, iteration, report, held)
+        return (state, latest), _ppo_metrics(agent, iteration, held)
+
+    zeros = (jnp.zeros(agent.num_envs, dtype) for dtype in (bool, jnp.float32, jnp.int32))
+    start = (loop.initial_state(agent, keys.init), Episodes(*zeros))
+    (state, _), metrics = jax.lax.scan(iterate, start, jnp.arange(agent.iterations, dtype="int32"))
+    if isinstance(agent, DQN):
+        metrics = {name: values.ravel() for name, values in metrics.items()}
+        metrics["updates"] = jnp.cumsum(metrics["updates"])
+    return {"runner_state": RunnerState(agent.policy(state), state), "metrics": metrics}
+
+
+def _hold_latest(latest: Episodes, step: Episodes) -> tuple[Episodes, Episodes]:
+    """Each env's last finished episode."""
+    returns = jnp.where(step.ended, step.returns, latest.returns)
+    latest = Episodes(step.ended, returns, jnp.where(step.ended, step.lengths, latest.lengths))
+    return latest, latest
+
+
+def _ppo_metrics(agent: PPO, iteration: Int[Array, ""], held: Episodes) -> Metrics:
+    timestep = iteration * agent.num_steps + jnp.arange(1, agent.num_steps + 1)
+    return {
+        "returned_episode_returns": held.returns,
+        "returned_episode_lengths": held.lengths,
+        "returned_episode": held.ended,
+        "timestep": jnp.broadcast_to(timestep[:, None], held.ended.shape),
+    }
+
+
+def _dqn_metrics(agent: DQN, iteration: Int[Array, ""], report: Report, held: Episodes) -> Metrics:
+    clock = Clock(iteration, VECTOR_STEPS, agent.num_envs)
+    updates = clock.events(agent.training_interval, after=agent.learning_starts)
+    return {
+        "timesteps": (iteration * VECTOR_STEPS + jnp.arange(1, VECTOR_STEPS + 1)) * agent.num_envs,
+        "updates": updates,
+        "loss": jnp.where(updates > 0, report.metrics["loss"], 0.0),
+        "returns": held.returns.mean(axis=1),
+    }
