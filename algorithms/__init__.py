@@ -1,0 +1,1 @@
+"""The evidence for each algorithm. Nothing here ships in the wheel."""

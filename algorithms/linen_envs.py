@@ -1,0 +1,74 @@
+"""Vectorised gymnax envs for the Linen references, with PureJaxRL's conventions.
+
+Observations are flattened, and every end of an episode counts as terminal.
+"""
+
+from typing import Any, NamedTuple
+
+import gymnax
+import jax
+import jax.numpy as jnp
+from gymnax.wrappers.purerl import FlattenObservationWrapper, LogWrapper
+from jaxtyping import Array, Float, PRNGKeyArray
+
+LOGGED = ("returned_episode_returns", "returned_episode_lengths", "returned_episode")
+
+
+class VectorEnv:
+    def __init__(self, config: dict[str, Any]) -> None:
+        env, params = gymnax.make(config["ENV_NAME"])
+        self.params = params.replace(**config.get("ENV_PARAMS", {}))  # pyright: ignore[reportAttributeAccessIssue]
+        self.env: Any = LogWrapper(FlattenObservationWrapper(env))
+        self.action_space = self.env.action_space(self.params)
+        self.num_envs = config["NUM_ENVS"]
+
+    def reset(self, key: PRNGKeyArray) -> tuple[Float[Array, "env feature"], Any]:
+        keys = jax.random.split(key, self.num_envs)
+        return jax.vmap(self.env.reset, in_axes=(0, None))(keys, self.params)
+
+    def step(self, key: PRNGKeyArray, state: Any, action: Array) -> tuple[Any, ...]:
+        keys = jax.random.split(key, self.num_envs)
+        step = jax.vmap(self.env.step, in_axes=(0, 0, 0, None))
+        obs, state, reward, terminated, truncated, info = step(keys, state, action, self.params)
+        return obs, state, reward, terminated | truncated, {name: info[name] for name in LOGGED}
+
+
+class Moments(NamedTuple):
+    mean: Float[Array, "..."]
+    var: Float[Array, "..."]
+    weight: Float[Array, ""]
+
+    @staticmethod
+    def create(shape: tuple[int, ...]) -> "Moments":
+        return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.asarray(1e-4))
+
+    def update(self, batch: Float[Array, "env ..."]) -> "Moments":
+        size = batch.shape[0]
+        total = self.weight + size
+        delta = batch.mean(0) - self.mean
+        squares = (
+            self.var * self.weight + batch.var(0) * size + delta**2 * self.weight * size / total
+        )
+        return Moments(self.mean + delta * size / total, squares / total, total)
+
+
+class Normalized:
+    """Standardises observations, and scales rewards by the spread of the discounted return."""
+
+    def __init__(self, env: Any, gamma: float) -> None:
+        self.env, self.gamma, self.action_space = env, gamma, env.action_space
+
+    def reset(self, key: PRNGKeyArray) -> tuple[Float[Array, "env feature"], Any]:
+        obs, inner = self.env.reset(key)
+        seen = Moments.create(obs.shape[1:]).update(obs)
+        state = (inner, seen, Moments.create(()), jnp.zeros(len(obs)))
+        return (obs - seen.mean) / jnp.sqrt(seen.var + 1e-8), state
+
+    def step(self, key: PRNGKeyArray, state: Any, action: Array) -> tuple[Any, ...]:
+        inner, seen, earned, discounted = state
+        obs, inner, reward, done, info = self.env.step(key, inner, action)
+        discounted = discounted * self.gamma * (1 - done) + reward
+        seen, earned = seen.update(obs), earned.update(discounted)
+        obs = (obs - seen.mean) / jnp.sqrt(seen.var + 1e-8)
+        reward = reward / jnp.sqrt(earned.var + 1e-8)
+        return obs, (inner, seen, earned, discounted), reward, done, info

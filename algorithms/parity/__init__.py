@@ -1,0 +1,1 @@
+"""The parity suite: eqxrl against Flax/Linen, in arithmetic, returns and throughput."""

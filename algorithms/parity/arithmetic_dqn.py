@@ -1,0 +1,61 @@
+"""DQN's quantities, as pairs of (eqxrl, Linen)."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from algorithms.dqn import linen
+from algorithms.parity.weights import change, linen_params
+from eqxrl import DQN, blocks
+from eqxrl.agents.dqn import VECTOR_STEPS
+
+
+def compare(agent: DQN, config: dict[str, Any], key: PRNGKeyArray) -> dict[str, tuple[Any, Any]]:
+    """The reference keeps its own schedule of updates and syncs, on eqxrl's replayed batches."""
+    config = {**linen.DEFAULTS, **config}
+    state = agent.init(key)
+    start = linen_params(state.learner.network.unpack())
+    theirs = linen.create_train_state(config, agent.env.action_space, state.envs.obs[0], key)
+    theirs = theirs.replace(params=start, target_params=start)
+
+    def vector_step(carry: Any, plan: Any) -> Any:
+        state, theirs, timesteps = carry
+        state, _ = agent._act(state, plan)
+
+        def sample(index: int) -> linen.Transition:
+            return _as_linen(state.replay.take(plan.indices[index]))
+
+        theirs, _ = linen.learn_and_sync(config, theirs, timesteps, sample)
+        epsilons = (plan.epsilon, linen.exploration_rate(config, timesteps))
+        return (agent._learn(state, plan)[0], theirs, timesteps + config["NUM_ENVS"]), epsilons
+
+    def iterate(carry: Any, iteration: Array) -> Any:
+        clock = blocks.Clock(iteration, VECTOR_STEPS, agent.num_envs)
+        plan = agent._plan(carry[0], clock, jax.random.fold_in(key, iteration))
+        return jax.lax.scan(vector_step, carry, plan)
+
+    carry = (state, theirs, jnp.int32(0))
+    (state, theirs, _), epsilons = jax.lax.scan(iterate, carry, jnp.arange(agent.iterations))
+    network, target = state.learner.network.unpack(), state.target_network.unpack()
+    params, target_params = linen_params(network), linen_params(target)
+
+    batch, copied = state.replay.slots, theirs.replace(target_params=target_params)
+    loss, grads = eqx.filter_value_and_grad(lambda net: agent._loss(net, target, batch)[0])(network)
+    their_loss, their_grads = jax.value_and_grad(linen.loss_fn)(
+        params, config, copied, _as_linen(batch)
+    )
+    return {
+        "exploration rates": epsilons,
+        "Q-values": (jax.vmap(network)(batch.obs), theirs.apply_fn(params, batch.obs)),
+        "loss": (loss, their_loss),
+        "gradients": (linen_params(grads), their_grads),
+        "weight changes": (change(params, start), change(theirs.params, start)),
+        "target changes": (change(target_params, start), change(theirs.target_params, start)),
+    }
+
+
+def _as_linen(batch: blocks.Transition) -> linen.Transition:
+    return linen.Transition(batch.obs, batch.action, batch.reward, batch.ended, batch.next_obs)

@@ -1,0 +1,103 @@
+"""PPO's quantities, as pairs of (eqxrl, Linen)."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from algorithms.linen_envs import Normalized
+from algorithms.parity.weights import change, jitter, linen_params
+from algorithms.ppo import linen
+from eqxrl import PPO, blocks
+
+Pairs = dict[str, tuple[Any, Any]]
+
+
+def compare(agent: PPO, config: dict[str, Any], key: PRNGKeyArray) -> Pairs:
+    config = {**linen.DEFAULTS, **config}
+    init_key, jitter_key, move_key, collect_key, shuffle_key = jax.random.split(key, 5)
+    state = agent.init(init_key)
+    network = jitter(state.learner.network, jitter_key, 0.03)
+    state = eqx.tree_at(lambda state: state.learner.network, state, network)
+    state, rollout, _ = agent._collect(state, collect_key)
+    batch = agent._judge(network, rollout)
+
+    space, params = linen.create_env(config).action_space, linen_params(network.unpack())
+    theirs = linen.create_train_state(config, space, rollout.obs[0, 0], key).replace(params=params)
+    pi, value = theirs.apply_fn(params, rollout.obs)
+    log_prob = pi.log_prob(rollout.action)
+    steps = linen.Transition(
+        rollout.obs, rollout.action, log_prob, value, rollout.reward, rollout.ended
+    )
+    last_value = theirs.apply_fn(params, state.obs_normalizer(state.envs.obs))[1]
+    advantage = linen.compute_advantages(config, steps, last_value)
+    samples = jax.tree.map(
+        lambda x: x.reshape(-1, *x.shape[2:]), (steps, advantage, advantage + value)
+    )
+
+    # Away from the weights that acted, both clips are at work.
+    moved = jitter(network, move_key, 0.03).unpack()
+    loss, grads = eqx.filter_value_and_grad(lambda net: agent._loss(net, batch)[0])(moved)
+    their_loss, their_grads = jax.value_and_grad(linen.loss_fn)(
+        linen_params(moved), config, theirs.apply_fn, samples
+    )
+
+    sizes = (agent.steps_per_iteration, config["NUM_MINIBATCHES"], config["UPDATE_EPOCHS"])
+    indices = blocks.minibatch_indices(shuffle_key, *sizes)
+    minibatches = jax.tree.map(lambda x: x[indices], samples)
+
+    def learn(learners: Any, iteration: Array) -> Any:
+        ours, _ = agent._learn(learners[0], batch, indices, iteration)
+        theirs, _ = jax.lax.scan(
+            lambda *x: linen.learn_minibatch(config, *x), learners[1], minibatches
+        )
+        return (ours, theirs), None
+
+    (ours, theirs), _ = jax.lax.scan(learn, (state.learner, theirs), jnp.arange(2))
+    learned = linen_params(ours.network.unpack())
+    return {
+        "log-probabilities": (batch.log_prob, log_prob.ravel()),
+        "values": (batch.value, value.ravel()),
+        "advantages": (batch.advantage, advantage.ravel()),
+        "loss": (loss, their_loss),
+        "gradients": (linen_params(grads), their_grads),
+        "weight changes": (change(learned, params), change(theirs.params, params)),
+        **(_compare_normalization(agent, config, key) if config["NORMALIZE_ENV"] else {}),
+    }
+
+
+def _compare_normalization(agent: PPO, config: dict[str, Any], key: PRNGKeyArray) -> Pairs:
+    """With no torque the actions do not matter, so a raw agent sees the same episodes."""
+    agent = dataclasses.replace(agent, env=agent.env.with_params(max_torque=0))
+    raw_agent = dataclasses.replace(agent, normalize_obs=False, normalize_reward=False)
+    ours, raw = (each._collect(each.init(key), key)[1] for each in (agent, raw_agent))
+    env = Normalized(_Recording(raw), config["GAMMA"])
+
+    def step(state: Any, _: None) -> Any:
+        obs, state, reward, *_unused = env.step(key, state, jnp.zeros(()))
+        return state, (obs, reward)
+
+    obs, reward = jax.lax.scan(step, env.reset(key)[1], length=agent.num_steps - 1)[1]
+    return {
+        "normalised observations": (ours.obs[1:], obs),
+        "normalised rewards": (ours.reward[:-1], reward),
+    }
+
+
+class _Recording:
+    """Plays a rollout back as a vectorised env."""
+
+    action_space = None
+
+    def __init__(self, rollout: blocks.Transition) -> None:
+        self.rollout = rollout
+
+    def reset(self, key: PRNGKeyArray) -> Any:
+        return self.rollout.obs[0], 0
+
+    def step(self, key: PRNGKeyArray, time: Array, action: Array) -> Any:
+        obs, _, reward, *_ = self.rollout
+        return obs[time + 1], time + 1, reward[time], self.rollout.ended[time], {}

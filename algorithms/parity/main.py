@@ -1,0 +1,127 @@
+"""Hold eqxrl against Flax/Linen on whatever device JAX finds. Exits with 1 if a level fails."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from algorithms import machine
+from algorithms.parity import arithmetic, report, returns, throughput
+from algorithms.parity.cases import CASES, QUICK_CASES, Case
+from eqxrl.purejaxrl.make_train import agent_from_config
+
+_SECTIONS = {
+    "arithmetic": ("Same arithmetic", report.arithmetic_section, None),
+    "returns": ("Same returns", report.returns_section, report.plot_returns),
+    "throughput": ("Throughput", report.throughput_section, report.plot_throughput),
+    "command": ("The whole command", report.command_section, None),
+}
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--quick", action="store_true", help="small cases, and no verdict on timing")
+    add(
+        "--levels", nargs="+", choices=_SECTIONS, help="run only these; the rest keep their results"
+    )
+    add("--config", type=Path, help="compare the returns of this JSON config, in PureJaxRL's keys")
+    add("--reuse-reference", action="store_true", help="take Linen's curves from the last results")
+    add(
+        "--out",
+        type=Path,
+        help="default: algorithms/results/DEVICE; with --quick or --config, a temporary folder",
+    )
+    arguments = parser.parse_args(argv)
+    arguments.cases = QUICK_CASES if arguments.quick else CASES
+    if arguments.config:
+        try:
+            config = json.loads(arguments.config.read_bytes())
+            config = config.get("config", config)
+            agent = type(agent_from_config(config)).__name__.lower()
+        except (AttributeError, OSError, ValueError) as error:
+            parser.error(f"--config {arguments.config}: {error}")
+        arguments.cases = {f"{agent}-{arguments.config.stem}": Case(agent, config)}
+    if arguments.levels is None:
+        skipped = ["throughput", "command"] if arguments.config else ["command"] * arguments.quick
+        arguments.levels = [level for level in _SECTIONS if level not in skipped]
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # A process that took most of a GPU's memory at its start would starve the timed ones.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    arguments = _parse(argv)
+    folder = arguments.out or machine.results_folder()
+    if not arguments.out and (arguments.quick or arguments.config):
+        folder = Path(tempfile.mkdtemp(prefix="parity-"))
+    folder.mkdir(parents=True, exist_ok=True)
+
+    failed = []
+    for level in (level for level in _SECTIONS if level in arguments.levels):
+        if failed and level == "throughput":
+            print("Nothing is timed while the results differ.", file=sys.stderr)
+            break
+        results = _measure(level, arguments, folder)
+        record = {"machine": machine.describe_machine(), "results": results}
+        (folder / f"{level}.json").write_text(json.dumps(record) + "\n")
+        print(_write_report(folder)[level], end="\n\n", flush=True)
+        rows = (
+            [x for case in results.values() for x in case["verdicts"]]
+            if level == "returns"
+            else results
+        )
+        if not all(row["passed"] for row in rows):
+            failed.append(level)
+    print(f"Failed: {', '.join(failed)}." if failed else "Passed.", f"Results are in {folder}")
+    return int(bool(failed))
+
+
+def _measure(level: str, arguments: argparse.Namespace, folder: Path) -> Any:
+    def announced(name: str) -> str:
+        print(f"{level}: {name}", file=sys.stderr, flush=True)
+        return name
+
+    if level == "arithmetic":
+        return [
+            x._asdict() for name in arithmetic.CASES for x in arithmetic.check_case(announced(name))
+        ]
+    if level == "returns":
+        earlier = _load(folder, level).get("results", {}) if arguments.reuse_reference else {}
+        results = {}
+        for name, case in arguments.cases.items():
+            same = earlier.get(announced(name), {}).get("config") == case.config
+            known = np.array(earlier[name]["curves"]["Linen"]) if same else None
+            results[name] = returns.check_case(case, known)
+        return results
+    if level == "throughput":
+        rows = []
+        for race in throughput.races(arguments.quick):
+            announced(f"{race.name}, {race.case.seeds} seeds")
+            rows += throughput.run_race(race)
+        return rows
+    return throughput.time_whole_command()
+
+
+def _load(folder: Path, level: str) -> dict[str, Any]:
+    path = folder / f"{level}.json"
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def _write_report(folder: Path) -> dict[str, str]:
+    """Rewrite the page and the plots from every level that has results."""
+    sections = {}
+    for level, (title, tabulate, plot) in _SECTIONS.items():
+        if record := _load(folder, level):
+            sections[level] = f"## {title}\n\n{record['machine']}.\n\n{tabulate(record['results'])}"
+            if plot:
+                plot(record["results"], folder / f"{level}.png")
+    heading = "# Parity with Flax/Linen\n\nWritten by `python scripts/parity.py`."
+    (folder / "parity.md").write_text("\n\n".join([heading, *sections.values()]) + "\n", "utf-8")
+    return sections

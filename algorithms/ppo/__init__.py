@@ -1,0 +1,1 @@
+"""The Flax/Linen reference for PPO."""

@@ -1,0 +1,74 @@
+"""PureJaxRL's keys and calling convention."""
+
+import copy
+
+import jax
+import numpy as np
+import pytest
+
+import eqxrl
+from algorithms.parity.cases import PUREJAXRL_CURVES
+from eqxrl.cli.configure import configure
+from eqxrl.purejaxrl.make_train import agent_from_config
+from tests.helpers import assert_identical
+from tests.toy_envs import Plateau
+
+RNG = jax.random.PRNGKey(0)
+SMALL = {"ENV_NAME": Plateau(), "NUM_ENVS": 2, "HIDDEN_SIZES": [4]}
+
+
+def test_ppo_metrics_have_their_layout(caplog):
+    config = {**SMALL, "NUM_STEPS": 4, "TOTAL_TIMESTEPS": 16.0, "DEBUG": True, "NUM_UPDATES": 2}
+    before = copy.deepcopy(config)
+    outs = jax.jit(jax.vmap(eqxrl.make_train(config)))(jax.random.split(RNG, 3))
+    assert config == before
+    assert "DEBUG, NUM_UPDATES" in caplog.text
+    assert {values.shape for values in outs["metrics"].values()} == {(3, 2, 4, 2)}
+    first_env = {
+        name: values[0, ..., 0].ravel().tolist() for name, values in outs["metrics"].items()
+    }
+    assert first_env == {
+        "returned_episode_returns": [0, 0, 2, 2, 2, 2, 2, 2],
+        "returned_episode_lengths": [0, 0, 3, 3, 3, 3, 3, 3],
+        "returned_episode": [False, False, True, False, False, True, False, False],
+        "timestep": [1, 2, 3, 4, 5, 6, 7, 8],
+    }
+
+
+def test_dqn_metrics_have_their_layout_and_the_weights_are_those_of_train():
+    config = {**SMALL, "TOTAL_TIMESTEPS": 200, "LEARNING_STARTS": 96, "TRAINING_INTERVAL": 4}
+    out = eqxrl.make_train(config)(RNG)
+    metrics = jax.device_get(out["metrics"])
+    assert list(metrics["timesteps"]) == list(range(2, 201, 2))
+    assert list(metrics["updates"][47:52]) == [0, 0, 1, 1, 2]
+    assert list(metrics["loss"][47:52] > 0) == [False, False, True, False, True]
+    assert list(metrics["returns"]) == [0, 0] + [2] * 98
+    assert_identical(out["runner_state"].policy, eqxrl.train(agent_from_config(config), RNG).policy)
+
+
+def test_keys_are_renamed_and_time_limits_are_terminal():
+    agent = agent_from_config(
+        {"ENV_NAME": "CartPole-v1", "BUFFER_BATCH_SIZE": 7, "LR_LINEAR_DECAY": True, "NUM_SEEDS": 2}
+    )
+    assert isinstance(agent, eqxrl.DQN)
+    assert (agent.batch_size, agent.anneal_lr, agent.bootstrap_truncation) == (7, True, False)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"LR": 1}, "names no env"),
+        ({**SMALL, "CLIP_EPZ": 1}, "Did you mean 'clip_eps'"),
+        ({**SMALL, "ANNEAL_LR": True, "LR_LINEAR_DECAY": False}, "anneal_lr is set twice"),
+    ],
+)
+def test_bad_configs(config, message):
+    with pytest.raises(eqxrl.InputError, match=message):
+        eqxrl.make_train(config)
+
+
+def test_the_command_line_reads_their_keys():
+    path = PUREJAXRL_CURVES / "ppo-Pendulum-v1.json"
+    agent, options, _ = configure(eqxrl.PPO, [("config", str(path)), ("NUM_SEEDS", "3")])
+    assert (agent.env.name, agent.num_envs, options) == ("Pendulum-v1", 32, {"seeds": 3})
+    assert (agent.normalize_obs, agent.normalize_reward, agent.lr) == (True, True, np.float32(1e-3))

@@ -1,0 +1,73 @@
+"""The parity suite passes, and it can fail."""
+
+import dataclasses
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from algorithms.parity import arithmetic, main
+from algorithms.parity.cases import CASES
+from algorithms.parity.equivalence import compare_curves
+from eqxrl.purejaxrl.make_train import agent_from_config
+from tests.helpers import ROOT, python
+from tests.test_project import imports_of
+
+
+def test_the_quick_suite_passes_and_writes_its_results(tmp_path):
+    done = python("scripts/parity.py", "--quick", "--out", tmp_path)
+    assert done.stdout.splitlines()[-1].startswith("Passed.")
+    assert {"parity.md", "returns.png", "throughput.png"} <= {x.name for x in tmp_path.iterdir()}
+    [race] = json.loads((tmp_path / "throughput.json").read_text())["results"]
+    assert race["floor"] is None
+
+
+def failures(case, **changes):
+    agent = dataclasses.replace(agent_from_config(arithmetic.CASES[case].config), **changes)
+    return {check.quantity for check in arithmetic.check_case(case, agent) if not check.passed}
+
+
+def test_a_wrong_lambda_is_caught():
+    assert "advantages" in failures("ppo-discrete", gae_lambda=0.94)
+
+
+def test_a_stale_target_is_caught():
+    assert "target changes" in failures("dqn", target_update_interval=10**6)
+
+
+def test_other_adam_constants_are_caught():
+    assert failures("ppo-discrete", optimizer=optax.adam) == {"weight changes"}  # eps is 1e-8
+    assert "weight changes" in failures("dqn", optimizer=lambda lr: optax.adam(lr, b2=0.99))
+
+
+def test_a_missing_value_clip_is_caught_and_nothing_is_timed(monkeypatch, tmp_path):
+    def unclipped(value, old_value, target, clip_eps):
+        return 0.5 * jnp.mean((value - target) ** 2)
+
+    monkeypatch.setattr("eqxrl.agents.ppo.clipped_value_loss", unclipped)
+    monkeypatch.setattr(arithmetic, "CASES", {"ppo-discrete": arithmetic.CASES["ppo-discrete"]})
+    assert main.main(["--levels", "arithmetic", "throughput", "--out", str(tmp_path)]) == 1
+    checks = json.loads((tmp_path / "arithmetic.json").read_text())["results"]
+    assert {"loss", "gradients"} <= {check["quantity"] for check in checks if not check["passed"]}
+    assert not (tmp_path / "throughput.json").exists()
+
+
+def test_equivalence_passes_alike_curves_and_no_others():
+    first, second = np.split(CASES["ppo-CartPole-v1"].original, 2)
+
+    def verdicts(candidate):
+        return [verdict.passed for verdict in compare_curves(candidate, second)]
+
+    assert verdicts(first) == [True, True]
+    assert verdicts(first * 0.93) == [False, False]
+    assert verdicts(np.c_[first[:, :1], first[:, :-2], first[:, -1:]]) == [False, True]  # slower
+    # The same centre proves nothing where the spread is wide.
+    assert verdicts(first + np.linspace(-200, 200, 32)[:, None]) == [False, False]
+    assert verdicts(np.vstack([first, np.full(10, np.nan)])) == [False, False]
+
+
+@pytest.mark.parametrize("path", ["ppo/linen.py", "dqn/linen.py", "linen_envs.py"])
+def test_the_references_share_no_code_with_eqxrl(path):
+    assert not [name for name in imports_of(ROOT / "algorithms" / path) if name.startswith("eqxrl")]
