@@ -11,8 +11,8 @@ import numpy as np
 
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.cli.arguments import parse_words
+from eqxrl.cli.cache import use_compilation_cache
 from eqxrl.cli.configure import canonical, configure, env_params_of
-from eqxrl.cli.process import use_compilation_cache
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import env_names, make_env
 from eqxrl.envs.spaces import describe_space, spaces_by_path

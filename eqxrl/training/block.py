@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -92,7 +91,5 @@ class Program(NamedTuple):
         return Program(start, advance, _finish.trace(agent, seeds, carry, options.eval_episodes))
 
     def compile(self) -> "Program":
-        # XLA releases the GIL, so the stages compile side by side.
-        with ThreadPoolExecutor(len(self)) as pool:
-            compiling = [pool.submit(stage.lower().compile) for stage in self]
-            return Program(*(each.result() for each in compiling))
+        # One at a time: the compiler sets a short run's peak memory.
+        return Program(*(stage.lower().compile() for stage in self))

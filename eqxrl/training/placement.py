@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import jax
 
-# Wider blocks fall out of a core's cache and gain nothing.
-_WIDEST_CPU_BLOCK = 16
+# The activations of a wider block fall out of a core's cache.
+_WIDEST_CPU_BLOCK = 8
 
 
 class Placement(NamedTuple):

@@ -1,4 +1,4 @@
-"""Settings of the whole process, which the command line owns. The library never sets these."""
+"""JAX's persistent compilation cache: a global setting, so only the command line touches it."""
 
 import os
 
@@ -18,12 +18,3 @@ def use_compilation_cache(enabled: bool) -> None:
     for name, value in defaults.items():
         if name.upper() not in os.environ:
             jax.config.update(name, value)
-
-
-def run_kernels_on_calling_threads() -> None:
-    """Stop XLA from handing small CPU kernels from thread to thread. Call it before JAX starts.
-
-    `run` has a thread of its own for each block of seeds.
-    """
-    os.environ.setdefault("PJRT_NPROC", "1")
-    jax.config.update("jax_cpu_enable_async_dispatch", False)

@@ -1,0 +1,1 @@
+"""Where the time goes: Equinox against Linen, and eqxrl against other libraries."""
