@@ -95,8 +95,15 @@ def test_dense_layers_have_the_values_and_gradients_of_a_plain_product(shape):
         return jnp.sin(jax.vmap(product, (0, None))(x, weight)).sum()
 
     inputs = jax.random.normal(KEY, (5, shape[0])), jax.random.normal(jax.random.key(1), shape)
-    differentiate = jax.jit(jax.value_and_grad(loss, (1, 2)), static_argnums=0)
-    found, expected = (differentiate(product, *inputs) for product in (matmul, jnp.matmul))
+
+    def derivatives(product):
+        def slope(*inputs):
+            value, grads = jax.value_and_grad(loss, (1, 2))(product, *inputs)
+            return sum(jnp.sin(grad).mean() for grad in grads), (value, grads)
+
+        return jax.jit(jax.grad(slope, (0, 1), has_aux=True))(*inputs)  # second order too
+
+    found, expected = derivatives(matmul), derivatives(jnp.matmul)
     chex.assert_trees_all_close(found, expected, rtol=1e-4, atol=1e-5)
 
 

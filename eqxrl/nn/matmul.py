@@ -1,16 +1,17 @@
-"""A vector-matrix product that spares narrow layers their own kernels.
+"""A vector-matrix product that is cheap for narrow layers.
 
-The first and last layers of an RL network are often a few units wide. As matrix products they
-cost nearly as much as a hidden layer. Written as a few multiply-adds, XLA fuses them into the
-neighbouring activation for nothing. That holds only where the narrow axis is the summed one: the
-forward pass of a first layer, and the backward pass of a last one.
+The first and last layers of an RL network are often a few units wide. As matrix products on a CPU
+they cost nearly as much as a hidden layer, most of it in handing work from thread to thread.
+Each such product, forward and backward, is written here in a form that XLA runs in place.
 """
 
 import functools
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 _NARROW = 8
@@ -23,21 +24,43 @@ def matmul(
     """`x @ weight`."""
     if not 0 < len(weight) <= _NARROW:
         return x @ weight
+    # A few multiply-adds fuse into the activation that follows.
     return functools.reduce(operator.add, [x[..., i, None] * row for i, row in enumerate(weight)])
 
 
 def _tangent_of_input(tangent: Array, _: Array, x: Array, weight: Array) -> Array:
     if weight.shape[1] > _NARROW:
         return tangent @ weight
-    # Reverse mode transposes these sums into multiply-adds.
+    # Reverse mode transposes these sums into multiply-adds, which fuse too.
     return jnp.stack([(tangent * column).sum(axis=-1) for column in weight.T], axis=-1)
 
 
 def _tangent_of_weight(tangent: Array, _: Array, x: Array, weight: Array) -> Array:
-    if weight.shape[1] > _NARROW:
-        return x @ tangent
-    # Column by column: matrix-vector products are compiled inline, with no hand-over to threads.
-    return jnp.stack([x @ column for column in tangent.T], axis=-1)
+    if weight.shape[1] <= _NARROW:
+        # Column by column, because matrix-vector products are compiled inline.
+        return jnp.stack([x @ column for column in tangent.T], axis=-1)
+    return (_batch_last(x) if len(weight) <= _NARROW else x) @ tangent
 
 
 matmul.defjvps(_tangent_of_input, _tangent_of_weight)
+
+
+@custom_vmap
+def _laid_out(x: Array) -> Array:
+    return x
+
+
+@_laid_out.def_vmap
+def _laid_out_batch(_size: int, _batched: Any, x: Array) -> tuple[Array, bool]:
+    # Without the barrier, XLA folds the transposition back into the product.
+    return jnp.moveaxis(jax.lax.optimization_barrier(jnp.moveaxis(x, 0, -1)), -1, 0), True
+
+
+@jax.custom_jvp
+def _batch_last(x: Array) -> Array:
+    """`x`, stored with a vmapped axis last, as XLA's small kernels need for the gradient `xᵀ·g`."""
+    return _laid_out(x)
+
+
+# `custom_vmap` has no reverse mode of its own, and gradients of gradients need one.
+_batch_last.defjvps(lambda tangent, *_: tangent)
