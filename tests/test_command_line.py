@@ -40,6 +40,23 @@ def test_config_yaml_repeats_the_run(trained, command, tmp_path):
     assert "already holds a run" in err
 
 
+def test_the_compilation_cache_serves_other_seeds_and_rates_and_can_be_turned_off(tmp_path):
+    cache = tmp_path / "cache"
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "true"}
+    environment["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+
+    def cached_after(*words):
+        small = ["total_timesteps=500", "learning_starts=0", "hidden_sizes=[]", "eval_episodes=0"]
+        done = python("-m", "eqxrl", "dqn", *small, *words, cwd=tmp_path, env=environment)
+        assert len(done.stderr.splitlines()) == 2  # the notice and 100%: no warning
+        return {path.name for path in cache.glob("*-cache")}
+
+    assert not cached_after("compilation_cache=false")
+    first = cached_after()
+    assert any("advance" in name for name in first)
+    assert cached_after("seed=1", "lr=0.01", "env_params.gravity=3") == first
+
+
 def test_evaluate(trained, command):
     _, folder = trained
     assert re.search(r"seed 0 +CartPole-v1 +4 +7 ", command(f"evaluate {folder} episodes=4")[1])

@@ -67,8 +67,9 @@ def test_bad_configs(config, message):
         eqxrl.make_train(config)
 
 
-def test_the_command_line_reads_their_keys():
+def test_the_command_line_reads_their_keys(caplog):
     path = PUREJAXRL_CURVES / "ppo-Pendulum-v1.json"
     agent, options, _ = configure(eqxrl.PPO, [("config", str(path)), ("NUM_SEEDS", "3")])
     assert (agent.env.name, agent.num_envs, options) == ("Pendulum-v1", 32, {"seeds": 3})
     assert (agent.normalize_obs, agent.normalize_reward, agent.lr) == (True, True, np.float32(1e-3))
+    assert "bootstrap_truncation=false" in caplog.text

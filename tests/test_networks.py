@@ -119,3 +119,11 @@ def test_few_categories_is_distrax_s_categorical():
     )
     expected = differentiate(distrax.Categorical, logits)
     chex.assert_trees_all_close(differentiate(FewCategories, logits), expected, rtol=1e-5)
+
+
+def test_a_dense_layer_takes_integers_and_checks_their_number():
+    layer = nn.Dense(4, 16, key=KEY)
+    grads = eqx.filter_grad(lambda layer: jax.vmap(layer)(jnp.ones((5, 4), jnp.uint8)).sum())(layer)
+    assert (grads.weight == 5).all()
+    with pytest.raises(AssertionError, match="dimension"):
+        layer(jnp.ones(3))

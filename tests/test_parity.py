@@ -2,13 +2,16 @@
 
 import dataclasses
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from algorithms.parity import arithmetic, main
+from algorithms.parity import arithmetic, contenders, main
 from algorithms.parity.cases import CASES
 from algorithms.parity.equivalence import compare_curves
 from eqxrl.purejaxrl.make_train import agent_from_config
@@ -66,6 +69,26 @@ def test_equivalence_passes_alike_curves_and_no_others():
     # The same centre proves nothing where the spread is wide.
     assert verdicts(first + np.linspace(-200, 200, 32)[:, None]) == [False, False]
     assert verdicts(np.vstack([first, np.full(10, np.nan)])) == [False, False]
+
+
+def test_flat_curves_get_a_verdict():
+    flat = np.full((8, 10), -200.0)
+    assert all(verdict.passed for verdict in compare_curves(flat, flat))
+    assert not any(verdict.passed for verdict in compare_curves(flat + 1, flat))
+
+
+def test_a_config_that_the_reference_would_ignore_is_refused(tmp_path, capsys):
+    (tmp_path / "mine.json").write_text('{"ENV_NAME": "Acrobot-v1", "lr": 0.1}')
+    with pytest.raises(SystemExit, match="2"):
+        main.main(["--config", str(tmp_path / "mine.json")])
+    assert "does not read ['lr']" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator reports its own memory")
+def test_a_contender_s_peak_memory_is_not_its_parent_s():
+    ballast = np.ones(2**29, np.uint8)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert 50 < pool.submit(contenders.peak_mebibytes).result() < ballast.nbytes / 2**20
 
 
 @pytest.mark.parametrize("path", ["ppo/linen.py", "dqn/linen.py", "linen_envs.py"])

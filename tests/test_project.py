@@ -48,6 +48,11 @@ assert dict(os.environ) == before[1]
 assert not {"gymnax", "matplotlib", "flax"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # refused once the back end has started
 """
+    script += """
+pong = eqxrl.make_env("Pong-misc")
+assert "seaborn" not in sys.modules
+assert len(sys.modules[type(pong.raw).__module__].sns.color_palette("cubehelix", 3)) == 3
+"""
     assert python("-c", script).stderr == ""
 
 
@@ -107,6 +112,6 @@ def test_ci_runs_the_readme_s_test_command():
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, *(ROOT / "algorithms").rglob("*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), (page, target)

@@ -36,19 +36,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not shutil.which(path):
             parser.error(f"--{name} {path}: there is no such interpreter")
 
-    pages = {}
-    if arguments.workloads:
-        pages["overhead.md"] = _overhead_page(arguments.workloads, arguments.runs)
-    if peers:
-        pages["peers.md"] = _peers_page({"eqxrl": sys.executable, **peers}, arguments.runs)
     folder = arguments.out or machine.results_folder()
+    if folder.is_file():
+        parser.error(f"--out {folder}: is a file, not a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    for name, page in pages.items():
-        text = (
-            f"{page}\n\nWritten by `python scripts/benchmark.py` on {machine.describe_machine()}.\n"
+    if arguments.workloads:
+        _publish(folder / "overhead.md", _overhead_page(arguments.workloads, arguments.runs))
+    if peers:
+        _publish(
+            folder / "peers.md", _peers_page({"eqxrl": sys.executable, **peers}, arguments.runs)
         )
-        (folder / name).write_text(text, "utf-8")
-        print(text)
+
+
+def _publish(path: Path, page: str) -> None:
+    text = f"{page}\n\nWritten by `python scripts/benchmark.py` on {machine.describe_machine()}.\n"
+    path.write_text(text, "utf-8")
+    print(text)
 
 
 def _overhead_page(workloads: list[str], runs: int) -> str:

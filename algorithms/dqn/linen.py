@@ -1,7 +1,8 @@
 """DQN in Flax/Linen, the PureJaxRL way: the baseline that eqxrl is held against.
 
 It shares no code with eqxrl. Unlike the original it initialises the network from the run's own
-seed, and it misses no update or sync where `NUM_ENVS` does not divide an interval.
+seed, and it misses no update or sync where `NUM_ENVS` does not divide an interval. Several
+updates may then fall in one vector step, so the rate decays over whichever there are more of.
 """
 
 from collections.abc import Callable
@@ -127,11 +128,14 @@ def learn_and_sync(
     return state, loss
 
 
-def make_train(config: Config) -> Callable[[PRNGKeyArray], dict[str, Any]]:
+def make_train(
+    config: Config, summarise: Callable[[Any], Any] = lambda metrics: metrics
+) -> Callable[[PRNGKeyArray], dict[str, Any]]:
+    """`summarise` reduces each iteration's metrics before they are stored."""
     config = {**DEFAULTS, **config}
     env = VectorEnv(config)
     num_envs = config["NUM_ENVS"]
-    capacity = config["BUFFER_SIZE"] // num_envs * num_envs
+    capacity = int(config["BUFFER_SIZE"]) // num_envs * num_envs
 
     def vector_step(runner: Any, timesteps: Int[Array, ""]) -> Any:
         state, buffer, env_state, obs, key = runner
@@ -159,7 +163,7 @@ def make_train(config: Config) -> Callable[[PRNGKeyArray], dict[str, Any]]:
         # For curves that weigh every episode alike.
         metrics["episodes"] = info["returned_episode"].sum()
         metrics["return_sum"] = (info["returned_episode_returns"] * info["returned_episode"]).sum()
-        return (state, buffer, env_state, next_obs, key), metrics
+        return (state, buffer, env_state, next_obs, key), summarise(metrics)
 
     def train(key: PRNGKeyArray) -> dict[str, Any]:
         key, network_key, reset_key = jax.random.split(key, 3)

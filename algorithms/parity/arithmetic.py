@@ -29,6 +29,19 @@ CASES = {
             "ACTIVATION": "relu",
         },
     ),
+    "dqn-rare-updates": Case(
+        "dqn",
+        {
+            **_SHORT,
+            "TOTAL_TIMESTEPS": 1000,
+            "LEARNING_STARTS": 500,
+            "TRAINING_INTERVAL": 20,
+            "TARGET_UPDATE_INTERVAL": 150,
+            "LR": 3e-3,
+            "LR_LINEAR_DECAY": True,
+            "BUFFER_SIZE": 200,
+        },
+    ),
     "dqn": Case(
         "dqn",
         {

@@ -4,6 +4,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -18,6 +19,7 @@ _contender: list[Callable[[], Any]] = []
 
 def prepare(side: Side, case: Case) -> float:
     """Build this process's contender, and give the seconds that tracing and compiling took."""
+    jax.config.update("jax_enable_compilation_cache", False)
     train = _builder(side, case)
     began = time.perf_counter()
     if side == "eqxrl.run":
@@ -33,12 +35,17 @@ def prepare(side: Side, case: Case) -> float:
     return seconds
 
 
+def _mean_return(metrics: dict[str, Any]) -> Any:
+    """One number per iteration: metrics for every env step would cost Linen time and memory."""
+    return metrics["returns" if "returns" in metrics else "returned_episode_returns"].mean()
+
+
 def _builder(side: Side, case: Case) -> Callable[..., Any]:
     """A function that trains, and gives the weights and the metrics so that neither is skipped."""
     if side == "Linen":
         from algorithms.parity.linen_curves import linen_train
 
-        reference = linen_train(case)
+        reference = linen_train(case, _mean_return)
 
         def train_linen(key: Any) -> Any:
             result = reference(key)
@@ -76,5 +83,8 @@ def peak_mebibytes() -> float:
     """The most memory held so far: the accelerator's if there is one, or else the process's."""
     if statistics := jax.local_devices()[0].memory_stats():
         return statistics["peak_bytes_in_use"] / 2**20
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # On Linux, `ru_maxrss` starts at the peak of the parent.
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 2**10

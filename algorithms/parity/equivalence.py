@@ -4,6 +4,7 @@ Failing to find a difference proves nothing, so the burden is reversed: the whol
 difference must lie inside a margin. The margin is fixed from the reference's curves alone.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ Curves = Float[np.ndarray, "seed tenth"]
 
 SHARE_OF_RANGE = 0.05
 CONFIDENCE = 0.90  # two one-sided tests, each at 5%
-# Two samples of the reference itself pass about 98 times in 100 at this many standard errors.
+# At this many, two samples of the reference itself pass 9 times in 10, more with more seeds.
 STANDARD_ERRORS = 4
 _RESAMPLES = 10_000
 
@@ -43,9 +44,10 @@ def compare_curves(candidate: Curves, reference: Curves) -> list[Verdict]:
         ours, theirs = score(candidate), score(reference)
         margin = max(SHARE_OF_RANGE * curve_range, STANDARD_ERRORS * _noise(theirs, len(ours)))
         low, high = map(float, _difference_interval(ours, theirs))
-        passed = bool(np.isfinite([*ours, *theirs]).all()) and -margin < low and high < margin
+        passed = bool(np.isfinite([*ours, *theirs]).all()) and -margin <= low and high <= margin
         figures = (float(iqm(ours)), float(iqm(theirs)), low, high)
-        verdicts.append(Verdict(name, *figures, margin, margin / curve_range, passed))
+        share = margin / curve_range if curve_range else math.nan
+        verdicts.append(Verdict(name, *figures, margin, share, passed))
     return verdicts
 
 

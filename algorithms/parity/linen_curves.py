@@ -16,10 +16,19 @@ from algorithms.ppo import linen as ppo
 # Apart from eqxrl's seeds, so that the two samples are independent.
 FIRST_SEED = 1000
 _CPU_BLOCK = 4
+_REFERENCES = {"ppo": ppo, "dqn": dqn}
 
 
-def linen_train(case: Case) -> Callable[[Array], dict[str, Any]]:
-    return {"ppo": ppo, "dqn": dqn}[case.agent].make_train(case.config)
+def linen_train(case: Case, *summarise: Any) -> Callable[[Array], dict[str, Any]]:
+    return _REFERENCES[case.agent].make_train(case.config, *summarise)
+
+
+def check_config(case: Case) -> None:
+    """Raise now, and not after training, if the reference cannot follow this config."""
+    read = {*_REFERENCES[case.agent].DEFAULTS, "HIDDEN_SIZES", "ENV_PARAMS", "SEED", "NUM_SEEDS"}
+    if unread := sorted(set(case.config) - read):
+        raise ValueError(f"the reference does not read {unread}; it reads {sorted(read)}")
+    jax.eval_shape(linen_train(case), jax.random.key(0))
 
 
 def linen_curves(case: Case) -> Float[np.ndarray, "seed tenth"]:

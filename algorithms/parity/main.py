@@ -14,6 +14,7 @@ import numpy as np
 from algorithms import machine
 from algorithms.parity import arithmetic, report, returns, throughput
 from algorithms.parity.cases import CASES, QUICK_CASES, Case
+from algorithms.parity.linen_curves import check_config
 from eqxrl.purejaxrl.make_train import agent_from_config
 
 _SECTIONS = {
@@ -45,9 +46,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
             config = json.loads(arguments.config.read_bytes())
             config = config.get("config", config)
             agent = type(agent_from_config(config)).__name__.lower()
-        except (AttributeError, OSError, ValueError) as error:
+            check_config(Case(agent, config))
+        except (AttributeError, OSError, TypeError, ValueError) as error:
             parser.error(f"--config {arguments.config}: {error}")
         arguments.cases = {f"{agent}-{arguments.config.stem}": Case(agent, config)}
+    if arguments.out and arguments.out.is_file():
+        parser.error(f"--out {arguments.out}: is a file, not a folder")
     if arguments.levels is None:
         skipped = ["throughput", "command"] if arguments.config else ["command"] * arguments.quick
         arguments.levels = [level for level in _SECTIONS if level not in skipped]
@@ -65,19 +69,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     failed = []
     for level in (level for level in _SECTIONS if level in arguments.levels):
-        if failed and level == "throughput":
+        differing = [name for name in ("arithmetic", "returns") if not _passed(folder, name)]
+        if differing and level in ("throughput", "command"):
+            failed = differing
             print("Nothing is timed while the results differ.", file=sys.stderr)
             break
         results = _measure(level, arguments, folder)
         record = {"machine": machine.describe_machine(), "results": results}
         (folder / f"{level}.json").write_text(json.dumps(record) + "\n")
         print(_write_report(folder)[level], end="\n\n", flush=True)
-        rows = (
-            [x for case in results.values() for x in case["verdicts"]]
-            if level == "returns"
-            else results
-        )
-        if not all(row["passed"] for row in rows):
+        if not _passed(folder, level):
             failed.append(level)
     print(f"Failed: {', '.join(failed)}." if failed else "Passed.", f"Results are in {folder}")
     return int(bool(failed))
@@ -107,6 +108,14 @@ def _measure(level: str, arguments: argparse.Namespace, folder: Path) -> Any:
             rows += throughput.run_race(race)
         return rows
     return throughput.time_whole_command()
+
+
+def _passed(folder: Path, level: str) -> bool:
+    """Whether the stored results of a level, if there are any, hold no failure."""
+    rows = _load(folder, level).get("results", [])
+    if isinstance(rows, dict):
+        rows = [verdict for case in rows.values() for verdict in case["verdicts"]]
+    return all(row["passed"] for row in rows)
 
 
 def _load(folder: Path, level: str) -> dict[str, Any]:

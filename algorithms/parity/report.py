@@ -51,7 +51,7 @@ def returns_section(cases: dict[str, Any]) -> str:
         "sides (seeds)",
         "score",
         "IQMs",
-        "difference",
+        "difference, 90%",
         "margin (of range)",
         "verdict",
     ]

@@ -1,5 +1,6 @@
 """Level 2: over many seeds, both sides learn alike, and as PureJaxRL itself did."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,20 @@ _PAIRS = [("eqxrl", "Linen"), ("eqxrl", "PureJaxRL"), ("Linen", "PureJaxRL")]
 
 def check_case(case: Case, known_linen: Curves | None = None) -> dict[str, Any]:
     """Train both sides, or eqxrl alone where the reference's curves are known, and judge them."""
+    linen = linen_curves(case) if known_linen is None else known_linen
     runs = eqxrl.run(agent_from_config(case.config), seeds=case.seeds, log_points=10)
     curves = {
         "eqxrl": np.array([run.metrics["episode_return"] for run in runs], float),
-        "Linen": linen_curves(case) if known_linen is None else known_linen,
+        "Linen": linen,
     }
     if case.original is not None:
         curves["PureJaxRL"] = case.original
+    for side, values in curves.items():
+        if np.isnan(values).any():
+            print(
+                f"{side} ended no episode in some tenth, which fails: train for longer.",
+                file=sys.stderr,
+            )
     verdicts = [
         {"sides": [ours, theirs], **verdict._asdict()}
         for ours, theirs in _PAIRS

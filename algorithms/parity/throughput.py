@@ -129,9 +129,10 @@ def time_whole_command() -> list[dict[str, Any]]:
 
     def one_round() -> list[float]:
         with tempfile.TemporaryDirectory() as folder:
-            cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
+            switch = "JAX_ENABLE_COMPILATION_CACHE"
+            cache = {switch: "true", "JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
             return [
-                timed("-c", _BARE_SCRIPT),
+                timed("-c", _BARE_SCRIPT, **{switch: "false"}),
                 timed("scripts/ppo.py", f"out={folder}/first", **cache),
                 timed("scripts/ppo.py", f"out={folder}/later", "seed=1", "lr=3e-4", **cache),
             ]

@@ -186,16 +186,20 @@ def create_runner(config: Config, env: Env, key: PRNGKeyArray) -> Any:
     return create_train_state(config, env.action_space, obs[0], network_key), env_state, obs, key
 
 
-def make_train(config: Config) -> Callable[[PRNGKeyArray], dict[str, Any]]:
+def make_train(
+    config: Config, summarise: Callable[[Any], Any] = lambda metrics: metrics
+) -> Callable[[PRNGKeyArray], dict[str, Any]]:
+    """`summarise` reduces each iteration's metrics before they are stored."""
     config = {**DEFAULTS, **config}
     env = create_env(config)
 
+    def iterate(runner: Any, _: None) -> Any:
+        runner, metrics = update_step(config, env, runner)
+        return runner, summarise(metrics)
+
     def train(key: PRNGKeyArray) -> dict[str, Any]:
-        runner, metrics = jax.lax.scan(
-            lambda runner, _: update_step(config, env, runner),
-            create_runner(config, env, key),
-            length=num_updates(config),
-        )
+        runner = create_runner(config, env, key)
+        runner, metrics = jax.lax.scan(iterate, runner, length=num_updates(config))
         return {"runner_state": runner, "metrics": metrics}
 
     return train

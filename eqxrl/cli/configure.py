@@ -1,5 +1,6 @@
 """From a settings file and the command line to an agent and the options of its run."""
 
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ def configure(agent_class: type[AbstractAgent], typed: Pairs) -> Request:
     known = [name for owner in owners for name in settings_of(owner)]
     values = canonical(typed, known)
     if config := settings_of(CommandOptions)["config"](values.get("config")):
-        values = {**_from_file(Path(config).expanduser(), agent_class, known), **values}
+        values = _add_file(Path(config).expanduser(), agent_class, known, values)
 
     settings, run_options, command_options = (
         {
@@ -66,7 +67,9 @@ def canonical(pairs: Pairs, known: list[str]) -> dict[str, Any]:
     return without_repeats([(spell(key), value) for key, value in translate(pairs, known)])
 
 
-def _from_file(path: Path, agent_class: type[AbstractAgent], known: list[str]) -> dict[str, Any]:
+def _add_file(
+    path: Path, agent_class: type[AbstractAgent], known: list[str], typed: dict[str, Any]
+) -> dict[str, Any]:
     pairs = read_settings_file(path)
     # A record of a run may keep its settings under `config`, beside its results.
     nested = [(key[len("config.") :], x) for key, x in pairs if key.lower().startswith("config.")]
@@ -80,4 +83,9 @@ def _from_file(path: Path, agent_class: type[AbstractAgent], known: list[str]) -
         values = canonical(pairs, [*(name for name in known if name != "config"), "agent"])
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    values |= typed
+    if "ENV_NAME" in dict(pairs) and "bootstrap_truncation" in set(known) - set(values):
+        logging.getLogger("eqxrl").warning(
+            "Time limits are bootstrapped. Add bootstrap_truncation=false to match PureJaxRL."
+        )
     return values

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
 from eqxrl.errors import match_name
 from eqxrl.nn.matmul import matmul
@@ -39,7 +39,7 @@ class Dense(eqx.Module):
         self.weight = init(key, (in_size, out_size), jnp.float32)
         self.bias = jnp.zeros(out_size, jnp.float32)
 
-    def __call__(self, x: Float[Array, "*batch in_size"]) -> Float[Array, "*batch out_size"]:
+    def __call__(self, x: Shaped[Array, "*batch in_size"]) -> Float[Array, "*batch out_size"]:
         return matmul(x, self.weight) + self.bias
 
 
@@ -67,7 +67,7 @@ class MLP(eqx.Module):
         )
         self.activation = activation
 
-    def __call__(self, x: Float[Array, " in_size"]) -> Float[Array, " out_size"]:
+    def __call__(self, x: Shaped[Array, " in_size"]) -> Float[Array, " out_size"]:
         for layer in self.layers[:-1]:
             x = activation_function(self.activation)(layer(x))
         return self.layers[-1](x)

@@ -9,19 +9,25 @@ import functools
 import operator
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 _NARROW = 8
 
 
-@jax.custom_jvp
 def matmul(
-    x: Float[Array, "*batch in_size"], weight: Float[Array, "in_size out_size"]
+    x: Shaped[Array, "*batch given_size"], weight: Float[Array, "in_size out_size"]
 ) -> Float[Array, "*batch out_size"]:
     """`x @ weight`."""
+    chex.assert_axis_dimension(x, -1, len(weight))
+    return _product(jnp.asarray(x, jnp.result_type(x, weight)), weight)
+
+
+@jax.custom_jvp
+def _product(x: Array, weight: Array) -> Array:
     if not 0 < len(weight) <= _NARROW:
         return x @ weight
     # A few multiply-adds fuse into the activation that follows.
@@ -42,7 +48,7 @@ def _tangent_of_weight(tangent: Array, _: Array, x: Array, weight: Array) -> Arr
     return (_batch_last(x) if len(weight) <= _NARROW else x) @ tangent
 
 
-matmul.defjvps(_tangent_of_input, _tangent_of_weight)
+_product.defjvps(_tangent_of_input, _tangent_of_weight)
 
 
 @custom_vmap

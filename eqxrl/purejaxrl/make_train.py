@@ -48,6 +48,8 @@ def make_train(config: Mapping[str, Any]) -> Callable[[PRNGKeyArray], dict[str, 
 
 
 def agent_from_config(config: Mapping[str, Any]) -> PPO | DQN:
+    if not isinstance(config, Mapping):
+        raise InputError(f"config must be a dict of settings, not a {type(config).__name__}.")
     # Their scripts read the seeds themselves, outside `make_train`.
     others = ["env", "env_params", "seed", "seeds"]
     pairs = translate(config.items(), others)
@@ -57,7 +59,7 @@ def agent_from_config(config: Mapping[str, Any]) -> PPO | DQN:
     values = without_repeats([(match_name("setting", key, known), value) for key, value in pairs])
     if "env" not in values:
         raise InputError("The config names no env. Add one, as in 'ENV_NAME': 'CartPole-v1'.")
-    env = make_env(values["env"], **values.get("env_params", {}))
+    env = make_env(values["env"], **(values.get("env_params") or {}))
     settings = {name: value for name, value in values.items() if name not in others}
     return agent_class(env, **{"bootstrap_truncation": False, **settings})
 
