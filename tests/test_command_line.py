@@ -41,17 +41,16 @@ def test_config_yaml_repeats_the_run(trained, command, tmp_path):
 
 
 def test_the_compilation_cache_serves_other_seeds_and_rates_and_can_be_turned_off(tmp_path):
-    cache = tmp_path / "cache"
-    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "true"}
-    environment["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(tmp_path))
 
-    def cached_after(*words):
+    def cached_after(*words, **variables):
+        environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "true"} | folders | variables
         small = ["total_timesteps=500", "learning_starts=0", "hidden_sizes=[]", "eval_episodes=0"]
         done = python("-m", "eqxrl", "dqn", *small, *words, cwd=tmp_path, env=environment)
         assert len(done.stderr.splitlines()) == 2  # the notice and 100%: no warning
-        return {path.name for path in cache.glob("*-cache")}
+        return {path.name for path in tmp_path.rglob("*-cache")}
 
-    assert not cached_after("compilation_cache=false")
+    assert not cached_after("compilation_cache=false", JAX_COMPILATION_CACHE_DIR=str(tmp_path))
     first = cached_after()
     assert any("advance" in name for name in first)
     assert cached_after("seed=1", "lr=0.01", "env_params.gravity=3") == first

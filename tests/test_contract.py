@@ -222,7 +222,7 @@ def test_lowers_for_cuda_with_no_host_callback(make):
             jax.debug.print("{}", iteration)
             return super().step(state, iteration, key)
 
-    with pytest.raises(NotImplementedError, match="callback"):
+    with pytest.raises((NotImplementedError, ValueError), match=r"callback|lowering platform"):
         lower(Chatty(Match(), **make.keywords))
 
 

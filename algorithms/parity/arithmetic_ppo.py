@@ -39,7 +39,7 @@ def compare(agent: PPO, config: dict[str, Any], key: PRNGKeyArray) -> Pairs:
     )
 
     # Away from the weights that acted, both clips are at work.
-    moved = jitter(network, move_key, 0.03).unpack()
+    moved = jitter(network, move_key, 8 / len(network.unpack().critic.layers[0].bias)).unpack()
     loss, grads = eqx.filter_value_and_grad(lambda net: agent._loss(net, batch)[0])(moved)
     their_loss, their_grads = jax.value_and_grad(linen.loss_fn)(
         linen_params(moved), config, theirs.apply_fn, samples

@@ -43,8 +43,9 @@ def compare_curves(candidate: Curves, reference: Curves) -> list[Verdict]:
     for name, score in SCORES.items():
         ours, theirs = score(candidate), score(reference)
         margin = max(SHARE_OF_RANGE * curve_range, STANDARD_ERRORS * _noise(theirs, len(ours)))
-        low, high = map(float, _difference_interval(ours, theirs))
-        passed = bool(np.isfinite([*ours, *theirs]).all()) and -margin <= low and high <= margin
+        complete = np.isfinite([*ours, *theirs]).all()
+        low, high = map(float, _difference_interval(ours, theirs) if complete else [math.nan] * 2)
+        passed = -margin <= low and high <= margin
         figures = (float(iqm(ours)), float(iqm(theirs)), low, high)
         share = margin / curve_range if curve_range else math.nan
         verdicts.append(Verdict(name, *figures, margin, share, passed))

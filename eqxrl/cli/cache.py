@@ -4,10 +4,12 @@ import os
 
 import jax
 import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
 
 
 def use_compilation_cache(enabled: bool) -> None:
     """Keep compiled programs between runs. JAX's own environment variables take precedence."""
+    compilation_cache.reset_cache()  # JAX settled the matter when the env was built
     if not enabled:
         jax.config.update("jax_enable_compilation_cache", False)
         return
