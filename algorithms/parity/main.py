@@ -17,6 +17,7 @@ from algorithms.parity.cases import CASES, QUICK_CASES, Case
 from algorithms.parity.linen_curves import check_config
 from eqxrl.purejaxrl.make_train import agent_from_config
 
+_RACED = ["eqxrl", "Linen"]
 _SECTIONS = {
     "arithmetic": ("Same arithmetic", report.arithmetic_section, None),
     "returns": ("Same returns", report.returns_section, report.plot_returns),
@@ -69,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     failed = []
     for level in (level for level in _SECTIONS if level in arguments.levels):
-        differing = [name for name in ("arithmetic", "returns") if not _passed(folder, name)]
+        differing = [x for x in ("arithmetic", "returns") if not _passed(folder, x, _RACED)]
         if differing and level in ("throughput", "command"):
             failed = differing
             print("Nothing is timed while the results differ.", file=sys.stderr)
@@ -110,11 +111,12 @@ def _measure(level: str, arguments: argparse.Namespace, folder: Path) -> Any:
     return throughput.time_whole_command()
 
 
-def _passed(folder: Path, level: str) -> bool:
-    """Whether the stored results of a level, if there are any, hold no failure."""
+def _passed(folder: Path, level: str, sides: list[str] | None = None) -> bool:
+    """Whether the stored results of a level, if there are any, hold no failure between `sides`."""
     rows = _load(folder, level).get("results", [])
     if isinstance(rows, dict):
         rows = [verdict for case in rows.values() for verdict in case["verdicts"]]
+        rows = [verdict for verdict in rows if sides in (None, verdict["sides"])]
     return all(row["passed"] for row in rows)
 
 
