@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
@@ -45,7 +46,7 @@ def step(
 def initial_state(agent: AbstractAgent, key: PRNGKeyArray) -> PyTree:
     state = agent.init(key)
     for leaf in jax.tree.leaves(state):
-        if not isinstance(leaf, jax.typing.ArrayLike):
+        if not eqx.is_array_like(leaf):
             raise InputError(
                 f"{type(agent).__name__}.init must return a pytree of arrays, but one leaf is "
                 f"{leaf!r}. Keep networks in an eqxrl.blocks.Learner."
