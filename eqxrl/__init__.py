@@ -1,17 +1,18 @@
 """Fast reinforcement learning in pure JAX, on Equinox."""
 
-from eqxrl import blocks, nn
+from eqxrl import blocks, nn, stats
 from eqxrl.agent import AbstractAgent, Report
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
-from eqxrl.results import Run, Runs
+from eqxrl.results import Chunk, Run, Runs
 from eqxrl.settings import setting
 from eqxrl.storage.policies import load_policy, save_policy
 from eqxrl.storage.run_folder import load_runs
 from eqxrl.training.evaluate import evaluate
+from eqxrl.training.render import render
 from eqxrl.training.run import run
 from eqxrl.training.train import TrainResult, train
 
@@ -28,6 +29,7 @@ __all__ = [
     "AbstractAgent",
     "AbstractEnv",
     "Box",
+    "Chunk",
     "Discrete",
     "EnvStep",
     "InputError",
@@ -45,8 +47,10 @@ __all__ = [
     "make_env",
     "make_train",
     "nn",
+    "render",
     "run",
     "save_policy",
     "setting",
+    "stats",
     "train",
 ]

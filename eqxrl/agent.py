@@ -102,6 +102,14 @@ class AbstractAgent(eqx.Module, Generic[State]):
     def iterations(self) -> int:
         return self.total_timesteps // self.steps_per_iteration
 
+    @property
+    def implied_settings(self) -> dict[str, Any]:
+        """What the settings that were left as `None` come to, for a run's record.
+
+        The fields themselves stay `None`, so that a sweep over the env implies them anew.
+        """
+        return {}
+
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray) -> State:
         """The state before training: a pytree of arrays."""
@@ -126,6 +134,7 @@ def agent_name(agent_class: type[AbstractAgent]) -> str:
     return agent_class.__name__.lower()
 
 
-def describe_agent(agent: AbstractAgent) -> dict[str, Any]:
+def describe_agent(agent: AbstractAgent, *, implied: bool = True) -> dict[str, Any]:
     """The env and every setting, as plain data."""
-    return {"env": agent.env.name, "env_params": plain(agent.env.params), **values_of(agent)}
+    settings = values_of(agent) | (plain(agent.implied_settings) if implied else {})
+    return {"env": agent.env.name, "env_params": plain(agent.env.params), **settings}

@@ -137,6 +137,18 @@ def _items(value: Any) -> list[Any]:
     raise ValueError(value)
 
 
+def split_commas(text: str) -> list[str]:
+    """The parts between the commas that stand outside any brackets."""
+    parts, depth = [""], 0
+    for letter in text:
+        depth += (letter in "[(") - (letter in "])")
+        if letter == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += letter
+    return [part.strip() for part in parts]
+
+
 def _callable(value: Any) -> Callable[..., Any]:
     if not callable(value):
         raise ValueError(value)

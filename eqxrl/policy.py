@@ -75,6 +75,10 @@ class Policy(eqx.Module):
             obs = jnp.asarray(obs)
         return _act(self, obs, key), memory
 
+    def initial_memory(self) -> PyTree:
+        """The memory at an episode's start: `None`, unless the network is recurrent."""
+        return getattr(self.network, "initial_memory", lambda: None)()
+
     def check_single(self) -> None:
         """Refuse the batch of policies that a vmapped `train` returns."""
         if self.epsilon.ndim:

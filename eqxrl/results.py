@@ -1,5 +1,6 @@
 """Finished runs, whether just trained or read from a folder."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from eqxrl.policy import Policy
+from eqxrl.settings import show
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,12 +63,15 @@ class Runs:
     """A grid of runs: `runs[config, seed position]`. Iterating gives them all.
 
     Attributes:
+        agent: The agent's name on the command line.
         configs: For each config, the settings that a sweep gave it.
         seeds: The seeds, which every config shares.
+        winner: After a search, the best config for each env, trained again on fresh seeds.
     """
 
-    def __init__(self, configs: list[dict[str, Any]], runs: list[Run]) -> None:
-        self.configs = configs
+    def __init__(self, agent: str, configs: list[dict[str, Any]], runs: list[Run]) -> None:
+        self.agent, self.configs = agent, configs
+        self.winner: Runs | None = None
         self._grid: list[list[Run]] = [[] for _ in configs]
         for run in runs:
             self._grid[run.config].append(run)
@@ -87,3 +92,45 @@ class Runs:
 
     def __repr__(self) -> str:
         return f"Runs(configs={self.configs}, seeds={self.seeds})"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chunk:
+    """What one run has added to its curves. After a resume, its first chunk has them all so far.
+
+    Attributes:
+        config: Its index in `Runs.configs`.
+        seed: Its seed.
+        label: What tells its config from the others, such as `lr=0.001`.
+        settings: As in `Run`.
+        step: The env steps that it has taken.
+        last: Whether that is all of them.
+        steps: The env steps at each point that was completed, if any was.
+        metrics: The values at those points.
+    """
+
+    config: int
+    seed: int
+    label: str
+    settings: dict[str, Any] = dataclasses.field(repr=False)
+    step: int
+    last: bool
+    steps: Int[np.ndarray, " point"] = dataclasses.field(repr=False)
+    metrics: dict[str, Shaped[np.ndarray, " point"]] = dataclasses.field(repr=False)
+
+
+def describe_config(config: dict[str, Any]) -> str:
+    return " ".join(f"{name}={show(value)}" for name, value in config.items())
+
+
+def config_labels(configs: list[dict[str, Any]], *, unique: bool = True) -> list[str]:
+    """What tells each config from the others. A lone one keeps all its entries."""
+    shared = {x for x in configs[0] if all(x in c and c[x] == configs[0][x] for c in configs)}
+    if len(configs) > 1:
+        configs = [{x: value for x, value in c.items() if x not in shared} for c in configs]
+    labels = [describe_config(config) for config in configs]
+    counts = collections.Counter(labels)  # two functions may have one name
+    return [
+        f"{label} #{index}".strip() if unique and counts[label] > 1 else label
+        for index, label in enumerate(labels)
+    ]

@@ -1,13 +1,32 @@
-"""Statistics over seeds, after Agarwal et al. (2021)."""
+"""Statistics over seeds, after Agarwal et al. (2021).
 
-from typing import NamedTuple
+Scores on several envs are a dict from each env to the scores of its seeds.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # loads scipy.stats, which is slow to import, on first use
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from eqxrl.errors import InputError
+
+__all__ = [
+    "FEWEST_SEEDS",
+    "Estimate",
+    "iqm",
+    "iqm_interval",
+    "normalize",
+    "probability_of_improvement",
+]
+
 FEWEST_SEEDS = 5
+_RESAMPLES = 2000
+
+Scores = ArrayLike | Mapping[Any, ArrayLike]
 
 
 class Estimate(NamedTuple):
@@ -23,18 +42,80 @@ def iqm(scores: ArrayLike, axis: int = 0) -> Float[np.ndarray, "..."]:
     return np.asarray(scipy.stats.trim_mean(np.asarray(scores, float), 0.25, axis=axis))
 
 
-def iqm_interval(scores: ArrayLike, *, confidence: float = 0.95) -> Estimate:
-    """The IQM over the first axis, with a bootstrap interval."""
-    scores = np.asarray(scores, float)
-    if len(scores) < FEWEST_SEEDS:
-        return Estimate(iqm(scores), None, None)
+def iqm_interval(scores: Scores, *, confidence: float = 0.95) -> Estimate:
+    """The IQM over seeds, the first axis, with a bootstrap interval.
+
+    For several envs, `normalize` the scores first. The IQM is then that of all of them, and seeds
+    are resampled within each env. The percentiles are widened as Student's t widens a normal
+    interval, because with few seeds the plain ones cover too rarely.
+    """
+    strata = list(_by_env(scores, confidence).values())
+    value, sizes = iqm(np.concatenate(strata)), list(map(len, strata))
+    if min(sizes) < FEWEST_SEEDS:
+        return Estimate(value, None, None)
+    student = scipy.stats.t.ppf((1 + confidence) / 2, sum(sizes) - len(sizes))
+    tail = scipy.stats.norm.sf(student * math.sqrt(min(sizes) / (min(sizes) - 1)))
     result = scipy.stats.bootstrap(
-        (scores,),
-        iqm,
-        n_resamples=2000,
-        batch=100,
-        confidence_level=confidence,
+        strata,
+        lambda *strata, axis: iqm(np.concatenate(strata, axis), axis),
+        n_resamples=_RESAMPLES,
+        batch=max(1, 2**21 // sum(each.size for each in strata)),
+        confidence_level=1 - 2 * tail,
         method="percentile",
         rng=np.random.default_rng(0),
     )
-    return Estimate(iqm(scores), *map(np.asarray, result.confidence_interval))
+    return Estimate(value, *map(np.asarray, result.confidence_interval))
+
+
+def normalize(
+    scores: Mapping[Any, ArrayLike], references: Mapping[Any, Sequence[float]]
+) -> dict[Any, Float[np.ndarray, " seed"]]:
+    """Scale each env's scores so that its two `references`, a poor and a good one, are 0 and 1."""
+    normalized = {}
+    for env, values in scores.items():
+        poor, good = references.get(env, (0, 0))
+        if not -math.inf < poor < good < math.inf:
+            raise InputError(f"{env} needs two reference scores, the poor one first.")
+        normalized[env] = (np.asarray(values, float) - poor) / (good - poor)
+    return normalized
+
+
+def probability_of_improvement(
+    scores: Scores, baseline: Scores, *, confidence: float = 0.95
+) -> Estimate:
+    """The chance that a seed beats a seed of the baseline, averaged over envs. A tie is half a win.
+
+    The interval holds each probability under which the estimate would be unsurprising, as Wilson's
+    does for a proportion. A bootstrap would claim certainty whenever a few seeds all win.
+    """
+    ours, theirs = _by_env(scores, confidence), _by_env(baseline, confidence)
+    if ours.keys() != theirs.keys():
+        raise InputError(f"The scores are for {list(ours)}, and the baseline's for {list(theirs)}.")
+    pairs = [(ours[env], theirs[env]) for env in ours]
+    wins = [scipy.stats.mannwhitneyu(x, y, method="asymptotic").statistic for x, y in pairs]
+    m, n = np.array([(len(x), len(y)) for x, y in pairs]).T
+    value = np.mean(wins / (m * n))
+    if min(*m, *n) < FEWEST_SEEDS:
+        return Estimate(np.asarray(value), None, None)
+
+    def surprise(p: float) -> float:
+        # Hanley and McNeil's variance of the Mann-Whitney statistic, with both sizes averaged.
+        shape = (1 - p) / (2 - p) + p / (1 + p)
+        variance = np.sum(p * (1 - p) * (1 + ((m + n) / 2 - 1) * shape) / (m * n)) / len(pairs) ** 2
+        return abs(value - p) - scipy.stats.norm.ppf((1 + confidence) / 2) * math.sqrt(variance)
+
+    inside = float(np.clip(value, 1e-9, 1 - 1e-9))
+    low, high = (scipy.optimize.brentq(surprise, inside, edge) for edge in (0.0, 1.0))
+    return Estimate(*map(np.asarray, (value, low, high)))
+
+
+def _by_env(scores: Scores, confidence: float) -> dict[Any, Float[np.ndarray, "seed ..."]]:
+    if not 0 < confidence < 1:
+        raise InputError(f"confidence={confidence}: must be between 0 and 1.")
+    by_env = scores if isinstance(scores, Mapping) else {"one env": scores}
+    arrays = {env: np.asarray(values, float) for env, values in by_env.items()}
+    if not arrays or not all(each.ndim and len(each) for each in arrays.values()):
+        raise InputError("Scores must hold a value per seed, for one seed or more.")
+    if any(np.isnan(each).any() for each in arrays.values()):
+        raise InputError("A score is NaN. Leave that seed out, or give it the worst score.")
+    return arrays

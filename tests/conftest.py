@@ -3,6 +3,8 @@ import os
 # The suite's time goes into compiling, so trade some run time for it. Subprocesses inherit this.
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=1 {os.environ.get('XLA_FLAGS', '')}"
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
 # On a GPU: leave memory for other test processes, and multiply in full float32.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")

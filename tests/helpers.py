@@ -9,6 +9,10 @@ import jax.monitoring
 import numpy as np
 
 import eqxrl
+from eqxrl.agent import agent_name
+from eqxrl.cli.arguments import parse_words
+from eqxrl.cli.configure import configure, known_settings
+from eqxrl.cli.gather import gather
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
@@ -48,6 +52,19 @@ def arrays(tree):
 def assert_identical(first, second):
     for one, other in zip(arrays(first), arrays(second), strict=True):
         np.testing.assert_array_equal(one, other)
+
+
+def assert_same_runs(first, second):
+    assert (first.configs, first.seeds) == (second.configs, second.seeds)
+    for one, other in zip(first, second, strict=True):
+        assert (one.settings, one.eval_return) == (other.settings, other.eval_return)
+        assert_identical((one.policy, one.metrics), (other.policy, other.metrics))
+
+
+def request(agent_class, *words):
+    """What the command line makes of these words, short of training."""
+    values = gather(agent_name(agent_class), known_settings(agent_class), parse_words(words))
+    return configure(agent_class, values)
 
 
 def differ(first, second):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import eqxrl
 from eqxrl import Box, blocks
+from eqxrl.blocks.starts import StartPool
 from tests.helpers import KEY, assert_identical
 from tests.toy_envs import Match, Plateau
 
@@ -149,7 +150,32 @@ def test_starts_differ_whether_drawn_ahead_or_not(monkeypatch):
     ahead = roll_out(env, 5)
     assert len(np.unique(ahead[0].obs[..., 0])) == 15
     monkeypatch.setattr("eqxrl.blocks.rollout._LARGEST_START_DRAWN_AHEAD", 0)
-    np.testing.assert_allclose(roll_out(env, 5)[0].obs, ahead[0].obs, rtol=1e-6)
+    assert len(np.unique(roll_out(env, 5)[0].obs[..., 0])) == 15
+
+
+def test_a_pool_gives_each_start_once_and_resets_only_when_it_runs_out():
+    resets = []
+
+    class Numbered(Match):
+        def reset(self, key):
+            start = jax.random.uniform(key)
+            jax.debug.callback(resets.append, start)
+            return start
+
+    def hand_out(key):
+        def step(pool, key):
+            needed = jax.random.bernoulli(key, 0.1, (8,))
+            pool, starts = pool.hand_out(Numbered(), needed, key)
+            return pool, jnp.where(needed, starts, jnp.nan)
+
+        return jax.lax.scan(step, StartPool.empty(jnp.zeros(8)), jax.random.split(key, 100))[1]
+
+    starts = np.asarray(jax.jit(jax.vmap(hand_out))(jax.random.split(KEY)))
+    jax.effects_barrier()
+    given = starts[~np.isnan(starts)]
+    assert len(set(given)) == len(given) > 100
+    assert set(given) <= {np.float32(start) for start in resets}
+    assert len(resets) < 3 * len(given)  # at every step it would be ten times
 
 
 def descend(learner, lr, max_grad_norm=jnp.inf):

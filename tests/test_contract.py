@@ -186,7 +186,7 @@ def test_own_network_and_optimizer(make, optimizer, tmp_path):
 
 def test_run_equals_train_in_any_chunks(agent, result, monkeypatch):
     whole = eqxrl.run(agent)[0, 0]
-    monkeypatch.setattr("eqxrl.training.run._CHUNK_SECONDS", 0)
+    monkeypatch.setattr("eqxrl.training.chunks._CHUNK_SECONDS", 0)
     with compilations() as seen:
         chopped = eqxrl.run(agent)[0, 0]
     assert seen == []

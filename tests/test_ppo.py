@@ -104,8 +104,8 @@ def test_evaluation_keeps_to_the_bounds_of_the_env_it_plays():
 
 
 def test_default_widths_follow_the_action_space():
-    assert eqxrl.PPO("CartPole-v1").hidden_sizes == (64, 64)
-    assert eqxrl.PPO("Pendulum-v1").hidden_sizes == (256, 256)
+    assert eqxrl.PPO("CartPole-v1").implied_settings["hidden_sizes"] == (64, 64)
+    assert eqxrl.PPO("Pendulum-v1").implied_settings["hidden_sizes"] == (256, 256)
 
 
 def test_learns_cartpole():

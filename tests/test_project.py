@@ -12,8 +12,9 @@ from tests.helpers import ROOT, python
 
 # Each part of the package may import only those before it.
 LAYERS = [
-    *["errors", "coercion", "settings", "trees", "envs", "blocks", "nn", "policy", "agent"],
-    *["results", "stats", "storage", "report", "training", "agents", "purejaxrl", "cli"],
+    *["errors", "extras", "coercion", "settings", "trees", "envs", "blocks", "nn", "policy"],
+    *["agent", "results", "stats", "sweeps", "storage", "report", "training", "agents"],
+    *["purejaxrl", "cli"],
 ]
 
 

@@ -51,7 +51,7 @@ def test_a_folder_gives_back_what_was_trained(saved):
 
 def test_the_files_are_plain_and_strict(saved):
     folder, _ = saved
-    names = {path.name for path in folder.iterdir()}
+    names = {path.name for path in folder.glob("[!.]*")}
     assert names == {"config.yaml", "metrics.csv", "summary.json", "curves.png", "policies"}
     summary = json.loads((folder / "summary.json").read_text(), parse_constant=pytest.fail)
     assert summary["format"] == 1
@@ -134,16 +134,6 @@ def test_a_policy_refuses_a_larger_discrete_observation():
         eqxrl.evaluate(policy, eqxrl.make_env("FrozenLake-misc", map_name="8x8"), KEY)
 
 
-def test_an_interrupted_run_leaves_its_folder_free(tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("eqxrl.report.progress.Progress.advance", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        eqxrl.run(make_agent(), seeds=5, out=tmp_path)
-    assert not list(tmp_path.iterdir())
-
-
 def flip_last_byte(content):
     return content[:-1] + bytes([content[-1] ^ 1])
 
@@ -159,7 +149,7 @@ POLICY = "policies/config0-seed3.safetensors"
         (POLICY, flip_last_byte, "checksum"),
         (POLICY, lambda _: safetensors.numpy.save({"x": np.zeros(1)}), "not an eqxrl policy"),
         (POLICY, lambda content: content.replace(b'format\\": 1', b'format\\": 9'), "format 9"),
-        ("summary.json", None, "has not finished"),
+        ("summary.json", None, "neither summary.json"),
         ("summary.json", lambda content: content[:99], "summary.json is damaged"),
         ("summary.json", lambda _: b"[]", "summary.json is damaged"),
         (

@@ -2,8 +2,7 @@ import pytest
 
 import eqxrl
 from eqxrl.agent import describe_agent
-from eqxrl.cli.arguments import parse_words
-from eqxrl.cli.configure import configure
+from tests.helpers import request
 
 CLEAN = """\
 env: Acrobot-v1
@@ -21,7 +20,7 @@ JSON = """{
 
 
 def load(path, *words):
-    return describe_agent(configure(eqxrl.PPO, parse_words([f"config={path}", *words])).agent)
+    return describe_agent(request(eqxrl.PPO, f"config={path}", *words).agent)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +69,9 @@ ALIASES = "hidden_sizes:\n- &0 [1, 1]\n" + "".join(f"- &{i + 1} [*{i}, *{i}]\n" 
         ("lr: [0.1", "not valid YAML or JSON"),
         ("lr: 0.1\nLR: 0.2", "lr is set twice, to 0.1 and to 0.2"),
         ('{"lr": 0.1, "lr": 0.2}', "lr is set twice"),
+        ("lr: 0.1\nsweep: {lr: [1, 2]}", "lr is set to 0.1, and is also under sweep"),
+        ("env: Acrobot-v1\nENV_NAME: CartPole-v1", "env is set twice"),
+        ("sweep: [1, 2]", "a list of configs"),
         ("lrr: 0.1", "Did you mean 'lr'"),
         ("agent: dqn", "for dqn, not ppo"),
         ("lr: " + "[" * 5000 + "]" * 5000, "nested at most"),

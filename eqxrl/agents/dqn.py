@@ -72,14 +72,8 @@ class DQN(AbstractAgent[DQNState]):
     network: nn.Torso | Callable = "mlp"
     optimizer: Literal["adam"] | Callable = "adam"
 
-    def __post_init__(self) -> None:
-        nn.check_factory(self.network, hidden_sizes=self.hidden_sizes, activation=self.activation)
-        if not callable(self.network):
-            self.activation = self.activation or "relu"
-            if self.hidden_sizes is None:
-                self.hidden_sizes = (120, 84)
-
     def __check_init__(self) -> None:
+        nn.check_factory(self.network, hidden_sizes=self.hidden_sizes, activation=self.activation)
         if not isinstance(self.env.action_space, Discrete):
             raise InputError(
                 f"env={self.env.name}: DQN needs Discrete actions, not a "
@@ -99,15 +93,14 @@ class DQN(AbstractAgent[DQNState]):
     def steps_per_iteration(self) -> int:
         return self.num_envs * VECTOR_STEPS
 
+    @property
+    def implied_settings(self) -> dict[str, Any]:
+        return nn.architecture(self, hidden_sizes=(120, 84), activation="relu")
+
     def init(self, key: PRNGKeyArray) -> DQNState:
         network_key, env_key = jax.random.split(key)
         network = nn.build_network(
-            self.network,
-            nn.QNetwork,
-            self.env,
-            network_key,
-            hidden_sizes=self.hidden_sizes,
-            activation=self.activation,
+            self.network, nn.QNetwork, self.env, network_key, **self.implied_settings
         )
         optimizer = self.optimizer if callable(self.optimizer) else optax.adam
         learner = blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.adam)
@@ -216,15 +209,12 @@ class DQN(AbstractAgent[DQNState]):
         """`mean((Q(s, a) − r − γ·max Q_target(s′, ·))²)`, the maximum over legal actions."""
 
         def best_value(obs: PyTree[Array]) -> Float[Array, ""]:
-            return blocks.mask_values(target_network(obs), obs).max()
+            return blocks.best_value(target_network(obs), obs)
 
         terminal = batch.terminated if self.bootstrap_truncation else batch.ended
         next_value = jax.vmap(best_value)(batch.next_obs)
         target = blocks.td_target(batch.reward, next_value, terminal, self.gamma)
 
-        q_values = jax.vmap(network)(batch.obs)
-        # One-hot rather than a gather, whose gradient is a slow scatter.
-        chosen = jax.nn.one_hot(batch.action, q_values.shape[-1], dtype=bool)
-        q_value = jnp.where(chosen, q_values, 0).sum(axis=-1)
+        q_value = blocks.value_of(jax.vmap(network)(batch.obs), batch.action)
         chex.assert_equal_shape([q_value, target])
         return jnp.mean((q_value - target) ** 2), {"mean_q": q_value.mean()}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl import AbstractAgent, Box, InputError, Policy, Report, blocks, make_env, nn, setting
+from eqxrl import AbstractAgent, Box, InputError, Policy, Report, blocks, nn, setting
 
 
 class PPOState(NamedTuple):
@@ -59,16 +59,8 @@ class PPO(AbstractAgent[PPOState]):
     network: nn.Torso | Callable = "mlp"
     optimizer: Literal["adam"] | Callable = "adam"
 
-    def __post_init__(self) -> None:
-        self.env = make_env(self.env)
-        nn.check_factory(self.network, hidden_sizes=self.hidden_sizes, activation=self.activation)
-        if not callable(self.network):
-            self.activation = self.activation or "tanh"
-            if self.hidden_sizes is None:
-                continuous = isinstance(self.env.action_space, Box)
-                self.hidden_sizes = (256, 256) if continuous else (64, 64)
-
     def __check_init__(self) -> None:
+        nn.check_factory(self.network, hidden_sizes=self.hidden_sizes, activation=self.activation)
         if self.steps_per_iteration % self.num_minibatches:
             raise InputError(
                 f"num_minibatches={self.num_minibatches}: must divide the batch of "
@@ -79,15 +71,16 @@ class PPO(AbstractAgent[PPOState]):
     def steps_per_iteration(self) -> int:
         return self.num_envs * self.num_steps
 
+    @property
+    def implied_settings(self) -> dict[str, Any]:
+        continuous = isinstance(self.env.action_space, Box)
+        usual = {"hidden_sizes": (256, 256) if continuous else (64, 64), "activation": "tanh"}
+        return nn.architecture(self, **usual)
+
     def init(self, key: PRNGKeyArray) -> PPOState:
         network_key, env_key = jax.random.split(key)
         network = nn.build_network(
-            self.network,
-            nn.ActorCritic,
-            self.env,
-            network_key,
-            hidden_sizes=self.hidden_sizes,
-            activation=self.activation,
+            self.network, nn.ActorCritic, self.env, network_key, **self.implied_settings
         )
         optimizer = self.optimizer if callable(self.optimizer) else adam
         envs = blocks.EnvBatch.reset(self.env, env_key, self.num_envs)

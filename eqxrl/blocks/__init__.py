@@ -1,6 +1,7 @@
 """What agents are made of."""
 
 from eqxrl.blocks.actions import (
+    best_value,
     draw_action_noise,
     draw_exploration,
     epsilon_greedy,
@@ -9,6 +10,7 @@ from eqxrl.blocks.actions import (
     mask_values,
     sample_with_noise,
     to_env_action,
+    value_of,
 )
 from eqxrl.blocks.clock import Clock
 from eqxrl.blocks.learner import Learner, move_towards
@@ -28,6 +30,7 @@ __all__ = [
     "RewardNormalizer",
     "RunningMoments",
     "Transition",
+    "best_value",
     "draw_action_noise",
     "draw_exploration",
     "epsilon_greedy",
@@ -42,4 +45,5 @@ __all__ = [
     "take",
     "td_target",
     "to_env_action",
+    "value_of",
 ]

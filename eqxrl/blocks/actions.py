@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl.blocks.categorical import FewCategories, categorical, scores_of
+from eqxrl.blocks.categorical import FewCategories, categorical, largest, scores_of, total
 from eqxrl.blocks.randomness import draw
 from eqxrl.envs.spaces import Box, MultiDiscrete, Space
 from eqxrl.errors import InputError
@@ -101,6 +101,19 @@ def sample_with_noise(
 def greedy(q_values: Float[Array, " action"], obs: PyTree) -> Int[Array, ""]:
     """The legal action of the highest value."""
     return jnp.argmax(mask_values(q_values, obs))
+
+
+def best_value(q_values: Float[Array, " action"], obs: PyTree) -> Float[Array, ""]:
+    """The highest value of a legal action."""
+    return largest(mask_values(q_values, obs))
+
+
+def value_of(
+    q_values: Float[Array, "*batch action"], action: Int[Array, "*batch"]
+) -> Float[Array, "*batch"]:
+    """The value of `action`. One-hot rather than a gather, whose gradient is a slow scatter."""
+    chosen = jax.nn.one_hot(action, q_values.shape[-1], dtype=bool)
+    return total(jnp.where(chosen, q_values, 0))
 
 
 def draw_exploration(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape 2"]:

@@ -15,6 +15,16 @@ def categorical(logits: Float[Array, "*batch category"]) -> distrax.Categorical:
     return FewCategories(logits) if logits.shape[-1] <= _FEW else distrax.Categorical(logits=logits)
 
 
+def largest(values: Float[Array, "*batch category"]) -> Float[Array, "*batch"]:
+    """The maximum over the last axis. A true reduction fuses with the layer before it, slowly."""
+    return _fold(jnp.maximum, values) if values.shape[-1] <= _FEW else values.max(axis=-1)
+
+
+def total(values: Float[Array, "*batch category"]) -> Float[Array, "*batch"]:
+    """The sum over the last axis, likewise."""
+    return _fold(jnp.add, values) if values.shape[-1] <= _FEW else values.sum(axis=-1)
+
+
 def scores_of(distribution: distrax.Categorical) -> Float[Array, "*batch category"]:
     """The logits up to a constant, which is all that sampling and masking need."""
     return jnp.asarray(getattr(distribution, "unnormalized_logits", distribution.logits))

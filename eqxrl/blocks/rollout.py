@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.randomness import draw
+from eqxrl.blocks.starts import StartPool
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.stepping import reset_env, step_env
 from eqxrl.trees import cast_like, select
 
 # Starts of up to this many numbers are drawn for a whole rollout at once. Larger ones would cost
-# more in memory traffic than their random numbers cost inside the loop.
+# too much memory traffic or time, and come from a pool.
 _LARGEST_START_DRAWN_AHEAD = 64
 
 
@@ -43,9 +44,8 @@ class Episodes(NamedTuple):
 
 
 class _Chance(NamedTuple):
-    step_key: PRNGKeyArray
-    reset_key: PRNGKeyArray
-    start: tuple[PyTree, PyTree] | None
+    step_keys: Array
+    starts_or_key: PyTree
 
 
 class EnvBatch(eqx.Module):
@@ -64,13 +64,15 @@ class EnvBatch(eqx.Module):
     state: PyTree[Array]
     returns: Float[Array, "*batch"]
     lengths: Int[Array, "*batch"]
+    pool: StartPool | None
 
     @staticmethod
     def reset(env: AbstractEnv, key: PRNGKeyArray, num_envs: int) -> "EnvBatch":
         obs, state = jax.vmap(lambda key: reset_env(env, key))(jax.random.split(key, num_envs))
-        return EnvBatch(
-            obs, state, jnp.zeros(num_envs, jnp.float32), jnp.zeros(num_envs, jnp.int32)
-        )
+        start_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((obs, state)))
+        pool = StartPool.empty((obs, state)) if start_size > _LARGEST_START_DRAWN_AHEAD else None
+        returns, lengths = (jnp.zeros(num_envs, dtype) for dtype in (jnp.float32, jnp.int32))
+        return EnvBatch(obs, state, returns, lengths, pool)
 
     def blank_transition(self, env: AbstractEnv) -> Transition:
         """A transition with the shapes and dtypes of those that `step` gives, for a buffer."""
@@ -86,31 +88,30 @@ class EnvBatch(eqx.Module):
         """
         num_envs = len(self.returns)
         step_keys, reset_keys = draw(jax.random.split, key, (2, num_steps, num_envs))
-        start_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((self.obs, self.state)))
-        if start_size > _LARGEST_START_DRAWN_AHEAD:
-            return _Chance(step_keys, reset_keys, None)
+        if self.pool is not None:
+            return _Chance(step_keys, reset_keys[:, 0])
         starts = jax.vmap(env.reset)(reset_keys.ravel())
         starts = jax.tree.map(lambda x: x.reshape(num_steps, num_envs, *x.shape[1:]), starts)
-        return _Chance(step_keys, reset_keys, starts)
+        return _Chance(step_keys, cast_like(starts, (self.obs, self.state)))
 
     def step(
         self, env: AbstractEnv, action: Shaped[Array, "env ..."], chance: PyTree
     ) -> tuple["EnvBatch", Transition, Episodes]:
         """Step every env with one step's `chance`, and restart those whose episode ended."""
+        stepped = jax.vmap(step_env, (None, 0, 0, 0))(env, self.state, action, chance.step_keys)
+        reached = cast_like((stepped.obs, stepped.state), (self.obs, self.state))
+        flags = (stepped.terminated, stepped.truncated)
+        transition = Transition(self.obs, action, stepped.reward, reached[0], *flags)
+        ended = transition.ended
 
-        def step_one(one: EnvBatch, action: Array, chance: _Chance) -> Any:
-            stepped = step_env(env, one.state, action, chance.step_key)
-            current = (one.obs, one.state)
-            next_obs, next_state = cast_like((stepped.obs, stepped.state), current)
-            transition = Transition(one.obs, action, stepped.reward, next_obs, *stepped[3:])
-            ended = transition.ended
+        def go_on(ended: Bool[Array, ""], reached: Any, start: Any) -> Any:
+            return select(ended, cast_like(env.restart(reached[1], start), reached), reached)
 
-            fresh = chance.start or env.reset(chance.reset_key)
-            restart = cast_like(env.restart(next_state, cast_like(fresh, current)), current)
-            obs, state = select(ended, restart, (next_obs, next_state))
+        pool, starts = self.pool, chance.starts_or_key
+        if pool is not None:
+            pool, starts = pool.hand_out(env, ended, chance.starts_or_key)
+        obs, state = jax.vmap(go_on)(ended, reached, starts)
 
-            episodes = Episodes(ended, one.returns + stepped.reward, one.lengths + 1)
-            totals = (jnp.where(ended, 0, total) for total in episodes[1:])
-            return EnvBatch(obs, state, *totals), transition, episodes
-
-        return jax.vmap(step_one)(self, action, chance)
+        episodes = Episodes(ended, self.returns + stepped.reward, self.lengths + 1)
+        returns, lengths = (jnp.where(ended, 0, total) for total in episodes[1:3])
+        return EnvBatch(obs, state, returns, lengths, pool), transition, episodes

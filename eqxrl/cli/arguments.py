@@ -4,7 +4,7 @@ Values stay text here. Each setting's own annotation decides what its text means
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ DEEPEST_NESTING = 8
 def parse_words(words: Iterable[str]) -> Pairs:
     pairs = []
     for word in words:
-        key, equals, value = word.partition("=")
+        key, equals, value = word.lstrip("+").partition("=")  # Hydra's +key=value
         if not equals or not key or key.startswith("-"):
             raise InputError(
                 f"{word!r}: settings are written key=value, as in lr=1e-3. See --help."
@@ -43,7 +43,9 @@ def read_settings_file(path: Path) -> Pairs:
             tree = yaml.load(content, _TextLoader)
         if not isinstance(tree, _Entries):
             raise InputError(f"{path}: must hold settings, one `key: value` to a line.")
-        return list(_flatten(path, "", tree, 1))
+        if _depth(tree) > DEEPEST_NESTING:
+            raise _too_deep(path)
+        return flatten(tree)
     except RecursionError:
         raise _too_deep(path) from None
     except yaml.YAMLError as error:
@@ -68,23 +70,21 @@ class _TextLoader(yaml.BaseLoader):
         return _Entries(self.construct_pairs(node, deep))
 
 
-def _flatten(path: Path, prefix: str, entries: _Entries, depth: int) -> Iterator[tuple[str, Any]]:
-    if depth > DEEPEST_NESTING:
-        raise _too_deep(path)
+def flatten(entries: Any, prefix: str = "") -> Pairs:
+    """The entries of a file's mapping, with nested keys joined by dots."""
+    pairs = []
     for key, value in entries:
         if isinstance(value, _Entries):
-            yield from _flatten(path, f"{prefix}{key}.", value, depth + 1)
+            pairs += flatten(value, f"{prefix}{key}.")
         else:
-            _check_list(path, value, depth)
-            yield f"{prefix}{key}".strip(), value
+            pairs.append((f"{prefix}{key}".strip(), value))
+    return pairs
 
 
-def _check_list(path: Path, value: Any, depth: int) -> None:
-    if isinstance(value, list | tuple):
-        if depth > DEEPEST_NESTING:
-            raise _too_deep(path)
-        for item in value:
-            _check_list(path, item, depth + 1)
+def _depth(tree: Any) -> int:
+    if isinstance(tree, _Entries):
+        tree = [value for _, value in tree]
+    return 1 + max(map(_depth, tree), default=0) if isinstance(tree, list) else 0
 
 
 def _too_deep(path: Path) -> InputError:

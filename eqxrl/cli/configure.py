@@ -1,91 +1,107 @@
-"""From a settings file and the command line to an agent and the options of its run."""
+"""From the settings that were given to an agent and the arguments of its run."""
 
-import logging
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from eqxrl.agent import AbstractAgent, agent_name
-from eqxrl.cli.arguments import Pairs, read_settings_file
+from eqxrl.agent import AbstractAgent
+from eqxrl.cli.axes import axis_of
+from eqxrl.cli.distributed import HostOptions
+from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
+from eqxrl.coercion import split_commas
 from eqxrl.envs.registry import make_env
-from eqxrl.errors import InputError, match_name
-from eqxrl.purejaxrl.keys import translate
-from eqxrl.settings import setting, settings_of, show, without_repeats
-from eqxrl.training.options import AbstractOptions, RunOptions
+from eqxrl.errors import InputError
+from eqxrl.settings import setting, settings_of
+from eqxrl.sweeps.grid import ENV_PARAMS, Config, cross, expand, spell
+from eqxrl.sweeps.variants import split_env_params
+from eqxrl.training.options import AbstractOptions, OutputOptions, RunOptions, SearchOptions
 
-ENV_PARAMS = "env_params."
+
+class EnvOptions(AbstractOptions):
+    env: str = setting("CartPole-v1", "A name from `eqxrl list`.")
+    eval_env: str | None = setting(None, "The env that policies are scored on; null is their own.")
 
 
 class CommandOptions(AbstractOptions):
-    env: str = setting("CartPole-v1", "A name from `eqxrl list`.")
     config: str | None = setting(None, "A YAML or JSON file of settings; the command line wins.")
     out: str | None = setting(None, "The run folder; null is a new one under runs/.")
     compilation_cache: bool = setting(True, "Keep compiled programs in the user's cache folder.")
 
 
+RUN_OPTIONS = (RunOptions, SearchOptions, OutputOptions)
+
+
 class Request(NamedTuple):
     agent: AbstractAgent
-    run_options: dict[str, Any]
-    command: CommandOptions
+    arguments: dict[str, Any]
 
 
-def configure(agent_class: type[AbstractAgent], typed: Pairs) -> Request:
-    owners = (agent_class, RunOptions, CommandOptions)
-    known = [name for owner in owners for name in settings_of(owner)]
-    values = canonical(typed, known)
-    if config := settings_of(CommandOptions)["config"](values.get("config")):
-        values = _add_file(Path(config).expanduser(), agent_class, known, values)
-
-    settings, run_options, command_options = (
-        {
-            name: convert(values[name])
-            for name, convert in settings_of(owner).items()
-            if name in values
-        }
-        for owner in owners
-    )
-    command = CommandOptions(**command_options)
-    agent = agent_class(make_env(command.env, **env_params_of(values)), **settings)
-    return Request(agent, run_options, command)
+def known_settings(agent_class: type[AbstractAgent]) -> list[str]:
+    owners = (agent_class, EnvOptions, *RUN_OPTIONS, CommandOptions, HostOptions)
+    return [name for owner in owners for name in settings_of(owner)]
 
 
-def env_params_of(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key.removeprefix(ENV_PARAMS): values[key] for key in values if key.startswith(ENV_PARAMS)
-    }
+def given(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """The values that are settings of `owner`, converted and checked."""
+    return {name: read(values[name]) for name, read in settings_of(owner).items() if name in values}
 
 
-def canonical(pairs: Pairs, known: list[str]) -> dict[str, Any]:
-    """Each key as its setting spells it. Env parameters are matched once the env is known."""
+def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Request:
+    values = _with_seed_list(values)
+    arguments = {name: x for owner in RUN_OPTIONS for name, x in given(owner, values).items()}
+    fixed, axes = _split_axes(agent_class, values)
+    options = RunOptions(**given(RunOptions, values))
+    sampling = (arguments.get("trials"), options.seed, len(options.seed_list))
+    configs, sweep = expand(axes, agent_class, *sampling), axes
+    if listed := values.get(SWEEP):
+        if arguments.get("trials"):
+            raise InputError("trials: a list of configs under sweep leaves nothing to sample.")
+        sweep = configs = cross([[spell(x, agent_class) for x in listed], configs], sampling[2])
+    if any("env" in config for config in configs):  # a new env would drop the parameters
+        params = {name: value for name, value in fixed.items() if name.startswith(ENV_PARAMS)}
+        if isinstance(sweep, dict):
+            sweep = sweep | {name: [value] for name, value in params.items()}
+        else:
+            sweep = [params | config for config in sweep]
 
-    def spell(key: str) -> str:
-        if key.lower().startswith(ENV_PARAMS):
-            return key.lower()
-        if key.lower() == "env_params":
-            raise InputError("env_params takes a name and a value, as in env_params.gravity=5.")
-        return match_name("setting", key, known)
-
-    return without_repeats([(spell(key), value) for key, value in translate(pairs, known)])
+    # A swept setting starts at its first value, since its default may not suit the others.
+    shared = set.intersection(*map(set, configs))
+    agent = _build(agent_class, fixed | {name: configs[0][name] for name in shared})
+    eval_env = _eval_env(values, agent, configs)
+    return Request(agent, {**arguments, "sweep": sweep, "eval_env": eval_env})
 
 
-def _add_file(
-    path: Path, agent_class: type[AbstractAgent], known: list[str], typed: dict[str, Any]
-) -> dict[str, Any]:
-    pairs = read_settings_file(path)
-    # A record of a run may keep its settings under `config`, beside its results.
-    nested = [(key[len("config.") :], x) for key, x in pairs if key.lower().startswith("config.")]
-    pairs = nested or pairs
-    try:
-        for key, value in pairs:
-            if key.lower() == "agent" and show(value).lower() != agent_name(agent_class):
-                raise InputError(
-                    f"its settings are for {show(value)}, not {agent_name(agent_class)}."
-                )
-        values = canonical(pairs, [*(name for name in known if name != "config"), "agent"])
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    values |= typed
-    if "ENV_NAME" in dict(pairs) and "bootstrap_truncation" in set(known) - set(values):
-        logging.getLogger("eqxrl").warning(
-            "Time limits are bootstrapped. Add bootstrap_truncation=false to match PureJaxRL."
-        )
-    return values
+def _with_seed_list(values: dict[str, Any]) -> dict[str, Any]:
+    """`seed=1,42,123`, as Hydra's users write it, is `seeds=[1,42,123]`."""
+    seed = values.get("seed")
+    seeds = split_commas(seed) if isinstance(seed, str) else seed
+    if not isinstance(seeds, list) or len(seeds) < 2:
+        return values
+    return values | {"seed": 0, "seeds": seeds}
+
+
+def _split_axes(agent_class: type[AbstractAgent], values: dict[str, Any]) -> tuple[Config, Config]:
+    settings = {"env": settings_of(EnvOptions)["env"], **settings_of(agent_class)}
+    fixed, axes = {}, {}
+    for name, value in values.items():
+        if name.startswith(f"{SWEEP}."):
+            name = name.removeprefix(f"{SWEEP}.")
+            listed = value if isinstance(value, list) else axis_of(name, value, settings.get(name))
+            axes[name] = [value] if listed is None else listed
+        elif name in settings or name.startswith(ENV_PARAMS):
+            axis = axis_of(name, value, settings.get(name))
+            (fixed if axis is None else axes)[name] = value if axis is None else axis
+    return fixed, axes
+
+
+def _build(agent_class: type[AbstractAgent], values: Config) -> AbstractAgent:
+    params, settings = split_env_params(values)
+    env = make_env(EnvOptions(**given(EnvOptions, settings)).env, **params)
+    return agent_class(env, **given(agent_class, settings))
+
+
+def _eval_env(values: dict[str, Any], agent: AbstractAgent, configs: list[Config]) -> Any:
+    params, _ = split_env_params(values, EVAL_ENV_PARAMS)
+    if name := settings_of(EnvOptions)["eval_env"](values.get("eval_env")):
+        return make_env(name, **params)
+    if params and any(key.startswith("env") for config in configs for key in config):
+        raise InputError("eval_env_params: the env is swept, so name the eval_env too.")
+    return make_env(agent.env, **params) if params else None

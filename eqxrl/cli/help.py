@@ -7,9 +7,9 @@ import textwrap
 from collections.abc import Iterable
 
 from eqxrl.agent import AbstractAgent, agent_name
-from eqxrl.cli.configure import CommandOptions
+from eqxrl.cli.configure import RUN_OPTIONS, CommandOptions, EnvOptions
+from eqxrl.cli.distributed import HostOptions
 from eqxrl.settings import Setting, settings_of, show
-from eqxrl.training.options import RunOptions
 
 _INDENT = 34
 
@@ -23,19 +23,25 @@ def overview(agents: Iterable[type[AbstractAgent]], commands: dict[str, object])
 
 
 def agent_help(agent_class: type[AbstractAgent]) -> str:
-    env, *files = settings_of(CommandOptions).values()
+    def rows(*owners: type) -> list[str]:
+        return setting_rows(each for owner in owners for each in settings_of(owner).values())
+
+    env, eval_env = rows(EnvOptions)
+    params = _row("env_params.NAME=", "See `eqxrl list ENV`.")
     sections = {
-        "Env": [*setting_rows([env]), _row("env_params.NAME=", "See `eqxrl list ENV`.")],
-        agent_class.__name__: setting_rows(settings_of(agent_class).values()),
-        "Run": setting_rows([*settings_of(RunOptions).values(), *files]),
+        "Env": [env, params, eval_env, _row("eval_env_params.NAME=", "Likewise.")],
+        agent_class.__name__: rows(agent_class),
+        "Run": rows(*RUN_OPTIONS, CommandOptions),
+        "Several machines": rows(HostOptions),
     }
     lines = [
         f"usage: eqxrl {agent_name(agent_class)} [key=value ...]",
         "",
         _first_line(agent_class),
+        "A comma list, as in lr=1e-4,1e-3, sweeps the env or a setting of the agent.",
     ]
-    for title, rows in sections.items():
-        lines += ["", f"{title}:", *rows]
+    for title, section in sections.items():
+        lines += ["", f"{title}:", *section]
     return "\n".join(lines)
 
 

@@ -6,18 +6,22 @@ from collections.abc import Sequence
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.agents.dqn import DQN
 from eqxrl.agents.ppo import PPO
-from eqxrl.cli import commands, help
+from eqxrl.cli import compare, help, listing, playing, training
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import settings_of
+from eqxrl.training.options import OutputOptions
 
-_AGENTS: commands.Agents = [PPO, DQN]
+_AGENTS: list[type[AbstractAgent]] = [PPO, DQN]
 _COMMANDS = {
+    "resume": (training.resume_command, "resume FOLDER [key=value ...]", OutputOptions),
+    "compare": (compare.compare_command, "compare FOLDER... [key=value ...]", compare.Options),
     "evaluate": (
-        commands.evaluate_command,
+        playing.evaluate_command,
         "evaluate FOLDER|FILE [key=value ...]",
-        settings_of(commands.EvaluateCommandOptions),
+        playing.EvaluateOptions,
     ),
-    "list": (commands.list_command, "list [ENV]", {}),
+    "render": (playing.render_command, "render FOLDER|FILE [key=value ...]", playing.FilmOptions),
+    "list": (listing.list_command, "list [ENV]", None),
 }
 
 
@@ -33,14 +37,15 @@ def main(agent: type[AbstractAgent] | None = None, argv: Sequence[str] | None = 
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print(f"Interrupted. {interrupt}".strip(), file=sys.stderr)
         raise SystemExit(1) from None
 
 
 def _dispatch(agent: type[AbstractAgent] | None, words: list[str]) -> None:
+    # Hydra needs -m to allow a sweep, so its users type that.
     wants_help = any(word in ("-h", "--help") for word in words)
-    words = [word for word in words if word not in ("-h", "--help")]
+    words = [word for word in words if word not in ("-h", "--help", "-m", "--multirun")]
     agents = {agent_name(each): each for each in ([agent] if agent else _AGENTS)}
     if agent and not (words and words[0].lower() in (*_COMMANDS, *agents)):
         words.insert(0, agent_name(agent))
@@ -52,10 +57,12 @@ def _dispatch(agent: type[AbstractAgent] | None, words: list[str]) -> None:
     if name in agents and wants_help:
         print(help.agent_help(agents[name]))
     elif name in agents:
-        commands.train_command(agents[name], words[1:])
+        training.train_command(agents[name], words[1:])
     else:
-        command, usage, settings = _COMMANDS[name]
+        command, usage, options = _COMMANDS[name]
         if wants_help:
-            print(help.command_help(usage, command, settings.values()))
+            print(
+                help.command_help(usage, command, settings_of(options).values() if options else [])
+            )
         else:
             command(list(agents.values()), words[1:])

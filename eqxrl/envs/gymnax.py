@@ -9,8 +9,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
+from eqxrl.envs import gymnax_drawing
 from eqxrl.envs.deferred_import import deferred
 from eqxrl.envs.gymnax_params import (
     change_params,
@@ -175,6 +176,11 @@ class GymnaxEnv(AbstractEnv):
     def restart(self, ended: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         # An env with its own `step` has reset already, and may have kept something on purpose.
         return fresh if self._inherits_step else (ended[0], ended)
+
+    def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
+        raw_state = state if self._inherits_step else state[1]
+        picture = gymnax_drawing.draw(self.raw, self._raw_params, raw_state)
+        return super().draw(state) if picture is None else picture
 
     def _own_step(self, state: PyTree, action: Any, key: PRNGKeyArray, params: Any) -> EnvStep:
         obs, state, reward, *flags, info = self.raw.step(key, state, action, params)

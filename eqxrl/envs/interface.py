@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.envs.spaces import Box, Space
-from eqxrl.errors import match_name
+from eqxrl.errors import InputError, match_name
 from eqxrl.settings import declare_settings, settings_of
 
 
@@ -65,6 +65,10 @@ class AbstractEnv(eqx.Module):
         `fresh` comes from `reset`. Override this to carry something over, such as a curriculum.
         """
         return fresh
+
+    def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
+        """A picture of a state, as RGB from 0 to 255, for `render`. It runs outside `jit`."""
+        raise InputError(f"env={self.name}: it cannot be drawn.")
 
     @property
     def name(self) -> str:

@@ -1,6 +1,6 @@
 """The default networks and their layers. All are unbatched."""
 
-from eqxrl.nn.factory import build_network, check_factory
+from eqxrl.nn.factory import architecture, build_network, check_factory
 from eqxrl.nn.layers import MLP, Activation, Dense
 from eqxrl.nn.networks import ActorCritic, QNetwork
 from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso
@@ -14,6 +14,7 @@ __all__ = [
     "FlatTorso",
     "QNetwork",
     "Torso",
+    "architecture",
     "build_network",
     "check_factory",
 ]

@@ -17,8 +17,8 @@ from eqxrl.settings import show
 from eqxrl.trees import is_key
 
 
-def check_factory(network: Any, **architecture: Any) -> None:
-    """Refuse a `network` setting that is no factory, or one beside `architecture` settings."""
+def check_factory(network: Any, **settings: Any) -> None:
+    """Refuse a `network` setting that is no factory, or one beside architecture `settings`."""
     if not callable(network):
         return
     if jax.tree.leaves(eqx.filter(network, eqx.is_array)):
@@ -33,7 +33,7 @@ def check_factory(network: Any, **architecture: Any) -> None:
             f"network={show(network)}: must be callable as network(obs_space, action_space, *, "
             f"key), but: {error}."
         ) from None
-    for name, value in architecture.items():
+    for name, value in settings.items():
         if value is not None:
             raise InputError(
                 f"{name}={show(value)}: would have no effect beside network={show(network)}. "
@@ -41,12 +41,22 @@ def check_factory(network: Any, **architecture: Any) -> None:
             )
 
 
+def architecture(agent: Any, **usual: Any) -> dict[str, Any]:
+    """The agent's values of these settings, or the `usual` ones where it has `None`.
+
+    Beside a factory in `agent.network` there are none.
+    """
+    if callable(agent.network):
+        return {}
+    return {x: usual[x] if getattr(agent, x) is None else getattr(agent, x) for x in usual}
+
+
 def build_network(
     network: str | Callable[..., Any],
     default: Any,
     env: AbstractEnv,
     key: PRNGKeyArray,
-    **architecture: Any,
+    **settings: Any,
 ) -> Any:
     """Call the factory `network`, or `default` with the torso that `network` names.
 
@@ -54,7 +64,7 @@ def build_network(
     """
     spaces = (env.observation_space, env.action_space)
     if isinstance(network, str):
-        return default(*spaces, key=key, torso=network, **architecture)
+        return default(*spaces, key=key, torso=network, **settings)
     module = network(*spaces, key=key)
     if not isinstance(module, eqx.Module) or not callable(module):
         raise InputError(

@@ -10,12 +10,12 @@ _RENAMED = {
     "buffer_batch_size": ["batch_size"],
     "lr_linear_decay": ["anneal_lr"],
     "normalize_env": ["normalize_obs", "normalize_reward"],
+    "entity": ["wandb_entity"],
+    "project": ["wandb_project"],
 }
-# Switches for its own printing and logging, and values that its scripts derive.
-_IGNORED = (
-    *("debug", "wandb_mode", "entity", "project"),
-    *("num_updates", "minibatch_size", "obs_dim", "action_dim"),
-)
+# A switch for its own printing, and values that its scripts derive.
+_IGNORED = ("debug", "num_updates", "minibatch_size", "obs_dim", "action_dim")
+_LOGGING = ("wandb_mode", "entity", "project")
 
 
 def translate(pairs: Iterable[tuple[str, Any]], known: Collection[str]) -> list[tuple[str, Any]]:
@@ -23,9 +23,10 @@ def translate(pairs: Iterable[tuple[str, Any]], known: Collection[str]) -> list[
     translated, ignored = [], []
     for key, value in pairs:
         name = str(key).lower()
-        if name not in known and (name in _IGNORED or name.startswith("benchmark")):
+        idle = name in _IGNORED or (name in _LOGGING and "wandb_mode" not in known)
+        if name not in known and (idle or name.startswith("benchmark")):
             ignored.append(key)
-        else:
+        elif name not in _LOGGING or value != "":  # its scripts leave these blank
             names = [key] if name in known else _RENAMED.get(name, [key])
             translated += [(str(each), value) for each in names]
     if ignored:

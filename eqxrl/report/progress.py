@@ -16,10 +16,11 @@ _LONGEST_SILENCE_SECONDS = 60
 
 
 class Progress:
-    """Announces compilation on entry. After `start`, any thread may `advance` it."""
+    """Announces compilation on entry. Any thread may `advance` it."""
 
     def __init__(self, title: str, total_steps: int, *, enabled: bool) -> None:
         self._title, self._total, self._done = title, total_steps, 0
+        self.steps_trained = 0
         self._console = rich.console.Console(
             stderr=True, quiet=not enabled, markup=False, highlight=False, soft_wrap=True
         )
@@ -43,18 +44,21 @@ class Progress:
         if self._live:
             self._bar.stop()
 
-    def start(self) -> None:
-        self._began = self._last_line = time.perf_counter()
-        if self._live:
-            self._bar.start()
+    def skip(self, steps: int) -> None:
+        """Count steps that were taken before a resume, and so are no part of the rate."""
+        self._done += steps
 
     def advance(self, steps: int, block: Hashable, returns: list[float]) -> None:
         """Count `steps` more, and take `returns` as the latest of the seeds in `block`."""
         with self._lock:
             now, tenths = time.perf_counter(), 10 * self._done // self._total
             self._done += steps
+            self.steps_trained += steps
             self._returns[block] = returns
-            if self._live:
+            if not self.steps_trained:  # the clock starts with the first block, once it is compiled
+                self._began = self._last_line = now
+            elif self._live:
+                self._bar.start()
                 self._bar.update(self._task, completed=self._done, description=self._line(now))
             elif (
                 10 * self._done // self._total > tenths
@@ -65,7 +69,7 @@ class Progress:
 
     def _line(self, now: float) -> str:
         returns = [value for block in self._returns.values() for value in block]
-        rate = self._done / (now - self._began)
+        rate = self.steps_trained / (now - self._began)
         left = datetime.timedelta(seconds=round((self._total - self._done) / rate))
         return (
             f"{100 * self._done // self._total:3d}%  "

@@ -1,6 +1,6 @@
 """Tables of results, for standard output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import rich.box
@@ -9,7 +9,10 @@ import rich.table
 
 from eqxrl import stats
 from eqxrl.report.numbers import score
-from eqxrl.results import Run
+from eqxrl.results import Run, Runs, config_labels, describe_config
+from eqxrl.sweeps.ranking import rank
+
+TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], note: str = "") -> None:
@@ -26,10 +29,26 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], note: str 
         console.print(note, style="dim", soft_wrap=True)
 
 
-def print_results(groups: dict[str, list[Run]]) -> None:
+def print_results(title: str, runs: Runs) -> None:
+    """A row per config, the best first, and then the winner's score on fresh seeds."""
+    labels = [label or title for label in config_labels(runs.configs)]
+    ranked = [config for ranking in rank(runs) for config in ranking]
+    note = ""
+    if runs.winner:
+        note = "The best of many scores is partly luck. Report the one on fresh seeds, below."
+    print_groups("run", [(labels[config], runs[config, :]) for config in ranked], note)
+    if winner := runs.winner:
+        print()
+        groups = [
+            (describe_config(x) or title, winner[at, :]) for at, x in enumerate(winner.configs)
+        ]
+        print_groups("winner, on fresh seeds", groups)
+
+
+def print_groups(heading: str, groups: Sequence[tuple[str, list[Run]]], note: str = "") -> None:
     """A row for each labelled group of seeds."""
-    rows = []
-    for label, runs in groups.items():
+    rows, sizes, any_diverged = [], [], False
+    for label, runs in groups:
         finished = [run for run in runs if run.status == "finished"]
         diverged = f" ({len(runs) - len(finished)} diverged)" if len(finished) < len(runs) else ""
         training = summarise([run.final_return for run in finished])
@@ -37,22 +56,28 @@ def print_results(groups: dict[str, list[Run]]) -> None:
         rows.append(
             [label, f"{len(runs)}{diverged}", f"{runs[0].steps[-1]:,}", training, evaluation]
         )
-    header = ["run", "seeds", "steps", "return, last tenth", "greedy return"]
-    print_table(header, rows, interval_note(max(map(len, groups.values()))))
+        sizes.append(len(finished))
+        any_diverged |= bool(diverged)
+    left_out = "Diverged seeds are left out of these, and rank last." if any_diverged else ""
+    header = [heading, "seeds", "steps", "return, last tenth", "greedy return"]
+    print_table(header, rows, "\n".join(filter(None, [_interval_note(sizes), left_out, note])))
 
 
 def summarise(scores: Sequence[float | None]) -> str:
     known = [each for each in scores if each is not None and np.isfinite(each)]
-    if not known:
-        return score(None)
-    value, low, high = stats.iqm_interval(known)
+    return show_estimate(stats.iqm_interval(known)) if known else score(None)
+
+
+def show_estimate(estimate: stats.Estimate, show: Callable[[float], str] = score) -> str:
+    value, low, high = estimate
     if low is None or high is None:
-        return score(float(value))
-    return f"{score(float(value))} [{score(float(low))}, {score(float(high))}]"
+        return show(float(value))
+    return f"{show(float(value))} [{show(float(low))}, {show(float(high))}]"
 
 
-def interval_note(seeds: int) -> str:
-    if seeds >= stats.FEWEST_SEEDS:
-        return "Interquartile means over seeds, with 95% bootstrap intervals."
-    few = f"Interquartile means over seeds. An interval needs at least {stats.FEWEST_SEEDS} seeds."
-    return few if seeds > 1 else ""
+def _interval_note(seeds: list[int]) -> str:
+    if max(seeds) <= 1 and len(seeds) == 1:
+        return ""
+    intervals = ", with 95% bootstrap intervals" if max(seeds) >= stats.FEWEST_SEEDS else ""
+    few = f" {TOO_FEW}" if min(seeds) < stats.FEWEST_SEEDS else ""
+    return f"Interquartile means over seeds{intervals}.{few}"

@@ -1,5 +1,6 @@
 """Policy files. The format is described in docs/formats.md."""
 
+import functools
 import os
 from collections import OrderedDict
 from pathlib import Path
@@ -120,13 +121,20 @@ def _read_space(described: dict[str, Any], arrays: dict[str, Any], prefix: str) 
 
 
 def _describe_network(policy: Policy) -> dict[str, Any]:
+    leaves, structure = jax.tree.flatten(policy)
+    return _describe_shapes(structure, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
+
+
+@functools.lru_cache(maxsize=32)  # it traces, and a sweep saves thousands of like policies
+def _describe_shapes(structure: Any, *shapes: jax.ShapeDtypeStruct) -> dict[str, Any]:
+    policy: Policy = jax.tree.unflatten(structure, shapes)
     network = policy.network
     for name, default in _DEFAULT_NETWORKS.items():
         if type(network) is default:
             described = {"type": name, **network.architecture._asdict()}
             # One that was built for other spaces, or operated on since, cannot be rebuilt.
             blank = _blank_network(described, policy.observation_space, policy.action_space)
-            if eqx.tree_equal(blank, jax.eval_shape(lambda: policy.packed_network)):
+            if eqx.tree_equal(blank, policy.packed_network):
                 return described
     return {"type": "custom", "name": type(network).__name__}
 

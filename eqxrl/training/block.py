@@ -1,67 +1,88 @@
-"""A block is the seeds that one compiled program trains side by side."""
+"""The compiled program that trains a block: several runs, side by side."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.envs.interface import AbstractEnv
 from eqxrl.policy import Policy
 from eqxrl.training import loop
 from eqxrl.training.evaluate import evaluate
-from eqxrl.training.options import RunOptions
 
-# Seeds and float settings are arguments and not constants, so one compilation serves them all.
-Seeds = Int[Array, " seed"]
+
+class Lanes(eqx.Module):
+    """The agents and seeds of a block, as arguments, so that one compilation serves them all.
+
+    Attributes:
+        agent: Its `swept` leaves have a lane axis. The others are shared, which is faster.
+    """
+
+    agent: AbstractAgent
+    seeds: Int[ArrayLike, " lane"]
+    eval_env: AbstractEnv | None
+    swept: tuple[bool, ...] = eqx.field(static=True)
+
+    @staticmethod
+    def of(
+        agents: Sequence[AbstractAgent],
+        seeds: Sequence[int],
+        eval_env: AbstractEnv | None,
+        swept: tuple[bool, ...],
+    ) -> "Lanes":
+        columns = zip(*map(jax.tree.leaves, agents), strict=True)
+        leaves = [np.stack(x) if own else x[0] for x, own in zip(columns, swept, strict=True)]
+        agent = jax.tree.unflatten(jax.tree.structure(agents[0]), leaves)
+        return Lanes(agent, np.array(seeds, np.int32), eval_env, swept)
+
+    def map(self, function: Callable[..., Any], *batched: Any) -> Any:
+        """Map `function(agent, keys, ...)`. A lone lane skips `vmap`, which would slow it."""
+        own, shared = eqx.partition(
+            self.agent, jax.tree.unflatten(jax.tree.structure(self.agent), self.swept)
+        )
+
+        def one(own: Any, seed: Any, *args: Any) -> Any:
+            return function(eqx.combine(own, shared), loop.Keys.of(jax.random.key(seed)), *args)
+
+        if np.size(self.seeds) > 1:
+            return jax.vmap(one)(own, self.seeds, *batched)
+        result = one(*jax.tree.map(lambda leaf: leaf[0], (own, self.seeds, *batched)))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
 
 
 class Outcome(NamedTuple):
     policy: Policy
-    finite: Bool[Array, "*seed"]
-    eval_return: Float[Array, "*seed"]
-
-
-def _over_seeds(function: Callable[..., Any], seeds: Seeds, *batched: Any) -> Any:
-    """Map `function(keys, ...)` over a block. A lone seed skips `vmap`, which would slow it."""
-
-    def one(seed: Int[Array, ""], *args: Any) -> Any:
-        return function(loop.Keys.of(jax.random.key(seed)), *args)
-
-    if len(seeds) > 1:
-        return jax.vmap(one)(seeds, *batched)
-    result = one(*jax.tree.map(lambda leaf: leaf[0], (seeds, *batched)))
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
+    finite: Bool[Array, "*lane"]
+    eval_return: Float[Array, "*lane"]
 
 
 @functools.partial(jax.jit, static_argnames="log_points")
-def _start(agent: AbstractAgent, seeds: Seeds, log_points: int) -> loop.Carry:
-    def start(keys: loop.Keys) -> loop.Carry:
+def _start(lanes: Lanes, log_points: int) -> loop.Carry:
+    def start(agent: AbstractAgent, keys: loop.Keys) -> loop.Carry:
         return loop.start(agent, loop.initial_state(agent, keys.init), keys.train, log_points)
 
-    return _over_seeds(start, seeds)
+    return lanes.map(start)
 
 
 @functools.partial(jax.jit, donate_argnames="carry")
 def _advance(
-    agent: AbstractAgent,
-    seeds: Seeds,
-    carry: loop.Carry,
-    first: Int[Array, ""],
-    last: Int[Array, ""],
+    lanes: Lanes, carry: loop.Carry, first: Int[Array, ""], last: Int[Array, ""]
 ) -> loop.Carry:
-    def advance(keys: loop.Keys, carry: loop.Carry) -> loop.Carry:
+    def advance(agent: AbstractAgent, keys: loop.Keys, carry: loop.Carry) -> loop.Carry:
         return loop.advance(agent, carry, keys.train, first, last)
 
-    return _over_seeds(advance, seeds, carry)
+    return lanes.map(advance, carry)
 
 
 @functools.partial(jax.jit, static_argnames="episodes")
-def _finish(agent: AbstractAgent, seeds: Seeds, carry: loop.Carry, episodes: int) -> Outcome:
-    def finish(keys: loop.Keys, state: Any) -> Outcome:
+def _score(lanes: Lanes, carry: loop.Carry, episodes: int) -> Outcome:
+    def score(agent: AbstractAgent, keys: loop.Keys, state: Any) -> Outcome:
         policy = agent.policy(state)
         learned = jax.tree.leaves((policy.packed_network, policy.normalizer))
         finite = jnp.isfinite(
@@ -69,26 +90,27 @@ def _finish(agent: AbstractAgent, seeds: Seeds, carry: loop.Carry, episodes: int
         ).all()
         if not episodes:
             return Outcome(policy, finite, jnp.float32(jnp.nan))
-        return Outcome(policy, finite, evaluate(policy, agent.env, keys.evaluate, episodes).mean())
+        mean = evaluate(policy, lanes.eval_env or agent.env, keys.evaluate, episodes).mean()
+        return Outcome(policy, finite, jnp.where(finite, mean, jnp.nan))
 
-    return _over_seeds(finish, seeds, carry.state)
+    return lanes.map(score, carry.state)
 
 
 class Program(NamedTuple):
-    """The three stages of a block. Each takes the agent and the seeds first."""
+    """The three stages of a block, for the device that its lanes are on. Each takes them first."""
 
     start: Any
     advance: Any
-    finish: Any
+    score: Any
 
     @staticmethod
-    def trace(agent: AbstractAgent, width: int, options: RunOptions) -> "Program":
-        """Any fault in a user's env or network shows here, before anything is compiled."""
-        seeds, iteration = np.zeros(width, np.int32), np.int32(0)
-        start = _start.trace(agent, seeds, options.log_points)
-        carry = _start.eval_shape(agent, seeds, options.log_points)
-        advance = _advance.trace(agent, seeds, carry, iteration, iteration)
-        return Program(start, advance, _finish.trace(agent, seeds, carry, options.eval_episodes))
+    def trace(lanes: Lanes, log_points: int, eval_episodes: int) -> "Program":
+        carry, iteration = _start.eval_shape(lanes, log_points), np.int32(0)
+        return Program(
+            _start.trace(lanes, log_points),
+            _advance.trace(lanes, carry, iteration, iteration),
+            _score.trace(lanes, carry, eval_episodes),
+        )
 
     def compile(self) -> "Program":
         # One at a time: the compiler sets a short run's peak memory.

@@ -7,17 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from eqxrl.agent import Report
+from eqxrl.agent import AbstractAgent, Report
 from eqxrl.errors import InputError
 
 EPISODE_METRICS = ("episode_return", "episode_length")
-_RESERVED = ("config", "seed", "step", "episodes", *EPISODE_METRICS)
+_RESERVED = ("config", "seed", "step", "episodes", "eval_return", *EPISODE_METRICS)
 
 
 def point_ends(iterations: int, log_points: int) -> Int[np.ndarray, " point"]:
     """The number of iterations done at each log point."""
     points = min(iterations, log_points)
     return np.arange(1, points + 1, dtype=np.int64) * iterations // points
+
+
+def point_steps(agent: AbstractAgent, log_points: int) -> Int[np.ndarray, " point"]:
+    return point_ends(agent.iterations, log_points) * agent.steps_per_iteration
 
 
 class Curves(eqx.Module):

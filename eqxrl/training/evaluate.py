@@ -1,11 +1,11 @@
 """Score a policy."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import make_env
@@ -38,10 +38,16 @@ def evaluate(
         greedy: Take the best action; otherwise explore as in training.
         max_steps: Cut off an episode that has not ended by then.
     """
+    env, options = checked_env(policy, env, key), EvaluationOptions(episodes, max_steps)
+    return _evaluate(policy, env, key, options.episodes, greedy, options.max_steps)
+
+
+def checked_env(policy: Policy, env: Any, key: PRNGKeyArray) -> AbstractEnv:
+    """The env, once it is known that the policy can play it."""
     if not isinstance(policy, Policy):
         raise InputError(f"policy={show(policy)}: must be an eqxrl.Policy, such as result.policy.")
     check_key(key)
-    env, options = make_env(env), EvaluationOptions(episodes=episodes, max_steps=max_steps)
+    env = make_env(env)
     policy.check_observation(env.observation_space)
     pairs = [("actions", env.action_space, policy.action_space)] + [
         ("observations", space, policy.observation_space[path])
@@ -55,7 +61,36 @@ def evaluate(
             raise InputError(
                 f"env={env.name}: its {name} are {found}, and the policy's are {trained}."
             )
-    return _evaluate(policy, env, key, options.episodes, greedy, options.max_steps)
+    return env
+
+
+class Playing(NamedTuple):
+    """An episode on its way."""
+
+    time: Int[Array, ""]
+    obs: PyTree[Array]
+    state: PyTree[Array]
+    memory: PyTree[Array]
+    total: Float[Array, ""]
+    ended: Bool[Array, ""]
+
+    @staticmethod
+    def start(policy: Policy, env: AbstractEnv, key: PRNGKeyArray) -> "Playing":
+        obs, state = reset_env(env, key)
+        memory = policy.initial_memory()
+        return Playing(jnp.int32(0), obs, state, memory, jnp.float32(0), jnp.bool(False))
+
+
+def play_step(
+    policy: Policy, env: AbstractEnv, now: Playing, key: PRNGKeyArray, greedy: bool
+) -> Playing:
+    action_key, step_key = jax.random.split(jax.random.fold_in(key, now.time))
+    action, memory = policy(now.obs, now.memory, key=None if greedy else action_key)
+    if isinstance(space := env.action_space, Box):
+        action = jnp.clip(action, space.low, space.high)
+    step = step_env(env, now.state, action, step_key)
+    total, ended = now.total + step.reward, step.terminated | step.truncated
+    return cast_like(Playing(now.time + 1, step.obs, step.state, memory, total, ended), now)
 
 
 @functools.partial(jax.jit, static_argnames=("episodes", "greedy", "max_steps"))
@@ -64,19 +99,10 @@ def _evaluate(
 ) -> Float[Array, " episode"]:
     def play_episode(key: PRNGKeyArray) -> Float[Array, ""]:
         reset_key, play_key = jax.random.split(key)
-
-        def play(carry: Any) -> Any:
-            time, (obs, state), total, _ = carry
-            action_key, step_key = jax.random.split(jax.random.fold_in(play_key, time))
-            action, _ = policy(obs, key=None if greedy else action_key)
-            if isinstance(space := env.action_space, Box):
-                action = jnp.clip(action, space.low, space.high)
-            step = step_env(env, state, action, step_key)
-            ended = step.terminated | step.truncated | (time + 1 >= max_steps)
-            now = cast_like((step.obs, step.state), (obs, state))
-            return time + 1, now, total + step.reward, ended
-
-        start = (0, reset_env(env, reset_key), jnp.float32(0), jnp.bool(False))
-        return jax.lax.while_loop(lambda carry: ~carry[3], play, start)[2]
+        return jax.lax.while_loop(
+            lambda now: ~now.ended & (now.time < max_steps),
+            lambda now: play_step(policy, env, now, play_key, greedy),
+            Playing.start(policy, env, reset_key),
+        ).total
 
     return jax.vmap(play_episode)(jax.random.split(key, episodes))

@@ -34,7 +34,7 @@ class Carry(NamedTuple):
     curves: Curves
 
 
-# Jitted so that `start`, which needs the metrics' names, and `advance` share one trace.
+# This and `initial_state` are jitted so that all their callers share one trace.
 @jax.jit
 def step(
     agent: AbstractAgent, state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
@@ -43,6 +43,7 @@ def step(
     return cast_like(new_state, state), report
 
 
+@jax.jit
 def initial_state(agent: AbstractAgent, key: PRNGKeyArray) -> PyTree:
     state = agent.init(key)
     for leaf in jax.tree.leaves(state):

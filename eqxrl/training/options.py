@@ -1,13 +1,16 @@
 """The settings of the driver, as opposed to those of an agent."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import equinox as eqx
 
 from eqxrl.errors import InputError
-from eqxrl.settings import INT32_MAX, declare_settings, setting
+from eqxrl.settings import INT32_MAX, declare_settings, setting, show
+from eqxrl.sweeps.grid import MOST_RUNS
 
-MOST_RUNS = 100_000
+MOST_TRIALS = 2048
 
 
 class AbstractOptions(eqx.Module):
@@ -17,16 +20,73 @@ class AbstractOptions(eqx.Module):
 
 
 class RunOptions(AbstractOptions):
-    seeds: int = setting(1, "How many seeds to train.", at_least=1, at_most=MOST_RUNS)
+    """What decides a run's results, beside its agent and sweep."""
+
+    seeds: int | tuple[int, ...] = setting(
+        1, "How many seeds to train, or a list of them.", at_least=0, at_most=INT32_MAX
+    )
     seed: int = setting(0, "The first seed.", at_least=0, at_most=INT32_MAX)
     log_points: int = setting(200, "Most points on each curve.", at_least=1, at_most=1_000_000)
     eval_episodes: int = setting(
-        128, "Greedy episodes that score each final policy; 0 for none.", at_least=0, at_most=10**6
+        128, "Greedy episodes that score a policy; 0 for none.", at_least=0, at_most=10**6
+    )
+    eval_points: int = setting(
+        0, "How many of the curve's points also score the policy.", at_least=0, at_most=10**6
+    )
+    winner_seeds: int | None = setting(
+        None,
+        "Fresh seeds that train the best config again; null is 0, or for a search at least 5.",
+        at_least=0,
+        at_most=MOST_RUNS,
+    )
+    block_width: int | None = setting(
+        None, "Runs trained side by side; null suits the device.", at_least=1, at_most=MOST_RUNS
     )
 
     def __check_init__(self) -> None:
-        if self.seed + self.seeds - 1 > INT32_MAX:
-            raise InputError(f"seed={self.seed}: the last seed must be at most {INT32_MAX}.")
+        seeds = self.seed_list
+        if not 1 <= len(seeds) <= MOST_RUNS:
+            raise InputError(
+                f"seeds={show(self.seeds)}: must be at least 1 and at most {MOST_RUNS:,} seeds."
+            )
+        if len(set(seeds)) < len(seeds):
+            raise InputError(f"seeds={show(self.seeds)}: names a seed twice.")
+        if isinstance(self.seeds, tuple) and self.seed:
+            raise InputError(f"seed={self.seed}: would have no effect beside a list of seeds.")
+        if max(seeds) + (self.winner_seeds or 0) > INT32_MAX:
+            raise InputError(f"seed={max(seeds)}: the last seed must be at most {INT32_MAX}.")
+        if self.eval_points and not self.eval_episodes:
+            raise InputError(f"eval_points={self.eval_points}: needs eval_episodes above 0.")
+
+    @property
+    def seed_list(self) -> Sequence[int]:
+        if isinstance(self.seeds, tuple):
+            return self.seeds
+        return range(self.seed, self.seed + self.seeds)
+
+
+class SearchOptions(AbstractOptions):
+    trials: int | None = setting(
+        None,
+        "Configs to sample from settings such as lr=loguniform(1e-4,1e-2).",
+        at_least=1,
+        at_most=MOST_TRIALS,
+    )
+
+
+class OutputOptions(AbstractOptions):
+    """What changes no result, and so may change when a run is resumed."""
+
+    resume: bool = setting(False, "Go on from the checkpoint in out, if it has one.")
+    checkpoint_seconds: float = setting(
+        60, "Time between checkpoints; inf for one only on a signal.", at_least=0, at_most=math.inf
+    )
+    tensorboard: bool = setting(False, "Write TensorBoard events into the run folder.")
+    wandb_mode: Literal["disabled", "offline", "online"] = setting(
+        "disabled", "Log to Weights & Biases."
+    )
+    wandb_project: str | None = setting(None, "The project there; null is wandb's own default.")
+    wandb_entity: str | None = setting(None, "The team there; null is wandb's own default.")
 
 
 class EvaluationOptions(AbstractOptions):
@@ -34,4 +94,10 @@ class EvaluationOptions(AbstractOptions):
     max_steps: int = setting(
         100_000, "Cut off an episode that has not ended by then.", at_least=1, at_most=INT32_MAX
     )
-    seed: int = setting(0, "Seed of the episodes.", at_least=0, at_most=INT32_MAX)
+
+
+class RenderOptions(AbstractOptions):
+    max_steps: int = setting(
+        500, "Cut off an episode that has not ended by then.", at_least=1, at_most=10_000
+    )
+    fps: int = setting(25, "Frames, which are steps, per second.", at_least=1, at_most=50)

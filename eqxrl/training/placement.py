@@ -1,25 +1,55 @@
-"""How seeds are cut into blocks, and how many blocks run at once."""
+"""How runs are cut into blocks, and where the blocks train."""
 
 import math
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+from jax.sharding import SingleDeviceSharding
 
-# The activations of a wider block fall out of a core's cache.
-_WIDEST_CPU_BLOCK = 8
+from eqxrl.training.memory import Needs, device_memory
+
+# A wider block gains nothing on a CPU, and its matrix products must stay within a core's cache.
+_WIDEST_CPU_BLOCK = 4
+_CPU_CACHE_BYTES = 2**20
 
 
-class Placement(NamedTuple):
-    width: int
-    workers: int
+class Block(NamedTuple):
+    """Runs that one call of a compiled program trains side by side, each as (config, seed)."""
+
+    number: int
+    runs: list[tuple[int, int]]
 
 
-def place(runs: int) -> Placement:
-    """On a CPU, a block per core: XLA's own threads do little for products this small."""
+def workers(needs: Sequence[Needs], widths: Sequence[int]) -> list[SingleDeviceSharding]:
+    """A place for each thread that trains blocks.
+
+    Runs never communicate, so each device takes whole blocks as it becomes free. On a CPU each
+    core does, because XLA's own threads do little for products this small.
+    """
+    devices = jax.local_devices()
+    if jax.default_backend() == "cpu":
+        largest = max(each.at_most * width for each, width in zip(needs, widths, strict=True))
+        count = max(1, min(_slots(), device_memory() // largest))
+        devices = [devices[index % len(devices)] for index in range(count)]
+    return [SingleDeviceSharding(device) for device in devices]
+
+
+def block_width(runs: int, needs: Needs) -> int:
+    """The width that keeps every worker busy, fits in memory, and leaves few lanes idle."""
+    slots = _slots() * jax.process_count()
+    if jax.default_backend() == "cpu":
+        widest = min(_WIDEST_CPU_BLOCK, _CPU_CACHE_BYTES // max(needs.largest_product, 1))
+        widest = min(widest, device_memory() // (_slots() * needs.at_most))
+    else:
+        widest = device_memory() // needs.at_most
+    rounds = math.ceil(runs / (slots * max(widest, 1)))
+    return math.ceil(runs / (slots * rounds))
+
+
+def _slots() -> int:
     if jax.default_backend() != "cpu":
-        return Placement(runs, 1)
+        return jax.local_device_count()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min(runs, cores or 1)
-    rounds = math.ceil(runs / (workers * _WIDEST_CPU_BLOCK))
-    return Placement(math.ceil(runs / (workers * rounds)), workers)
+    return max(cores or 1, jax.local_device_count())

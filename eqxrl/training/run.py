@@ -1,159 +1,99 @@
-"""Train many seeds in chunks, with progress and a run folder."""
+"""Train seeds × configs, on every core, device and host, into a run folder."""
 
-import contextlib
-import functools
-import importlib
-import math
+import dataclasses
 import os
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, Literal
 
 import jax
-import numpy as np
 
-from eqxrl.agent import AbstractAgent, agent_name, describe_agent
-from eqxrl.report.progress import Progress
-from eqxrl.results import Run, Runs
-from eqxrl.settings import plain, values_of
-from eqxrl.storage import run_folder
-from eqxrl.storage.files import write_atomically
-from eqxrl.training.block import Program
-from eqxrl.training.curves import Curves, point_ends
-from eqxrl.training.options import RunOptions
-from eqxrl.training.placement import Placement, place
+from eqxrl import stats
+from eqxrl.agent import AbstractAgent
+from eqxrl.envs.registry import make_env
+from eqxrl.errors import InputError
+from eqxrl.report.loggers import check_loggers
+from eqxrl.results import Chunk, Runs
+from eqxrl.settings import show
+from eqxrl.sweeps.grid import Sweep, expand
+from eqxrl.sweeps.variants import make_variants
+from eqxrl.training.job import Job
+from eqxrl.training.options import OutputOptions, RunOptions, SearchOptions
 from eqxrl.training.train import check_agent
-
-# Long enough to hide Python's share, short enough for a lively bar and a prompt Ctrl-C.
-_CHUNK_SECONDS = 0.3
 
 
 def run(
     agent: AbstractAgent,
     *,
-    seeds: int = 1,
+    seeds: int | Sequence[int] = 1,
     seed: int = 0,
+    sweep: Sweep = None,
+    trials: int | None = None,
+    winner_seeds: int | None = None,
     out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    checkpoint_seconds: float = 60,
     log_points: int = 200,
     eval_episodes: int = 128,
+    eval_points: int = 0,
+    eval_env: Any = None,
+    block_width: int | None = None,
+    callback: Callable[[Chunk], object] | None = None,
+    tensorboard: bool = False,
+    wandb_mode: Literal["disabled", "offline", "online"] = "disabled",
+    wandb_project: str | None = None,
+    wandb_entity: str | None = None,
     progress: bool = False,
 ) -> Runs:
-    """Train several seeds, on every core.
+    """Train every seed of every config. Ctrl-C and SIGTERM raise `KeyboardInterrupt`.
 
     Args:
         agent: The algorithm, its env and its settings.
-        seeds: How many seeds to train.
+        seeds: How many seeds to train, or a list of them.
         seed: The first of them. Seed `s` starts from `jax.random.key(s)`.
-        out: A folder for the settings, metrics, policies and plot. One that holds a run is
-            refused. With `None`, nothing is written and nothing is evaluated.
+        sweep: A grid such as `{"lr": [1e-4, 1e-3]}`, or a list of configs such as `{"lr": 1e-4}`.
+            Keys are settings, `env` and `env_params.NAME`.
+        trials: How many configs to sample, where entries of `sweep` are distributions: frozen ones
+            of `scipy.stats`, or text such as `"loguniform(1e-4,1e-2)"`.
+        winner_seeds: How many fresh seeds train the best config again, for `Runs.winner`. By
+            default none, or after a search as many as `seeds` and at least 5.
+        out: A folder for the settings, checkpoints and results. One that holds a run is refused.
+            With `None`, nothing is written, and nothing is evaluated without `eval_points`.
+        resume: Go on from the checkpoint in `out`, if it has one.
+        checkpoint_seconds: The time between checkpoints. A signal brings one forward.
         log_points: The most points on each curve.
-        eval_episodes: How many greedy episodes score each final policy.
+        eval_episodes: How many greedy episodes score a policy.
+        eval_points: At how many of its points the metric `eval_return` scores the policy.
+        eval_env: The env that policies are scored on, if not their own.
+        block_width: How many runs train side by side. Results depend on it in their rounding.
+        callback: Gets a `Chunk` per run after each chunk, one at a time, from a worker thread.
+        tensorboard: Write TensorBoard events into `out`.
+        wandb_mode: `offline` or `online` logs to Weights & Biases.
+        wandb_project: The project there.
+        wandb_entity: The team there.
         progress: Show progress on standard error.
     """
     check_agent(agent)
-    options = RunOptions(seeds=seeds, seed=seed, log_points=log_points, eval_episodes=eval_episodes)
-    folder = None if out is None else Path(out)
-    if folder is None:
-        options = RunOptions(**{**values_of(options), "eval_episodes": 0})
-    else:
-        run_folder.check_free(folder)
-
-    began = time.perf_counter()
-    name, placement = agent_name(type(agent)), place(options.seeds)
-    traced = Program.trace(agent, placement.width, options)
-    total_steps = options.seeds * agent.iterations * agent.steps_per_iteration
-    title = f"{type(agent).__name__} on {agent.env.name}"
-    config = {"agent": name, **describe_agent(agent), **values_of(options)}
-    claim = contextlib.nullcontext() if folder is None else run_folder.claimed(folder, config)
-    with claim, Progress(title, total_steps, enabled=progress) as display:
-        program = traced.compile()
-        compiled = time.perf_counter()
-        display.start()
-        # Slow to import, so the otherwise idle main thread does it during training.
-        imports = () if folder is None else ("eqxrl.report.plots", "scipy.stats")
-        runs = _train_blocks(program, agent, options, placement, display, imports)
-        seconds = time.perf_counter() - compiled
-
-    if folder is not None:
-        from eqxrl.report.plots import curves_png
-
-        timing = {
-            "compile_seconds": compiled - began,
-            "train_seconds": seconds,
-            "steps_per_second": total_steps / seconds,
-        }
-        run_folder.write_results(
-            folder, runs, agent=name, timing=timing, block_width=placement.width
-        )
-        write_atomically(folder / run_folder.CURVES, curves_png(title, {"": list(runs)}))
-    return runs
-
-
-def _train_blocks(
-    program: Program,
-    agent: AbstractAgent,
-    options: RunOptions,
-    placement: Placement,
-    display: Progress,
-    imports: tuple[str, ...],
-) -> Runs:
-    width, seeds = placement.width, range(options.seed, options.seed + options.seeds)
-    stop = threading.Event()
-    train = functools.partial(_train_block, program, agent, width, display, stop)
-    with ThreadPoolExecutor(placement.workers) as pool:
-        try:
-            futures = [
-                pool.submit(train, seeds[at : at + width]) for at in range(0, len(seeds), width)
-            ]
-            for module in imports:
-                importlib.import_module(module)
-            for future in as_completed(futures):
-                future.result()
-        finally:
-            stop.set()
-    return Runs([{}], [run for future in futures for run in future.result()])
-
-
-def _train_block(
-    program: Program,
-    agent: AbstractAgent,
-    width: int,
-    display: Progress,
-    stop: threading.Event,
-    block: range,
-) -> list[Run]:
-    if stop.is_set():
-        return []
-    # A short last block repeats its seeds, so that it needs no program of its own.
-    seeds = np.resize(np.array(block, np.int32), width)
-    carry = program.start(agent, seeds)
-    done, chunk = 0, 1
-    while done < agent.iterations:
-        if stop.is_set():
-            return []
-        began, last = time.perf_counter(), min(done + chunk, agent.iterations)
-        carry = program.advance(agent, seeds, carry, np.int32(done), np.int32(last))
-        # Copied, because a view would keep the next chunk from reusing the buffer.
-        curves = jax.tree.map(lambda leaf: np.array(leaf)[: len(block)], carry.curves)
-        steps = (last - done) * agent.steps_per_iteration * len(block)
-        display.advance(steps, block, _latest_returns(curves))
-        fitting = int(chunk * _CHUNK_SECONDS / (time.perf_counter() - began))
-        done, chunk = last, max(1, min(fitting, 8 * chunk))
-
-    outcome, curves = jax.device_get((program.finish(agent, seeds, carry), carry.curves))
-    steps = point_ends(agent.iterations, curves.means.shape[1]) * agent.steps_per_iteration
-    settings, runs = describe_agent(agent), []
-    for index, seed in enumerate(block):
-        (policy, finite, score), own = jax.tree.map(lambda x, at=index: x[at], (outcome, curves))
-        status = "finished" if finite else "diverged"
-        score = plain(score) if finite and math.isfinite(score) else None
-        get_policy = functools.partial(jax.device_put, policy)
-        runs.append(Run(0, seed, settings, status, score, steps, own.metrics(), get_policy))
-    return runs
-
-
-def _latest_returns(curves: Curves) -> list[float]:
-    """Each seed's most recent mean return, for those that have ended an episode."""
-    known = (curve[~np.isnan(curve)] for curve in curves.metrics()["episode_return"])
-    return [float(curve[-1]) for curve in known if curve.size]
+    listed: Any = tuple(seeds) if isinstance(seeds, range) else seeds
+    scoring = (eval_episodes, eval_points)
+    options = RunOptions(listed, seed, log_points, *scoring, winner_seeds, block_width)
+    wandb = (wandb_mode, wandb_project, wandb_entity)
+    output = OutputOptions(resume, checkpoint_seconds, tensorboard, *wandb)
+    trials, count = SearchOptions(trials).trials, len(options.seed_list)
+    variants = make_variants(agent, expand(sweep, agent, trials, options.seed, count))
+    if options.winner_seeds is None:
+        fresh = max(count, stats.FEWEST_SEEDS) if trials else 0
+        options = dataclasses.replace(options, winner_seeds=fresh)
+    if out is None:
+        if output.resume or output.tensorboard or jax.process_count() > 1:
+            raise InputError("Resuming, TensorBoard and several processes need out, a run folder.")
+        if not options.eval_points:
+            options = dataclasses.replace(options, eval_episodes=0)
+    if eval_env is not None and not options.eval_episodes:
+        raise InputError("eval_env would have no effect, because nothing is evaluated.")
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback={show(callback)}: must be callable as callback(chunk).")
+    check_loggers(output.tensorboard, output.wandb_mode)
+    eval_env = None if eval_env is None else make_env(eval_env)
+    job = Job(agent, variants, options, eval_env, output, callback, progress)
+    return job.run(None if out is None else Path(out))

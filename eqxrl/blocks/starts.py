@@ -1,0 +1,42 @@
+"""Where new episodes come from, without a reset computed for every env at every step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
+
+from eqxrl.blocks.minibatches import take
+from eqxrl.envs.interface import AbstractEnv
+from eqxrl.trees import cast_like
+
+
+class StartPool(NamedTuple):
+    """A start for each env, handed out in turn and made anew when too few are left.
+
+    Each is used once, so episodes begin independently. Fewer than half go to waste.
+    """
+
+    starts: PyTree[Array]
+    used: Int[Array, "*batch"]
+
+    @staticmethod
+    def empty(like: PyTree[Array]) -> "StartPool":
+        size = len(jax.tree.leaves(like)[0])
+        return StartPool(jax.tree.map(jnp.zeros_like, like), jnp.int32(size))
+
+    def hand_out(
+        self, env: AbstractEnv, needed: Bool[Array, " env"], key: PRNGKeyArray
+    ) -> tuple["StartPool", PyTree[Array]]:
+        """A start for each env. Those of the envs that have not `needed` one mean nothing."""
+        size, rank = len(needed), jnp.cumsum(needed, dtype=jnp.int32)
+
+        def refill(pool: StartPool) -> Any:
+            # Tied to the loop's own state, or XLA would hoist the resets out and always run them.
+            keys = jax.random.split(jax.random.fold_in(key, pool.used), size)
+            return StartPool(cast_like(jax.vmap(env.reset)(keys), pool.starts), jnp.int32(0))
+
+        # A loop that runs at most once: under `vmap` over seeds, a `cond` would always run.
+        pool = jax.lax.while_loop(lambda pool: pool.used + rank[-1] > size, refill, self)
+        starts = take(pool.starts, jnp.maximum(pool.used + rank - 1, 0))
+        return StartPool(pool.starts, pool.used + rank[-1]), starts

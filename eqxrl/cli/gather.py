@@ -1,0 +1,79 @@
+"""Gather settings from a file and from the command line, each under its proper name."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from eqxrl.cli.arguments import Pairs, flatten, read_settings_file
+from eqxrl.errors import InputError, match_name
+from eqxrl.purejaxrl.keys import translate
+from eqxrl.settings import show, without_repeats
+from eqxrl.sweeps.grid import ENV_PARAMS
+
+SWEEP = "sweep"
+EVAL_ENV_PARAMS = f"eval_{ENV_PARAMS}"
+
+Values = dict[str, Any]
+
+
+def gather(agent: str, known: list[str], typed: Pairs) -> Values:
+    values = canonical(typed, known)
+    if show(values.get("config")).lower() in ("null", "none"):
+        return values
+    path = Path(values["config"]).expanduser()
+    pairs = read_settings_file(path)
+    # A record of a run may keep its settings under `config`, beside its results.
+    nested = [(key[len("config.") :], x) for key, x in pairs if key.lower().startswith("config.")]
+    try:
+        values = override(_from_file(agent, known, nested or pairs), values)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if "ENV_NAME" in dict(nested or pairs) and "bootstrap_truncation" in set(known) - set(values):
+        logging.getLogger("eqxrl").warning(
+            "Time limits are bootstrapped. Add bootstrap_truncation=false to match PureJaxRL."
+        )
+    return values
+
+
+def canonical(pairs: Pairs, known: list[str]) -> Values:
+    """Each key as its setting spells it. Env parameters are matched once the env is known."""
+    prefixes = (ENV_PARAMS, EVAL_ENV_PARAMS) if "eval_env" in known else (ENV_PARAMS,)
+
+    def spell(key: str) -> str:
+        if key.lower().startswith(prefixes):
+            return key.lower()
+        if f"{key.lower()}." in prefixes:
+            raise InputError(f"{key} takes a name and a value, as in {key}.gravity=5.")
+        return match_name("setting", key, known)
+
+    return without_repeats([(spell(key), value) for key, value in translate(pairs, known)])
+
+
+def override(earlier: Values, later: Values) -> Values:
+    """A later value also takes the place of an axis, and of its entries in a list of configs."""
+    values = {key: x for key, x in earlier.items() if key.removeprefix(f"{SWEEP}.") not in later}
+    if SWEEP in values:
+        values[SWEEP] = [{x: c[x] for x in c if x not in later} for c in values[SWEEP]]
+    if "," in show(later.get("seed")):
+        values.pop("seeds", None)
+    return values | later
+
+
+def _from_file(agent: str, known: list[str], pairs: Pairs) -> Values:
+    known = [name for name in known if name != "config"]
+    axes = [(key[len(SWEEP) + 1 :], x) for key, x in pairs if key.lower().startswith(f"{SWEEP}.")]
+    rest = [(key, x) for key, x in pairs if not key.lower().startswith(f"{SWEEP}.")]
+    for key, value in rest:
+        if key.lower() == "agent" and show(value).lower() != agent:
+            raise InputError(f"its settings are for {show(value)}, not {agent}.")
+    values = canonical(rest, [*known, "agent", SWEEP])
+    for name, axis in canonical(axes, known).items():
+        if name in values:
+            raise InputError(f"{name} is set to {show(values[name])}, and is also under {SWEEP}.")
+        values[name if name == "seed" else f"{SWEEP}.{name}"] = axis
+    if SWEEP in values:
+        listed = values[SWEEP] if isinstance(values[SWEEP], list) else [None]
+        if not all(isinstance(config, tuple) for config in listed):
+            raise InputError(f"{SWEEP} must hold a list for each axis, or a list of configs.")
+        values[SWEEP] = [canonical(flatten(config), known) for config in listed]
+    return values

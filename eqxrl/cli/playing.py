@@ -1,0 +1,136 @@
+"""The commands that play saved policies: `evaluate` and `render`."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from eqxrl.agent import AbstractAgent, agent_name
+from eqxrl.cli.arguments import parse_words
+from eqxrl.cli.gather import canonical
+from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.registry import make_env
+from eqxrl.errors import InputError
+from eqxrl.policy import Policy
+from eqxrl.report.numbers import counted, score
+from eqxrl.report.tables import print_table, summarise
+from eqxrl.results import Run, Runs, config_labels
+from eqxrl.settings import INT32_MAX, setting, settings_of
+from eqxrl.storage.policies import load_policy
+from eqxrl.storage.run_folder import load_runs
+from eqxrl.sweeps.ranking import is_evaluated, rank, scores
+from eqxrl.sweeps.variants import split_env_params
+from eqxrl.training.evaluate import evaluate
+from eqxrl.training.options import AbstractOptions, EvaluationOptions, RenderOptions
+from eqxrl.training.render import render
+
+Agents = list[type[AbstractAgent]]
+
+
+class _PlayOptions(AbstractOptions):
+    env: str | None = setting(None, "The env to play; null is the one it was trained on.")
+    greedy: bool = setting(True, "Take the best action; false explores as in training.")
+    seed: int = setting(0, "Seed of the episodes.", at_least=0, at_most=INT32_MAX)
+
+
+class EvaluateOptions(_PlayOptions, EvaluationOptions):
+    pass
+
+
+class FilmOptions(_PlayOptions, RenderOptions):
+    out: str | None = setting(
+        None, "The GIF; null is policy.gif in the folder, or beside the file."
+    )
+
+
+class _Request(NamedTuple):
+    path: Path
+    options: Any
+    env_changes: dict[str, Any]
+
+    def env(self, trained: dict[str, Any]) -> AbstractEnv:
+        if self.options.env is None and not trained:
+            raise InputError("A policy file names no env. Add one, as in env=CartPole-v1.")
+        env = make_env(self.options.env or trained["env"])
+        params = trained["env_params"] if env.name == trained.get("env") else {}
+        return make_env(make_env(env, **params), **self.env_changes)
+
+    def runs(self, agents: Agents) -> Runs:
+        """The folder's runs, or after a search its winner's."""
+
+        def like(settings: dict[str, Any]) -> AbstractAgent | None:
+            """An agent of the user's own has the code of its network."""
+            values = {x: settings[x] for x in settings if x not in ("env", "env_params")}
+            for agent in agents:
+                if agent_name(agent) == runs.agent and "'<" not in repr(values):
+                    return agent(self.env(settings), **values)
+            return None
+
+        runs = load_runs(self.path, like=like)
+        if all(run.status == "diverged" for run in runs.winner or runs):
+            raise InputError(f"{self.path}: every seed diverged, so there is no policy to play.")
+        return runs.winner or runs
+
+
+def _parse(command: str, owner: Any, words: list[str]) -> _Request:
+    if not words:
+        raise InputError(f"{command} needs a run folder or a policy file. See --help.")
+    changes, values = split_env_params(canonical(parse_words(words[1:]), list(settings_of(owner))))
+    return _Request(Path(words[0]).expanduser(), owner(**values), changes)
+
+
+def evaluate_command(agents: Agents, words: list[str]) -> None:
+    """Score the policies in a run folder, or one policy file.
+
+    env_params.NAME=VALUE changes the env.
+    """
+    request = _parse("evaluate", EvaluateOptions, words)
+    options, rows, notes = request.options, [], []
+
+    def play(label: str, policy: Policy, trained: dict[str, Any]) -> float:
+        env, key = request.env(trained), jax.random.key(options.seed)
+        limits = {"greedy": options.greedy, "max_steps": options.max_steps}
+        returns = np.asarray(evaluate(policy, env, key, options.episodes, **limits))
+        figures = (returns.mean(), returns.std(), returns.min(), returns.max())
+        rows.append([label, env.name, str(len(returns)), *(score(float(x)) for x in figures)])
+        return float(returns.mean())
+
+    if request.path.is_file():
+        play(request.path.name, load_policy(request.path), {})
+    else:
+        runs = request.runs(agents)
+        for config, label in enumerate(config_labels(runs.configs)):
+            finished = [run for run in runs[config, :] if run.status == "finished"]
+            means = [play(f"{label} seed {x.seed}".strip(), x.policy, x.settings) for x in finished]
+            note = f"{label} IQM over {counted(len(means), 'seed')}: {summarise(means)}".strip()
+            if diverged := len(runs.seeds) - len(finished):
+                note += f" ({diverged} diverged)"
+            notes += [note] * (len(runs.seeds) > 1 or bool(diverged))
+    header = ["policy", "env", "episodes", "mean return", "std", "min", "max"]
+    print_table(header, rows, "\n".join(notes))
+
+
+def render_command(agents: Agents, words: list[str]) -> None:
+    """Write a GIF of one episode of a policy file, or of the best policy in a run folder.
+
+    env_params.NAME=VALUE changes the env.
+    """
+    request = _parse("render", FilmOptions, words)
+    path, options = request.path, request.options
+    if path.is_file():
+        policy, trained, out = load_policy(path), {}, path.with_suffix(".gif")
+    else:
+        best = _best(request.runs(agents))
+        policy, trained, out = best.policy, best.settings, path / "policy.gif"
+        print(f"Playing config {best.config}, seed {best.seed}.")
+    out = Path(options.out).expanduser() if options.out else out
+    pace = {"greedy": options.greedy, "max_steps": options.max_steps, "fps": options.fps}
+    total = render(out, policy, request.env(trained), jax.random.key(options.seed), **pace)
+    print(f"Return {score(total)}. Saved in {out}")
+
+
+def _best(runs: Runs) -> Run:
+    ranked = [runs[config, :] for ranking in rank(runs) for config in ranking]
+    seeds = next(found for each in ranked if (found := [x for x in each if x.status == "finished"]))
+    return seeds[np.argmax(scores(seeds, greedy=is_evaluated(seeds)))]

@@ -1,0 +1,84 @@
+"""The commands that train: one per agent, and `resume`."""
+
+import datetime
+import itertools
+import re
+import shlex
+from pathlib import Path
+
+from eqxrl.agent import AbstractAgent, agent_name
+from eqxrl.cli.arguments import parse_words
+from eqxrl.cli.cache import use_compilation_cache
+from eqxrl.cli.configure import CommandOptions, configure, given, known_settings
+from eqxrl.cli.distributed import HostOptions, join
+from eqxrl.cli.gather import gather
+from eqxrl.errors import InputError
+from eqxrl.report.tables import print_results
+from eqxrl.results import Runs
+from eqxrl.storage.claim import write_config
+from eqxrl.storage.run_folder import CONFIG, PLAN, SUMMARY, load_runs, read_record
+from eqxrl.training import hosts
+from eqxrl.training.run import run
+
+
+def train_command(agent_class: type[AbstractAgent], words: list[str]) -> None:
+    values = gather(agent_name(agent_class), known_settings(agent_class), parse_words(words))
+    command = CommandOptions(**given(CommandOptions, values))
+    join(HostOptions(**given(HostOptions, values)))
+    agent, arguments = configure(agent_class, values)
+    if arguments.get("resume") and not command.out:
+        raise InputError("resume=true needs out, the folder of the run.")
+    use_compilation_cache(command.compilation_cache)
+    out = Path(command.out or hosts.lead_does(lambda: _new_folder(agent))).expanduser()
+    try:
+        runs = run(agent, out=out, progress=True, **arguments)
+    except (KeyboardInterrupt, OSError) as error:
+        if not (out / PLAN).exists():
+            raise
+        advice = f"To go on from the last checkpoint: resume {shlex.quote(str(out))}"
+        if isinstance(error, OSError):
+            raise OSError(f"{error}. {advice}") from None
+        raise KeyboardInterrupt(advice) from None
+    if hosts.is_lead():
+        _report(runs, out)
+
+
+def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
+    """Go on with a run from its last checkpoint.
+
+    The settings below may change, and so may those for several machines.
+    """
+    if not words:
+        raise InputError("resume needs a run folder. See --help.")
+    folder = Path(words[0]).expanduser()
+    settings = read_record(folder)["settings"]
+    if (folder / SUMMARY).exists():
+        return _report(load_runs(folder), folder)
+    agent_class = next((x for x in agents if agent_name(x) == settings["agent"]), None)
+    if agent_class is None:
+        raise InputError(
+            f"{folder} trains the agent {settings['agent']}, which this program does not have. "
+            "Give `resume` to the script that began it."
+        )
+    if labels := re.findall(r"'(<[^']*>)'", repr(settings)):
+        raise InputError(
+            f"{folder} uses {labels[0]}, which only Python can supply. Call eqxrl.run as before, "
+            "with resume=True."
+        )
+    # A process killed at its very start may have written the plan alone.
+    if not (folder / CONFIG).exists():
+        write_config(folder, settings)
+    own = [f"config={folder / CONFIG}", f"out={folder}", "resume=true"]
+    return train_command(agent_class, [*own, *words[1:]])
+
+
+def _new_folder(agent: AbstractAgent) -> str:
+    name = f"{agent_name(type(agent))}-{agent.env.name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    name = re.sub(r"[^\w.-]", "_", name)
+    names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
+    return next(str(path) for path in (Path("runs", name) for name in names) if not path.exists())
+
+
+def _report(runs: Runs, out: Path) -> None:
+    print_results(f"{runs.agent.upper()} on {runs[0, 0].settings['env']}", runs)
+    print(f"Saved in {out}")

@@ -1,0 +1,120 @@
+"""Hold methods against one another, on each task and over all of them.
+
+A method is a folder with the settings that its sweep varied. A task is an env with its parameters.
+"""
+
+import numpy as np
+
+from eqxrl import stats
+from eqxrl.errors import InputError
+from eqxrl.report.tables import TOO_FEW, print_groups, print_table, show_estimate
+from eqxrl.results import Run, Runs, config_labels
+from eqxrl.sweeps.grid import ENV_PARAMS
+from eqxrl.sweeps.ranking import is_evaluated, scores
+
+ByTask = dict[str, dict[str, list[Run]]]
+Scores = dict[str, list[float]]
+
+
+def by_task(folders: dict[str, Runs]) -> ByTask:
+    """For each task, the runs of each method. A search is represented by its winner."""
+    groups = []
+    for name, found in folders.items():
+        runs = found.winner or found
+        own = [
+            {x: c[x] for x in c if x != "env" and not x.startswith(ENV_PARAMS)}
+            for c in runs.configs
+        ]
+        labels = ["winner"] * len(own) if found.winner else config_labels(own, unique=False)
+        groups += [(f"{name} {label}".strip(), runs[at, :]) for at, label in enumerate(labels)]
+
+    tasks: ByTask = {}
+    for index, (method, runs) in enumerate(groups):
+        methods = tasks.setdefault(_task_label(runs[0], [each[0] for _, each in groups]), {})
+        methods[f"{method} #{index}" if method in methods else method] = runs
+    return tasks
+
+
+def _task_label(run: Run, everyone: list[Run]) -> str:
+    """The env, with the parameters in which any run on it differs."""
+    rivals = [each for each in everyone if each.settings["env"] == run.settings["env"]]
+    labels = config_labels([each.settings["env_params"] for each in [run, *rivals]], unique=False)
+    return f"{run.settings['env']} {labels[0]}".strip()
+
+
+def check_scored_alike(settings: dict[str, dict]) -> None:
+    """Refuse folders whose policies were scored on different envs."""
+    scored_on = {
+        name: (x.get("eval_env"), x.get("eval_env_params")) for name, x in settings.items()
+    }
+    first, *others = scored_on
+    for other in others:
+        if scored_on[other] != scored_on[first]:
+            raise InputError(
+                f"{first} and {other} have different eval_env settings, so their greedy returns "
+                "do not compare. Use score=training."
+            )
+
+
+def print_comparison(tasks: ByTask, *, greedy: bool) -> None:
+    for task, methods in tasks.items():
+        print_groups(task, list(methods.items()))
+        print()
+    greedy = greedy and is_evaluated([x for m in tasks.values() for r in m.values() for x in r])
+    by_method: dict[str, Scores] = {}
+    for task, methods in tasks.items():
+        for method, runs in methods.items():
+            by_method.setdefault(method, {})[task] = scores(runs, greedy=greedy)
+    basis = "greedy return" if greedy else "return in the last tenth"
+    _print_aggregates(by_method, list(tasks), basis)
+    _print_improvements(by_method, basis)
+
+
+def _print_aggregates(by_method: dict[str, Scores], tasks: list[str], basis: str) -> None:
+    complete = {method: found for method, found in by_method.items() if len(found) == len(tasks)}
+    if len(tasks) < 2 or not complete:
+        return
+    references = {}
+    for task in tasks:
+        seen = [x for found in complete.values() for x in found[task] if np.isfinite(x)] or [0]
+        # Where every seed has one score, each has the best.
+        references[task] = (min(seen) - (min(seen) == max(seen)), max(seen))
+    estimates = {
+        method: stats.iqm_interval(
+            {x: np.maximum(v, 0) for x, v in stats.normalize(found, references).items()}
+        )
+        for method, found in complete.items()
+    }
+    note = (
+        f"The {basis}, scaled so that each env's worst seed here is 0 and its best is 1. A "
+        "diverged seed is 0. The 95% intervals resample seeds within each env."
+    )
+    rows = [[method, show_estimate(each, _share)] for method, each in estimates.items()]
+    print_table([f"over {len(tasks)} envs", "normalised IQM"], rows, _noted(note, estimates))
+    print()
+
+
+def _print_improvements(by_method: dict[str, Scores], basis: str) -> None:
+    (first, baseline), *others = by_method.items()
+    estimates, rows = {}, []
+    for method, found in others:
+        if shared := [task for task in found if task in baseline]:
+            ours, theirs = ({task: side[task] for task in shared} for side in (found, baseline))
+            estimates[method] = stats.probability_of_improvement(ours, theirs)
+            rows.append([method, str(len(shared)), show_estimate(estimates[method], _share)])
+    note = (
+        f"The chance that a seed has a higher {basis} than a seed of {first}, with its 95% "
+        "interval. One that holds 0.5 shows no difference."
+    )
+    if rows:
+        header = [f"against {first}", "envs", "probability of improvement"]
+        print_table(header, rows, _noted(note, estimates))
+        print()
+
+
+def _noted(note: str, estimates: dict[str, stats.Estimate]) -> str:
+    return f"{note} {TOO_FEW}" if any(each.low is None for each in estimates.values()) else note
+
+
+def _share(value: float) -> str:
+    return f"{value:.2f}"

@@ -1,0 +1,40 @@
+"""Put the configs of a sweep in order."""
+
+import math
+from collections.abc import Sequence
+
+from eqxrl import stats
+from eqxrl.results import Run, Runs
+
+
+def is_evaluated(runs: Sequence[Run]) -> bool:
+    return all(run.eval_return is not None for run in runs if run.status == "finished")
+
+
+def scores(runs: Sequence[Run], *, greedy: bool) -> list[float]:
+    """Each run's greedy return, or that of its last tenth. One that has none is the worst."""
+    found = [
+        None if run.status == "diverged" else run.eval_return if greedy else run.final_return
+        for run in runs
+    ]
+    return [-math.inf if each is None or math.isnan(each) else each for each in found]
+
+
+def rank(runs: Runs) -> list[list[int]]:
+    """For each task, its configs from best to worst. Returns on other tasks do not compare."""
+    greedy, by_task = is_evaluated(list(runs)), {}
+    for config in range(len(runs.configs)):
+        by_task.setdefault(task_of(runs[config, 0]), []).append(config)
+
+    def merit(config: int) -> tuple[float, float]:
+        # Many configs may reach the highest return. The one that learned fastest then wins.
+        areas = [run.pooled_returns(1)[1][0] for run in runs[config, :]]
+        area = float(stats.iqm([-math.inf if math.isnan(x) else x for x in areas]))
+        return float(stats.iqm(scores(runs[config, :], greedy=greedy))), area
+
+    return [sorted(configs, key=merit, reverse=True) for configs in by_task.values()]
+
+
+def task_of(run: Run) -> str:
+    """Equal for runs on one env with the same parameters."""
+    return repr((run.settings["env"], sorted(run.settings["env_params"].items())))

@@ -1,0 +1,98 @@
+"""The agents that a sweep's configs make of one agent."""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from eqxrl.agent import AbstractAgent, describe_agent
+from eqxrl.envs.registry import make_env
+from eqxrl.errors import InputError, match_name
+from eqxrl.results import describe_config
+from eqxrl.settings import plain, show
+from eqxrl.sweeps.grid import ENV_PARAMS, Config
+
+
+class Variant(NamedTuple):
+    """One config: as it was given, as an agent, and as plain data."""
+
+    changes: Config
+    agent: AbstractAgent
+    config: Config
+    settings: dict[str, Any]
+
+
+def make_variants(agent: AbstractAgent, configs: list[Config]) -> list[Variant]:
+    variants = [_vary(agent, changes) for changes in configs]
+    seen = set()
+    for variant in variants:
+        values = tuple(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(variant.agent))
+        if (identity := (program_of(variant.agent), values)) in seen:
+            raise InputError(f"The sweep would train {describe_config(variant.config)} twice.")
+        seen.add(identity)
+    return variants
+
+
+def program_of(agent: AbstractAgent) -> Hashable:
+    """Equal for agents that differ only in traced values, and so share a compiled program."""
+    leaves, structure = jax.tree.flatten(agent)
+    return structure, tuple((np.shape(leaf), np.result_type(leaf)) for leaf in leaves)
+
+
+def split_env_params(values: Config, prefix: str = ENV_PARAMS) -> tuple[Config, Config]:
+    """The env's parameters, without their prefix, and the other entries."""
+    params = {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}
+    return params, {key: values[key] for key in values if not key.startswith(prefix)}
+
+
+def _vary(agent: AbstractAgent, changes: Config) -> Variant:
+    if changes:
+        params, settings = split_env_params(changes)
+        env = make_env(settings.pop("env", agent.env), **params)
+        agent = dataclasses.replace(agent, env=env, **settings)
+    settings, config = describe_agent(agent), {}
+    for key in changes:
+        if key.startswith(ENV_PARAMS):
+            name = match_name("env parameter", key[len(ENV_PARAMS) :], settings["env_params"])
+            config[ENV_PARAMS + name] = settings["env_params"][name]
+        else:
+            config[key] = settings[key]
+    return Variant(changes, agent, config, settings)
+
+
+def describe_sweep(agent: AbstractAgent, variants: list[Variant]) -> dict[str, Any]:
+    """Settings that give these variants back: those they start from, and under `sweep` the rest."""
+    base = describe_agent(agent, implied=False)
+    for name, value in variants[0].settings.items():
+        if base[name] is None and all(each.settings[name] == value for each in variants):
+            base[name] = value
+    configs = [each.config for each in variants]
+    if configs == [{}]:
+        return base
+    if any("env" in config for config in configs):  # each env has parameters of its own
+        base["env_params"] = {}
+        configs = [_with_env(each) for each in variants]
+    swept = set.intersection(*map(set, configs))
+    base["env_params"] = {
+        x: v for x, v in base["env_params"].items() if ENV_PARAMS + x not in swept
+    }
+    base = {name: value for name, value in base.items() if name not in swept}
+    return {**base, "sweep": _as_axes(configs) or configs}
+
+
+def _as_axes(configs: list[Config]) -> dict[str, list[Any]] | None:
+    """The axes of a full grid, which are far shorter to write than its configs."""
+    axes = {x: list({show(c.get(x)): c.get(x) for c in configs}.values()) for x in configs[0]}
+    grid = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+    return axes if list(itertools.islice(grid, len(configs) + 1)) == configs else None
+
+
+def _with_env(variant: Variant) -> Config:
+    """A config that names its env, and any parameter that the name alone does not give."""
+    name, params = variant.settings["env"], variant.settings["env_params"]
+    usual = params if name.startswith("<") else plain(make_env(name).params)
+    changed = {ENV_PARAMS + x: value for x, value in params.items() if value != usual[x]}
+    return {**variant.config, "env": name, **changed}

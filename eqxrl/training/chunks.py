@@ -1,0 +1,87 @@
+"""Train one block from Python, chunk by chunk, with evaluation and checkpoints in between."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Shaped
+
+from eqxrl.storage.checkpoints import Checkpoints, Finished
+from eqxrl.training.block import Lanes, Program
+from eqxrl.training.curves import point_ends
+from eqxrl.training.placement import Block
+from eqxrl.training.plan import Plan
+
+# Long enough to hide Python's share, short enough for a lively bar and a prompt Ctrl-C.
+_CHUNK_SECONDS = 0.3
+
+
+class BlockTrainer:
+    """A block on its way, from its start or from its latest checkpoint.
+
+    Attributes:
+        done: How many iterations have run.
+    """
+
+    def __init__(
+        self, plan: Plan, block: Block, lanes: Lanes, program: Program, store: Checkpoints | None
+    ) -> None:
+        self.block, self._lanes, self._program, self._store = block, lanes, program, store
+        self._ends = point_ends(lanes.agent.iterations, plan.options.log_points)
+        points, self._eval_points = len(self._ends), plan.options.eval_points
+        self._scored = point_ends(points, self._eval_points) - 1 if self._eval_points else []
+
+        self._carry = program.start(lanes)
+        self._scores = np.full((np.size(lanes.seeds), points), np.nan, np.float32)
+        self.done = 0
+        if store and (saved := store.latest(block.number, block.runs, self._arrays())):
+            self.done, arrays = saved
+            self._scores = np.array(arrays["eval_returns"])
+            carry = self._carry._replace(state=arrays["state"], curves=arrays["curves"])
+            del self._carry  # the device need not hold both
+            self._carry = jax.device_put(carry, jax.tree.leaves(lanes)[0].sharding, may_alias=False)
+        self._saved_at, self._saved_when = self.done, time.monotonic()
+
+    def chunks(self) -> Iterator[int]:
+        """Train, and after each chunk give the number of iterations that it ran."""
+        size = 1
+        stops = [*self._ends[self._scored], self._ends[-1]]
+        while self.done < stops[-1]:
+            first, began = self.done, time.perf_counter()
+            last = int(min(first + size, next(stop for stop in stops if stop > first)))
+            carry = self._program.advance(self._lanes, self._carry, np.int32(first), np.int32(last))
+            self._carry, self.done = jax.block_until_ready(carry), last
+            fitting = int((last - first) * _CHUNK_SECONDS / (time.perf_counter() - began))
+            size = max(1, min(fitting, 8 * size))
+            if last in stops[:-1]:
+                outcome = self._program.score(self._lanes, carry)
+                self._scores[:, np.searchsorted(self._ends, last)] = outcome.eval_return
+            yield last - first
+
+    def save(self, *, unless_within: float = 0) -> None:
+        """Write a checkpoint, unless the last is that many seconds old or holds the same."""
+        due = time.monotonic() - self._saved_when >= unless_within
+        if self._store and due and self.done > self._saved_at:
+            self._store.save(self.block.number, self.block.runs, self.done, self._arrays())
+            self._saved_at, self._saved_when = self.done, time.monotonic()
+
+    def metrics(self) -> dict[str, Shaped[np.ndarray, "run point"]]:
+        """The curves so far, the unfinished point included."""
+        # Copied, because a view would keep the next chunk from reusing the buffer.
+        metrics = jax.tree.map(np.array, self._carry.curves).metrics()
+        if self._eval_points:
+            metrics["eval_return"] = self._scores.copy()
+        return {name: curves[: len(self.block.runs)] for name, curves in metrics.items()}
+
+    def finish(self) -> tuple[Finished, list[Any]]:
+        """The block's results, and a policy per run."""
+        outcome = jax.device_get(self._program.score(self._lanes, self._carry))
+        count = len(self.block.runs)
+        policies = [jax.tree.map(lambda x, at=at: x[at], outcome.policy) for at in range(count)]
+        finished = Finished(self.metrics(), outcome.finite[:count], outcome.eval_return[:count])
+        return finished, policies
+
+    def _arrays(self) -> dict[str, Any]:
+        return {**self._carry._asdict(), "eval_returns": self._scores}

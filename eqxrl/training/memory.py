@@ -1,0 +1,84 @@
+"""What one run needs, read from its traced program before anything is compiled or allocated."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+import numpy as np
+import psutil
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from eqxrl.agent import AbstractAgent
+from eqxrl.errors import InputError
+from eqxrl.training import loop
+
+
+class Needs(NamedTuple):
+    """Sizes are in bytes, for one run."""
+
+    state: int
+    largest_array: int
+    largest_product: int
+    """The most that one matrix product reads and writes."""
+    reads: list[bool]
+    """For each leaf of the agent, whether anything depends on it."""
+
+    @property
+    def at_least(self) -> int:
+        return max(self.state, self.largest_array)
+
+    @property
+    def at_most(self) -> int:
+        """A generous guess, which allows for temporary arrays and for a checkpoint's copy."""
+        return 3 * self.state + 6 * self.largest_array
+
+
+def needs_of(agent: AbstractAgent) -> Needs:
+    """Any fault in a user's env or network shows here."""
+
+    def one_iteration(agent: AbstractAgent, iteration: Any) -> Any:
+        key = jax.random.key(iteration)
+        state, report = loop.step(agent, loop.initial_state(agent, key), iteration, key)
+        return state, report, agent.policy(state)
+
+    traced = jax.jit(one_iteration).trace(agent, np.int32(0))
+    _, reads = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
+    products = [x for x in _equations(traced.jaxpr.jaxpr) if x.primitive.name == "dot_general"]
+    return Needs(
+        sum(map(size_of, jax.tree.leaves(traced.out_info[0]))),
+        largest_array(traced),
+        max((sum(size_of(x.aval) for x in (*p.invars, *p.outvars)) for p in products), default=0),
+        reads[:-1],
+    )
+
+
+def largest_array(traced: jax.stages.Traced) -> int:
+    return max(size_of(var.aval) for x in _equations(traced.jaxpr.jaxpr) for var in x.outvars)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    yield from jaxpr.eqns
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from _equations(inner)
+
+
+def size_of(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize if hasattr(array, "shape") else 0
+
+
+def host_memory() -> int:
+    return psutil.virtual_memory().total
+
+
+def device_memory() -> int:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory()
+
+
+def check_fits(what: str, needed: int, available: int, advice: str) -> None:
+    if needed > available:
+        raise InputError(
+            f"{what} needs at least {needed / 2**30:,.1f} GiB of memory, and there are "
+            f"{available / 2**30:,.1f}. {advice}"
+        )

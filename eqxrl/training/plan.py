@@ -1,0 +1,114 @@
+"""Everything that a sweep will train, checked and cut into blocks before any of it starts."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from eqxrl.envs.interface import AbstractEnv
+from eqxrl.settings import show
+from eqxrl.sweeps.grid import ENV_PARAMS
+from eqxrl.sweeps.variants import Variant, program_of
+from eqxrl.training import memory, placement
+from eqxrl.training.block import Lanes, Program
+from eqxrl.training.options import RunOptions
+from eqxrl.training.placement import Block
+from eqxrl.trees import leaves_by_path
+
+_SIZES = ("num_envs", "num_steps", "buffer_size", "batch_size", "hidden_sizes")
+
+
+class Group(NamedTuple):
+    """Configs that differ only in traced values, and so share a compiled program."""
+
+    configs: list[int]
+    swept: tuple[bool, ...]
+    needs: memory.Needs
+
+
+class Plan:
+    """
+    Attributes:
+        widths: For each config, the width of its blocks. Results depend on it, so a resumed run
+            keeps the widths that it began with.
+    """
+
+    def __init__(
+        self, variants: list[Variant], options: RunOptions, eval_env: AbstractEnv | None
+    ) -> None:
+        self.variants, self.options, self.eval_env = variants, options, eval_env
+        by_program = defaultdict(list)
+        for config, variant in enumerate(variants):
+            by_program[program_of(variant.agent)].append(config)
+        self._groups = [self._group(configs) for configs in by_program.values()]
+        self.group_of = {config: group for group in self._groups for config in group.configs}
+        widths = {group.configs[0]: self._width(group) for group in self._groups}
+        self.widths = [widths[self.group_of[config].configs[0]] for config in range(len(variants))]
+        self._check_memory()
+
+    def blocks(self) -> list[Block]:
+        parts = []
+        for group in self._groups:
+            runs = [(config, seed) for config in group.configs for seed in self.options.seed_list]
+            width = self.widths[group.configs[0]]
+            parts += [runs[at : at + width] for at in range(0, len(runs), width)]
+        return [Block(number, runs) for number, runs in enumerate(parts)]
+
+    def workers(self) -> Sequence[jax.sharding.Sharding]:
+        widths = [self.widths[group.configs[0]] for group in self._groups]
+        return placement.workers([group.needs for group in self._groups], widths)
+
+    def lanes(self, runs: list[tuple[int, int]], place: jax.sharding.Sharding) -> Lanes:
+        """A short block repeats its runs, so that it needs no program of its own."""
+        first = runs[0][0]
+        configs, seeds = np.resize(runs, (self.widths[first], 2)).T.tolist()
+        agents = [self.variants[config].agent for config in configs]
+        lanes = Lanes.of(agents, seeds, self.eval_env, self.group_of[first].swept)
+        return jax.device_put(lanes, place)
+
+    def steps(self, block: Block, iterations: int | None = None) -> int:
+        """The env steps that a block takes in so many iterations, or in all."""
+        agent = self.variants[block.runs[0][0]].agent
+        iterations = agent.iterations if iterations is None else iterations
+        return len(block.runs) * iterations * agent.steps_per_iteration
+
+    def trace(self, lanes: Lanes) -> Program:
+        return Program.trace(lanes, self.options.log_points, self.options.eval_episodes)
+
+    def _width(self, group: Group) -> int:
+        runs = len(group.configs) * len(self.options.seed_list)
+        return min(runs, self.options.block_width or placement.block_width(runs, group.needs))
+
+    def _group(self, configs: list[int]) -> Group:
+        variants = [self.variants[config] for config in configs]
+        columns = zip(*(jax.tree.leaves(each.agent) for each in variants), strict=True)
+        swept = tuple(bool((np.stack(column) != column[0]).any()) for column in columns)
+        needs = memory.needs_of(variants[0].agent)
+        paths = leaves_by_path(variants[0].agent)
+        for path, own, read in zip(paths, swept, needs.reads, strict=True):
+            if own and not read:
+                name = ENV_PARAMS + path.rpartition("/")[2] if path.startswith("env/") else path
+                logging.getLogger("eqxrl").warning(f"{name} is swept, but nothing reads it.")
+        return Group(configs, swept, needs)
+
+    def _check_memory(self) -> None:
+        available, points = memory.device_memory(), 0
+        for group in self._groups:
+            variant, width = self.variants[group.configs[0]], self.widths[group.configs[0]]
+            sizes = [f"{x}={show(variant.settings[x])}" for x in _SIZES if x in variant.settings]
+            advice = f"Its sizes are {' '.join(sizes)}." if sizes else "Make it smaller."
+            memory.check_fits("One run", group.needs.at_least, available, advice)
+            block = f"block_width={width}"
+            memory.check_fits(block, width * group.needs.at_least, available, "Lower it.")
+
+            program = self.trace(self.lanes([(group.configs[0], 0)], self.workers()[0]))
+            scoring = f"eval_episodes={self.options.eval_episodes}"
+            memory.check_fits(scoring, memory.largest_array(program.score), available, "Lower it.")
+            curves = jax.tree.leaves(program.start.out_info.curves)
+            runs = len(group.configs) * len(self.options.seed_list)
+            points += runs * sum(map(memory.size_of, curves)) // width
+        curves = f"Keeping log_points={self.options.log_points} for every run"
+        memory.check_fits(curves, points, memory.host_memory(), "Lower it.")

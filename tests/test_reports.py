@@ -1,0 +1,93 @@
+"""Comparisons, films and loggers."""
+
+import os
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import eqxrl
+from tests.helpers import KEY, SMALL_AGENTS, python
+from tests.toy_envs import Match
+
+AGENT = SMALL_AGENTS["dqn"](Match(), total_timesteps=4000, epsilon_anneal_time=1000)
+
+
+def test_compare_gives_each_env_their_aggregate_and_the_chance_of_improvement(command, tmp_path):
+    for name, lr in {"slow": 1e-9, "fast": 0.01}.items():
+        sweep = {"lr": [lr], "env_params.prize": [1, 100]}
+        eqxrl.run(AGENT, seeds=5, sweep=sweep, out=tmp_path / name, block_width=1)
+    folders = f"{tmp_path / 'slow'} {tmp_path / 'fast'}"
+    status, out, _ = command(f"compare {folders} score=training out={tmp_path / 'a.pdf'}")
+    assert status == 0
+    assert re.findall(r"^<Match> prize=(\S+)", out, re.MULTILINE) == ["1.0", "100.0"]
+    aggregate, chance = out.split("over 2 envs")[1].split("against slow")
+    assert re.search(r"^fast +0\.9\d \[0\.\d\d, [01]\.\d\d\]", aggregate, re.MULTILINE)
+    assert re.search(r"^fast +2 +(0\.[89]\d|1\.00) \[0\.[5-9]", chance, re.MULTILINE)
+    assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
+    for words, phrase in [("", "needs one"), (f"{folders} out=a.txt", ".png"), ("no", "not a run")]:
+        status, _, err = command(f"compare {words}")
+        assert (status, phrase in err) == (2, True)
+
+
+def test_tensorboard_has_a_whole_series_per_seed_even_after_a_resume(tmp_path):
+    def interrupt(chunk):
+        if chunk.seed == 1:
+            raise KeyboardInterrupt
+
+    options = {"seeds": 3, "out": tmp_path, "tensorboard": True, "block_width": 1}
+    with pytest.raises(KeyboardInterrupt):
+        eqxrl.run(AGENT, callback=interrupt, **options)
+    for run in eqxrl.run(AGENT, resume=True, **options):
+        events = EventAccumulator(str(tmp_path / f"tensorboard/config0/seed{run.seed}")).Reload()
+        series = [(event.step, event.value) for event in events.Scalars("episode_return")]
+        assert series == list(zip(run.steps, run.metrics["episode_return"], strict=True))
+        assert len(events.Scalars("loss")) == len(run.steps) - 1  # none during warm-up
+
+
+def test_wandb_has_a_labelled_run_per_seed_and_is_off_unless_asked(tmp_path):
+    # In a process of its own, because wandb leaves a service and exit hooks behind.
+    script = """
+import sys, eqxrl
+from tests.test_reports import AGENT
+eqxrl.run(AGENT)
+assert "wandb" not in sys.modules
+eqxrl.run(AGENT, seeds=3, sweep={"lr": [0.01]}, block_width=1, wandb_mode="offline")
+"""
+    homes = dict.fromkeys(["WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"], str(tmp_path))
+    python("-c", script, env=os.environ | homes)
+    records = [path.read_bytes() for path in tmp_path.glob("wandb/offline-run-*/*.wandb")]
+    names = [set(re.findall(rb"lr=0.01 seed=(\d)", record)) for record in records]
+    assert sorted(map(list, names)) == [[b"0"], [b"1"], [b"2"]]
+    assert all(record.count(b"episode_length") >= 10 for record in records)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Breakout-MinAtar"])
+def test_render_writes_a_frame_per_step(name, command, tmp_path):
+    env = eqxrl.make_env(name)
+    network = eqxrl.nn.QNetwork(env.observation_space, env.action_space, key=KEY, hidden_sizes=[])
+    eqxrl.save_policy(
+        tmp_path / "p", eqxrl.Policy(network, env.observation_space, env.action_space)
+    )
+    status, out, err = command(f"render {tmp_path / 'p'} env={name} max_steps=4 fps=10")
+    assert (status, out.endswith("p.gif\n")) == (0, True), err
+    with Image.open(tmp_path / "p.gif") as film:
+        assert film.n_frames >= 4
+
+
+def test_an_own_env_draws_if_it_can(tmp_path):
+    class Drawn(Match):
+        def draw(self, state):
+            return np.full((2, 3, 3), 255 * state)
+
+    policy = eqxrl.Policy(
+        lambda obs: jnp.r_[-obs, obs], Match().observation_space, Match.action_space
+    )
+    assert eqxrl.render(tmp_path / "a.gif", policy, Drawn(), KEY) == 1
+    with Image.open(tmp_path / "a.gif") as film:
+        assert film.size == (3, 2)
+    with pytest.raises(eqxrl.InputError, match="<Match>: it cannot be drawn"):
+        eqxrl.render(tmp_path / "b.gif", policy, Match(), KEY)

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import scipy.stats
+
+from eqxrl import InputError, stats
+
+# Returns are often skewed, or split between seeds that learned and seeds that did not.
+SHAPES = {
+    "normal": lambda rng, size: rng.normal(size=size),
+    "skewed": lambda rng, size: rng.lognormal(size=size),
+    "split": lambda rng, size: rng.normal(size=size) + 6 * (rng.random(size) < 0.35),
+}
+
+
+def coverage(estimate, truth):
+    return np.mean((estimate.low <= truth) & (truth <= estimate.high))
+
+
+def test_worked_values():
+    assert stats.iqm([1, 2, 4, 1000]) == 3
+    assert stats.iqm_interval({"a": [0, 1], "b": [2, 9]}) == (1.5, None, None)
+    assert list(stats.normalize({"a": [-200, -100]}, {"a": (-200, 0)})["a"]) == [0, 0.5]
+    better = stats.probability_of_improvement(
+        {"a": [1, 3], "b": [5]}, {"a": [1, 2], "b": [-np.inf]}
+    )
+    assert better == ((2.5 / 4 + 1) / 2, None, None)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("seeds", [5, 8, 16])
+def test_the_iqm_s_interval_covers_the_truth(shape, seeds):
+    rng = np.random.default_rng(0)
+    truth = stats.iqm(SHAPES[shape](rng, 10**6))
+    assert 0.9 <= coverage(stats.iqm_interval(SHAPES[shape](rng, (seeds, 500))), truth) <= 0.99
+
+
+def test_seeds_are_resampled_within_each_env():
+    rng = np.random.default_rng(0)
+    estimate = stats.iqm_interval({env: rng.normal(10 * env, 1, (5, 500)) for env in (-1, 0, 1)})
+    assert 0.9 <= coverage(estimate, 0) <= 0.99
+    assert np.mean(estimate.high - estimate.low) < 2  # pooled, it would be about 15
+
+
+@pytest.mark.parametrize(("shift", "envs"), [(0, 1), (1, 1), (2.5, 1), (1, 3)])
+def test_the_probability_s_interval_covers_the_truth(shift, envs):
+    rng, truth = np.random.default_rng(0), scipy.stats.norm.cdf(shift / 2**0.5)
+
+    def draw(mean):
+        return dict(enumerate(rng.normal(mean, 1, (envs, 5))))
+
+    estimates = [stats.probability_of_improvement(draw(shift), draw(0)) for _ in range(300)]
+    assert 0.92 <= coverage(stats.Estimate(*np.transpose(estimates)), truth) <= 0.995
+
+
+def test_five_wins_are_no_certainty():
+    value, low, high = stats.probability_of_improvement(range(5, 10), range(5))
+    assert (value, high) == (1, 1)
+    assert 0.5 < low < 0.8
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: stats.iqm_interval([]),
+        lambda: stats.iqm_interval([1, np.nan]),
+        lambda: stats.iqm_interval([1], confidence=95),
+        lambda: stats.normalize({"a": [1]}, {}),
+        lambda: stats.probability_of_improvement({"a": [1]}, {"b": [1]}),
+    ],
+)
+def test_bad_scores_are_refused(call):
+    with pytest.raises(InputError):
+        call()
