@@ -20,12 +20,18 @@ from eqxrl.training.train import TrainResult, train
 # Agents are written against the names above, as a user's own would be.
 from eqxrl.agents.dqn import DQN
 from eqxrl.agents.ppo import PPO
+from eqxrl.agents.pqn import PQN
+from eqxrl.agents.sac import SAC
+from eqxrl.agents.td3 import TD3
 from eqxrl.cli.main import main
 from eqxrl.purejaxrl.make_train import make_train
 
 __all__ = [
     "DQN",
     "PPO",
+    "PQN",
+    "SAC",
+    "TD3",
     "AbstractAgent",
     "AbstractEnv",
     "Box",

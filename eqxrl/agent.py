@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import logging
 import math
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
@@ -12,6 +13,7 @@ from eqxrl.blocks.rollout import Episodes
 from eqxrl.coercion import Limits
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import make_env
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
 from eqxrl.errors import InputError, unknown_name
 from eqxrl.policy import Policy
 from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, values_of
@@ -19,6 +21,7 @@ from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, valu
 State = TypeVar("State")
 
 _COUNT = Limits(at_least=1, at_most=INT32_MAX)
+_SHARE = Limits(at_least=0, at_most=1)
 
 # A field with one of these names needs only a default, in any agent.
 _COMMON_SETTINGS = {
@@ -27,9 +30,20 @@ _COMMON_SETTINGS = {
     ),
     "num_envs": Description("Envs stepped side by side.", _COUNT),
     "num_steps": Description("Steps of each env in one iteration.", _COUNT),
+    "update_epochs": Description("Passes over each rollout.", Limits(at_least=1, at_most=10_000)),
+    "num_minibatches": Description("Updates in each pass.", _COUNT),
+    "buffer_size": Description("Transitions kept for replay.", _COUNT),
+    "batch_size": Description("Transitions in each update.", Limits(at_least=1, at_most=2**24)),
+    "learning_starts": Description(
+        "Env steps before the first update.", Limits(at_least=0, at_most=INT32_MAX)
+    ),
+    "training_interval": Description("Env steps per update.", Limits(at_least=1, at_most=2**20)),
+    "tau": Description("How far a sync moves a target network.", Limits(above=0, at_most=1)),
+    "epsilon_start": Description("First exploration rate.", _SHARE),
+    "epsilon_finish": Description("Last exploration rate.", _SHARE),
     "lr": Description("Learning rate.", Limits(above=0)),
     "anneal_lr": Description("Decay the learning rate linearly over the run."),
-    "gamma": Description("Discount factor.", Limits(at_least=0, at_most=1)),
+    "gamma": Description("Discount factor.", _SHARE),
     "max_grad_norm": Description(
         "Clip gradients to this global norm; inf turns clipping off.",
         Limits(above=0, at_most=math.inf),
@@ -68,7 +82,12 @@ class AbstractAgent(eqx.Module, Generic[State]):
     A field's annotation decides how it is treated. Floats are traced, so `jax.vmap` can sweep
     them; `int`, `bool`, `str`, `Literal`, tuple-of-int and callable fields are static. Values are
     converted and checked by that annotation, and by the range given to `eqxrl.setting`.
+
+    Attributes:
+        acts_in: The classes of action space that the agent can act in.
     """
+
+    acts_in: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
 
     env: AbstractEnv = eqx.field(converter=make_env)
     total_timesteps: eqx.AbstractVar[int]
@@ -87,10 +106,26 @@ class AbstractAgent(eqx.Module, Generic[State]):
         return super().__new__(cls)
 
     def __check_init__(self) -> None:
+        if not isinstance(space := self.env.action_space, self.acts_in):
+            built_in = [
+                x for x in AbstractAgent.__subclasses__() if x.__module__.startswith("eqxrl.")
+            ]
+            able = [each.__name__ for each in built_in if isinstance(space, each.acts_in)]
+            raise InputError(
+                f"env={self.env.name}: its actions are {type(space).__name__}, and "
+                f"{type(self).__name__} needs {' or '.join(x.__name__ for x in self.acts_in)}. "
+                f"These can act there: {', '.join(sorted(able))}."
+            )
         if not 1 <= self.iterations <= INT32_MAX:
             raise InputError(
                 f"total_timesteps={self.total_timesteps}: must cover at least one iteration of "
                 f"{self.steps_per_iteration} steps, and at most {INT32_MAX} of them."
+            )
+        warm_up = getattr(self, "learning_starts", None)
+        if isinstance(warm_up, int) and self.iterations * self.steps_per_iteration <= warm_up:
+            logging.getLogger("eqxrl").warning(
+                f"total_timesteps={self.total_timesteps} ends before learning_starts={warm_up}: "
+                "the network will not be trained."
             )
 
     @property

@@ -16,6 +16,7 @@ from eqxrl.blocks.actions import (
     mask_distribution,
     to_env_action,
 )
+from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.envs.spaces import Discrete, Space, spaces_by_path
 from eqxrl.errors import InputError
@@ -26,12 +27,15 @@ class Policy(eqx.Module):
     """Maps one raw observation to one action that the env accepts.
 
     Args:
-        network: Maps an observation to a distrax distribution or to Q-values, alone or as the
-            first entry of a tuple.
+        network: Maps an observation to a distrax distribution, to Q-values or to a continuous
+            action, alone or as the first entry of a tuple. It may be recurrent.
         observation_space: The env's observation space.
         action_space: The env's action space. Continuous actions are offsets from its midpoint.
         normalizer: The statistics that observations were standardised by, if any.
-        epsilon: How often a policy of Q-values acts at random when it is given a key.
+        exploration: With a key: how often a policy of Q-values acts at random, or the standard
+            deviation of the noise on a continuous action.
+        squashed: Continuous actions are instead in [-1, 1], which spans the box. Those from a
+            distribution get there through `tanh`.
     """
 
     packed_network: Packed
@@ -39,7 +43,8 @@ class Policy(eqx.Module):
     observation_spaces: tuple[Space, ...]
     action_space: Space
     normalizer: ObservationNormalizer
-    epsilon: Float[Array, "..."]
+    exploration: Float[Array, "..."]
+    squashed: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -48,7 +53,8 @@ class Policy(eqx.Module):
         action_space: Space,
         *,
         normalizer: ObservationNormalizer | None = None,
-        epsilon: Float[ArrayLike, ""] = 0.0,
+        exploration: Float[ArrayLike, ""] = 0.0,
+        squashed: bool = False,
     ) -> None:
         spaces = spaces_by_path(observation_space)
         self.packed_network = network if isinstance(network, Packed) else Packed(network)
@@ -56,7 +62,7 @@ class Policy(eqx.Module):
         self.observation_spaces = tuple(spaces.values())
         self.action_space = action_space
         self.normalizer = normalizer or ObservationNormalizer(observation_space, enabled=False)
-        self.epsilon = jnp.asarray(epsilon, jnp.float32)
+        self.exploration, self.squashed = jnp.asarray(exploration, jnp.float32), squashed
 
     @property
     def network(self) -> Any:
@@ -70,20 +76,23 @@ class Policy(eqx.Module):
     def __call__(
         self, obs: PyTree[ArrayLike], memory: PyTree = None, *, key: PRNGKeyArray | None = None
     ) -> tuple[Shaped[Array, "..."], PyTree]:
-        """The action and the next memory. Greedy without a key, exploring with one."""
+        """The action and the next memory. Greedy without a key, exploring with one.
+
+        Give no memory at an episode's start, and after that the one that came back last.
+        """
         if self.observation_paths == ("",) and isinstance(obs, list | tuple):
             obs = jnp.asarray(obs)
-        return _act(self, obs, key), memory
+        return _act(self, obs, memory, key)
 
     def initial_memory(self) -> PyTree:
         """The memory at an episode's start: `None`, unless the network is recurrent."""
-        return getattr(self.network, "initial_memory", lambda: None)()
+        return initial_memory(self.network)
 
     def check_single(self) -> None:
         """Refuse the batch of policies that a vmapped `train` returns."""
-        if self.epsilon.ndim:
+        if self.exploration.ndim:
             raise InputError(
-                f"This is a batch of policies, of shape {self.epsilon.shape}. Use it under "
+                f"This is a batch of policies, of shape {self.exploration.shape}. Use it under "
                 "jax.vmap, or take one with jax.tree.map(lambda leaf: leaf[0], policy)."
             )
 
@@ -103,16 +112,25 @@ class Policy(eqx.Module):
 
 
 @jax.jit
-def _act(policy: Policy, obs: PyTree[Array], key: PRNGKeyArray | None) -> Shaped[Array, "..."]:
+def _act(
+    policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None
+) -> tuple[Shaped[Array, "..."], PyTree]:
     policy.check_observation(obs)
-    space = policy.action_space
-    output = policy.packed_network(policy.normalizer(obs))
+    space, initial = policy.action_space, policy.initial_memory()
+    if memory is None:
+        memory = initial
+    elif mismatch := shape_mismatch(leaves_by_path(memory), leaves_by_path(initial)):
+        raise InputError(f"The memory does not suit the policy: {mismatch}. A key goes in as key=.")
+    output, memory = forward(policy.packed_network, policy.normalizer(obs), memory)
     output = output[0] if isinstance(output, tuple) else output
     if isinstance(output, distrax.Distribution):
         distribution = mask_distribution(output, obs, space)
-        action = distribution.mode() if key is None else distribution.sample(seed=key)
-    elif key is not None and isinstance(space, Discrete):
-        action = epsilon_greedy(output, obs, policy.epsilon, draw_exploration(key, ()))
-    else:
+        action = jnp.asarray(distribution.mode() if key is None else distribution.sample(seed=key))
+        action = jnp.tanh(action) if policy.squashed else action
+    elif key is None:
         action = greedy(output, obs) if isinstance(space, Discrete) else output
-    return to_env_action(space, jnp.asarray(action))
+    elif isinstance(space, Discrete):
+        action = epsilon_greedy(output, obs, policy.exploration, draw_exploration(key, ()))
+    else:
+        action = output + policy.exploration * jax.random.normal(key, space.shape)
+    return to_env_action(space, jnp.asarray(action), squashed=policy.squashed), memory

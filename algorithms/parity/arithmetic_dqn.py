@@ -18,7 +18,7 @@ def compare(agent: DQN, config: dict[str, Any], key: PRNGKeyArray) -> dict[str, 
     config = {**linen.DEFAULTS, **config}
     state = agent.init(key)
     start = linen_params(state.learner.network.unpack())
-    theirs = linen.create_train_state(config, agent.env.action_space, state.envs.obs[0], key)
+    theirs = linen.create_train_state(config, agent.env.action_space, state.collector.obs[0], key)
     theirs = theirs.replace(params=start, target_params=start)
 
     def vector_step(carry: Any, plan: Any) -> Any:
@@ -26,7 +26,7 @@ def compare(agent: DQN, config: dict[str, Any], key: PRNGKeyArray) -> dict[str, 
         state, _ = agent._act(state, plan)
 
         def sample(index: int) -> linen.Transition:
-            return _as_linen(state.replay.take(plan.indices[index]))
+            return _as_linen(state.replay.take(plan.replay.indices[index]))
 
         theirs, _ = linen.learn_and_sync(config, theirs, timesteps, sample)
         epsilons = (plan.epsilon, linen.exploration_rate(config, timesteps))
@@ -43,7 +43,9 @@ def compare(agent: DQN, config: dict[str, Any], key: PRNGKeyArray) -> dict[str, 
     params, target_params = linen_params(network), linen_params(target)
 
     batch, copied = state.replay.slots, theirs.replace(target_params=target_params)
-    loss, grads = eqx.filter_value_and_grad(lambda net: agent._loss(net, target, batch)[0])(network)
+    loss, grads = eqx.filter_value_and_grad(
+        lambda net: agent._loss(net, target, batch, agent.gamma)[0]
+    )(network)
     their_loss, their_grads = jax.value_and_grad(linen.loss_fn)(
         params, config, copied, _as_linen(batch)
     )

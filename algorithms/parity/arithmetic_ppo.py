@@ -32,7 +32,7 @@ def compare(agent: PPO, config: dict[str, Any], key: PRNGKeyArray) -> Pairs:
     steps = linen.Transition(
         rollout.obs, rollout.action, log_prob, value, rollout.reward, rollout.ended
     )
-    last_value = theirs.apply_fn(params, state.obs_normalizer(state.envs.obs))[1]
+    last_value = theirs.apply_fn(params, state.collector.obs)[1]
     advantage = linen.compute_advantages(config, steps, last_value)
     samples = jax.tree.map(
         lambda x: x.reshape(-1, *x.shape[2:]), (steps, advantage, advantage + value)

@@ -14,7 +14,8 @@ def linen_params(network: nn.ActorCritic | nn.QNetwork) -> dict[str, Any]:
     if isinstance(network, nn.QNetwork):
         return {"params": _layers("Dense", network.head)}
     params = _layers("actor", network.actor) | _layers("critic", network.critic)
-    return {"params": params if network.log_std is None else {**params, "log_std": network.log_std}}
+    log_std = network.actions.log_std
+    return {"params": params if log_std is None else {**params, "log_std": log_std}}
 
 
 def _layers(prefix: str, mlp: nn.MLP) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Deep Q-learning (Mnih et al. 2015), with PureJaxRL's defaults."""
 
-import logging
 import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -9,20 +8,18 @@ import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from eqxrl import AbstractAgent, Discrete, InputError, Policy, Report, blocks, nn, setting
+from eqxrl import AbstractAgent, Discrete, Policy, Report, blocks, nn, setting
 
 VECTOR_STEPS = 50  # per iteration: enough to draw randomness in bulk, few enough for fine curves
-MOST_STEPS = 2**31 - 1
 
 
 class DQNState(NamedTuple):
     learner: blocks.Learner
     target_network: Any
     replay: blocks.Replay
-    envs: blocks.EnvBatch
-    obs_normalizer: blocks.ObservationNormalizer
+    collector: blocks.Collector
 
 
 class Plan(NamedTuple):
@@ -31,10 +28,8 @@ class Plan(NamedTuple):
     epsilon: Float[Array, "*step"]
     exploration: Float[Array, "*step env 2"]
     chance: PyTree
-    position: Int[Array, "*step"]
-    updates: Int[Array, "*step"]
+    replay: blocks.ReplayPlan
     lr: Float[Array, "*step update"]
-    indices: Int[Array, "*step update sample"]
     syncs: Int[Array, "*step"]
 
 
@@ -44,21 +39,24 @@ class DQN(AbstractAgent[DQNState]):
     A network maps one observation to a Q-value per action.
     """
 
+    acts_in = (Discrete,)
+
     total_timesteps: int = 500_000
     num_envs: int = 10
-    buffer_size: int = setting(10_000, "Transitions kept for replay.", above=0, at_most=MOST_STEPS)
-    batch_size: int = setting(128, "Transitions in each update.", above=0, at_most=2**24)
-    learning_starts: int = setting(
-        10_000, "Env steps before the first update.", at_least=0, at_most=MOST_STEPS
-    )
-    training_interval: int = setting(10, "Env steps per update.", above=0, at_most=MOST_STEPS)
+    buffer_size: int = 10_000
+    batch_size: int = 128
+    learning_starts: int = 10_000
+    training_interval: int = 10
     target_update_interval: int = setting(
-        500, "Env steps between syncs of the target network.", above=0, at_most=MOST_STEPS
+        500, "Env steps between syncs of the target network.", above=0, at_most=2**31 - 1
     )
-    tau: float = setting(1.0, "How far a sync moves the target network.", above=0, at_most=1)
-    epsilon_start: float = setting(1.0, "First exploration rate.", at_least=0, at_most=1)
-    epsilon_finish: float = setting(0.05, "Last exploration rate.", at_least=0, at_most=1)
+    tau: float = 1.0
+    epsilon_start: float = 1.0
+    epsilon_finish: float = 0.05
     epsilon_anneal_time: float = setting(250_000, "Env steps from first to last rate.", at_least=0)
+    double: bool = setting(False, "Let the online network choose the next action to value.")
+    dueling: bool = setting(False, "Learn a state's value and its actions' advantages apart.")
+    n_step: int = setting(1, "Rewards in a target before it bootstraps.", at_least=1, at_most=1000)
     lr: float = 2.5e-4
     anneal_lr: bool = False
     gamma: float = 0.99
@@ -73,21 +71,7 @@ class DQN(AbstractAgent[DQNState]):
     optimizer: Literal["adam"] | Callable = "adam"
 
     def __check_init__(self) -> None:
-        nn.check_factory(self.network, hidden_sizes=self.hidden_sizes, activation=self.activation)
-        if not isinstance(self.env.action_space, Discrete):
-            raise InputError(
-                f"env={self.env.name}: DQN needs Discrete actions, not a "
-                f"{type(self.env.action_space).__name__}. PPO can act there."
-            )
-        if self.buffer_size < self.num_envs:
-            raise InputError(
-                f"buffer_size={self.buffer_size}: must be at least num_envs={self.num_envs}."
-            )
-        if self.iterations * self.steps_per_iteration <= self.learning_starts:
-            logging.getLogger("eqxrl").warning(
-                f"total_timesteps={self.total_timesteps} ends before learning_starts="
-                f"{self.learning_starts}: the network will not be trained."
-            )
+        nn.check_factory(self, "hidden_sizes", "activation", "dueling")
 
     @property
     def steps_per_iteration(self) -> int:
@@ -95,7 +79,7 @@ class DQN(AbstractAgent[DQNState]):
 
     @property
     def implied_settings(self) -> dict[str, Any]:
-        return nn.architecture(self, hidden_sizes=(120, 84), activation="relu")
+        return nn.architecture(self, hidden_sizes=(120, 84), activation="relu", dueling=False)
 
     def init(self, key: PRNGKeyArray) -> DQNState:
         network_key, env_key = jax.random.split(key)
@@ -104,17 +88,11 @@ class DQN(AbstractAgent[DQNState]):
         )
         optimizer = self.optimizer if callable(self.optimizer) else optax.adam
         learner = blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.adam)
-        envs = blocks.EnvBatch.reset(self.env, env_key, self.num_envs)
-        normalizer = blocks.ObservationNormalizer(
-            self.env.observation_space, enabled=self.normalize_obs
+        collector = blocks.Collector.init(
+            self.env, env_key, self.num_envs, normalize_obs=self.normalize_obs
         )
-        return DQNState(
-            learner,
-            jax.tree.map(jnp.copy, learner.network),  # donated buffers must not alias
-            blocks.Replay.init(envs.blank_transition(self.env), self.buffer_size),
-            envs,
-            normalizer.update(envs.obs),
-        )
+        replay = blocks.Replay.init(collector.envs.blank_transition(self.env), self.buffer_size)
+        return DQNState(learner, learner.target_network(), replay, collector)
 
     def step(
         self, state: DQNState, iteration: Int[Array, ""], key: PRNGKeyArray
@@ -133,23 +111,23 @@ class DQN(AbstractAgent[DQNState]):
             state.learner.network,
             self.env.observation_space,
             self.env.action_space,
-            normalizer=state.obs_normalizer,
-            epsilon=self.epsilon_finish,
+            normalizer=state.collector.normalizer,
+            exploration=self.epsilon_finish,
         )
 
     def _plan(self, state: DQNState, clock: blocks.Clock, key: PRNGKeyArray) -> Plan:
         explore_key, env_key, replay_key = jax.random.split(key, 3)
         steps, duration = clock.env_steps(), self.epsilon_anneal_time
         annealed = jnp.where(steps < duration, steps / duration, 1.0)
-        most_updates = math.ceil(self.num_envs / self.training_interval)  # in one vector step
+        replay = state.replay.plan(
+            clock, replay_key, self.batch_size, self.training_interval, self.learning_starts
+        )
         return Plan(
             epsilon=self.epsilon_start + annealed * (self.epsilon_finish - self.epsilon_start),
             exploration=blocks.draw_exploration(explore_key, (VECTOR_STEPS, self.num_envs)),
-            chance=state.envs.draw_chance(self.env, env_key, VECTOR_STEPS),
-            position=state.replay.positions(clock),
-            updates=clock.events(self.training_interval, after=self.learning_starts),
-            lr=self._learning_rates(steps, most_updates),
-            indices=state.replay.draw_indices(clock, replay_key, (most_updates, self.batch_size)),
+            chance=state.collector.envs.draw_chance(self.env, env_key, VECTOR_STEPS),
+            replay=replay,
+            lr=self._learning_rates(steps, most_updates=replay.indices.shape[1]),
             syncs=clock.events(self.target_update_interval),
         )
 
@@ -169,33 +147,26 @@ class DQN(AbstractAgent[DQNState]):
         def choose(obs: PyTree[Array], noise: Float[Array, "2"]) -> Int[Array, ""]:
             return blocks.epsilon_greedy(state.learner.network(obs), obs, plan.epsilon, noise)
 
-        action = jax.vmap(choose)(state.obs_normalizer(state.envs.obs), plan.exploration)
-        action = blocks.to_env_action(self.env.action_space, action)
-        envs, transition, episodes = state.envs.step(self.env, action, plan.chance)
-        replay = state.replay.add(transition, plan.position)
-        normalizer = state.obs_normalizer.update(envs.obs)
-        return state._replace(replay=replay, envs=envs, obs_normalizer=normalizer), episodes
+        action = jax.vmap(choose)(state.collector.obs, plan.exploration)
+        collector, transition, episodes = state.collector.step(self.env, action, plan.chance)
+        replay = state.replay.add(transition, plan.replay.position)
+        return state._replace(replay=replay, collector=collector), episodes
 
     def _learn(self, state: DQNState, plan: Plan) -> tuple[DQNState, dict[str, Array]]:
-        """Loops of planned length stand in for `cond`: during warm-up they run zero times."""
-
-        def update(index: Int[Array, ""], carry: Any) -> Any:
-            learner, totals = carry
-            batch = state.replay.take(plan.indices[index])
+        def update(index: Int[Array, ""], learner: blocks.Learner) -> Any:
+            batch, discount = state.replay.take_n_steps(
+                plan.replay.indices[index], plan.replay.position, self.n_step, self.gamma
+            )
             # Replay holds raw observations, so that old ones follow the current statistics.
-            obs, next_obs = map(state.obs_normalizer, (batch.obs, batch.next_obs))
-            batch = batch._replace(obs=obs, next_obs=next_obs)
-            learner, metrics = learner.update(
-                lambda network: self._loss(network, state.target_network, batch),
+            batch = state.collector.normalize(batch)
+            return learner.update(
+                lambda network: self._loss(network, state.target_network, batch, discount),
                 plan.lr[index],
                 self.max_grad_norm,
             )
-            return learner, jax.tree.map(jnp.add, totals, metrics)
 
-        zeros = dict.fromkeys(["loss", "mean_q", "grad_norm"], jnp.float32(0))
-        learner, totals = jax.lax.fori_loop(0, plan.updates, update, (state.learner, zeros))
-        # With no update, 0/0 reports each metric as missing.
-        metrics = {name: total / plan.updates for name, total in totals.items()}
+        names = ["loss", "mean_q", "grad_norm"]
+        learner, metrics = blocks.repeat(plan.replay.updates, update, state.learner, names)
 
         def sync(_: Int[Array, ""], target_network: Any) -> Any:
             return blocks.move_towards(target_network, learner.network, self.tau)
@@ -204,16 +175,22 @@ class DQN(AbstractAgent[DQNState]):
         return state._replace(learner=learner, target_network=target_network), metrics
 
     def _loss(
-        self, network: Any, target_network: Any, batch: blocks.Transition
+        self,
+        network: Any,
+        target_network: Any,
+        batch: blocks.Transition,
+        discount: Float[ArrayLike, "..."],
     ) -> tuple[Float[Array, ""], dict[str, Array]]:
-        """`mean((Q(s, a) − r − γ·max Q_target(s′, ·))²)`, the maximum over legal actions."""
+        """`mean((Q(s, a) − r − γⁿ·Q_target(s′, a′))²)`, where `a′` is the best legal action."""
 
-        def best_value(obs: PyTree[Array]) -> Float[Array, ""]:
+        def next_value(obs: PyTree[Array]) -> Float[Array, ""]:
+            if self.double:
+                return blocks.value_of(target_network(obs), blocks.greedy(network(obs), obs))
             return blocks.best_value(target_network(obs), obs)
 
         terminal = batch.terminated if self.bootstrap_truncation else batch.ended
-        next_value = jax.vmap(best_value)(batch.next_obs)
-        target = blocks.td_target(batch.reward, next_value, terminal, self.gamma)
+        next_values = jax.vmap(next_value)(batch.next_obs)
+        target = blocks.td_target(batch.reward, next_values, terminal, discount)
 
         q_value = blocks.value_of(jax.vmap(network)(batch.obs), batch.action)
         chex.assert_equal_shape([q_value, target])

@@ -8,64 +8,87 @@ import distrax
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl import AbstractAgent, Box, InputError, Policy, Report, blocks, nn, setting
+
+# By memory: the widths of the towers or heads, their nonlinearity, and the memory's size.
+ARCHITECTURES = {
+    None: {"hidden_sizes": (64, 64), "activation": "tanh"},
+    "gru": {"hidden_sizes": (128,), "activation": "relu", "memory_size": 128},
+    "lstm": {"hidden_sizes": (128,), "activation": "relu", "memory_size": 128},
+    "s5": {"hidden_sizes": (128, 128), "activation": "leaky_relu", "memory_size": 256},
+}
 
 
 class PPOState(NamedTuple):
     learner: blocks.Learner
-    envs: blocks.EnvBatch
-    obs_normalizer: blocks.ObservationNormalizer
+    collector: blocks.Collector
     reward_normalizer: blocks.RewardNormalizer
 
 
 class Batch(NamedTuple):
-    """What the updates learn from, as the network judged it before the first of them."""
+    """What the updates learn from, as the network judged it before the first of them.
 
-    obs: PyTree[Shaped[Array, "sample ..."]]
-    action: Shaped[Array, "sample ..."]
-    log_prob: Float[Array, " sample"]
-    value: Float[Array, " sample"]
-    advantage: Float[Array, " sample"]
+    A row is a sample, or with a memory all the steps of one env, which are replayed from `memory`.
+    """
+
+    obs: PyTree[Array]
+    action: Shaped[Array, "..."]
+    log_prob: Float[Array, "*row"]
+    value: Float[Array, "*row"]
+    advantage: Float[Array, "*row"]
+    ended: Bool[Array, "*row"]
+    memory: PyTree[Array] = None
 
 
 class PPO(AbstractAgent[PPOState]):
-    """PPO for discrete, multi-discrete and continuous actions.
+    """PPO for discrete, multi-discrete and continuous actions, with or without a memory.
 
-    A network maps one observation to `(distrax distribution, value)`.
+    A network maps one observation to `(distrax distribution, value)`. A recurrent one also takes
+    and gives a memory.
     """
 
     total_timesteps: int = 500_000
     num_envs: int = 4
     num_steps: int = 128
-    update_epochs: int = setting(4, "Passes over each rollout.", at_least=1, at_most=10_000)
-    num_minibatches: int = setting(4, "Updates in each pass.", above=0)
+    update_epochs: int = 4
+    num_minibatches: int = 4
     lr: float = 2.5e-4
     anneal_lr: bool = True
     gamma: float = 0.99
     gae_lambda: float = setting(0.95, "Decay of the advantage trace.", at_least=0, at_most=1)
+    objective: Literal["clip", "dpo"] = setting("clip", "The clipped surrogate, or DPO's drift.")
     clip_eps: float = setting(0.2, "Clip range of the probability ratio and the value.", above=0)
+    dpo_alpha: float = setting(2.0, "Where DPO's drift sets in for a good action.", above=0)
+    dpo_beta: float = setting(0.6, "Where DPO's drift sets in for a bad action.", above=0)
     ent_coef: float = setting(0.01, "Weight of the entropy bonus.", at_least=0)
     vf_coef: float = setting(0.5, "Weight of the value loss.", at_least=0)
     max_grad_norm: float = 0.5
     normalize_obs: bool = False
     normalize_reward: bool = setting(False, "Scale rewards by the spread of discounted returns.")
     bootstrap_truncation: bool = True
+    memory: nn.Memory | None = setting(None, "A recurrent layer that both heads share.")
+    memory_size: int | None = setting(None, "Its width; null is 128, or 256 for s5.", at_least=2)
     hidden_sizes: tuple[int, ...] | None = setting(
-        None, "Widths of each tower; null is [64,64], or [256,256] for continuous actions.", above=0
+        None,
+        "Widths of each tower; null is [64,64], or [256,256] for continuous actions. After a "
+        "memory, null is [128], or [128,128] for s5.",
+        above=0,
     )
-    activation: nn.Activation | None = setting(None, "Nonlinearity of the towers; null is tanh.")
+    activation: nn.Activation | None = setting(
+        None, "Their nonlinearity; null is tanh. With a memory it is relu, or leaky_relu for s5."
+    )
     network: nn.Torso | Callable = "mlp"
     optimizer: Literal["adam"] | Callable = "adam"
 
     def __check_init__(self) -> None:
-        nn.check_factory(self.network, hidden_sizes=self.hidden_sizes, activation=self.activation)
-        if self.steps_per_iteration % self.num_minibatches:
+        nn.check_factory(self, "hidden_sizes", "activation", "memory", "memory_size")
+        if self.memory_size and not self.memory:
             raise InputError(
-                f"num_minibatches={self.num_minibatches}: must divide the batch of "
-                f"num_envs * num_steps = {self.steps_per_iteration} samples."
+                f"memory_size={self.memory_size}: would have no effect with no memory."
             )
+        self._rows(recurrent=self.memory is not None)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -73,24 +96,23 @@ class PPO(AbstractAgent[PPOState]):
 
     @property
     def implied_settings(self) -> dict[str, Any]:
-        continuous = isinstance(self.env.action_space, Box)
-        usual = {"hidden_sizes": (256, 256) if continuous else (64, 64), "activation": "tanh"}
-        return nn.architecture(self, **usual)
+        usual = ARCHITECTURES[self.memory]
+        if not self.memory and isinstance(self.env.action_space, Box):
+            usual = usual | {"hidden_sizes": (256, 256)}
+        return nn.architecture(self, **usual, **({"memory": None} if self.memory else {}))
 
     def init(self, key: PRNGKeyArray) -> PPOState:
         network_key, env_key = jax.random.split(key)
+        default = nn.RecurrentActorCritic if self.memory else nn.ActorCritic
         network = nn.build_network(
-            self.network, nn.ActorCritic, self.env, network_key, **self.implied_settings
+            self.network, default, self.env, network_key, **self.implied_settings
         )
         optimizer = self.optimizer if callable(self.optimizer) else adam
-        envs = blocks.EnvBatch.reset(self.env, env_key, self.num_envs)
-        normalizer = blocks.ObservationNormalizer(
-            self.env.observation_space, enabled=self.normalize_obs
-        )
         return PPOState(
             blocks.Learner.init(network, optimizer, elementwise=optimizer is adam),
-            envs,
-            normalizer.update(envs.obs),
+            blocks.Collector.init(
+                self.env, env_key, self.num_envs, normalize_obs=self.normalize_obs, network=network
+            ),
             blocks.RewardNormalizer.init(self.num_envs),
         )
 
@@ -100,8 +122,9 @@ class PPO(AbstractAgent[PPOState]):
         collect_key, shuffle_key = jax.random.split(key)
         state, rollout, episodes = self._collect(state, collect_key)
         batch = self._judge(state.learner.network, rollout)
+        rows = self._rows(recurrent=batch.memory is not None)
         indices = blocks.minibatch_indices(
-            shuffle_key, self.steps_per_iteration, self.num_minibatches, self.update_epochs
+            shuffle_key, rows, self.num_minibatches, self.update_epochs
         )
         learner, metrics = self._learn(state.learner, batch, indices, iteration)
         targets = batch.value + batch.advantage
@@ -110,67 +133,70 @@ class PPO(AbstractAgent[PPOState]):
 
     def policy(self, state: PPOState) -> Policy:
         spaces = (self.env.observation_space, self.env.action_space)
-        return Policy(state.learner.network, *spaces, normalizer=state.obs_normalizer)
+        return Policy(state.learner.network, *spaces, normalizer=state.collector.normalizer)
+
+    def _rows(self, recurrent: bool) -> int:
+        rows = self.num_envs if recurrent else self.steps_per_iteration
+        if rows % self.num_minibatches:
+            batch = "with a memory, num_envs" if recurrent else "num_envs * num_steps"
+            raise InputError(
+                f"num_minibatches={self.num_minibatches}: must divide the batch, which is "
+                f"{batch} = {rows}."
+            )
+        return rows
 
     def _collect(
         self, state: PPOState, key: PRNGKeyArray
     ) -> tuple[PPOState, blocks.Transition, blocks.Episodes]:
         """Roll out the policy. Only acting is sequential: noise comes before, and values after."""
-        network = state.learner.network
+        network, collector, scaler = state.learner.network, state.collector, state.reward_normalizer
 
-        def sample(obs: PyTree[Array], noise: Array) -> Array:
-            return blocks.sample_with_noise(self._predict(network, obs)[0], noise)
-
-        def act(carry: Any, randomness: Any) -> Any:
-            (envs, normalizer), (noise, chance) = carry, randomness
-            obs = normalizer(envs.obs)
-            action = jax.vmap(sample)(obs, noise)
-            env_action = blocks.to_env_action(self.env.action_space, action)
-            envs, transition, episodes = envs.step(self.env, env_action, chance)
-            normalizer = normalizer.update(envs.obs)
-            # The unclipped action is kept, because the ratio is about what was sampled.
-            next_obs = normalizer(transition.next_obs)
-            transition = transition._replace(obs=obs, action=action, next_obs=next_obs)
-            return (envs, normalizer), (transition, episodes)
+        def choose(output: Any, obs: PyTree[Array], noise: Array) -> Array:
+            return blocks.sample_with_noise(self._legal(output[0], obs), noise)
 
         noise_key, env_key = jax.random.split(key)
-        one_obs = state.obs_normalizer(jax.tree.map(lambda leaf: leaf[0], state.envs.obs))
-        shape = (self.num_steps, self.num_envs)
-        noise = blocks.draw_action_noise(self._predict(network, one_obs)[0], noise_key, shape)
-        chance = state.envs.draw_chance(self.env, env_key, self.num_steps)
-        (envs, normalizer), (rollout, episodes) = jax.lax.scan(
-            act, (state.envs, state.obs_normalizer), (noise, chance)
-        )
-
-        scaler = state.reward_normalizer
+        obs, memory = jax.tree.map(lambda leaf: leaf[0], (collector.obs, collector.memory))
+        like = self._legal(blocks.forward(network, obs, memory)[0][0], obs)
+        noise = blocks.draw_action_noise(like, noise_key, (self.num_steps, self.num_envs))
+        collector, rollout, episodes = collector.roll_out(self.env, network, choose, noise, env_key)
         if self.normalize_reward:
             scaler, reward = scaler.scale(rollout.reward, rollout.ended, self.gamma)
             rollout = rollout._replace(reward=reward)
-        return PPOState(state.learner, envs, normalizer, scaler), rollout, episodes
+        return PPOState(state.learner, collector, scaler), rollout, episodes
 
     def _judge(self, network: Any, rollout: blocks.Transition) -> Batch:
         """Values, log-probabilities and advantages for a whole rollout at once."""
-        flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), rollout)
-        log_prob, _, value = self._evaluate(network, flat.obs, flat.action)
-        values_of = jax.vmap(lambda obs: self._predict(network, obs)[1])
-        last_value = values_of(jax.tree.map(lambda leaf: leaf[-1], rollout.next_obs))
+
+        @jax.vmap
+        def judge(obs: PyTree[Array], memory: PyTree[Array], action: Array) -> Any:
+            output, memory = blocks.forward(network, obs, memory)
+            return *self._read(output, obs, action), memory
+
+        flat, shape = blocks.flatten(rollout), rollout.reward.shape
+        log_prob, _, value, memory = judge(flat.obs, flat.memory, flat.action)
+        after = (flat.next_obs, memory, flat.action)  # the memory is not yet reset
+        last_value = judge(*jax.tree.map(lambda leaf: leaf[-self.num_envs :], after))[2]
         next_value = jnp.concatenate([value[self.num_envs :], last_value])
         if self.bootstrap_truncation:  # the next row then belongs to another episode
             next_value = jax.lax.cond(
                 flat.truncated.any(),
-                lambda: jnp.where(flat.truncated, values_of(flat.next_obs), next_value),
+                lambda: jnp.where(flat.truncated, judge(*after)[2], next_value),
                 lambda: next_value,
             )
         advantage = blocks.gae(
             rollout.reward,
-            value.reshape(rollout.reward.shape),
-            next_value.reshape(rollout.reward.shape),
+            value.reshape(shape),
+            next_value.reshape(shape),
             terminal=rollout.terminated if self.bootstrap_truncation else rollout.ended,
             ended=rollout.ended,
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
         )
-        return Batch(flat.obs, flat.action, log_prob, value, advantage.ravel())
+        batch = Batch(flat.obs, flat.action, log_prob, value, advantage.ravel(), flat.ended)
+        if rollout.memory is None:
+            return batch
+        by_env = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]).swapaxes(0, 1), batch)
+        return by_env._replace(memory=jax.tree.map(lambda leaf: leaf[0], rollout.memory))
 
     def _learn(
         self,
@@ -188,13 +214,21 @@ class PPO(AbstractAgent[PPOState]):
         return jax.lax.scan(update, learner, indices)
 
     def _loss(self, network: Any, batch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:
-        log_prob, entropy, value = self._evaluate(network, batch.obs, batch.action)
+        def evaluate(row: Batch) -> Any:
+            if row.memory is None:
+                return self._read(network(row.obs), row.obs, row.action)
+            return blocks.unroll(network, self._read, row.memory, row.ended, row.obs, row.action)
+
+        log_prob, entropy, value = jax.vmap(evaluate)(batch)
         log_ratio = log_prob - batch.log_prob
         ratio = jnp.exp(log_ratio)
         advantage = (batch.advantage - batch.advantage.mean()) / (batch.advantage.std() + 1e-8)
         target = batch.value + batch.advantage
 
-        policy_loss = clipped_surrogate_loss(ratio, advantage, self.clip_eps)
+        if self.objective == "dpo":
+            policy_loss = drift_loss(log_ratio, advantage, self.dpo_alpha, self.dpo_beta)
+        else:
+            policy_loss = clipped_surrogate_loss(ratio, advantage, self.clip_eps)
         value_loss = clipped_value_loss(value, batch.value, target, self.clip_eps)
         loss = policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy.mean()
         return loss, {
@@ -205,23 +239,13 @@ class PPO(AbstractAgent[PPOState]):
             "clip_fraction": jnp.mean(jnp.abs(ratio - 1) > self.clip_eps),
         }
 
-    def _predict(
-        self, network: Any, obs: PyTree[Array]
-    ) -> tuple[distrax.Distribution, Float[Array, ""]]:
-        """The distribution over legal actions, and the value, of one observation."""
-        distribution, value = network(obs)
-        return blocks.mask_distribution(distribution, obs, self.env.action_space), value.reshape(())
+    def _legal(self, distribution: Any, obs: PyTree[Array]) -> distrax.Distribution:
+        return blocks.mask_distribution(distribution, obs, self.env.action_space)
 
-    def _evaluate(
-        self, network: Any, obs: PyTree[Array], action: Shaped[Array, "sample ..."]
-    ) -> tuple[Float[Array, " sample"], Float[Array, " sample"], Float[Array, " sample"]]:
-        """Log-probabilities, entropies and values. Some distributions cannot leave a `vmap`."""
-
-        def evaluate(obs: PyTree[Array], action: Array) -> Any:
-            distribution, value = self._predict(network, obs)
-            return distribution.log_prob(action), distribution.entropy(), value
-
-        return jax.vmap(evaluate)(obs, action)
+    def _read(self, output: Any, obs: PyTree[Array], action: Array) -> tuple[Any, Any, Any]:
+        """The log-probability, entropy and value in one output of the network."""
+        distribution = self._legal(output[0], obs)
+        return distribution.log_prob(action), distribution.entropy(), output[1].reshape(())
 
 
 def adam(lr: Any) -> optax.GradientTransformation:
@@ -229,8 +253,8 @@ def adam(lr: Any) -> optax.GradientTransformation:
 
 
 def clipped_surrogate_loss(
-    ratio: Float[Array, " sample"],
-    advantage: Float[Array, " sample"],
+    ratio: Float[Array, "*sample"],
+    advantage: Float[Array, "*sample"],
     clip_eps: Float[ArrayLike, ""],
 ) -> Float[Array, ""]:
     """`−mean(min(r·A, clip(r, 1 − ε, 1 + ε)·A))`"""
@@ -239,10 +263,26 @@ def clipped_surrogate_loss(
     return -jnp.minimum(ratio * advantage, clipped * advantage).mean()
 
 
+def drift_loss(
+    log_ratio: Float[Array, "*sample"],
+    advantage: Float[Array, "*sample"],
+    alpha: Float[ArrayLike, ""],
+    beta: Float[ArrayLike, ""],
+) -> Float[Array, ""]:
+    """`−mean(r·A − relu(x − c·tanh(x/c)))` (Lu et al. 2022).
+
+    Where `A ≥ 0`, `x = (r − 1)·A` and `c = α`. Elsewhere, `x = A·log r` and `c = β`.
+    """
+    chex.assert_equal_shape([log_ratio, advantage])
+    ratio, good = jnp.exp(log_ratio), advantage >= 0
+    gain, scale = jnp.where(good, ratio - 1, log_ratio) * advantage, jnp.where(good, alpha, beta)
+    return -jnp.mean(ratio * advantage - jax.nn.relu(gain - scale * jnp.tanh(gain / scale)))
+
+
 def clipped_value_loss(
-    value: Float[Array, " sample"],
-    old_value: Float[Array, " sample"],
-    target: Float[Array, " sample"],
+    value: Float[Array, "*sample"],
+    old_value: Float[Array, "*sample"],
+    target: Float[Array, "*sample"],
     clip_eps: Float[ArrayLike, ""],
 ) -> Float[Array, ""]:
     """`½·mean(max((V − target)², (clip(V, V_old − ε, V_old + ε) − target)²))`"""

@@ -2,6 +2,7 @@
 
 from eqxrl.blocks.actions import (
     best_value,
+    check_bounded,
     draw_action_noise,
     draw_exploration,
     epsilon_greedy,
@@ -10,40 +11,56 @@ from eqxrl.blocks.actions import (
     mask_values,
     sample_with_noise,
     to_env_action,
+    uniform_like,
     value_of,
 )
 from eqxrl.blocks.clock import Clock
-from eqxrl.blocks.learner import Learner, move_towards
-from eqxrl.blocks.minibatches import minibatch_indices, take
+from eqxrl.blocks.collector import Collector
+from eqxrl.blocks.critics import critic_loss, critic_values
+from eqxrl.blocks.learner import Learner, move_towards, repeat
+from eqxrl.blocks.memory import forward, initial_memory, unroll
+from eqxrl.blocks.minibatches import flatten, minibatch_indices, take
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer, RunningMoments
-from eqxrl.blocks.replay import Replay
-from eqxrl.blocks.returns import explained_variance, gae, td_target
+from eqxrl.blocks.replay import Replay, ReplayPlan
+from eqxrl.blocks.returns import explained_variance, gae, lambda_returns, td_target
 from eqxrl.blocks.rollout import EnvBatch, Episodes, Transition
 
 __all__ = [
     "Clock",
+    "Collector",
     "EnvBatch",
     "Episodes",
     "Learner",
     "ObservationNormalizer",
     "Replay",
+    "ReplayPlan",
     "RewardNormalizer",
     "RunningMoments",
     "Transition",
     "best_value",
+    "check_bounded",
+    "critic_loss",
+    "critic_values",
     "draw_action_noise",
     "draw_exploration",
     "epsilon_greedy",
     "explained_variance",
+    "flatten",
+    "forward",
     "gae",
     "greedy",
+    "initial_memory",
+    "lambda_returns",
     "mask_distribution",
     "mask_values",
     "minibatch_indices",
     "move_towards",
+    "repeat",
     "sample_with_noise",
     "take",
     "td_target",
     "to_env_action",
+    "uniform_like",
+    "unroll",
     "value_of",
 ]

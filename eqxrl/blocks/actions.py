@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, 
 
 from eqxrl.blocks.categorical import FewCategories, categorical, largest, scores_of, total
 from eqxrl.blocks.randomness import draw
+from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.spaces import Box, MultiDiscrete, Space
 from eqxrl.errors import InputError
 
@@ -137,8 +138,28 @@ def epsilon_greedy(
     return jnp.where(coin < epsilon, random_action, greedy(q_values, obs))
 
 
-def to_env_action(space: Space, action: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
-    """What the env is given. A continuous action is an offset from the midpoint, then clipped."""
+def uniform_like(action: Float[Array, "*shape"], key: PRNGKeyArray) -> Float[Array, "*shape"]:
+    """Squashed actions at random."""
+    return draw(jax.random.uniform, key, action.shape, action.dtype, -1, 1)
+
+
+def check_bounded(env: AbstractEnv) -> None:
+    """Refuse an env whose box of actions [-1, 1] cannot span."""
+    if isinstance(space := env.action_space, Box) and not space.is_bounded:
+        raise InputError(
+            f"env={env.name}: its actions are unbounded, and this agent needs finite bounds. "
+            "PPO can act there."
+        )
+
+
+def to_env_action(
+    space: Space, action: Shaped[Array, "*shape"], *, squashed: bool = False
+) -> Shaped[Array, "*shape"]:
+    """What the env is given. A continuous action is an offset from the midpoint, then clipped.
+
+    A `squashed` one is in units of half the box's width, so that [-1, 1] spans the box.
+    """
     if isinstance(space, Box):
-        action = jnp.clip(space.midpoint + action, space.low, space.high)
+        offset = action * (space.high / 2 - space.low / 2) if squashed else action
+        action = jnp.clip(space.midpoint + offset, space.low, space.high)
     return action.astype(space.dtype)

@@ -42,6 +42,13 @@ class Clock(eqx.Module):
         first = _product_modulo(self.iteration, self.num_steps, period)
         return ((first + jnp.arange(self.num_steps, dtype=jnp.uint32)) % period).astype(jnp.int32)
 
+    def count_modulo(self, every: int, period: int) -> Int[Array, " step"]:
+        """The multiples of `every` that the env steps passed before each step, modulo `period`."""
+        cycle = every * period
+        first = _product_modulo(self.iteration, self.num_steps * self.num_envs, cycle)
+        offsets = jnp.arange(self.num_steps, dtype=jnp.uint32) * self.num_envs
+        return ((first + offsets) % cycle // every).astype(jnp.int32)
+
     def steps_up_to(self, limit: int) -> Int[Array, " step"]:
         """The vector steps taken once each one is done, or `limit` if that is fewer."""
         iteration = jnp.minimum(self.iteration, limit // self.num_steps + 1).astype(jnp.uint32)

@@ -29,6 +29,11 @@ def minibatch_indices(
     return orders.astype(jnp.int32).reshape(epochs * num_minibatches, size // num_minibatches)
 
 
+def flatten(rollout: Batch) -> Batch:
+    """Every leaf with its first two axes, such as step and env, joined into one of samples."""
+    return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), rollout)
+
+
 def take(batch: Batch, indices: Int[Array, " sample"]) -> Batch:
     """The rows of every leaf at `indices`, which must be in bounds."""
 

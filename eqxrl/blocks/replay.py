@@ -1,12 +1,25 @@
 """Uniform replay."""
 
+import math
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.clock import Clock
 from eqxrl.blocks.minibatches import take
+from eqxrl.blocks.rollout import Transition
+from eqxrl.errors import InputError
+
+
+class ReplayPlan(NamedTuple):
+    """For each vector step: where it is written, how many updates follow, and their samples."""
+
+    position: Int[Array, "*step"]
+    updates: Int[Array, "*step"]
+    indices: Int[Array, "*step update sample"]
 
 
 class Replay(eqx.Module):
@@ -23,21 +36,25 @@ class Replay(eqx.Module):
     def init(example: PyTree, capacity: int) -> "Replay":
         """An empty ring for batches like `example`; `capacity` rounds down to whole batches."""
         num_envs = jax.tree.leaves(example)[0].shape[0]
-        rows = capacity // num_envs
+        if not (rows := capacity // num_envs):
+            raise InputError(f"buffer_size={capacity}: must be at least num_envs={num_envs}.")
         slots = jax.tree.map(lambda x: jnp.zeros((rows * num_envs, *x.shape[1:]), x.dtype), example)
         return Replay(slots, rows, num_envs)
 
-    def positions(self, clock: Clock) -> Int[Array, " step"]:
-        """Where each vector step of an iteration is written."""
-        return clock.steps_modulo(self.rows) * self.num_envs
+    def plan(
+        self, clock: Clock, key: PRNGKeyArray, batch_size: int, every: int, after: int
+    ) -> ReplayPlan:
+        """One iteration, with an update `every` so many env steps `after` the first so many.
 
-    def draw_indices(
-        self, clock: Clock, key: PRNGKeyArray, shape: tuple[int, ...]
-    ) -> Int[Array, "step ..."]:
-        """For each vector step, `shape` indices among the slots that are written once it is."""
-        filled = clock.steps_up_to(self.rows) * self.num_envs
-        limits = filled.reshape(-1, *[1] * len(shape))
-        return jax.random.randint(key, (clock.num_steps, *shape), 0, limits, jnp.int32)
+        A step's samples are among the slots that are written once it is.
+        """
+        shape = (clock.num_steps, math.ceil(self.num_envs / every), batch_size)
+        filled = clock.steps_up_to(self.rows)[:, None, None] * self.num_envs
+        return ReplayPlan(
+            clock.steps_modulo(self.rows) * self.num_envs,
+            clock.events(every, after),
+            jax.random.randint(key, shape, 0, filled, jnp.int32),
+        )
 
     def add(self, batch: PyTree[Shaped[Array, "env ..."]], position: Int[Array, ""]) -> "Replay":
         def write(slots: Array, new: Array) -> Array:
@@ -47,3 +64,27 @@ class Replay(eqx.Module):
 
     def take(self, indices: Int[Array, " sample"]) -> PyTree[Shaped[Array, "sample ..."]]:
         return take(self.slots, indices)
+
+    def take_n_steps(
+        self,
+        indices: Int[Array, " sample"],
+        position: Int[Array, ""],
+        n: int,
+        gamma: Float[ArrayLike, ""],
+    ) -> tuple[Transition, Float[ArrayLike, "..."]]:
+        """`Transition`s that each span up to `n` steps, and the discount over each span.
+
+        A span stops at its episode's end, and at the latest step, which is at `position`.
+        """
+        if n == 1:
+            return self.take(indices), gamma
+        row, env = jnp.divmod(indices, self.num_envs)
+        ahead = jnp.arange(min(n, self.rows))[:, None]
+        slots = (row + ahead) % self.rows * self.num_envs + env
+        ended = self.slots.terminated[slots] | self.slots.truncated[slots]
+        written = ahead <= (position // self.num_envs - row) % self.rows
+        counted = written & (jnp.cumsum(ended, axis=0) == ended)  # no end before this step
+        reward = jnp.where(counted, gamma**ahead * self.slots.reward[slots], 0).sum(axis=0)
+        length = counted.sum(axis=0)
+        first, last = self.take(indices), self.take(slots[length - 1, jnp.arange(len(indices))])
+        return last._replace(obs=first.obs, action=first.action, reward=reward), gamma**length

@@ -10,7 +10,7 @@ def td_target(
     reward: Float[Array, "*batch"],
     next_value: Float[Array, "*batch"],
     terminal: Bool[Array, "*batch"],
-    gamma: Float[ArrayLike, ""],
+    gamma: Float[ArrayLike, "..."],
 ) -> Float[Array, "*batch"]:
     """`r + γ·V(s′)`, or `r` alone where `s′` is terminal."""
     chex.assert_equal_shape([reward, next_value, terminal])
@@ -41,6 +41,22 @@ def gae(
         return advantage, advantage
 
     return jax.lax.scan(accumulate, jnp.zeros_like(errors[0]), (errors, decays), reverse=True)[1]
+
+
+def lambda_returns(
+    reward: Float[Array, "step *env"],
+    next_value: Float[Array, "step *env"],
+    terminal: Bool[Array, "step *env"],
+    ended: Bool[Array, "step *env"],
+    gamma: Float[ArrayLike, ""],
+    trace_lambda: Float[ArrayLike, ""],
+) -> Float[Array, "step *env"]:
+    """`G_t = r_t + γ·((1 − λ)·V(s′_t) + λ·G_{t+1})`, and one step at an episode's or rollout's end.
+
+    That is a value plus its advantage. The first value of an episode cancels, so any will do.
+    """
+    value = jnp.roll(next_value, 1, axis=0)
+    return value + gae(reward, value, next_value, terminal, ended, gamma, trace_lambda)
 
 
 def explained_variance(

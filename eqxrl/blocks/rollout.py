@@ -29,6 +29,8 @@ class Transition(NamedTuple):
     """What the action led to. At an episode's end, its final observation."""
     terminated: Bool[Array, "..."]
     truncated: Bool[Array, "..."]
+    memory: PyTree[Array] = None
+    """What a recurrent network remembered before it saw `obs`."""
 
     @property
     def ended(self) -> Bool[Array, "..."]:

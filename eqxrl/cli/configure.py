@@ -8,6 +8,7 @@ from eqxrl.cli.distributed import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
 from eqxrl.coercion import split_commas
 from eqxrl.envs.registry import make_env
+from eqxrl.envs.spaces import Discrete
 from eqxrl.errors import InputError
 from eqxrl.settings import setting, settings_of
 from eqxrl.sweeps.grid import ENV_PARAMS, Config, cross, expand, spell
@@ -16,7 +17,9 @@ from eqxrl.training.options import AbstractOptions, OutputOptions, RunOptions, S
 
 
 class EnvOptions(AbstractOptions):
-    env: str = setting("CartPole-v1", "A name from `eqxrl list`.")
+    env: str | None = setting(
+        None, "A name from `eqxrl list`; null is CartPole-v1, or else Pendulum-v1."
+    )
     eval_env: str | None = setting(None, "The env that policies are scored on; null is their own.")
 
 
@@ -94,7 +97,8 @@ def _split_axes(agent_class: type[AbstractAgent], values: dict[str, Any]) -> tup
 
 def _build(agent_class: type[AbstractAgent], values: Config) -> AbstractAgent:
     params, settings = split_env_params(values)
-    env = make_env(EnvOptions(**given(EnvOptions, settings)).env, **params)
+    usual = "CartPole-v1" if Discrete in agent_class.acts_in else "Pendulum-v1"
+    env = make_env(EnvOptions(**given(EnvOptions, settings)).env or usual, **params)
     return agent_class(env, **given(agent_class, settings))
 
 

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.agents.dqn import DQN
 from eqxrl.agents.ppo import PPO
+from eqxrl.agents.pqn import PQN
+from eqxrl.agents.sac import SAC
+from eqxrl.agents.td3 import TD3
 from eqxrl.cli import compare, help, listing, playing, training
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import settings_of
 from eqxrl.training.options import OutputOptions
 
-_AGENTS: list[type[AbstractAgent]] = [PPO, DQN]
+_AGENTS: list[type[AbstractAgent]] = [PPO, DQN, PQN, SAC, TD3]
 _COMMANDS = {
     "resume": (training.resume_command, "resume FOLDER [key=value ...]", OutputOptions),
     "compare": (compare.compare_command, "compare FOLDER... [key=value ...]", compare.Options),

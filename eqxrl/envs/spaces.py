@@ -75,6 +75,11 @@ class Box(eqx.Module):
             raise InputError(f"Box(low={low}, high={high}): low must not be above high.")
 
     @property
+    def is_bounded(self) -> bool:
+        """Whether every bound is finite. Traced ones are taken to be."""
+        return all(isinstance(x, Tracer) or np.isfinite(x).all() for x in (self.low, self.high))
+
+    @property
     def midpoint(self) -> Float[Array, "..."]:
         """The centre; along an unbounded axis, the point nearest to zero."""
         bounded = jnp.isfinite(self.low) & jnp.isfinite(self.high)

@@ -1,18 +1,29 @@
 """The default networks and their layers. All are unbatched."""
 
+from eqxrl.nn.actor_critics import ActorCritic, Memory, RecurrentActorCritic
+from eqxrl.nn.cells import GRU, LSTM
+from eqxrl.nn.continuous import ActorAndCritic
 from eqxrl.nn.factory import architecture, build_network, check_factory
 from eqxrl.nn.layers import MLP, Activation, Dense
-from eqxrl.nn.networks import ActorCritic, QNetwork
+from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
+from eqxrl.nn.s5 import S5
 from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "MLP",
+    "S5",
     "Activation",
+    "ActorAndCritic",
     "ActorCritic",
     "ConvTorso",
     "Dense",
     "FlatTorso",
+    "LayerNormQNetwork",
+    "Memory",
     "QNetwork",
+    "RecurrentActorCritic",
     "Torso",
     "architecture",
     "build_network",

@@ -3,7 +3,7 @@
 import itertools
 import typing
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -17,6 +17,15 @@ from eqxrl.nn.matmul import matmul
 Activation = Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"]
 
 LECUN_NORMAL = jax.nn.initializers.lecun_normal()
+
+
+Architecture = tuple[tuple[str, Any], ...]
+
+
+def record(**arguments: Any) -> Architecture:
+    """The arguments that rebuild a default network when a policy is loaded, made hashable."""
+    sizes = {"hidden_sizes": tuple(arguments["hidden_sizes"])}
+    return tuple((arguments | sizes).items())
 
 
 def activation_function(name: str) -> Callable[[Array], Array]:
@@ -43,10 +52,27 @@ class Dense(eqx.Module):
         return matmul(x, self.weight) + self.bias
 
 
+class LayerNorm(eqx.Module):
+    """Standardises the last axis. Unlike `eqx.nn.LayerNorm`, it takes any axes before that."""
+
+    scale: Float[Array, "*seed size"]
+    shift: Float[Array, "*seed size"]
+
+    def __init__(self, size: int) -> None:
+        self.scale, self.shift = jnp.ones(size, jnp.float32), jnp.zeros(size, jnp.float32)
+
+    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        return jax.nn.standardize(x, epsilon=1e-6) * self.scale + self.shift
+
+
 class MLP(eqx.Module):
-    """Dense layers of the given sizes, input first, with an activation between them."""
+    """Dense layers of the given sizes, input first, with an activation between them.
+
+    With `layer_norm`, one comes before each activation.
+    """
 
     layers: tuple[Dense, ...]
+    norms: tuple[LayerNorm | None, ...]
     activation: Activation = eqx.field(static=True)
 
     def __init__(
@@ -57,7 +83,9 @@ class MLP(eqx.Module):
         key: PRNGKeyArray,
         hidden_init: Initializer = LECUN_NORMAL,
         final_init: Initializer = LECUN_NORMAL,
+        layer_norm: bool = False,
     ) -> None:
+        self.norms = tuple(LayerNorm(size) if layer_norm else None for size in sizes[1:-1])
         shapes = list(itertools.pairwise(sizes))
         inits = [hidden_init] * (len(shapes) - 1) + [final_init]
         keys = jax.random.split(key, len(shapes))
@@ -68,6 +96,6 @@ class MLP(eqx.Module):
         self.activation = activation
 
     def __call__(self, x: Shaped[Array, " in_size"]) -> Float[Array, " out_size"]:
-        for layer in self.layers[:-1]:
-            x = activation_function(self.activation)(layer(x))
+        for layer, norm in zip(self.layers[:-1], self.norms, strict=True):
+            x = activation_function(self.activation)(norm(layer(x)) if norm else layer(x))
         return self.layers[-1](x)

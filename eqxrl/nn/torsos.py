@@ -1,7 +1,7 @@
 """Torsos turn an observation, which may be any pytree, into a vector of `out_size` floats."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from eqxrl.envs.spaces import Box, Discrete, Space, spaces_by_path
 from eqxrl.errors import InputError, match_name
-from eqxrl.nn.layers import LECUN_NORMAL, Activation, Dense, activation_function
+from eqxrl.nn.layers import LECUN_NORMAL, Activation, Dense, LayerNorm, activation_function
 
 Torso = Literal["mlp", "conv"]
 
@@ -44,11 +44,14 @@ def _categories(space: Space) -> int | None:
 class ConvTorso(eqx.Module):
     """MinAtar's torso: one unpadded convolution over a `[height, width, channel]` image.
 
+    The image is multiplied by `scale` first, and `layer_norm` normalises over the filters.
     Any other leaves of the observation are flattened and appended.
     """
 
     filters: Dense
+    norm: LayerNorm | None
     rest: FlatTorso
+    scale: float = eqx.field(static=True)
     image_index: int = eqx.field(static=True)
     kernel_size: int = eqx.field(static=True)
     activation: Activation = eqx.field(static=True)
@@ -63,7 +66,10 @@ class ConvTorso(eqx.Module):
         kernel_size: int = 3,
         activation: Activation = "relu",
         init: Initializer = LECUN_NORMAL,
+        layer_norm: bool = False,
+        scale: float = 1.0,
     ) -> None:
+        self.norm, self.scale = LayerNorm(num_filters) if layer_norm else None, scale
         spaces = list(spaces_by_path(observation_space).values())
         shapes = [space.shape for space in spaces]
         images = [i for i, s in enumerate(shapes) if len(s) == 3 and min(s[:2]) >= kernel_size]
@@ -82,14 +88,16 @@ class ConvTorso(eqx.Module):
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " feature"]:
         leaves = jax.tree.leaves(obs)
-        image = leaves.pop(self.image_index).astype(jnp.float32)
+        image = leaves.pop(self.image_index).astype(jnp.float32) * self.scale
         # Patches times a matrix: under `vmap` over seeds a convolution becomes a grouped one,
         # which is slow on a CPU.
         height, width = (side - self.kernel_size + 1 for side in image.shape[:2])
         offsets = range(self.kernel_size)
         shifted = [image[y : y + height, x : x + width] for y in offsets for x in offsets]
         maps = self.filters(jnp.concatenate(shifted, axis=-1))
-        features = activation_function(self.activation)(maps).ravel()
+        features = activation_function(self.activation)(
+            self.norm(maps) if self.norm else maps
+        ).ravel()
         return jnp.concatenate([features, self.rest(leaves)]) if leaves else features
 
 
@@ -99,7 +107,8 @@ def make_torso(
     activation: Activation,
     init: Initializer,
     key: PRNGKeyArray,
+    **conv_options: Any,
 ) -> FlatTorso | ConvTorso:
     if match_name("torso", torso, ("mlp", "conv")) == "mlp":
         return FlatTorso(observation_space)
-    return ConvTorso(observation_space, key=key, activation=activation, init=init)
+    return ConvTorso(observation_space, key=key, activation=activation, init=init, **conv_options)

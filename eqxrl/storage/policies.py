@@ -13,7 +13,9 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
-from eqxrl.nn.networks import ActorCritic, QNetwork
+from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic
+from eqxrl.nn.continuous import Actor
+from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
 from eqxrl.policy import Policy
 from eqxrl.settings import show
 from eqxrl.storage.files import damaged, read_arrays, write_arrays
@@ -22,7 +24,13 @@ from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
 FORMAT = 1
 
 # The only classes that a file can name.
-_DEFAULT_NETWORKS: dict[str, Any] = {"actor_critic": ActorCritic, "q_network": QNetwork}
+_DEFAULT_NETWORKS: dict[str, Any] = {
+    "actor_critic": ActorCritic,
+    "recurrent_actor_critic": RecurrentActorCritic,
+    "q_network": QNetwork,
+    "layer_norm_q_network": LayerNormQNetwork,
+    "actor": Actor,
+}
 
 
 def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
@@ -40,6 +48,7 @@ def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
         ],
         "normalized": any(policy.normalizer.moments),
         "actions": _describe_space(policy.action_space),
+        "squashed": policy.squashed,
     }
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,6 +74,7 @@ def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
             _read_space(manifest["actions"], arrays, "actions"),
             manifest["network"],
         )
+        squashed = manifest["squashed"]
         custom = described["type"] == "custom"
         network = None if custom else _blank_network(described, observations, actions)
         normalizer = jax.eval_shape(
@@ -78,7 +88,13 @@ def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
             "Python, with like=agent to supply the code."
         )
 
-    policy = Policy(network or _network_of(like), observations, actions, normalizer=normalizer)
+    policy = Policy(
+        network or _network_of(like),
+        observations,
+        actions,
+        normalizer=normalizer,
+        squashed=squashed,
+    )
     parts = _stored_parts(policy)
     expected = leaves_by_path(parts)
     if mismatch := shape_mismatch(arrays, expected):
@@ -86,9 +102,13 @@ def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
     leaves = jax.device_put([arrays[name] for name in expected])
     loaded = jax.tree.unflatten(jax.tree.structure(parts), leaves)
     return eqx.tree_at(
-        lambda policy: (policy.packed_network.arrays, policy.normalizer.moments, policy.epsilon),
+        lambda policy: (
+            policy.packed_network.arrays,
+            policy.normalizer.moments,
+            policy.exploration,
+        ),
         policy,
-        (loaded["network"], loaded["moments"], loaded["epsilon"]),
+        (loaded["network"], loaded["moments"], loaded["exploration"]),
     )
 
 
@@ -99,7 +119,7 @@ def _stored_parts(policy: Policy) -> dict[str, Any]:
         "observations": policy.observation_spaces,
         "moments": policy.normalizer.moments,
         "actions": policy.action_space,
-        "epsilon": policy.epsilon,
+        "exploration": policy.exploration,
     }
 
 
@@ -131,7 +151,7 @@ def _describe_shapes(structure: Any, *shapes: jax.ShapeDtypeStruct) -> dict[str,
     network = policy.network
     for name, default in _DEFAULT_NETWORKS.items():
         if type(network) is default:
-            described = {"type": name, **network.architecture._asdict()}
+            described = {"type": name, **dict(network.architecture)}
             # One that was built for other spaces, or operated on since, cannot be rebuilt.
             blank = _blank_network(described, policy.observation_space, policy.action_space)
             if eqx.tree_equal(blank, policy.packed_network):

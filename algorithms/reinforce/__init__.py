@@ -1,0 +1,1 @@
+"""A complete agent, written against eqxrl's public names alone."""

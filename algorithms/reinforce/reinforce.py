@@ -1,0 +1,79 @@
+"""REINFORCE with a learned baseline (Williams 1992): a whole agent, on public names alone."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+import eqxrl
+from eqxrl import blocks, nn
+
+
+class State(NamedTuple):
+    learner: blocks.Learner
+    collector: blocks.Collector
+
+
+class Reinforce(eqxrl.AbstractAgent[State]):
+    """REINFORCE: one gradient step per rollout, on Monte Carlo returns less a baseline."""
+
+    total_timesteps: int = 500_000
+    num_envs: int = 8
+    num_steps: int = 128
+    lr: float = 3e-3
+    gamma: float = 0.99
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    ent_coef: float = eqxrl.setting(0.01, "Weight of the entropy bonus.", at_least=0)
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.num_envs * self.num_steps
+
+    def init(self, key: PRNGKeyArray) -> State:
+        network_key, env_key = jax.random.split(key)
+        spaces = (self.env.observation_space, self.env.action_space)
+        network = nn.ActorCritic(*spaces, key=network_key, hidden_sizes=self.hidden_sizes)
+        collector = blocks.Collector.init(self.env, env_key, self.num_envs)
+        return State(blocks.Learner.init(network, optax.adam), collector)
+
+    def step(
+        self, state: State, iteration: Int[Array, ""], key: PRNGKeyArray
+    ) -> tuple[State, eqxrl.Report]:
+        def choose(output: Any, obs: PyTree[Array], key: PRNGKeyArray) -> Any:
+            return blocks.mask_distribution(output[0], obs, self.env.action_space).sample(seed=key)
+
+        action_key, env_key = jax.random.split(key)
+        keys = jax.random.split(action_key, (self.num_steps, self.num_envs))
+        network = state.learner.network
+        collector, rollout, episodes = state.collector.roll_out(
+            self.env, network, choose, keys, env_key
+        )
+        # Where a rollout or a time limit cuts an episode short, the baseline stands in for the rest.
+        next_value = jax.vmap(jax.vmap(lambda obs: network(obs)[1]))(rollout.next_obs)
+        returns = blocks.lambda_returns(
+            rollout.reward, next_value, rollout.terminated, rollout.ended, self.gamma, 1.0
+        )
+        samples = blocks.flatten((rollout.obs, rollout.action, returns))
+        learner, metrics = state.learner.update(lambda net: self._loss(net, samples), self.lr)
+        return State(learner, collector), eqxrl.Report(episodes, metrics)
+
+    def policy(self, state: State) -> eqxrl.Policy:
+        return eqxrl.Policy(
+            state.learner.network, self.env.observation_space, self.env.action_space
+        )
+
+    def _loss(self, network: Any, samples: Any) -> tuple[Array, dict[str, Array]]:
+        def one(obs: PyTree[Array], action: Array, target: Array) -> Any:
+            distribution, value = network(obs)
+            distribution = blocks.mask_distribution(distribution, obs, self.env.action_space)
+            score = distribution.log_prob(action) * jax.lax.stop_gradient(target - value)
+            return 0.5 * (target - value) ** 2 - score, distribution.entropy()
+
+        loss, entropy = map(jnp.mean, jax.vmap(one)(*samples))
+        return loss - self.ent_coef * entropy, {"entropy": entropy}
+
+
+if __name__ == "__main__":
+    eqxrl.main(Reinforce)

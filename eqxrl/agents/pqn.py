@@ -1,0 +1,143 @@
+"""The parallelised Q-network (Gallici et al. 2024), with its authors' settings for CartPole."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from eqxrl import AbstractAgent, Discrete, InputError, Policy, Report, blocks, nn, setting
+
+
+class PQNState(NamedTuple):
+    learner: blocks.Learner
+    collector: blocks.Collector
+
+
+class Batch(NamedTuple):
+    obs: PyTree[Array]
+    action: Int[Array, "*sample"]
+    target: Float[Array, "*sample"]
+
+
+class PQN(AbstractAgent[PQNState]):
+    """PQN for discrete actions: Q(λ) on fresh rollouts, with no replay and no target network.
+
+    A network maps one observation to a Q-value per action. Layer norm is what keeps it stable.
+    """
+
+    acts_in = (Discrete,)
+
+    total_timesteps: int = 500_000
+    num_envs: int = 32
+    num_steps: int = 64
+    update_epochs: int = 4
+    num_minibatches: int = 16
+    q_lambda: float = setting(0.95, "Decay of the return's trace.", at_least=0, at_most=1)
+    epsilon_start: float = 1.0
+    epsilon_finish: float = 0.2
+    epsilon_anneal_fraction: float = setting(
+        0.2, "The share of training from first to last rate.", at_least=0
+    )
+    reward_scale: float = setting(0.1, "What rewards are multiplied by in targets.", above=0)
+    lr: float = 1e-4
+    anneal_lr: bool = True
+    gamma: float = 0.99
+    max_grad_norm: float = 10.0
+    normalize_obs: bool = False
+    bootstrap_truncation: bool = True
+    hidden_sizes: tuple[int, ...] | None = setting(
+        None, "Widths of the hidden layers; null is [256,256], or [128] after conv.", above=0
+    )
+    activation: nn.Activation | None = setting(None, "Nonlinearity of those; null is relu.")
+    network: nn.Torso | Callable = "mlp"
+    optimizer: Literal["radam"] | Callable = setting("radam", "RAdam, or in Python a factory.")
+
+    def __check_init__(self) -> None:
+        nn.check_factory(self, "hidden_sizes", "activation")
+        if self.steps_per_iteration % self.num_minibatches:
+            raise InputError(
+                f"num_minibatches={self.num_minibatches}: must divide the batch of "
+                f"num_envs * num_steps = {self.steps_per_iteration} samples."
+            )
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.num_envs * self.num_steps
+
+    @property
+    def implied_settings(self) -> dict[str, Any]:
+        widths = (128,) if self.network == "conv" else (256, 256)
+        return nn.architecture(self, hidden_sizes=widths, activation="relu")
+
+    def init(self, key: PRNGKeyArray) -> PQNState:
+        network_key, env_key = jax.random.split(key)
+        network = nn.build_network(
+            self.network, nn.LayerNormQNetwork, self.env, network_key, **self.implied_settings
+        )
+        optimizer = self.optimizer if callable(self.optimizer) else optax.radam
+        return PQNState(
+            blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.radam),
+            blocks.Collector.init(
+                self.env, env_key, self.num_envs, normalize_obs=self.normalize_obs
+            ),
+        )
+
+    def step(
+        self, state: PQNState, iteration: Int[Array, ""], key: PRNGKeyArray
+    ) -> tuple[PQNState, Report]:
+        explore_key, env_key, shuffle_key = jax.random.split(key, 3)
+        progress, duration = iteration / self.iterations, self.epsilon_anneal_fraction
+        annealed = jnp.where(progress < duration, progress / duration, 1.0)
+        epsilon = self.epsilon_start + annealed * (self.epsilon_finish - self.epsilon_start)
+        lr = self.lr * (1 - progress) if self.anneal_lr else self.lr
+
+        collector, rollout, episodes = state.collector.roll_out(
+            self.env,
+            state.learner.network,
+            lambda q_values, obs, noise: blocks.epsilon_greedy(q_values, obs, epsilon, noise),
+            blocks.draw_exploration(explore_key, (self.num_steps, self.num_envs)),
+            env_key,
+        )
+        batch = Batch(rollout.obs, rollout.action, self._targets(state.learner.network, rollout))
+        batch = blocks.flatten(batch)
+
+        def update(learner: blocks.Learner, rows: Int[Array, " sample"]) -> Any:
+            minibatch = blocks.take(batch, rows)
+            return learner.update(lambda net: self._loss(net, minibatch), lr, self.max_grad_norm)
+
+        indices = blocks.minibatch_indices(
+            shuffle_key, self.steps_per_iteration, self.num_minibatches, self.update_epochs
+        )
+        learner, metrics = jax.lax.scan(update, state.learner, indices)
+        return PQNState(learner, collector), Report(episodes, {**metrics, "epsilon": epsilon})
+
+    def policy(self, state: PQNState) -> Policy:
+        return Policy(
+            state.learner.network,
+            self.env.observation_space,
+            self.env.action_space,
+            normalizer=state.collector.normalizer,
+            exploration=self.epsilon_finish,
+        )
+
+    def _targets(self, network: Any, rollout: blocks.Transition) -> Float[Array, "step env"]:
+        """λ-returns that bootstrap from `max Q(s′, ·)`, by the network that acted."""
+        best_values = jax.vmap(lambda obs: blocks.best_value(network(obs), obs))
+        return blocks.lambda_returns(
+            rollout.reward * self.reward_scale,
+            best_values(blocks.flatten(rollout.next_obs)).reshape(rollout.reward.shape),
+            terminal=rollout.terminated if self.bootstrap_truncation else rollout.ended,
+            ended=rollout.ended,
+            gamma=self.gamma,
+            trace_lambda=self.q_lambda,
+        )
+
+    def _loss(self, network: Any, batch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:
+        """`½·mean((Q(s, a) − G)²)`"""
+        q_value = blocks.value_of(jax.vmap(network)(batch.obs), batch.action)
+        chex.assert_equal_shape([q_value, batch.target])
+        return 0.5 * jnp.mean((q_value - batch.target) ** 2), {"mean_q": q_value.mean()}

@@ -1,0 +1,95 @@
+"""Gather experience."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
+
+from eqxrl.blocks.actions import to_env_action
+from eqxrl.blocks.memory import forward, initial_memory
+from eqxrl.blocks.normalizers import ObservationNormalizer
+from eqxrl.blocks.rollout import EnvBatch, Episodes, Transition
+from eqxrl.envs.interface import AbstractEnv
+from eqxrl.trees import select
+
+
+class Collector(eqx.Module):
+    """Envs, with the statistics of their observations and what a network remembers of each."""
+
+    envs: EnvBatch
+    normalizer: ObservationNormalizer
+    memory: PyTree[Array]
+
+    @staticmethod
+    def init(
+        env: AbstractEnv,
+        key: PRNGKeyArray,
+        num_envs: int,
+        *,
+        normalize_obs: bool = False,
+        network: Any = None,
+    ) -> "Collector":
+        """The `network` matters only if it is recurrent."""
+        envs = EnvBatch.reset(env, key, num_envs)
+        normalizer = ObservationNormalizer(env.observation_space, enabled=normalize_obs)
+        memory = jax.tree.map(lambda x: jnp.repeat(x[None], num_envs, 0), initial_memory(network))
+        return Collector(envs, normalizer.update(envs.obs), memory)
+
+    @property
+    def obs(self) -> PyTree[Array]:
+        """What each env shows now, normalised."""
+        return self.normalizer(self.envs.obs)
+
+    def step(
+        self,
+        env: AbstractEnv,
+        action: Shaped[Array, "env ..."],
+        chance: PyTree,
+        *,
+        squashed: bool = False,
+    ) -> tuple["Collector", Transition, Episodes]:
+        """One vector step. The transition has raw observations, which suit a replay buffer.
+
+        It keeps `action` as it was given, before `to_env_action` clipped or scaled it.
+        """
+        env_action = to_env_action(env.action_space, action, squashed=squashed)
+        envs, transition, episodes = self.envs.step(env, env_action, chance)
+        collector = Collector(envs, self.normalizer.update(envs.obs), self.memory)
+        return collector, transition._replace(action=action.astype(env_action.dtype)), episodes
+
+    def normalize(self, batch: Transition) -> Transition:
+        """Raw transitions, by the statistics as they are now."""
+        obs, next_obs = self.normalizer(batch.obs), self.normalizer(batch.next_obs)
+        return batch._replace(obs=obs, next_obs=next_obs)
+
+    def roll_out(
+        self,
+        env: AbstractEnv,
+        network: Any,
+        choose: Callable[[Any, PyTree[Array], Array], Array],
+        noise: Shaped[Array, "step env ..."],
+        key: PRNGKeyArray,
+    ) -> tuple["Collector", Transition, Episodes]:
+        """Take a step for each row of `noise`, with the action `choose(output, obs, noise)`.
+
+        `output` is the network's for one observation. The rollout has the observations as the
+        network saw them, and the memory that it had before each.
+        """
+
+        def act(obs: PyTree[Array], memory: PyTree[Array], noise: Array) -> Any:
+            output, memory = forward(network, obs, memory)
+            return choose(output, obs, noise), memory
+
+        def step(before: Collector, randomness: Any) -> Any:
+            action, memory = jax.vmap(act)(before.obs, before.memory, randomness[0])
+            after, transition, episodes = before.step(env, action, randomness[1])
+            memory = jax.vmap(select, (0, None, 0))(episodes.ended, initial_memory(network), memory)
+            transition = after.normalize(transition)._replace(obs=before.obs, memory=before.memory)
+            return Collector(after.envs, after.normalizer, memory), (transition, episodes)
+
+        chance = self.envs.draw_chance(env, key, len(noise))
+        collector, (rollout, episodes) = jax.lax.scan(step, self, (noise, chance))
+        return collector, rollout, episodes

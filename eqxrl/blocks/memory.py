@@ -1,0 +1,63 @@
+"""Run a network with or without a memory.
+
+A recurrent network has an `initial_memory()` method, is called as `network(obs, memory)`, and gives
+its next memory as the last entry of a tuple.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array, Bool, PyTree
+
+from eqxrl.trees import Packed, cast_like, select
+
+
+def _module(network: Any) -> Any:
+    return network.unpack() if isinstance(network, Packed) else network
+
+
+def initial_memory(network: Any) -> PyTree[Array]:
+    """The memory at an episode's start, or `None` for a network that has none."""
+    network = _module(network)
+    if not hasattr(network, "initial_memory"):
+        return None
+    memory = network.initial_memory()
+    return cast_like(memory, memory)
+
+
+def forward(network: Any, obs: PyTree[Array], memory: PyTree[Array]) -> tuple[Any, PyTree[Array]]:
+    """What a network gives for one observation, and apart from that its next memory."""
+    if memory is None:
+        return network(obs), None
+    *output, next_memory = network(obs, memory)
+    return output[0] if len(output) == 1 else tuple(output), cast_like(next_memory, memory)
+
+
+def unroll(
+    network: Any,
+    read: Callable[..., PyTree[Array]],
+    memory: PyTree[Array],
+    ended: Bool[Array, " step"],
+    obs: PyTree[Array],
+    *others: PyTree[Array],
+) -> PyTree[Array]:
+    """`read(output, obs, *others)` at each step of one env, replayed from `memory`.
+
+    The memory starts anew after each step that `ended`. Outputs go to `read` and are not returned,
+    because some distributions cannot leave a loop.
+
+    A network may split itself into `unroll(obs, memory, ended) -> features` and `head(feature)`.
+    Only its recurrence then has to run step by step.
+    """
+    network = _module(network)
+    if hasattr(network, "unroll") and hasattr(network, "head"):
+        features = network.unroll(obs, memory, ended)
+        return jax.vmap(lambda x, *rest: read(network.head(x), *rest))(features, obs, *others)
+
+    def step(memory: PyTree[Array], inputs: Any) -> Any:
+        ended, obs, *others = inputs
+        output, memory = forward(network, obs, memory)
+        return select(ended, initial_memory(network), memory), read(output, obs, *others)
+
+    return jax.lax.scan(step, memory, (ended, obs, *others))[1]

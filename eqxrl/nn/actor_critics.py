@@ -1,0 +1,163 @@
+"""PPO's default networks. Their field names are part of the policy file format."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import distrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import orthogonal
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+
+from eqxrl.blocks.categorical import categorical
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
+from eqxrl.errors import match_name
+from eqxrl.nn.cells import GRU, LSTM, AbstractCell
+from eqxrl.nn.layers import MLP, Activation, Architecture, activation_function, record
+from eqxrl.nn.s5 import S5
+from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso, make_torso
+
+Memory = Literal["gru", "lstm", "s5"]
+
+_CELLS = {"gru": GRU, "lstm": LSTM, "s5": S5}
+_HIDDEN = orthogonal(math.sqrt(2))
+
+
+def logits_shape(space: Discrete | MultiDiscrete) -> tuple[int, ...]:
+    return (space.n,) if isinstance(space, Discrete) else (len(space.nvec), max(space.nvec))
+
+
+class _Actions(eqx.Module):
+    """Turns `size` outputs into a distribution over actions.
+
+    Continuous actions get a diagonal Gaussian whose log-std is learned and starts at 0.
+    Multi-discrete ones get a row of logits per entry, whose padding `mask_distribution` bars.
+    """
+
+    log_std: Float[Array, "..."] | None
+    shape: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, space: Space) -> None:
+        self.log_std = jnp.zeros(space.shape, jnp.float32) if isinstance(space, Box) else None
+        self.shape = space.shape if isinstance(space, Box) else logits_shape(space)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __call__(self, outputs: Float[Array, " output"]) -> distrax.Distribution:
+        outputs = outputs.reshape(self.shape)
+        if self.log_std is not None:
+            return distrax.Independent(distrax.Normal(outputs, jnp.exp(self.log_std)), outputs.ndim)
+        if outputs.ndim == 1:
+            return categorical(outputs)
+        return distrax.Independent(categorical(outputs), 1)
+
+
+class ActorCritic(eqx.Module):
+    """Separate actor and critic towers, orthogonally initialised: `obs -> (distribution, value)`."""
+
+    actor_torso: FlatTorso | ConvTorso
+    actor: MLP
+    critic_torso: FlatTorso | ConvTorso
+    critic: MLP
+    actions: _Actions
+    architecture: Architecture = eqx.field(static=True)
+
+    def __init__(
+        self,
+        obs_space: PyTree[Space],
+        action_space: Space,
+        *,
+        key: PRNGKeyArray,
+        torso: Torso = "mlp",
+        hidden_sizes: Sequence[int] = (64, 64),
+        activation: Activation = "tanh",
+    ) -> None:
+        def tower(key: PRNGKeyArray, size: int, gain: float) -> tuple[FlatTorso | ConvTorso, MLP]:
+            torso_key, mlp_key = jax.random.split(key)
+            features = make_torso(torso, obs_space, activation, _HIDDEN, torso_key)
+            sizes, last = [features.out_size, *hidden_sizes, size], orthogonal(gain)
+            return features, MLP(
+                sizes, activation, key=mlp_key, hidden_init=_HIDDEN, final_init=last
+            )
+
+        actor_key, critic_key = jax.random.split(key)
+        self.actions = _Actions(action_space)
+        self.actor_torso, self.actor = tower(actor_key, self.actions.size, gain=0.01)
+        self.critic_torso, self.critic = tower(critic_key, 1, gain=1.0)
+        self.architecture = record(torso=torso, hidden_sizes=hidden_sizes, activation=activation)
+
+    def __call__(self, obs: PyTree[Array]) -> tuple[distrax.Distribution, Float[Array, ""]]:
+        [value] = self.critic(self.critic_torso(obs))
+        return self.actions(self.actor(self.actor_torso(obs))), value
+
+
+class RecurrentActorCritic(eqx.Module):
+    """An encoder, a memory and two heads: `(obs, memory) -> (distribution, value, memory)`."""
+
+    torso: FlatTorso | ConvTorso
+    encoder: MLP
+    cell: AbstractCell
+    actor: MLP
+    critic: MLP
+    actions: _Actions
+    architecture: Architecture = eqx.field(static=True)
+
+    def __init__(
+        self,
+        obs_space: PyTree[Space],
+        action_space: Space,
+        *,
+        key: PRNGKeyArray,
+        torso: Torso = "mlp",
+        memory: Memory = "gru",
+        memory_size: int = 128,
+        hidden_sizes: Sequence[int] = (128,),
+        activation: Activation = "relu",
+    ) -> None:
+        def head(key: PRNGKeyArray, size: int, gain: float) -> MLP:
+            inits = {"hidden_init": orthogonal(2), "final_init": orthogonal(gain)}
+            return MLP([memory_size, *hidden_sizes, size], activation, key=key, **inits)
+
+        torso_key, encoder_key, cell_key, actor_key, critic_key = jax.random.split(key, 5)
+        memory_class = _CELLS[match_name("memory", memory, _CELLS)]
+        self.cell = memory_class(memory_size, key=cell_key)
+        self.torso = make_torso(torso, obs_space, activation, _HIDDEN, torso_key)
+        sizes = [self.torso.out_size, *[memory_size // 2] * (memory_class is S5), memory_size]
+        inits = {"hidden_init": _HIDDEN, "final_init": _HIDDEN}
+        self.encoder = MLP(sizes, activation, key=encoder_key, **inits)
+        self.actions = _Actions(action_space)
+        self.actor = head(actor_key, self.actions.size, gain=0.01)
+        self.critic = head(critic_key, 1, gain=1.0)
+        self.architecture = record(
+            torso=torso,
+            memory=memory,
+            memory_size=memory_size,
+            hidden_sizes=hidden_sizes,
+            activation=activation,
+        )
+
+    def initial_memory(self) -> Float[Array, "..."]:
+        return self.cell.initial_memory()
+
+    def __call__(
+        self, obs: PyTree[Array], memory: Float[Array, "..."]
+    ) -> tuple[distrax.Distribution, Float[Array, ""], Float[Array, "..."]]:
+        features, memory = self.cell(self._encode(obs), memory)
+        return *self.head(features), memory
+
+    def unroll(
+        self, obs: PyTree[Array], memory: Float[Array, "..."], ended: Bool[Array, " step"]
+    ) -> Float[Array, "step feature"]:
+        return self.cell.unroll(jax.vmap(self._encode)(obs), memory, ended)
+
+    def head(
+        self, features: Float[Array, " feature"]
+    ) -> tuple[distrax.Distribution, Float[Array, ""]]:
+        return self.actions(self.actor(features)), self.critic(features)[0]
+
+    def _encode(self, obs: PyTree[Array]) -> Float[Array, " feature"]:
+        return activation_function(self.encoder.activation)(self.encoder(self.torso(obs)))

@@ -1,0 +1,109 @@
+"""Check what a user's own network gives, and say what is wrong before anything is trained."""
+
+from typing import Any
+
+import distrax
+import equinox as eqx
+import jax
+
+from eqxrl.blocks.memory import initial_memory
+from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.spaces import Box, Discrete, zeros_of
+from eqxrl.errors import InputError
+from eqxrl.nn.actor_critics import logits_shape
+from eqxrl.settings import show
+from eqxrl.trees import leaves_by_path, shape_mismatch
+
+
+def check_actor_critic(network: Any, env: AbstractEnv) -> None:
+    """Refuse a network that does not give a distribution over `env`'s actions and a value."""
+    space = env.action_space
+
+    def check() -> None:
+        match _output(network, env):
+            case (distrax.Distribution() as distribution, jax.Array() as value) if value.size == 1:
+                pass
+            case _:
+                raise InputError(
+                    "The network must return (distrax distribution, scalar value), and after "
+                    "those its memory if it has an initial_memory method."
+                )
+        _check_shapes(distribution, env)
+        base = getattr(distribution, "distribution", distribution)
+        if isinstance(base, distrax.Categorical):
+            needed = "a continuous distribution" if isinstance(space, Box) else logits_shape(space)
+            if base.logits.shape != needed:
+                raise InputError(
+                    f"The network gives logits of shape {base.logits.shape}, but the actions of "
+                    f"{env.name} need {needed}."
+                )
+        if isinstance(base, distrax.Beta):
+            raise InputError(
+                "Continuous actions are offsets from the box's midpoint, and a Beta has no "
+                "negative ones. Use a distribution centred on 0."
+            )
+        try:
+            distribution.entropy()
+            mode = jax.numpy.asarray(distribution.mode())
+        except NotImplementedError:
+            raise InputError(
+                f"The network's {type(distribution).__name__} must have an entropy and a mode."
+            ) from None
+        if mode.dtype.kind == "f" and not isinstance(space, Box):
+            raise InputError(f"The network's distribution is continuous; {env.name} is discrete.")
+
+    jax.eval_shape(check)
+
+
+def check_q_network(network: Any, env: AbstractEnv) -> None:
+    """Refuse a network that does not give one value for each of `env`'s actions."""
+    if initial_memory(network) is not None:
+        raise InputError("The network is recurrent, and of the agents only PPO trains those.")
+    output = eqx.filter_eval_shape(lambda: network(zeros_of(env.observation_space)))
+    space, shape = env.action_space, getattr(output, "shape", show(type(output)))
+    if not isinstance(space, Discrete) or shape != (space.n,):
+        raise InputError(f"The network must return a Q-value per action of {space}, not {shape}.")
+
+
+def check_actor_and_critic(network: Any, env: AbstractEnv, *, gaussian: bool) -> None:
+    """Refuse a network that lacks the actor or the critic that SAC or TD3 needs."""
+    if not all(isinstance(getattr(network, x, None), eqx.Module) for x in ("actor", "critic")):
+        raise InputError("The network must have two fields, actor and critic, each an eqx.Module.")
+
+    def check() -> None:
+        obs, action = zeros_of((env.observation_space, env.action_space))
+        output, value = network.actor(obs), network.critic(obs, action)
+        if not isinstance(value, jax.Array) or value.size != 1:
+            raise InputError("The network's critic(obs, action) must return one value.")
+        if gaussian and not isinstance(output, distrax.Distribution):
+            raise InputError("The network's actor must return a distribution, before any tanh.")
+        if gaussian:
+            _check_shapes(output, env)
+        elif getattr(output, "shape", None) != action.shape:
+            raise InputError(
+                f"The network's actor must return an action in [-1, 1] of shape {action.shape}."
+            )
+
+    jax.eval_shape(check)
+
+
+def _output(network: Any, env: AbstractEnv) -> Any:
+    """What the network gives for an observation, without its memory."""
+    obs, memory = zeros_of(env.observation_space), initial_memory(network)
+    if memory is None:
+        return network(obs)
+    match network(obs, memory):
+        case (distribution, value, next_memory):
+            if mismatch := shape_mismatch(leaves_by_path(next_memory), leaves_by_path(memory)):
+                raise InputError(f"The network's memory must keep its shape, but {mismatch}.")
+            return distribution, value
+    return None
+
+
+def _check_shapes(distribution: distrax.Distribution, env: AbstractEnv) -> None:
+    shapes = (tuple(distribution.batch_shape), tuple(distribution.event_shape))
+    if shapes != ((), env.action_space.shape):
+        raise InputError(
+            f"The network's distribution has batch and event shapes {shapes}, but the actions "
+            f"of {env.name} need {((), env.action_space.shape)}. distrax.Independent joins a batch."
+        )

@@ -1,0 +1,82 @@
+"""The default networks of DQN and PQN. Their field names are part of the policy file format."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from eqxrl.envs.spaces import Discrete, Space
+from eqxrl.nn.layers import LECUN_NORMAL, MLP, Activation, Architecture, record
+from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso, make_torso
+
+
+class QNetwork(eqx.Module):
+    """An MLP with LeCun-normal weights: `obs -> q_values`.
+
+    With `dueling`, its last layer gives a value and advantages, and `Q = V + A − mean(A)`.
+    """
+
+    torso: FlatTorso | ConvTorso
+    head: MLP
+    dueling: bool = eqx.field(static=True)
+    architecture: Architecture = eqx.field(static=True)
+
+    def __init__(
+        self,
+        obs_space: PyTree[Space],
+        action_space: Discrete,
+        *,
+        key: PRNGKeyArray,
+        torso: Torso = "mlp",
+        hidden_sizes: Sequence[int] = (120, 84),
+        activation: Activation = "relu",
+        dueling: bool = False,
+    ) -> None:
+        torso_key, head_key = jax.random.split(key)
+        self.torso = make_torso(torso, obs_space, activation, LECUN_NORMAL, torso_key)
+        sizes = [self.torso.out_size, *hidden_sizes, action_space.n + dueling]
+        self.head, self.dueling = MLP(sizes, activation, key=head_key), dueling
+        self.architecture = record(
+            torso=torso, hidden_sizes=hidden_sizes, activation=activation, dueling=dueling
+        )
+
+    def __call__(self, obs: PyTree[Array]) -> Float[Array, " action"]:
+        outputs = self.head(self.torso(obs))
+        if not self.dueling:
+            return outputs
+        value, advantages = outputs[0], outputs[1:]
+        return value + advantages - advantages.mean()
+
+
+class LayerNormQNetwork(eqx.Module):
+    """PQN's network, with a layer norm before each activation: `obs -> q_values`.
+
+    The convolutional one has He-normal weights, and divides its image by 255.
+    """
+
+    torso: FlatTorso | ConvTorso
+    head: MLP
+    architecture: Architecture = eqx.field(static=True)
+
+    def __init__(
+        self,
+        obs_space: PyTree[Space],
+        action_space: Discrete,
+        *,
+        key: PRNGKeyArray,
+        torso: Torso = "mlp",
+        hidden_sizes: Sequence[int] = (256, 256),
+        activation: Activation = "relu",
+    ) -> None:
+        torso_key, head_key = jax.random.split(key)
+        init = jax.nn.initializers.he_normal() if torso == "conv" else LECUN_NORMAL
+        self.torso = make_torso(
+            torso, obs_space, activation, init, torso_key, layer_norm=True, scale=1 / 255
+        )
+        sizes = [self.torso.out_size, *hidden_sizes, action_space.n]
+        self.head = MLP(sizes, activation, key=head_key, hidden_init=init, layer_norm=True)
+        self.architecture = record(torso=torso, hidden_sizes=hidden_sizes, activation=activation)
+
+    def __call__(self, obs: PyTree[Array]) -> Float[Array, " action"]:
+        return self.head(self.torso(obs))
