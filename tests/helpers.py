@@ -17,6 +17,20 @@ from eqxrl.cli.gather import gather
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
 
+_SMALL_OFF_POLICY = {
+    "total_timesteps": 12_800,
+    "num_envs": 8,
+    "lr": 0.01,
+    "anneal_lr": True,
+    "gamma": 0.5,
+    "hidden_sizes": (16,),
+    "buffer_size": 1000,
+    "batch_size": 32,
+    "learning_starts": 400,
+    "training_interval": 8,
+    "tau": 0.05,
+}
+
 # Every agent, at a size that learns a toy in a moment. The contract suite runs over this table.
 SMALL_AGENTS = {
     "ppo": functools.partial(
@@ -42,7 +56,22 @@ SMALL_AGENTS = {
         target_update_interval=100,
         epsilon_anneal_time=4000,
     ),
+    "pqn": functools.partial(
+        eqxrl.PQN,
+        total_timesteps=12_800,
+        num_envs=8,
+        num_steps=16,
+        num_minibatches=4,
+        lr=0.01,
+        gamma=0.5,
+        hidden_sizes=(16,),
+        reward_scale=1,
+        epsilon_finish=0.05,
+    ),
+    "sac": functools.partial(eqxrl.SAC, **_SMALL_OFF_POLICY, initial_temperature=1e-3),
+    "td3": functools.partial(eqxrl.TD3, **_SMALL_OFF_POLICY),
 }
+SMALL_AGENTS["recurrent_ppo"] = functools.partial(SMALL_AGENTS["ppo"], memory="gru", memory_size=8)
 
 
 def arrays(tree):

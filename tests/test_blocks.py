@@ -56,8 +56,8 @@ def test_replay_samples_exactly_the_latest_whole_transitions(capacity, num_envs,
             replay = replay.add({"obs": batch, "next_obs": -batch}, position)
             return replay, replay.take(indices)
 
-        plan = (numbers, replay.positions(clock), replay.draw_indices(clock, KEY, (400,)))
-        return jax.lax.scan(step, replay, plan)[1]
+        plan = replay.plan(clock, KEY, 400, every=num_envs, after=0)
+        return jax.lax.scan(step, replay, (numbers, plan.position, plan.indices[:, 0]))[1]
 
     samples = jax.device_get(fill_and_sample())
     np.testing.assert_array_equal(samples["obs"], -samples["next_obs"])

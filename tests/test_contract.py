@@ -1,11 +1,8 @@
 """What every agent must do."""
 
 import dataclasses
-import functools
 import re
 
-import distrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +10,12 @@ import optax
 import pytest
 
 import eqxrl
+from eqxrl.envs.gymnax import gymnax_names
 from tests.helpers import KEY, SMALL_AGENTS, assert_identical, compilations, differ, pick
-from tests.toy_envs import Masked, Match, Plateau
+from tests.own_networks import OWN_NETWORKS
+from tests.toy_envs import ContinuousMatch, ContinuousPlateau, Lock, Masked, Match, Plateau
+
+STRONGER_DQN = {"double": True, "dueling": True, "n_step": 3}
 
 
 @pytest.fixture(params=SMALL_AGENTS, scope="module")
@@ -22,9 +23,18 @@ def make(request):
     return SMALL_AGENTS[request.param]
 
 
+def is_continuous(make):
+    return eqxrl.Discrete not in make.func.acts_in
+
+
 @pytest.fixture(scope="module")
-def agent(make):
-    return make(Match(offset=1000), normalize_obs=True)
+def match(make):
+    return ContinuousMatch if is_continuous(make) else Match
+
+
+@pytest.fixture(scope="module")
+def agent(make, match):
+    return make(match(offset=1000), normalize_obs=True)
 
 
 @pytest.fixture(scope="module")
@@ -36,25 +46,44 @@ def weights(result):
     return result.policy.packed_network
 
 
-def value_of(agent, network, obs):
-    output = network(obs)
+def sides_named(policy, offset=0):
+    return [bool(policy([offset + side])[0] > 0) for side in (-1.0, 1.0)]
+
+
+def plateau_value(agent, result):
+    """What the critic makes of an episode's second observation."""
+    if isinstance(agent, eqxrl.SAC | eqxrl.TD3):
+        action, _ = result.policy(jnp.ones(1))
+        return result.state.learners.critics.network.unpack()[1](jnp.ones(1), action)
+    _, memory = result.policy(jnp.zeros(1))
+    output, _ = eqxrl.blocks.forward(result.policy.network, jnp.ones(1), memory)
     return output[1] if isinstance(agent, eqxrl.PPO) else output.max()
 
 
 def test_learns_from_observations_near_1000(agent, result):
     assert eqxrl.evaluate(result.policy, agent.env, KEY).mean() == 1
-    assert result.policy(jnp.array([1001.0])) == (1, None)
-    assert result.policy([999.0]) == (0, None)
+    assert sides_named(result.policy, offset=1000) == [False, True]
+
+
+def test_a_saved_policy_is_whole(result, tmp_path):
+    eqxrl.save_policy(tmp_path / "policy", result.policy)
+    loaded = eqxrl.load_policy(tmp_path / "policy")
+    assert_identical(loaded, result.policy)
+    for key in (None, KEY):
+        assert_identical(loaded([1000.5], key=key), result.policy([1000.5], key=key))
 
 
 def test_reports_true_steps_and_finite_diagnostics(agent, result):
     assert result.steps.dtype == np.int64
     assert result.steps[-1] == result.metrics["episodes"].sum() == 12_800
     diagnostics = {
-        eqxrl.PPO: {"entropy", "approx_kl", "clip_fraction", "explained_variance"},
-        eqxrl.DQN: {"mean_q", "epsilon"},
+        eqxrl.PPO: {"loss", "entropy", "approx_kl", "clip_fraction", "explained_variance"},
+        eqxrl.DQN: {"loss", "mean_q", "epsilon"},
+        eqxrl.PQN: {"loss", "mean_q", "epsilon"},
+        eqxrl.SAC: {"critic_loss", "actor_loss", "mean_q", "entropy", "temperature"},
+        eqxrl.TD3: {"critic_loss", "actor_loss", "mean_q"},
     }[type(agent)]
-    for name in {"episode_return", "episode_length", "loss", "grad_norm", *diagnostics}:
+    for name in {"episode_return", "episode_length", "grad_norm", *diagnostics}:
         assert result.metrics[name].shape == result.steps.shape
         assert np.isfinite(result.metrics[name][2]), name
 
@@ -64,8 +93,8 @@ def test_a_key_decides_the_result(agent, result):
     assert differ(weights(eqxrl.train(agent, jax.random.key(1))), weights(result))
 
 
-def test_new_floats_and_keys_compile_nothing(agent, result):
-    other = dataclasses.replace(agent, lr=0.003, gamma=0.9, env=Match(offset=3, prize=2))
+def test_new_floats_and_keys_compile_nothing(agent, result, match):
+    other = dataclasses.replace(agent, lr=0.003, gamma=0.9, env=match(offset=3, prize=2))
     key = jax.random.key(5)
     with compilations() as seen:
         trained = eqxrl.train(other, key)
@@ -81,7 +110,7 @@ def test_logging_and_the_style_of_key_change_no_weight(agent, result):
     np.testing.assert_allclose(coarse.metrics["episode_return"], fine, rtol=1e-5)
 
 
-def test_vmaps_over_seeds_and_floats_with_one_trace(make):
+def test_vmaps_over_seeds_and_floats_with_one_trace(make, match):
     traces = []
 
     class Counted(make.func):
@@ -90,7 +119,7 @@ def test_vmaps_over_seeds_and_floats_with_one_trace(make):
             return super().step(state, iteration, key)
 
     def train(lr, prize, key):
-        return eqxrl.train(Counted(Match(prize=prize), **{**make.keywords, "lr": lr}), key)
+        return eqxrl.train(Counted(match(prize=prize), **{**make.keywords, "lr": lr}), key)
 
     keys = jax.random.split(KEY)[jnp.array([0, 1, 0, 0])]
     lrs, prizes = jnp.array([0.01, 0.01, 1e-7, 0.01]), jnp.array([1.0, 1.0, 1.0, 3.0])
@@ -101,17 +130,17 @@ def test_vmaps_over_seeds_and_floats_with_one_trace(make):
     np.testing.assert_allclose(batch.metrics["episode_return"][::3, -1], [1, 3], rtol=0.1)
     for other in (1, 2):
         assert differ(pick(weights(batch), 0), pick(weights(batch), other))
-    assert differ(batch.state.envs.state[0], batch.state.envs.state[1])
+    assert differ(*batch.state.collector.envs.state[:2])
     with pytest.raises(eqxrl.InputError, match="batch of policies"):
         batch.policy(jnp.ones(1))
-    returns = jax.vmap(lambda policy: eqxrl.evaluate(policy, Match(), KEY))(batch.policy)
+    returns = jax.vmap(lambda policy: eqxrl.evaluate(policy, match(), KEY))(batch.policy)
     assert returns[0].mean() == 1
 
 
 def test_seeds_start_from_different_weights(agent):
     first, second = (jax.jit(agent.init)(jax.random.key(seed)) for seed in (0, 1))
-    assert differ(first.learner.network, second.learner.network)
-    assert differ(first.envs.obs, second.envs.obs)
+    assert differ(*(agent.policy(state).packed_network for state in (first, second)))
+    assert differ(first.collector.envs.obs, second.collector.envs.obs)
 
 
 def test_goes_on_from_a_state(agent, result):
@@ -124,16 +153,23 @@ def test_goes_on_from_a_state(agent, result):
 
 @pytest.mark.parametrize(("bootstrap", "value"), [(True, 2.0), (False, 1.33)])
 def test_truncation_is_bootstrapped_from_the_final_observation(make, bootstrap, value):
-    agent = make(Plateau(), bootstrap_truncation=bootstrap)
+    env = ContinuousPlateau() if is_continuous(make) else Plateau()
+    agent = make(env, bootstrap_truncation=bootstrap)
     result = eqxrl.train(agent, KEY)
-    assert value_of(agent, result.policy.network, jnp.ones(1)) == pytest.approx(value, abs=0.1)
+    if not bootstrap and "memory" in make.keywords:
+        value = 1.5  # it can tell that one more reward is to come
+    assert plateau_value(agent, result) == pytest.approx(value, abs=0.1)
     # Logged returns hold no bootstrap.
     assert set(np.asarray(result.metrics["episode_return"])) == {2}
     assert set(np.asarray(result.metrics["episode_length"])) == {3}
 
 
-def test_masks_bind_in_acting_targets_and_evaluation(make):
-    agent = make(Masked(), normalize_obs=True)
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("ppo", {}), ("recurrent_ppo", {}), ("pqn", {}), ("dqn", {}), ("dqn", STRONGER_DQN)],
+)
+def test_masks_bind_in_acting_targets_and_evaluation(name, settings):
+    agent = SMALL_AGENTS[name](Masked(), normalize_obs=True, **settings)
     result = eqxrl.train(agent, KEY)
     # One illegal action, at 100, would lift an interval's mean above the best legal return.
     assert result.metrics["episode_return"].max() <= 4
@@ -142,27 +178,8 @@ def test_masks_bind_in_acting_targets_and_evaluation(make):
     assert eqxrl.evaluate(result.policy, Masked(), KEY, greedy=False).max() <= 4
 
 
-class OwnNetwork(eqx.Module):
-    """Has function leaves, an integer array, and a value of shape (1,)."""
-
-    mlp: eqx.nn.MLP
-    order: jax.Array
-    is_actor_critic: bool
-
-    def __init__(self, obs_space, action_space, *, key, is_actor_critic):
-        self.mlp = eqx.nn.MLP(1, 3, 16, 1, activation=lambda x: jnp.tanh(x), key=key)
-        self.order = jnp.array([1, 0])
-        self.is_actor_critic = is_actor_critic
-
-    def __call__(self, obs):
-        output = self.mlp(obs)
-        if self.is_actor_critic:
-            return distrax.Categorical(logits=output[self.order]), output[2:]
-        return output[self.order]
-
-
 OPTIMIZERS = {
-    "sgd": optax.sgd,
+    "sgd": lambda lr: optax.sgd(10 * lr),
     "adamw": optax.adamw,
     "chain": lambda lr: optax.chain(
         optax.clip_by_block_rms(1.0), optax.scale_by_rms(), optax.scale_by_learning_rate(lr)
@@ -170,15 +187,17 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_own_network_and_optimizer(make, optimizer, tmp_path):
-    network = functools.partial(OwnNetwork, is_actor_critic=make.func is eqxrl.PPO)
-    agent = make(Match(), network=network, hidden_sizes=None, optimizer=OPTIMIZERS[optimizer])
+def test_own_network_and_optimizer(make, match, tmp_path):
+    name = next(name for name in SMALL_AGENTS if SMALL_AGENTS[name] is make)
+    # All agents share `Learner`, so between them they try each shape of optimiser twice.
+    optimizer = list(OPTIMIZERS.values())[list(SMALL_AGENTS).index(name) % len(OPTIMIZERS)]
+    unset = {x: None for x in ("hidden_sizes", "memory", "memory_size") if x in make.keywords}
+    agent = make(match(), network=OWN_NETWORKS[name], optimizer=optimizer, **unset)
     policy = eqxrl.train(agent, KEY).policy
-    assert [policy([side])[0] for side in (-1.0, 1.0)] == [0, 1]
+    assert sides_named(policy) == [False, True]
 
     eqxrl.save_policy(tmp_path / "own.safetensors", policy)
-    with pytest.raises(eqxrl.InputError, match=r"OwnNetwork.*like=agent"):
+    with pytest.raises(eqxrl.InputError, match=r"your own network, Own.*like=agent"):
         eqxrl.load_policy(tmp_path / "own.safetensors")
     for like in (agent, policy, policy.network):
         assert_identical(eqxrl.load_policy(tmp_path / "own.safetensors", like=like), policy)
@@ -195,9 +214,9 @@ def test_run_equals_train_in_any_chunks(agent, result, monkeypatch):
     assert whole.eval_return is None
 
 
-def test_memory_does_not_grow_with_the_steps(make):
+def test_memory_does_not_grow_with_the_steps(make, match):
     def output_size(total_timesteps):
-        agent = make("CartPole-v1", total_timesteps=total_timesteps)
+        agent = make(match(), total_timesteps=total_timesteps)
         shapes = jax.eval_shape(eqxrl.train, agent, KEY)
         return sum(leaf.size for leaf in jax.tree.leaves(shapes)), shapes.steps
 
@@ -207,14 +226,15 @@ def test_memory_does_not_grow_with_the_steps(make):
     assert steps[-1] == 64_000_000_000
 
 
-def test_lowers_for_cuda_with_no_host_callback(make):
+def test_lowers_for_cuda_with_no_host_callback(make, match):
     def lower(agent):
         def train(keys):
             return jax.tree.leaves(jax.vmap(lambda key: eqxrl.train(agent, key))(keys))
 
         return jax.export.export(jax.jit(train), platforms=["cuda"])(jax.random.split(KEY))
 
-    targets = re.findall(r"custom_call @(\w+)", lower(make("Breakout-MinAtar")).mlir_module())
+    env = "Pendulum-v1" if is_continuous(make) else "Breakout-MinAtar"
+    targets = re.findall(r"custom_call @(\w+)", lower(make(env)).mlir_module())
     assert not [target for target in targets if "callback" in target]
 
     class Chatty(make.func):
@@ -223,13 +243,27 @@ def test_lowers_for_cuda_with_no_host_callback(make):
             return super().step(state, iteration, key)
 
     with pytest.raises((NotImplementedError, ValueError), match=r"callback|lowering platform"):
-        lower(Chatty(Match(), **make.keywords))
+        lower(Chatty(match(), **make.keywords))
 
 
-def test_traces_on_every_gymnax_env(make):
-    traced = []
-    for name in eqxrl.envs.registry.env_names():
-        if make.func is eqxrl.PPO or isinstance(eqxrl.make_env(name).action_space, eqxrl.Discrete):
-            jax.eval_shape(eqxrl.train, make(name, normalize_obs=True), KEY)
-            traced.append(name)
-    assert len(traced) >= 21
+@pytest.mark.parametrize(("name", "least"), [("ppo", 26), ("dqn", 21), ("sac", 5)])
+def test_traces_on_every_gymnax_env(name, least):
+    make, envs = SMALL_AGENTS[name], map(eqxrl.make_env, gymnax_names())
+    suited = [env for env in envs if isinstance(env.action_space, make.func.acts_in)]
+    for env in suited:
+        jax.eval_shape(eqxrl.train, make(env, normalize_obs=True), KEY)
+    assert len(suited) >= least
+
+
+@pytest.mark.parametrize(
+    ("agent_class", "env", "able"),
+    [
+        (eqxrl.DQN, "Pendulum-v1", "PPO, SAC, TD3"),
+        (eqxrl.PQN, Lock(), "PPO"),
+        (eqxrl.SAC, "CartPole-v1", "DQN, PPO, PQN"),
+        (eqxrl.TD3, "CartPole-v1", "DQN, PPO, PQN"),
+    ],
+)
+def test_an_agent_that_cannot_act_names_those_that_can(agent_class, env, able):
+    with pytest.raises(eqxrl.InputError, match=f"These can act there: {able}.$"):
+        agent_class(env)

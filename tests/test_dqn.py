@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 import eqxrl
 from eqxrl import blocks
 from tests.helpers import KEY, SMALL_AGENTS, assert_identical, differ
-from tests.toy_envs import Match
+from tests.toy_envs import Match, Plateau
 
 small_dqn = SMALL_AGENTS["dqn"]
 
@@ -26,9 +27,40 @@ def test_loss_worked_values():
         terminated=jnp.array([False, True, False]),
         truncated=jnp.array([True, True, False]),
     )
-    loss, metrics = eqxrl.DQN(Match(), gamma=0.9)._loss(network, network, batch)
+    loss, metrics = eqxrl.DQN(Match())._loss(network, network, batch, 0.9)
     assert loss == pytest.approx(((11 - 1) ** 2 + (2 - 1) ** 2 + 20**2) / 3)
     assert metrics["mean_q"] == pytest.approx(2 / 3)
+
+    def target_network(obs):  # it prefers the other action, and would value that at 30
+        return 3 * obs["q"][::-1] + 1
+
+    loss, _ = eqxrl.DQN(Match(), double=True)._loss(network, target_network, batch, 0.9)
+    assert loss == pytest.approx(((2.9 - 1) ** 2 + (2 - 1) ** 2 + (2 + 0.9 * 151) ** 2) / 3)
+
+
+def test_dueling_advantages_are_centred_on_the_value():
+    network = eqxrl.nn.QNetwork(eqxrl.Box(0, 1, (1,)), eqxrl.Discrete(2), key=KEY, dueling=True)
+    network = eqx.tree_at(lambda x: x.head.layers[-1].bias, network, jnp.array([10.0, 1.0, 5.0]))
+    assert list(network(jnp.zeros(1))) == [8, 12]
+
+
+def test_n_step_spans_stop_at_an_episode_s_end_and_at_the_write_head():
+    # Oldest first, the ring's rows are 2, 3, 4, 0, 1. Env 0 is cut off in row 3.
+    rewards = jnp.repeat(jnp.array([1000.0, 10_000, 1, 10, 100]), 2)
+    slot, never = jnp.arange(10), jnp.zeros(10, bool)
+    replay = blocks.Replay(blocks.Transition(slot, slot, rewards, slot, never, slot == 6), 5, 2)
+    batch, discount = replay.take_n_steps(jnp.array([4, 5, 9, 0, 2]), jnp.int32(2), 3, 0.5)
+    assert list(batch.reward) == [1 + 5, 1 + 5 + 25, 100 + 500 + 2500, 1000 + 5000, 10_000]
+    assert list(discount) == [0.25, 0.125, 0.125, 0.25, 0.5]
+    assert list(batch.obs) == list(batch.action) == [4, 5, 9, 0, 2]
+    assert list(batch.next_obs) == [6, 9, 3, 2, 2]
+    assert list(batch.truncated) == [True, False, False, False, False]
+
+
+def test_all_three_additions_learn_the_true_values():
+    policy = eqxrl.train(small_dqn(Plateau(), double=True, dueling=True, n_step=2), KEY).policy
+    values = jax.vmap(policy.network)(jnp.array([[0.0], [1.0]]))
+    np.testing.assert_allclose(values, [[1, 1], [2, 2]], atol=0.05)
 
 
 @pytest.mark.parametrize("num_envs", [3, 16])
@@ -50,7 +82,7 @@ def test_schedules_past_two_to_the_31_steps():
     plan = plan_at(agent, 10_000_000)  # halfway
     assert plan.epsilon[0] == pytest.approx(0.525)
     assert plan.lr[0, 0] == pytest.approx(0.005, rel=1e-4)
-    assert (plan.updates.sum(), plan.syncs.sum()) == (80, 8)
+    assert (plan.replay.updates.sum(), plan.syncs.sum()) == (80, 8)
 
 
 def test_the_target_network_lags_until_a_sync():

@@ -8,8 +8,8 @@ import pytest
 import eqxrl
 from eqxrl import blocks
 from eqxrl.agents import ppo
-from tests.helpers import KEY, SMALL_AGENTS
-from tests.toy_envs import Aim, Lock, Plateau
+from tests.helpers import KEY, SMALL_AGENTS, differ
+from tests.toy_envs import Aim, Lock, Match, Plateau
 
 small_ppo = SMALL_AGENTS["ppo"]
 
@@ -19,6 +19,22 @@ def test_clipped_surrogate_worked_values():
     loss, grad = jax.value_and_grad(ppo.clipped_surrogate_loss)(ratio, advantage, 0.2)
     assert loss == pytest.approx(-(1.2 - 1.5 + 0.5 - 0.8) / 4)
     np.testing.assert_allclose(grad, [0, 0.25, -0.25, 0])
+
+
+def test_drift_worked_values():
+    def loss(ratio, advantage):
+        return ppo.drift_loss(jnp.log(jnp.array([ratio])), jnp.array([advantage]), 2.0, 0.6)
+
+    assert loss(3.0, 1.0) == pytest.approx(-(3 - (2 - 2 * np.tanh(1))))
+    assert loss(np.exp(-0.3), -2.0) == pytest.approx(2 * np.exp(-0.3) + 0.6 - 0.6 * np.tanh(1))
+    # A step in the wrong direction has no drift.
+    assert (loss(0.5, 1.0), loss(2.0, -1.0)) == pytest.approx((-0.5, 2))
+
+
+def test_dpo_learns_and_is_not_the_clipped_objective():
+    dpo, clip = (eqxrl.train(small_ppo(Match(), objective=x), KEY) for x in ("dpo", "clip"))
+    assert dpo.metrics["episode_return"][-1] > 0.98
+    assert differ(dpo.policy, clip.policy)
 
 
 def test_clipped_value_loss_worked_values():

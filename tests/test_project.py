@@ -34,7 +34,8 @@ def test_imports_run_one_way():
             assert package not in ("flax", "algorithms", "scripts", "tests"), path
             if package == "eqxrl" and layer == "agents":
                 assert name.removeprefix("eqxrl.") in eqxrl.__all__, path
-                assert part not in ("train", "run", "evaluate", "main", "PPO", "DQN"), path
+                assert part not in ("train", "run", "evaluate", "main"), path
+                assert part not in ("PPO", "DQN", "PQN", "SAC", "TD3"), path
             elif package == "eqxrl" and not layer.startswith("__"):
                 assert LAYERS.index(part) <= LAYERS.index(layer), (path, name)
 

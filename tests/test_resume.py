@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import resource
+import shlex
 import signal
 import socket
 import subprocess
@@ -18,11 +19,11 @@ from tests.helpers import ROOT, SMALL_AGENTS, assert_same_runs, python
 from tests.toy_envs import Match
 
 # Replay, every schedule, statistics and evaluation, in three blocks that take a second or so each.
-WORDS = (
-    "dqn seeds=3 lr=1e-3,3e-3 block_width=2 total_timesteps=1.5e5 hidden_sizes=[8] batch_size=16 "
+WORDS = shlex.split(
+    "dqn seeds=3 lr=1e-3,3e-3 block_width=2 total_timesteps=6e5 hidden_sizes=[8] batch_size=16 "
     "buffer_size=1e5 learning_starts=500 anneal_lr=true normalize_obs=true eval_points=4 "
     "eval_episodes=2 checkpoint_seconds=0"
-).split()
+)
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +179,7 @@ def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(halfway, whole):
 
 
 def test_only_the_same_run_is_resumed(halfway, command):
-    with pytest.raises(eqxrl.InputError, match="already holds a run.*Resume it"):
+    with pytest.raises(eqxrl.InputError, match=r"already holds a run.*Resume it"):
         run(halfway)
     with pytest.raises(eqxrl.InputError, match="has not finished"):
         eqxrl.load_runs(halfway)

@@ -39,6 +39,38 @@ class Plateau(AbstractEnv):
         return EnvStep(jnp.ones(1), state + 1, state > 0, False, state + 1 >= 3)
 
 
+class ContinuousMatch(Match):
+    """The action's sign names the side."""
+
+    action_space = Box(-1, 1, ())
+
+    def step(self, state, action, key):
+        return super().step(state, action > 0, key)
+
+
+class ContinuousPlateau(Plateau):
+    action_space = Box(-1, 1, ())
+
+
+class Recall(AbstractEnv):
+    """A side is shown once. Two steps later, pushing towards it pays 1, and away from it −1."""
+
+    continuous: bool = False
+
+    @property
+    def action_space(self):
+        return Box(-1, 1, ()) if self.continuous else Discrete(2)
+
+    def reset(self, key):
+        side = jax.random.rademacher(key, (), float)
+        return jnp.array([side, 0.0]), (side, 0)
+
+    def step(self, state, action, key):
+        side, time = state
+        reward = (time == 2) * side * jnp.where(action > 0, 1, -1)
+        return EnvStep(jnp.array([0, time + 1.0]), (side, time + 1), reward, time == 2, False)
+
+
 class Masked(AbstractEnv):
     """Four steps with alternating masks. The higher legal action pays 1, and an illegal one 100.
 

@@ -50,7 +50,7 @@ class Reinforce(eqxrl.AbstractAgent[State]):
         collector, rollout, episodes = state.collector.roll_out(
             self.env, network, choose, keys, env_key
         )
-        # Where a rollout or a time limit cuts an episode short, the baseline stands in for the rest.
+        # Where the rollout or a time limit cuts an episode short, the baseline values the rest.
         next_value = jax.vmap(jax.vmap(lambda obs: network(obs)[1]))(rollout.next_obs)
         returns = blocks.lambda_returns(
             rollout.reward, next_value, rollout.terminated, rollout.ended, self.gamma, 1.0

@@ -1,4 +1,4 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018), with its paper's defaults."""
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018), and its defaults."""
 
 import math
 from collections.abc import Callable

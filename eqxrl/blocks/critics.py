@@ -24,6 +24,5 @@ def critic_loss(
     """`½·Σᵢ mean((Qᵢ(s, a) − y)²)`, with the first critic's mean value as the metric `mean_q`."""
     values = critic_values(critics, batch.obs, batch.action)
     chex.assert_equal_shape([*values, target])
-    return 0.5 * jnp.mean(sum((each - target) ** 2 for each in values)), {
-        "mean_q": values[0].mean()
-    }
+    errors = sum((each - target) ** 2 for each in values)
+    return 0.5 * jnp.mean(errors), {"mean_q": values[0].mean()}

@@ -18,6 +18,9 @@ Network = TypeVar("Network")
 State = TypeVar("State")
 Metrics = dict[str, Float[Array, ""]]
 
+# Beyond this many weights, joining the gradients costs more than the kernels that it saves.
+_LARGEST_FLATTENED = 2**15
+
 
 class Learner(eqx.Module):
     """A network and the state of its optimiser. Every float array in the network is trained.
@@ -29,7 +32,7 @@ class Learner(eqx.Module):
     network: Packed
     optimizer_state: optax.OptState
     optimizer: Callable[[Any], optax.GradientTransformation] = eqx.field(static=True)
-    elementwise: bool = eqx.field(static=True)
+    flat: bool = eqx.field(static=True)
 
     @staticmethod
     def init(
@@ -42,13 +45,14 @@ class Learner(eqx.Module):
         Args:
             network: Any module.
             optimizer: Builds an optax optimiser from a traced learning rate.
-            elementwise: Promises that the optimiser treats every number alike, as Adam does. It
-                then runs on one flat vector, in a few large kernels instead of many small ones.
+            elementwise: Promises that the optimiser treats every number alike, as Adam does. For
+                a small network it then runs on one flat vector, in a few kernels instead of many.
         """
         transformation = _build(optimizer)
         weights = eqx.filter(network, eqx.is_inexact_array)
-        state = transformation.init(ravel_pytree(weights)[0] if elementwise else weights)
-        return Learner(Packed(network), state, optimizer, elementwise)
+        flat = elementwise and optax.tree.size(weights) <= _LARGEST_FLATTENED
+        state = transformation.init(ravel_pytree(weights)[0] if flat else weights)
+        return Learner(Packed(network), state, optimizer, flat)
 
     def target_network(self) -> Packed:
         """A copy of the network in buffers of its own, since donated ones must not alias."""
@@ -68,7 +72,7 @@ class Learner(eqx.Module):
         (value, metrics), grads = eqx.filter_value_and_grad(loss, has_aux=True)(network)
         weights = eqx.filter(network, eqx.is_inexact_array)
         restore: Callable[[PyTree], PyTree] = _unchanged
-        if self.elementwise:
+        if self.flat:
             (weights, restore), (grads, _) = ravel_pytree(weights), ravel_pytree(grads)
 
         grad_norm = optax.tree.norm(grads)
@@ -78,7 +82,7 @@ class Learner(eqx.Module):
         updates, state = self.optimizer(lr).update(grads, state, weights)
 
         network = cast_like(Packed(eqx.apply_updates(network, restore(updates))), self.network)
-        learner = Learner(network, state, self.optimizer, self.elementwise)
+        learner = Learner(network, state, self.optimizer, self.flat)
         return learner, {"loss": value, **metrics, "grad_norm": grad_norm}
 
 

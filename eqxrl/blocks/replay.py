@@ -60,7 +60,9 @@ class Replay(eqx.Module):
         def write(slots: Array, new: Array) -> Array:
             return jax.lax.dynamic_update_slice_in_dim(slots, new, position, axis=0)
 
-        return Replay(jax.tree.map(write, self.slots, batch), self.rows, self.num_envs)
+        # Without the barrier XLA may fuse a write into a later read too, and so copy the ring.
+        slots = jax.lax.optimization_barrier(jax.tree.map(write, self.slots, batch))
+        return Replay(slots, self.rows, self.num_envs)
 
     def take(self, indices: Int[Array, " sample"]) -> PyTree[Shaped[Array, "sample ..."]]:
         return take(self.slots, indices)

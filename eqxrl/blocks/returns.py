@@ -53,9 +53,9 @@ def lambda_returns(
 ) -> Float[Array, "step *env"]:
     """`G_t = r_t + γ·((1 − λ)·V(s′_t) + λ·G_{t+1})`, and one step at an episode's or rollout's end.
 
-    That is a value plus its advantage. The first value of an episode cancels, so any will do.
+    That is a value plus its advantage. The first value of an episode cancels, so 0 will do.
     """
-    value = jnp.roll(next_value, 1, axis=0)
+    value = jnp.roll(jnp.where(ended, 0.0, next_value), 1, axis=0).at[0].set(0)
     return value + gae(reward, value, next_value, terminal, ended, gamma, trace_lambda)
 
 

@@ -57,7 +57,7 @@ class _Actions(eqx.Module):
 
 
 class ActorCritic(eqx.Module):
-    """Separate actor and critic towers, orthogonally initialised: `obs -> (distribution, value)`."""
+    """Separate towers with orthogonal initial weights: `obs -> (distribution, value)`."""
 
     actor_torso: FlatTorso | ConvTorso
     actor: MLP

@@ -1,4 +1,4 @@
-"""Gated recurrent cells. What they do to the input is kept apart, to be done for all steps at once."""
+"""Gated recurrent cells. Their work on the input is kept apart, to do it for all steps at once."""
 
 import abc
 

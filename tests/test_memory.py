@@ -1,0 +1,114 @@
+"""Recurrent PPO, and its cells."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import eqxrl
+from eqxrl import nn
+from tests.helpers import KEY, SMALL_AGENTS
+from tests.own_networks import OwnRecurrent
+from tests.toy_envs import Recall
+
+small_ppo = SMALL_AGENTS["ppo"]
+XS = jax.random.normal(KEY, (7, 4))
+
+
+def test_the_gated_cells_are_equinox_s():
+    def transplant(theirs, ours):
+        return eqx.tree_at(
+            lambda cell: (cell.weight_ih, cell.weight_hh),
+            theirs(4, 4, use_bias=False, key=KEY),
+            (ours.from_input.weight.T, ours.from_memory.weight.T),
+        )
+
+    gru, lstm = nn.GRU(4, key=KEY), nn.LSTM(4, key=KEY)
+    expected = transplant(eqx.nn.GRUCell, gru)(XS[0], XS[1])
+    np.testing.assert_allclose(gru(XS[0], XS[1])[1], expected, atol=1e-6)
+    expected = transplant(eqx.nn.LSTMCell, lstm)(XS[0], (XS[1], XS[2]))
+    np.testing.assert_allclose(lstm(XS[0], XS[1:3])[1], expected, atol=1e-6)
+
+
+def test_s5_starts_from_hippo_and_holds_its_input_over_a_step():
+    [layer] = jax.jit(lambda: nn.S5(4, key=KEY, depth=1))().layers
+    roots = np.sqrt(2 * np.arange(4) + 1)
+    legs = -np.tril(np.outer(roots, roots), -1) - np.diag(np.arange(4) + 1)
+    normal = np.linalg.eigvals(legs + np.outer(roots, roots) / 2)
+    eigenvalues = np.asarray(-layer.decay + 1j * layer.frequency, complex)
+    np.testing.assert_allclose(eigenvalues, sorted(normal, key=np.imag)[:2], rtol=1e-5)
+
+    factor, drive = jax.jit(layer.discretised)(XS[0])
+    pushed, steps = (XS[0] @ layer.into_state).reshape(2, 2), np.exp(layer.log_step)
+    times = (np.arange(1000)[:, None] + 0.5) / 1000 * steps
+    integral = np.exp(eigenvalues * times).mean(axis=0) * steps
+    np.testing.assert_allclose(factor, np.exp(eigenvalues * steps), rtol=1e-5)
+    np.testing.assert_allclose(drive, integral * (pushed[0] + 1j * pushed[1]), rtol=1e-3)
+
+
+@pytest.mark.parametrize("cell_class", [nn.GRU, nn.LSTM, nn.S5])
+def test_a_sequence_equals_its_steps_and_an_episode_forgets_the_last(cell_class):
+    cell, ended = jax.jit(lambda: cell_class(4, key=KEY))(), jnp.arange(7) == 2
+    step, unroll = jax.jit(cell_class.__call__), jax.jit(cell_class.unroll)
+    start = memory = cell.initial_memory() + 0.5
+    outputs = []
+    for x, end in zip(XS, ended, strict=True):
+        output, memory = step(cell, x, memory)
+        outputs.append(output)
+        memory = cell.initial_memory() if end else memory
+    found = unroll(cell, XS, start, ended)
+    np.testing.assert_allclose(found, outputs, atol=1e-5)
+    other = unroll(cell, XS.at[:3].set(9), -start, ended)
+    np.testing.assert_array_equal(other[3:], found[3:])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"memory": "lstm", "memory_size": 8},
+        {"memory": "s5", "memory_size": 8},
+        {"network": OwnRecurrent, "hidden_sizes": None},
+    ],
+    ids=["lstm", "s5", "own"],
+)
+def test_every_ratio_is_one_before_the_first_update(settings):
+    agent = small_ppo(Recall(), **settings)  # 16 steps: both rollouts end within an episode
+
+    @jax.jit
+    def second_rollout():
+        state = jax.lax.fori_loop(0, 1, lambda _, x: agent._collect(x, KEY)[0], agent.init(KEY))
+        state, rollout, _ = agent._collect(state, jax.random.key(1))
+        batch = agent._judge(state.learner.network, rollout)
+        network = state.learner.network.unpack()
+
+        def replay(row):
+            steps = (row.memory, row.ended, row.obs, row.action)
+            return eqxrl.blocks.unroll(network, agent._read, *steps)
+
+        return batch, jax.vmap(replay)(batch)
+
+    batch, (log_prob, _, value) = second_rollout()
+    np.testing.assert_allclose(log_prob, batch.log_prob, atol=1e-5)
+    np.testing.assert_allclose(value, batch.value, atol=1e-5)
+
+
+@pytest.mark.parametrize(("memory", "continuous"), [("gru", True), ("lstm", False), ("s5", False)])
+def test_memory_is_learned_and_carried_through_saving_and_evaluation(memory, continuous, tmp_path):
+    env = Recall(continuous)
+    agent = small_ppo(env, memory=memory, memory_size=16, gamma=0.9, total_timesteps=25_600)
+    eqxrl.save_policy(tmp_path / "policy", eqxrl.train(agent, KEY).policy)
+    assert eqxrl.evaluate(eqxrl.load_policy(tmp_path / "policy"), env, KEY).mean() == 1
+
+
+def test_settings_that_do_not_fit_a_memory_are_refused():
+    with pytest.raises(eqxrl.InputError, match="with a memory, num_envs = 6"):
+        eqxrl.PPO(Recall(), memory="gru", num_envs=6)
+    with pytest.raises(eqxrl.InputError, match="memory_size=8: would have no effect"):
+        eqxrl.PPO(Recall(), memory_size=8)
+    with pytest.raises(eqxrl.InputError, match="memory=gru: would have no effect"):
+        eqxrl.PPO(Recall(), memory="gru", network=OwnRecurrent)
+    with pytest.raises(eqxrl.InputError, match="must be even"):
+        eqxrl.train(eqxrl.PPO(Recall(), memory="s5", memory_size=7), KEY)
+    with pytest.raises(eqxrl.InputError, match="only PPO trains those"):
+        eqxrl.train(eqxrl.PQN(Recall(), network=OwnRecurrent), KEY)
