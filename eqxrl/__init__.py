@@ -2,6 +2,7 @@
 
 from eqxrl import blocks, nn, stats
 from eqxrl.agent import AbstractAgent, Report
+from eqxrl.checks import check_env
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
@@ -46,6 +47,7 @@ __all__ = [
     "Runs",
     "TrainResult",
     "blocks",
+    "check_env",
     "evaluate",
     "load_policy",
     "load_runs",

@@ -12,6 +12,8 @@ from jaxtyping import Float, Int, Shaped
 from eqxrl.policy import Policy
 from eqxrl.settings import show
 
+INFO = "info/"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
@@ -41,14 +43,14 @@ class Run:
         """The final policy. From a folder, it is read on first use."""
         return self._get_policy()
 
-    def pooled_returns(
-        self, parts: int
+    def pooled(
+        self, parts: int, metric: str = "episode_return"
     ) -> tuple[Int[np.ndarray, " part"], Float[np.ndarray, " part"]]:
-        """Cut training into at most `parts`: the last step and mean return of each."""
+        """Cut training into at most `parts`: the last step of each, and its episodes' mean."""
         parts = min(parts, len(self.steps))
         edges = np.arange(parts + 1) * len(self.steps) // parts
         episodes = self.metrics["episodes"].astype(float)
-        totals = np.where(episodes > 0, self.metrics["episode_return"], 0) * episodes
+        totals = np.where(episodes > 0, self.metrics[metric], 0) * episodes
         totals, episodes = (np.add.reduceat(each, edges[:-1]) for each in (totals, episodes))
         means = np.divide(totals, episodes, out=np.full(parts, np.nan), where=episodes > 0)
         return self.steps[edges[1:] - 1], means
@@ -56,7 +58,7 @@ class Run:
     @property
     def final_return(self) -> float:
         """The mean return of the episodes that ended in the last tenth of training."""
-        return float(self.pooled_returns(10)[1][-1])
+        return float(self.pooled(10)[1][-1])
 
 
 class Runs:

@@ -39,7 +39,7 @@ def test_s5_starts_from_hippo_and_holds_its_input_over_a_step():
     eigenvalues = np.asarray(-layer.decay + 1j * layer.frequency, complex)
     np.testing.assert_allclose(eigenvalues, sorted(normal, key=np.imag)[:2], rtol=1e-5)
 
-    factor, drive = jax.jit(layer.discretised)(XS[0])
+    factor, drive = jax.jit(lambda: layer.discretised(XS[0]))()
     pushed, steps = (XS[0] @ layer.into_state).reshape(2, 2), np.exp(layer.log_step)
     times = (np.arange(1000)[:, None] + 0.5) / 1000 * steps
     integral = np.exp(eigenvalues * times).mean(axis=0) * steps

@@ -11,7 +11,8 @@ import numpy as np
 import optax
 import pytest
 
-from algorithms.parity import arithmetic, contenders, main
+from algorithms.benchmark.serving import peak_mebibytes
+from algorithms.parity import arithmetic, main
 from algorithms.parity.cases import CASES
 from algorithms.parity.equivalence import compare_curves
 from eqxrl.purejaxrl.make_train import agent_from_config
@@ -88,7 +89,7 @@ def test_a_config_that_the_reference_would_ignore_is_refused(tmp_path, capsys):
 def test_a_contender_s_peak_memory_is_not_its_parent_s():
     ballast = np.ones(2**29, np.uint8)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        assert 50 < pool.submit(contenders.peak_mebibytes).result() < ballast.nbytes / 2**20
+        assert 50 < pool.submit(peak_mebibytes).result() < ballast.nbytes / 2**20
 
 
 @pytest.mark.parametrize("path", ["ppo/linen.py", "dqn/linen.py", "linen_envs.py"])

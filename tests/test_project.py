@@ -12,8 +12,8 @@ from tests.helpers import ROOT, python
 
 # Each part of the package may import only those before it.
 LAYERS = [
-    *["errors", "extras", "coercion", "settings", "trees", "envs", "blocks", "nn", "policy"],
-    *["agent", "results", "stats", "sweeps", "storage", "report", "training", "agents"],
+    *["errors", "extras", "coercion", "settings", "trees", "envs", "blocks", "checks", "nn"],
+    *["policy", "agent", "results", "stats", "sweeps", "storage", "report", "training", "agents"],
     *["purejaxrl", "cli"],
 ]
 
@@ -47,7 +47,8 @@ before = dict(jax.config.values), dict(os.environ)
 import eqxrl
 assert all(jax.config.values[name] == value for name, value in before[0].items())
 assert dict(os.environ) == before[1]
-assert not {"gymnax", "matplotlib", "flax"} & set(sys.modules)
+slow = {"gymnax", "matplotlib", "flax", "brax", "mujoco", "navix", "craftax", "jumanji"}
+assert not slow & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # refused once the back end has started
 """
     script += """

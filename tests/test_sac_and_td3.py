@@ -90,7 +90,7 @@ def test_td3_delays_its_actor_and_targets_for_any_number_of_envs():
 
 @pytest.mark.parametrize("name", ["sac", "td3"])
 def test_off_centre_bounds(name):
-    agent = SMALL_AGENTS[name](Aim())
+    agent = SMALL_AGENTS[name](Aim(), **{"exploration_noise": 0.1} if name == "td3" else {})
     assert jax.jit(lambda: agent.policy(agent.init(KEY))(jnp.zeros(1)))()[0] == 5
     result = eqxrl.train(agent, KEY)
     assert np.isfinite(result.metrics["episode_return"]).all()  # never outside the bounds

@@ -1,22 +1,28 @@
 """Time Equinox against Linen on small pieces of training, and eqxrl against other libraries."""
 
 import argparse
-import contextlib
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from algorithms import machine
+from algorithms.benchmark import adapter, scaling
 from algorithms.benchmark.overhead import MODES, WORKLOADS, time_workload
+from algorithms.benchmark.races import HEADER, race
 from algorithms.benchmark.stacks import STACKS
-from eqxrl.report.numbers import compact
 
-PEER_STEPS = {1: 102_400, 16: 12_800}  # by seeds
+PEER_STEPS = {  # by agent and seeds
+    ("ppo", 1): 102_400,
+    ("ppo", 16): 12_800,
+    ("pqn", 1): 102_400,
+    ("pqn", 16): 10_240,
+    ("sac", 1): 1000,
+    ("sac", 16): 100,
+    ("td3", 1): 3000,
+    ("td3", 16): 300,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -27,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
     add("--rejax", metavar="PYTHON", help="an interpreter with rejax and gymnax==0.0.9")
     add("--jaxnasium", metavar="PYTHON", help="an interpreter with jaxnasium[algs]")
+    add("--adapters", nargs="*", choices=adapter.STEPS, help="race these envs; with none, all")
+    add("--scaling", action="store_true", help="time commands of up to 1,024 seeds")
     add("--out", type=Path, help="default: algorithms/results/DEVICE")
     arguments = parser.parse_args(argv)
     peers = {name: path for name in ("rejax", "jaxnasium") if (path := getattr(arguments, name))}
@@ -46,6 +54,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         _publish(
             folder / "peers.md", _peers_page({"eqxrl": sys.executable, **peers}, arguments.runs)
         )
+    if arguments.adapters is not None:
+        envs = arguments.adapters or list(adapter.STEPS)
+        _publish(folder / "adapters.md", _adapters_page(envs, arguments.runs))
+    if arguments.scaling:
+        _publish(folder / "scaling.md", _scaling_page())
 
 
 def _publish(path: Path, page: str) -> None:
@@ -73,41 +86,37 @@ def _overhead_page(workloads: list[str], runs: int) -> str:
 
 def _peers_page(interpreters: dict[str, str], runs: int) -> str:
     rows = []
-    for seeds, steps in PEER_STEPS.items():
-        with contextlib.ExitStack() as stack:
-            peers = {}
-            for library, python in interpreters.items():
-                command = [
-                    python,
-                    Path(__file__).with_name("peer.py"),
-                    library,
-                    str(seeds),
-                    str(steps),
-                ]
-                pipe = subprocess.PIPE
-                peer = stack.enter_context(
-                    subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
-                )
-                peers[_ask(peer, "")] = peer
-            seconds = np.array(
-                [[float(_ask(peer, "\n")) for peer in peers.values()] for _ in range(runs)]
-            )
-        for versions, times in zip(peers, seconds.T, strict=True):
-            ratios = times / seconds[:, 0]
-            ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
-            rows.append([str(seeds), versions, compact(seeds * steps / np.median(times)), ratio])
-    header = ["seeds", "library", "steps/s", "eqxrl's speed as a multiple"]
+    for (agent, seeds), steps in PEER_STEPS.items():
+        commands = [
+            [python, "-m", "algorithms.benchmark.peer", library, agent, seeds, steps]
+            for library, python in interpreters.items()
+            if agent == "ppo" or library != "jaxnasium"
+        ]
+        if len(commands) > 1:
+            rows += [[agent.upper(), str(seeds), *x] for x in race(commands, seeds * steps, runs)]
     note = (
-        f"PPO on CartPole under `jit` and `vmap`: the median and range of {runs} alternating runs."
+        "Whole runs under `jit` and `vmap` with [the same settings](../../benchmark/peer.py): the "
+        f"median and range of {runs} alternating runs. Memory is each process's peak."
     )
-    return f"# Other libraries\n\n{note}\n\n{machine.markdown_table(header, rows)}"
+    table = machine.markdown_table(["agent", "seeds", *HEADER], rows)
+    return f"# Other libraries\n\n{note}\n\n{table}"
 
 
-def _ask(peer: subprocess.Popen[str], request: str) -> str:
-    assert peer.stdin is not None
-    assert peer.stdout is not None
-    print(request, end="", file=peer.stdin, flush=True)
-    for line in peer.stdout:
-        if line.startswith("= "):  # the library may print lines of its own
-            return line[2:].strip()
-    raise SystemExit(f"{peer.args} failed; its error is above.")
+def _adapters_page(envs: list[str], runs: int) -> str:
+    rows = []
+    for env in envs:
+        sides = ("eqxrl", env.partition("/")[0])
+        commands = [[sys.executable, "-m", "algorithms.benchmark.adapter", x, env] for x in sides]
+        rows += [[env, *x] for x in race(commands, adapter.NUM_ENVS * adapter.STEPS[env], runs)]
+    note = (
+        f"Random actions in {adapter.NUM_ENVS} envs, through eqxrl and through [each suite's own "
+        f"wrapper](../../benchmark/adapter.py): the median and range of {runs} alternating runs. "
+        "Memory is each process's peak."
+    )
+    return f"# Adapters\n\n{note}\n\n{machine.markdown_table(['env', *HEADER], rows)}"
+
+
+def _scaling_page() -> str:
+    table = machine.markdown_table(scaling.HEADER, list(map(scaling.measure, scaling.COMMANDS)))
+    note = "One run of each, on CartPole. Training includes evaluating and saving each policy."
+    return f"# Many seeds\n\n{note}\n\n{table}"

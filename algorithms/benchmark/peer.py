@@ -1,56 +1,67 @@
-"""Time PPO on CartPole in one library: `python peer.py LIBRARY SEEDS STEPS`.
-
-It runs under that library's own interpreter, so it imports nothing from this project. It prints
-its versions once compiled, then a run's seconds for each line of standard input.
-"""
+"""One library's training, to be raced. Its arguments are LIBRARY AGENT SEEDS STEPS."""
 # pyright: reportMissingImports=false
 
 import importlib.metadata
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import optax
 
-SHARED: dict[str, Any] = {
-    "num_envs": 4,
-    "num_steps": 128,
-    "num_minibatches": 4,
-    "max_grad_norm": 0.5,
+from algorithms.benchmark.serving import serve
+
+# Rejax's PQN and TD3 have no other size.
+HIDDEN_SIZES = (64, 64)
+ENVS = {"ppo": "CartPole-v1", "pqn": "CartPole-v1", "sac": "Pendulum-v1", "td3": "Pendulum-v1"}
+SHARED: dict[str, dict[str, Any]] = {
+    "ppo": {"num_envs": 4, "num_steps": 128, "num_minibatches": 4, "max_grad_norm": 0.5},
+    "pqn": {"num_envs": 32, "num_steps": 64, "num_minibatches": 16, "max_grad_norm": 10.0},
+    "sac": {"num_envs": 1, "buffer_size": 100_000, "batch_size": 256},
+    "td3": {"num_envs": 1, "buffer_size": 100_000, "batch_size": 100, "policy_delay": 2},
 }
 
 
-def eqxrl(steps: int) -> Callable[[Any], Any]:
-    from eqxrl import PPO, train
+def eqxrl(agent: str, steps: int) -> Callable[[Any], Any]:
+    import eqxrl
 
-    agent = PPO("CartPole-v1", total_timesteps=steps, anneal_lr=False, **SHARED)
-    return lambda key: train(agent, key)
+    own = {"ppo": {}, "pqn": {"optimizer": optax.adam}}.get(agent, {"learning_starts": 0})
+    settings = {"hidden_sizes": HIDDEN_SIZES, "lr": 2.5e-4, "anneal_lr": False, **own}
+    built = getattr(eqxrl, agent.upper())(
+        ENVS[agent], total_timesteps=steps, **settings, **SHARED[agent]
+    )
+    return lambda key: eqxrl.train(built, key)
 
 
-def rejax(steps: int) -> Callable[[Any], Any]:
-    from rejax import PPO
+def rejax(agent: str, steps: int) -> Callable[[Any], Any]:
+    import rejax
 
-    algorithm = PPO.create(
-        env="CartPole-v1",
-        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
+    replay = {"num_epochs": 1, "fill_buffer": 0, "polyak": 0.995}
+    own = {
+        "ppo": {"num_epochs": 4, "agent_kwargs": {"activation": "tanh"}},
+        "pqn": {"num_epochs": 4, "td_lambda": 0.95},
+        "sac": replay,
+        "td3": replay | {f"{x}_kwargs": {"activation": "relu"} for x in ("actor", "critic")},
+    }
+    algorithm = getattr(rejax, agent.upper()).create(
+        env=ENVS[agent],
         total_timesteps=steps,
-        num_epochs=4,
         learning_rate=2.5e-4,
         # One block and no evaluation, so that it takes the same steps as the others.
         eval_freq=steps,
         skip_initial_evaluation=True,
-        **SHARED,
-    ).replace(eval_callback=lambda *_: ())
-    return lambda key: algorithm.train(key)[0]
+        **own[agent],
+        **SHARED[agent],
+    )
+    return lambda key: algorithm.replace(eval_callback=lambda *_: ()).train(key)[0]
 
 
-def jaxnasium(steps: int) -> Callable[[Any], Any]:
+def jaxnasium(agent: str, steps: int) -> Callable[[Any], Any]:
     from jaxnasium import make
     from jaxnasium.algorithms import PPO
     from jaxnasium.algorithms.architectures import MLP
 
-    tower = {"body": MLP.with_params(hidden_sizes=(64, 64), activation=jax.nn.tanh)}
+    tower = {"body": MLP.with_params(hidden_sizes=HIDDEN_SIZES, activation=jax.nn.tanh)}
     algorithm = PPO(
         total_timesteps=steps,
         num_epochs=4,
@@ -62,27 +73,23 @@ def jaxnasium(steps: int) -> Callable[[Any], Any]:
         log_function=None,
         actor_kwargs=tower,
         critic_kwargs=tower,
-        **SHARED,
+        **SHARED[agent],
     )
-    env = make("CartPole-v1")
+    env = make(ENVS[agent])
     return lambda key: algorithm.train(key, env)
 
 
-def serve(library: str, seeds: int, steps: int) -> None:
-    train = {"eqxrl": eqxrl, "rejax": rejax, "jaxnasium": jaxnasium}[library](steps)
+def main(library: str, agent: str, seeds: int, steps: int) -> None:
+    train = {"eqxrl": eqxrl, "rejax": rejax, "jaxnasium": jaxnasium}[library](agent, steps)
 
     def arrays(key: Any) -> list[Any]:
         return [leaf for leaf in jax.tree.leaves(train(key)) if isinstance(leaf, jax.Array)]
 
     keys = jax.random.split(jax.random.key(0), seeds) if seeds > 1 else jax.random.key(0)
-    program = jax.jit(jax.vmap(arrays) if seeds > 1 else arrays).lower(keys).compile()
-    jax.block_until_ready(program(keys))
-    print(f"= {library} {importlib.metadata.version(library)}, jax {jax.__version__}", flush=True)
-    for _ in sys.stdin:
-        began = time.perf_counter()
-        jax.block_until_ready(program(keys))
-        print("=", time.perf_counter() - began, flush=True)
+    program = jax.jit(jax.vmap(arrays) if seeds > 1 else arrays)
+    label = f"{library} {importlib.metadata.version(library)}, jax {jax.__version__}"
+    serve(label, lambda: program(keys))
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))

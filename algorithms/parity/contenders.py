@@ -1,10 +1,7 @@
 """One side of a race. Each lives in a process of its own, so that its peak memory is its own."""
 
-import resource
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -77,14 +74,3 @@ def race() -> float:
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(weights)):
         raise FloatingPointError("A timed run diverged, so its time means nothing.")
     return seconds
-
-
-def peak_mebibytes() -> float:
-    """The most memory held so far: the accelerator's if there is one, or else the process's."""
-    if statistics := jax.local_devices()[0].memory_stats():
-        return statistics["peak_bytes_in_use"] / 2**20
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    # On Linux, `ru_maxrss` starts at the peak of the parent.
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 2**10

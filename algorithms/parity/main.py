@@ -34,6 +34,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--levels", nargs="+", choices=_SECTIONS, help="run only these; the rest keep their results"
     )
     add("--config", type=Path, help="compare the returns of this JSON config, in PureJaxRL's keys")
+    add("--cases", nargs="+", choices=CASES, help="compare only these returns; the rest are kept")
     add("--reuse-reference", action="store_true", help="take Linen's curves from the last results")
     add(
         "--out",
@@ -41,7 +42,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="default: algorithms/results/DEVICE; with --quick or --config, a temporary folder",
     )
     arguments = parser.parse_args(argv)
-    arguments.cases = QUICK_CASES if arguments.quick else CASES
+    arguments.partial = bool(arguments.cases)
+    usual = QUICK_CASES if arguments.quick else CASES
+    arguments.cases = {name: CASES[name] for name in arguments.cases or usual}
     if arguments.config:
         try:
             config = json.loads(arguments.config.read_bytes())
@@ -95,8 +98,9 @@ def _measure(level: str, arguments: argparse.Namespace, folder: Path) -> Any:
             x._asdict() for name in arithmetic.CASES for x in arithmetic.check_case(announced(name))
         ]
     if level == "returns":
-        earlier = _load(folder, level).get("results", {}) if arguments.reuse_reference else {}
-        results = {}
+        stored = _load(folder, level).get("results", {})
+        earlier = stored if arguments.reuse_reference else {}
+        results = dict(stored) if arguments.partial else {}
         for name, case in arguments.cases.items():
             same = earlier.get(announced(name), {}).get("config") == case.config
             known = np.array(earlier[name]["curves"]["Linen"]) if same else None

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from algorithms.benchmark.serving import peak_mebibytes
 from algorithms.parity import contenders
 from algorithms.parity.cases import CASES, QUICK_CASES, Case
 
@@ -77,7 +78,7 @@ def run_race(race: Race) -> list[dict[str, Any]]:
         seconds = np.array(
             [[pool.submit(contenders.race).result() for pool in pools] for _ in range(ROUNDS)]
         )
-        peaks = [pool.submit(contenders.peak_mebibytes).result() for pool in pools]
+        peaks = [pool.submit(peak_mebibytes).result() for pool in pools]
 
     steps = race.case.config["TOTAL_TIMESTEPS"]
     rates = steps * race.case.seeds / np.median(seconds, axis=0)

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, 
 from eqxrl.blocks.categorical import FewCategories, categorical, largest, scores_of, total
 from eqxrl.blocks.randomness import draw
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.envs.spaces import Box, MultiDiscrete, Space
+from eqxrl.envs.spaces import Box, MultiDiscrete, Space, logits_shape
 from eqxrl.errors import InputError
 
 # Exact types: a subclass of the user's may sample in a way of its own.
@@ -20,7 +20,7 @@ _CATEGORICAL = (distrax.Categorical, FewCategories)
 
 
 def _action_mask(obs: PyTree, shape: tuple[int, ...]) -> Bool[Array, "..."] | None:
-    mask = _raw_mask(obs)
+    mask = action_mask_of(obs)
     if mask is None:
         return None
     if mask.shape != shape:
@@ -30,7 +30,7 @@ def _action_mask(obs: PyTree, shape: tuple[int, ...]) -> Bool[Array, "..."] | No
     return mask | ~mask.any(axis=-1, keepdims=True)
 
 
-def _raw_mask(obs: PyTree) -> Any:
+def action_mask_of(obs: PyTree) -> Any:
     return obs.get("action_mask") if isinstance(obs, Mapping) else getattr(obs, "action_mask", None)
 
 
@@ -50,7 +50,7 @@ def mask_distribution(
     padded = isinstance(space, MultiDiscrete) and isinstance(
         _base(distribution), distrax.Categorical
     )
-    if _raw_mask(obs) is None and not padded:
+    if action_mask_of(obs) is None and not padded:
         return distribution
     if isinstance(distribution, distrax.Independent):
         inner = mask_distribution(distribution.distribution, obs, space)
@@ -136,6 +136,15 @@ def epsilon_greedy(
     else:
         random_action = jnp.argmax(jnp.cumsum(mask) > pick * mask.sum())
     return jnp.where(coin < epsilon, random_action, greedy(q_values, obs))
+
+
+def random_action(space: Space, obs: PyTree, key: PRNGKeyArray) -> Shaped[Array, "..."]:
+    """A legal action at random. Along an unbounded axis, it is within 1 of the midpoint."""
+    if isinstance(space, Box):
+        offset = jax.random.uniform(key, space.shape, minval=-1)
+        return to_env_action(space, offset, squashed=space.is_bounded)
+    uniform = distrax.Categorical(logits=jnp.zeros(logits_shape(space)))
+    return jnp.asarray(mask_distribution(uniform, obs, space).sample(seed=key), space.dtype)
 
 
 def uniform_like(action: Float[Array, "*shape"], key: PRNGKeyArray) -> Float[Array, "*shape"]:

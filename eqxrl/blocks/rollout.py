@@ -38,11 +38,12 @@ class Transition(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """Where episodes ended, with their raw returns and their lengths, which count only there."""
+    """Where episodes ended, with their raw returns, lengths and `info`, which count only there."""
 
     ended: Bool[Array, "..."]
     returns: Float[Array, "..."]
     lengths: Int[Array, "..."]
+    info: PyTree[Array] = None
 
 
 class _Chance(NamedTuple):
@@ -72,7 +73,8 @@ class EnvBatch(eqx.Module):
     def reset(env: AbstractEnv, key: PRNGKeyArray, num_envs: int) -> "EnvBatch":
         obs, state = jax.vmap(lambda key: reset_env(env, key))(jax.random.split(key, num_envs))
         start_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((obs, state)))
-        pool = StartPool.empty((obs, state)) if start_size > _LARGEST_START_DRAWN_AHEAD else None
+        costly = env.costly_reset or start_size > _LARGEST_START_DRAWN_AHEAD
+        pool = StartPool.empty((obs, state)) if costly else None
         returns, lengths = (jnp.zeros(num_envs, dtype) for dtype in (jnp.float32, jnp.int32))
         return EnvBatch(obs, state, returns, lengths, pool)
 
@@ -114,6 +116,6 @@ class EnvBatch(eqx.Module):
             pool, starts = pool.hand_out(env, ended, chance.starts_or_key)
         obs, state = jax.vmap(go_on)(ended, reached, starts)
 
-        episodes = Episodes(ended, self.returns + stepped.reward, self.lengths + 1)
+        episodes = Episodes(ended, self.returns + stepped.reward, self.lengths + 1, stepped.info)
         returns, lengths = (jnp.where(ended, 0, total) for total in episodes[1:3])
         return EnvBatch(obs, state, returns, lengths, pool), transition, episodes

@@ -1,19 +1,29 @@
 """The `list` command."""
 
 from eqxrl.agent import AbstractAgent, agent_name
-from eqxrl.envs.registry import env_names, make_env
+from eqxrl.envs.gymnax import gymnax_names
+from eqxrl.envs.registry import SUITES, make_env
 from eqxrl.envs.spaces import describe_space, spaces_by_path
 from eqxrl.errors import InputError
+from eqxrl.extras import is_installed
 from eqxrl.settings import plain, show
 
 
 def list_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
-    """List the agents and envs, or the spaces and parameters of one env."""
+    """List the agents, envs and suites, the envs of one suite, or what one env is made of."""
     if len(words) > 1:
         raise InputError(f"list takes at most one env name, not {' '.join(words)!r}.")
     if not words:
         print("Agents:", *(f"  {agent_name(agent)}" for agent in agents), sep="\n")
-        print("Envs:", *(f"  {name}" for name in env_names()), sep="\n")
+        print("Envs:", *(f"  {name}" for name in gymnax_names()), sep="\n")
+        print("Suites:")
+        for name, suite in SUITES.items():
+            how = f"installed; `list {name}` names its envs"
+            missing = f'not installed; pip install ".[{name}]"'
+            print(f"  {name:<12}{how if is_installed(suite.package) else missing}")
+        return
+    if suite := SUITES.get(words[0].lower().removesuffix("/")):
+        print(*suite.names(), sep="\n")
         return
     env = make_env(words[0].removeprefix("env="))
     print(env.name)

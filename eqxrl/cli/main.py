@@ -24,7 +24,7 @@ _COMMANDS = {
         playing.EvaluateOptions,
     ),
     "render": (playing.render_command, "render FOLDER|FILE [key=value ...]", playing.FilmOptions),
-    "list": (listing.list_command, "list [ENV]", None),
+    "list": (listing.list_command, "list [SUITE|ENV]", None),
 }
 
 

@@ -13,18 +13,19 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.envs import gymnax_drawing
 from eqxrl.envs.deferred_import import deferred
-from eqxrl.envs.gymnax_params import (
+from eqxrl.envs.interface import AbstractEnv, EnvStep
+from eqxrl.envs.params import (
     change_params,
     convert_like,
     params_by_name,
     with_traced_floats,
 )
-from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError, match_name
 from eqxrl.trees import Packed, select
 
 _DOWNLOADS_DATA = ("MNISTBandit-bsuite",)
+_BOOKKEEPING = ("discount", "terminated", "truncated", "final_observation", "final_state")
 
 
 @functools.cache
@@ -170,8 +171,9 @@ class GymnaxEnv(AbstractEnv):
         # This skips the reset that gymnax's `step` computes every time. That `step` is jitted, so
         # envs count on every parameter being an array.
         params = jax.tree.map(jnp.asarray, params)
-        obs, state, reward, terminated, _ = self.raw.step_env(key, state, raw_action, params)
-        return EnvStep(obs, state, reward, terminated, self.raw.is_truncated(state, params))
+        obs, state, reward, terminated, info = self.raw.step_env(key, state, raw_action, params)
+        truncated = self.raw.is_truncated(state, params)
+        return EnvStep(obs, state, reward, terminated, truncated, _worth_logging(info))
 
     def restart(self, ended: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         # An env with its own `step` has reset already, and may have kept something on purpose.
@@ -196,7 +198,7 @@ class GymnaxEnv(AbstractEnv):
             )
         ended = jnp.logical_or(*flags).any()
         last_obs = select(ended, info.get("final_observation", obs), obs)
-        return EnvStep(last_obs, (obs, state), reward, *flags)
+        return EnvStep(last_obs, (obs, state), reward, flags[0], flags[1], _worth_logging(info))
 
     @property
     def _raw_params(self) -> Any:
@@ -213,6 +215,10 @@ class GymnaxEnv(AbstractEnv):
         return all(
             inspect.getattr_static(self.raw, name, None) is base[name] for name in ("reset", "step")
         )
+
+
+def _worth_logging(info: Any) -> dict[str, Any]:
+    return {name: value for name, value in (info or {}).items() if name not in _BOOKKEEPING}
 
 
 def _is_tuple_of_discrete(space: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -24,6 +24,8 @@ class EnvStep(NamedTuple):
     """The episode reached an end of its own: nothing follows, so nothing is bootstrapped."""
     truncated: Shaped[ArrayLike, "..."]
     """The episode was cut short, as by a time limit. `terminated` wins where both are set."""
+    info: PyTree = None
+    """A dict. At an episode's last step, each scalar in it is logged as the metric `info/NAME`."""
 
 
 class AbstractEnv(eqx.Module):
@@ -31,7 +33,13 @@ class AbstractEnv(eqx.Module):
 
     Fields annotated `float` are traced, and `int`, `bool` and `str` ones are static. All of them
     are the env's parameters.
+
+    Attributes:
+        costly_reset: Set it if `reset` is slow although its state is small. Starts are then made
+            only as they are needed, as large ones always are.
     """
+
+    costly_reset: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -4,22 +4,36 @@ from typing import Any
 
 from eqxrl.envs import gymnax
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.errors import InputError
+from eqxrl.envs.suites.base import AbstractSuiteEnv
+from eqxrl.envs.suites.craftax import CraftaxEnv
+from eqxrl.envs.suites.jumanji import JumanjiEnv
+from eqxrl.envs.suites.navix import NavixEnv
+from eqxrl.envs.suites.physics import BraxEnv, PlaygroundEnv
+from eqxrl.errors import InputError, match_name
 from eqxrl.settings import show
+
+SUITES: dict[str, type[AbstractSuiteEnv]] = {
+    each.suite: each for each in (BraxEnv, PlaygroundEnv, NavixEnv, CraftaxEnv, JumanjiEnv)
+}
 
 
 def make_env(env: Any, /, **params: Any) -> AbstractEnv:
     """Build an env, with any of its parameters changed.
 
     Args:
-        env: A name from `eqxrl list` in any letter case, an `AbstractEnv`, a gymnax-style
-            instance, or the `(instance, params)` pair that `gymnax.make` returns.
+        env: A name from `eqxrl list` in any letter case, an `AbstractEnv`, an env object of one
+            of the suites, a gymnax-style instance, or the
+            `(instance, params)` pair that `gymnax.make` returns.
         **params: New values. Floats may be traced.
     """
     if isinstance(env, str) and env.startswith("<"):
         raise InputError(f"env={env}: is the label of an object, which only Python can supply.")
-    if isinstance(env, str):
-        env = gymnax.from_name(env)
+    if isinstance(env, str) and "/" in env:
+        env = SUITES[match_name("suite", env.partition("/")[0], SUITES)].from_name(env)
+    elif isinstance(env, str):
+        env = _from_plain_name(env)
+    elif suite := _suite_of(env):
+        env = suite.from_object(env)
     elif _is_gymnax_style(env):
         env = gymnax.GymnaxEnv(env, getattr(env, "default_params", None))
     elif isinstance(env, tuple) and len(env) == 2 and _is_gymnax_style(env[0]):
@@ -40,8 +54,23 @@ def make_env(env: Any, /, **params: Any) -> AbstractEnv:
     return env
 
 
-def env_names() -> list[str]:
-    return gymnax.gymnax_names()
+def _from_plain_name(name: str) -> AbstractEnv:
+    try:
+        return gymnax.from_name(name)
+    except InputError as error:
+        prefixes = ", ".join(f"{suite}/" for suite in SUITES)
+        raise InputError(f"{error} Other suites' names begin with: {prefixes}.") from None
+
+
+def _suite_of(env: Any) -> type[AbstractSuiteEnv] | None:
+    """Found by the packages of its classes, so that no suite has to be imported."""
+    is_env = not isinstance(env, type) and hasattr(env, "reset")
+    for layer in (getattr(env, "unwrapped", env), env) if is_env else ():
+        packages = {each.__module__.partition(".")[0] for each in type(layer).__mro__}
+        for suite in SUITES.values():
+            if suite.package in packages:
+                return suite
+    return None
 
 
 def _is_gymnax_style(env: Any) -> bool:

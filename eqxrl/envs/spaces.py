@@ -95,6 +95,10 @@ def spaces_by_path(observation_space: PyTree[Space]) -> dict[str, Space]:
     return leaves_by_path(observation_space, _is_space)
 
 
+def logits_shape(space: Discrete | MultiDiscrete) -> tuple[int, ...]:
+    return (space.n,) if isinstance(space, Discrete) else (len(space.nvec), max(space.nvec))
+
+
 def zeros_of(space: PyTree[Space]) -> PyTree[Array]:
     """An element of the right structure, shapes and dtypes, for tracing and for buffers."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), space, is_leaf=_is_space)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
@@ -9,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.spaces import zeros_of
 from eqxrl.errors import InputError
-from eqxrl.trees import cast_like, leaves_by_path, shape_mismatch
+from eqxrl.trees import cast_like, is_key, leaves_by_path, shape_mismatch
 
 
 def reset_env(env: AbstractEnv, key: PRNGKeyArray) -> tuple[PyTree[Array], PyTree[Array]]:
@@ -25,7 +26,7 @@ def reset_env(env: AbstractEnv, key: PRNGKeyArray) -> tuple[PyTree[Array], PyTre
 def step_env(
     env: AbstractEnv, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray
 ) -> Any:
-    """`env.step` with a float32 reward and boolean flags, all scalars."""
+    """`env.step` with a float32 reward and boolean flags, and of its `info` the scalars."""
     step = EnvStep(*env.step(state, action, key))
 
     def scalar(name: str, dtype: Any) -> Shaped[Array, ""]:
@@ -38,4 +39,9 @@ def step_env(
         reward=scalar("reward", jnp.float32),
         terminated=scalar("terminated", bool),
         truncated=scalar("truncated", bool),
+        info={
+            name: jnp.asarray(value, jnp.float32)
+            for name, value in leaves_by_path(step.info).items()
+            if eqx.is_array_like(value) and not is_key(value) and not jnp.shape(value)
+        },
     )

@@ -12,7 +12,7 @@ from jax.nn.initializers import orthogonal
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.categorical import categorical
-from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
+from eqxrl.envs.spaces import Box, Space, logits_shape
 from eqxrl.errors import match_name
 from eqxrl.nn.cells import GRU, LSTM, AbstractCell
 from eqxrl.nn.layers import MLP, Activation, Architecture, activation_function, record
@@ -23,10 +23,6 @@ Memory = Literal["gru", "lstm", "s5"]
 
 _CELLS = {"gru": GRU, "lstm": LSTM, "s5": S5}
 _HIDDEN = orthogonal(math.sqrt(2))
-
-
-def logits_shape(space: Discrete | MultiDiscrete) -> tuple[int, ...]:
-    return (space.n,) if isinstance(space, Discrete) else (len(space.nvec), max(space.nvec))
 
 
 class _Actions(eqx.Module):

@@ -8,9 +8,8 @@ import jax
 
 from eqxrl.blocks.memory import initial_memory
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.envs.spaces import Box, Discrete, zeros_of
+from eqxrl.envs.spaces import Box, Discrete, logits_shape, zeros_of
 from eqxrl.errors import InputError
-from eqxrl.nn.actor_critics import logits_shape
 from eqxrl.settings import show
 from eqxrl.trees import leaves_by_path, shape_mismatch
 

@@ -96,8 +96,8 @@ def _draw_rest(axes: Axes, groups: list[list[Run]]) -> None:
 def _curves(runs: list[Run]) -> tuple[Int[np.ndarray, " point"], Float[np.ndarray, "seed point"]]:
     """The curves of the seeds that did not diverge, from where each has ended an episode."""
     finished = [run for run in runs if run.status == "finished"]
-    steps = runs[0].pooled_returns(_MOST_POINTS)[0]
-    curves = [_hold_gaps(run.pooled_returns(_MOST_POINTS)[1]) for run in finished]
+    steps = runs[0].pooled(_MOST_POINTS)[0]
+    curves = [_hold_gaps(run.pooled(_MOST_POINTS)[1]) for run in finished]
     curves = np.reshape(curves, (len(finished), len(steps)))
     known = np.isfinite(curves).all(axis=0) & bool(finished)
     return steps[known], curves[:, known]

@@ -9,10 +9,11 @@ import rich.table
 
 from eqxrl import stats
 from eqxrl.report.numbers import score
-from eqxrl.results import Run, Runs, config_labels, describe_config
+from eqxrl.results import INFO, Run, Runs, config_labels, describe_config
 from eqxrl.sweeps.ranking import rank
 
 TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
+_MOST_INFO_COLUMNS = 4
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], note: str = "") -> None:
@@ -37,6 +38,7 @@ def print_results(title: str, runs: Runs) -> None:
     if runs.winner:
         note = "The best of many scores is partly luck. Report the one on fresh seeds, below."
     print_groups("run", [(labels[config], runs[config, :]) for config in ranked], note)
+    _print_info([(labels[config], runs[config, :]) for config in ranked])
     if winner := runs.winner:
         print()
         groups = [
@@ -61,6 +63,21 @@ def print_groups(heading: str, groups: Sequence[tuple[str, list[Run]]], note: st
     left_out = "Diverged seeds are left out of these, and rank last." if any_diverged else ""
     header = [heading, "seeds", "steps", "return, last tenth", "greedy return"]
     print_table(header, rows, "\n".join(filter(None, [_interval_note(sizes), left_out, note])))
+
+
+def _print_info(groups: Sequence[tuple[str, list[Run]]]) -> None:
+    """What the env told of its episodes. For a larger sweep, that is left to the metrics."""
+    names = sorted({x for _, runs in groups for x in runs[0].metrics if x.startswith(INFO)})
+    if not names or len(groups) > _MOST_INFO_COLUMNS:
+        return
+
+    def cell(name: str, runs: list[Run]) -> str:
+        known = [run for run in runs if run.status == "finished" and name in run.metrics]
+        return summarise([run.pooled(10, name)[1][-1] for run in known])
+
+    print()
+    rows = [[name, *(cell(name, runs) for _, runs in groups)] for name in names]
+    print_table(["last tenth", *(label for label, _ in groups)], rows)
 
 
 def summarise(scores: Sequence[float | None]) -> str:

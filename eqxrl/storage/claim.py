@@ -50,7 +50,7 @@ class Claim(contextlib.ExitStack):
             record |= {"block_widths": block_widths, **platform}
             (self._folder / CHECKPOINT).mkdir(exist_ok=True)
             write_json(self._folder / PLAN, record)
-        elif record["versions"] != platform["versions"] or (
+        elif record["versions"].items() - platform["versions"].items() or (
             set(record["devices"]) != set(platform["devices"])
         ):
             logging.getLogger("eqxrl").warning(

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from eqxrl.envs.registry import SUITES
 from eqxrl.errors import InputError
+from eqxrl.extras import is_installed
 from eqxrl.policy import Policy
 from eqxrl.results import Run, Runs
 from eqxrl.storage.checkpoints import CHECKPOINT
@@ -30,7 +32,8 @@ _PACKAGES = ("eqxrl", "jax", "jaxlib", "equinox", "optax", "distrax", "gymnax")
 
 @functools.cache
 def describe_platform() -> dict[str, Any]:
-    versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    suites = [name for name, suite in SUITES.items() if is_installed(suite.package)]
+    versions = {name: importlib.metadata.version(name) for name in (*_PACKAGES, *suites)}
     return {
         "versions": {"python": platform.python_version(), **versions},
         "devices": [device.device_kind for device in jax.devices()],

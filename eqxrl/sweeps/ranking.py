@@ -28,7 +28,7 @@ def rank(runs: Runs) -> list[list[int]]:
 
     def merit(config: int) -> tuple[float, float]:
         # Many configs may reach the highest return. The one that learned fastest then wins.
-        areas = [run.pooled_returns(1)[1][0] for run in runs[config, :]]
+        areas = [run.pooled(1)[1][0] for run in runs[config, :]]
         area = float(stats.iqm([-math.inf if math.isnan(x) else x for x in areas]))
         return float(stats.iqm(scores(runs[config, :], greedy=greedy))), area
 

@@ -1,17 +1,16 @@
 """Reduce reports to a fixed number of log points, so that memory does not grow with a run."""
 
-from collections.abc import Iterable
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from eqxrl.agent import AbstractAgent, Report
+from eqxrl.blocks.rollout import Episodes
 from eqxrl.errors import InputError
+from eqxrl.results import INFO
 
-EPISODE_METRICS = ("episode_return", "episode_length")
-_RESERVED = ("config", "seed", "step", "episodes", "eval_return", *EPISODE_METRICS)
+_RESERVED = ("config", "seed", "step", "episodes", "eval_return")
 
 
 def point_ends(iterations: int, log_points: int) -> Int[np.ndarray, " point"]:
@@ -24,6 +23,11 @@ def point_steps(agent: AbstractAgent, log_points: int) -> Int[np.ndarray, " poin
     return point_ends(agent.iterations, log_points) * agent.steps_per_iteration
 
 
+def _episode_metrics(episodes: Episodes) -> dict[str, Array]:
+    info = {INFO + name: values for name, values in sorted((episodes.info or {}).items())}
+    return {"episode_return": episodes.returns, "episode_length": episodes.lengths, **info}
+
+
 class Curves(eqx.Module):
     """Running means, which unlike float32 sums stay accurate over a long interval."""
 
@@ -32,19 +36,19 @@ class Curves(eqx.Module):
     names: tuple[str, ...] = eqx.field(static=True)
 
     @staticmethod
-    def empty(points: int, metric_names: Iterable[str]) -> "Curves":
-        metric_names = sorted(metric_names)
-        if taken := [name for name in metric_names if name in _RESERVED]:
+    def empty(points: int, report: Report) -> "Curves":
+        of_episodes = _episode_metrics(report.episodes)
+        if taken := [name for name in report.metrics if name in (*_RESERVED, *of_episodes)]:
             raise InputError(f"A Report cannot name a metric {taken[0]!r}: the driver uses that.")
-        names = (*EPISODE_METRICS, *metric_names)
+        names = (*of_episodes, *sorted(report.metrics))
         shape = (points, len(names))
         return Curves(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32), names)
 
     def add(self, point: Int[Array, ""], report: Report) -> "Curves":
-        ended, returns, lengths = report.episodes
-        totals = [jnp.where(ended, each, 0).sum(dtype=jnp.float32) for each in (returns, lengths)]
-        counts = [ended.sum(dtype=jnp.int32)] * 2
-        for name in self.names[len(EPISODE_METRICS) :]:
+        ended, of_episodes = report.episodes.ended, _episode_metrics(report.episodes)
+        totals = [jnp.where(ended, each, 0).sum(dtype=jnp.float32) for each in of_episodes.values()]
+        counts = [ended.sum(dtype=jnp.int32)] * len(totals)
+        for name in self.names[len(totals) :]:
             values = jnp.asarray(report.metrics[name], jnp.float32)
             totals.append(jnp.nansum(values))
             counts.append(jnp.sum(~jnp.isnan(values), dtype=jnp.int32))

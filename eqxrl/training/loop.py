@@ -57,7 +57,7 @@ def initial_state(agent: AbstractAgent, key: PRNGKeyArray) -> PyTree:
 
 def start(agent: AbstractAgent, state: PyTree, key: PRNGKeyArray, log_points: int) -> Carry:
     _, report = step.eval_shape(agent, state, jnp.int32(0), key)
-    return Carry(state, Curves.empty(min(agent.iterations, log_points), report.metrics))
+    return Carry(state, Curves.empty(min(agent.iterations, log_points), report))
 
 
 def advance(agent: AbstractAgent, carry: Carry, key: PRNGKeyArray, first: Any, last: Any) -> Carry:

@@ -1,4 +1,4 @@
-"""Read and change the parameters of a gymnax-style env."""
+"""Read and change the parameters of another package's env."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,0 +1,143 @@
+"""Play an env at random, and say what would spoil training on it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
+
+from eqxrl.blocks.actions import action_mask_of, random_action
+from eqxrl.envs.interface import AbstractEnv, EnvStep
+from eqxrl.envs.registry import make_env
+from eqxrl.envs.spaces import Box, Discrete, describe_space, spaces_by_path
+from eqxrl.envs.stepping import reset_env, step_env
+from eqxrl.errors import InputError
+from eqxrl.settings import show
+from eqxrl.trees import cast_like, is_key, leaves_by_path, shape_mismatch
+
+_EPISODES = 16
+
+
+def check_env(env: Any, *, max_steps: int = 10_000) -> list[str]:
+    """Play 16 episodes with random legal actions, and give a sentence for each thing found.
+
+    Some are faults only if you did not intend them, such as a start that is always the same.
+
+    Args:
+        env: Anything that `make_env` takes.
+        max_steps: How long to wait for an episode to end.
+    """
+    env = make_env(env)
+    if type(max_steps) is not int or max_steps < 1:
+        raise InputError(f"max_steps={show(max_steps)}: must be a positive integer.")
+    findings: dict[str, None] = {}
+    try:
+        for finding in _play(env, max_steps):
+            findings[finding] = None
+    except InputError as error:
+        findings[str(error)] = None
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        advice = "It cannot be compiled. Use jnp.where in place of if, and jnp in place of np."
+        findings[f"{advice} JAX says: {str(error).splitlines()[0]}"] = None
+    return list(findings)
+
+
+def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
+    @jax.jit
+    @jax.vmap
+    def step(obs: PyTree, state: PyTree, key: PRNGKeyArray) -> EnvStep:
+        action_key, step_key = jax.random.split(key)
+        result = step_env(env, state, random_action(env.action_space, obs, action_key), step_key)
+        return result._replace(state=cast_like(result.state, state))
+
+    def keys(time: int) -> Array:
+        return jax.random.split(jax.random.key(time), _EPISODES)
+
+    obs, state = jax.jit(jax.vmap(lambda key: reset_env(env, key)))(keys(0))
+    declared, seen = spaces_by_path(env.observation_space), jax.eval_shape(env.reset, keys(0)[0])[0]
+    if mismatch := shape_mismatch(leaves_by_path(seen), declared):
+        raise InputError(f"An observation does not suit observation_space: {mismatch}.")
+    running, lengths = np.ones(_EPISODES, bool), np.zeros(_EPISODES, int)
+    yield from _check_observations(declared, obs, running, may_act=running)
+    start = _numbers(state)
+    if all((rows == rows[0]).all() for rows in (start, _numbers(obs))):
+        yield "Every episode starts alike. Unless that is meant, reset must use its key."
+
+    # A clock is an entry of the state that all starts share, and no step within an episode has.
+    clocks, rewound = (start == start[0]).all(axis=0), np.ones(start.shape[1], bool)
+    any_truncated = False
+    for time in range(1, max_steps + 1):
+        result = step(obs, state, keys(time))
+        obs, state, ended = result.obs, result.state, np.array(result.terminated | result.truncated)
+        if time == 1:
+            yield from _check_dtypes(seen, obs)
+        yield from _check_observations(declared, obs, running, may_act=running & ~ended)
+        if not np.isfinite(result.reward)[running].all():
+            yield "A reward is NaN or infinite."
+        at_start = _numbers(state) == start
+        clocks &= ~at_start[running & ~ended].any(axis=0)
+        rewound &= at_start[running & ended].all(axis=0)
+        any_truncated |= np.array(result.truncated & ~result.terminated)[running].any()
+        lengths += running
+        if not (running := running & ~ended).any():
+            break
+
+    if running.any():
+        yield (
+            f"{running.sum()} of {_EPISODES} episodes had not ended after {max_steps} steps. Set "
+            "truncated at a time limit."
+        )
+    elif (longest := lengths.max()) > 1:
+        if not any_truncated and (lengths == longest).sum() >= _EPISODES // 4:
+            yield (
+                f"Many episodes are terminated at step {longest}, and none lasts longer. If that "
+                "is a time limit, set truncated instead, so that learning bootstraps through it."
+            )
+        # An env may reset itself if its `restart` then takes over from that state.
+        own_restart = type(env).restart is not AbstractEnv.restart
+        if clocks.any() and rewound[clocks].all() and not own_restart:
+            yield (
+                "An episode's last step gives a state like a first one, so the final observation "
+                "is lost. step must not reset: eqxrl does that."
+            )
+
+
+def _check_observations(
+    declared: dict[str, Any],
+    obs: PyTree,
+    running: Bool[np.ndarray, " episode"],
+    may_act: Bool[np.ndarray, " episode"],
+) -> Iterator[str]:
+    for path, leaf in leaves_by_path(obs).items():
+        space, values, name = declared[path], np.asarray(leaf)[running], _name(path)
+        if isinstance(space, Box):
+            low, high = space.low, space.high
+        else:
+            low, high = 0, np.array(space.n if isinstance(space, Discrete) else space.nvec) - 1
+        if not np.isfinite(values).all():
+            yield f"{name} holds NaN or infinity."
+        elif ((values < low) | (values > high)).any():
+            yield f"{name} leaves its space, {describe_space(space)}."
+    mask = action_mask_of(obs)
+    if mask is not None and not np.asarray(mask)[may_act].any(axis=-1).all():
+        yield "action_mask allows nothing before the episode has ended. Such a mask is ignored."
+
+
+def _check_dtypes(first: PyTree, later: PyTree) -> Iterator[str]:
+    for (path, one), other in zip(
+        leaves_by_path(first).items(), jax.tree.leaves(later), strict=True
+    ):
+        if one.dtype != other.dtype:
+            yield f"{_name(path)} is {one.dtype} from reset, and {other.dtype} from step."
+
+
+def _name(path: str) -> str:
+    return f"The observation's {path}" if path else "The observation"
+
+
+def _numbers(batch: PyTree) -> np.ndarray:
+    """A row per episode."""
+    leaves = [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(batch)]
+    rows = [np.asarray(x, np.float32).reshape(_EPISODES, x.size // _EPISODES) for x in leaves]
+    return np.hstack([np.zeros((_EPISODES, 0), np.float32), *rows])

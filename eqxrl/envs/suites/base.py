@@ -1,0 +1,164 @@
+"""What the suites' adapters share: building by name, options, and tracing each env once."""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped, UInt32
+
+from eqxrl.envs.interface import AbstractEnv, EnvStep
+from eqxrl.envs.params import convert_like
+from eqxrl.errors import InputError, match_name
+from eqxrl.extras import import_extra
+from eqxrl.settings import show
+
+RawKey = UInt32[Array, " word"]
+Options = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Held:
+    """A suite's env object as static data. Some cannot be hashed, so it compares by identity."""
+
+    raw: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Held) and self.raw is other.raw
+
+    def __hash__(self) -> int:
+        return id(self.raw)
+
+
+class AbstractSuiteEnv(AbstractEnv):
+    """An env that another package builds. Its parameters go to its constructor, so all are static.
+
+    Attributes:
+        suite: The prefix of its names, and the name of its extra.
+        package: What is imported.
+    """
+
+    suite: ClassVar[str]
+    package: ClassVar[str]
+    costly_reset = True
+
+    held: Held = eqx.field(static=True)
+    options: tuple[tuple[str, Any], ...] = eqx.field(static=True, default=())
+    registered_name: str | None = eqx.field(static=True, default=None)
+
+    @classmethod
+    @abc.abstractmethod
+    def _names(cls) -> list[str]: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def _defaults(cls, name: str) -> Options: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def _make(cls, name: str, options: Options) -> Any:
+        """The suite's own env, with no wrapper that resets it."""
+
+    @classmethod
+    @abc.abstractmethod
+    def from_object(cls, raw: Any) -> Self: ...
+
+    @abc.abstractmethod
+    def _reset(self, key: RawKey) -> tuple[PyTree, PyTree]: ...
+
+    @abc.abstractmethod
+    def _step(self, state: PyTree, action: Shaped[Array, "..."], key: RawKey) -> EnvStep: ...
+
+    @classmethod
+    def imported(cls, module: str = "") -> Any:
+        with _apart():
+            return import_extra(f"{cls.package}{module}", cls.suite, f"An env of {cls.suite}")
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [f"{cls.suite}/{name}" for name in cls._names()]
+
+    @classmethod
+    def from_name(cls, name: str) -> Self:
+        name = match_name("env", name, cls.names())
+        return _build(cls, name, _default_options(cls, name))
+
+    @property
+    def raw(self) -> Any:
+        return self.held.raw
+
+    @property
+    def name(self) -> str:
+        return self.registered_name or f"<{type(self.raw).__name__}>"
+
+    @property
+    def params(self) -> Options:
+        return dict(self.options)
+
+    def with_params(self, **changes: Any) -> Self:
+        if not self.registered_name:
+            raise InputError(f"env={self.name}: is built already. Give its constructor the values.")
+        options = self.params
+        for given, value in changes.items():
+            name = match_name("env parameter", given, options)
+            if isinstance(value, jax.core.Tracer):
+                raise InputError(
+                    f"env_params.{name}: {self.name} is built from it, so it cannot be traced or "
+                    "vmapped. Loop over its values instead."
+                )
+            options[name] = convert_like(name, value, options[name], is_size=True)
+        try:
+            env = _build(type(self), self.registered_name, tuple(options.items()))
+            _ = env.observation_space  # a constructor takes values that only fail in use
+        except (AssertionError, LookupError, TypeError, ValueError) as error:
+            given = " ".join(f"env_params.{name}={show(x)}" for name, x in changes.items())
+            raise InputError(
+                f"{given}: {self.name} cannot be built with that ({error})."
+            ) from error
+        return env
+
+    # Jitted, so that a simulator's Python runs once however often eqxrl asks about shapes.
+    # The suites keep keys of the old style in their states.
+
+    @eqx.filter_jit
+    def reset(self, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
+        return self._reset(jax.random.key_data(key))
+
+    @eqx.filter_jit
+    def step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
+        return self._step(state, action, jax.random.key_data(key))
+
+
+def scalars(values: Mapping[str, Any]) -> Options:
+    """The entries that a command line can set."""
+    return {name: x for name, x in values.items() if type(x) in (bool, int, float, str)}
+
+
+def keyword_defaults(function: Any) -> Options:
+    return scalars({x.name: x.default for x in inspect.signature(function).parameters.values()})
+
+
+@functools.cache
+def _default_options(suite: type[AbstractSuiteEnv], name: str) -> tuple[tuple[str, Any], ...]:
+    with _apart():
+        return tuple(suite._defaults(name.partition("/")[2]).items())
+
+
+# Cached, because a second instance would compile anew.
+@functools.cache
+def _build(suite: Any, name: str, options: tuple[tuple[str, Any], ...]) -> Any:
+    with _apart():
+        return suite(Held(suite._make(name.partition("/")[2], dict(options))), options, name)
+
+
+@contextlib.contextmanager
+def _apart() -> Any:
+    """Outside any trace, since what is built here is kept, and off standard output."""
+    with jax.core.eval_context(), contextlib.redirect_stdout(sys.stderr):
+        yield

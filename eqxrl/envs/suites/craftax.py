@@ -1,0 +1,48 @@
+"""Craftax."""
+
+from typing import Any, Self
+
+from jaxtyping import Array, Int, PyTree
+
+from eqxrl.envs.interface import EnvStep
+from eqxrl.envs.spaces import Discrete
+from eqxrl.envs.suites.base import AbstractSuiteEnv, Held, Options, RawKey, scalars
+
+
+class CraftaxEnv(AbstractSuiteEnv):
+    suite = package = "craftax"
+
+    @classmethod
+    def _names(cls) -> list[str]:
+        return [f"Craftax{x}-{y}-v1" for x in ("-Classic", "") for y in ("Symbolic", "Pixels")]
+
+    @classmethod
+    def _defaults(cls, name: str) -> Options:
+        return scalars(vars(cls._make(name, {}).default_params))
+
+    @classmethod
+    def _make(cls, name: str, options: Options) -> Any:
+        return cls.imported(".craftax_env").make_craftax_env_from_name(name, auto_reset=False)
+
+    @classmethod
+    def from_object(cls, raw: Any) -> Self:
+        return cls(Held(raw))
+
+    @property
+    def action_space(self) -> Discrete:
+        return Discrete(self.raw.num_actions)
+
+    @property
+    def _raw_params(self) -> Any:
+        return self.raw.default_params.replace(**self.params)
+
+    def _reset(self, key: RawKey) -> tuple[PyTree, PyTree]:
+        return self.raw.reset_env(key, self._raw_params)
+
+    def _step(self, state: PyTree, action: Int[Array, ""], key: RawKey) -> EnvStep:
+        params = self._raw_params
+        obs, state, reward, _, info = self.raw.step_env(key, state, action, params)
+        # Its own flag includes the time limit, so ask again with more time.
+        terminated = self.raw.is_terminal(state, params.replace(max_timesteps=state.timestep + 1))
+        info = {name: value for name, value in info.items() if name != "discount"}
+        return EnvStep(obs, state, reward, terminated, state.timestep >= params.max_timesteps, info)

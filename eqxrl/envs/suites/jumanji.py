@@ -1,0 +1,115 @@
+"""Jumanji. One policy chooses for all the agents of an env, and gets the sum of their rewards."""
+
+import copy
+import functools
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree, Shaped
+
+from eqxrl.envs.interface import EnvStep
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
+from eqxrl.envs.suites.base import (
+    AbstractSuiteEnv,
+    Held,
+    Options,
+    RawKey,
+    keyword_defaults,
+    scalars,
+)
+from eqxrl.errors import InputError
+
+_TRAINING_WRAPPERS = ("AutoResetWrapper", "VmapAutoResetWrapper", "VmapWrapper")
+
+
+class JumanjiEnv(AbstractSuiteEnv):
+    suite = package = "jumanji"
+
+    @classmethod
+    def _names(cls) -> list[str]:
+        return sorted(cls.imported().registered_environments())
+
+    @classmethod
+    def _defaults(cls, name: str) -> Options:
+        if name.startswith("Sokoban"):
+            raise InputError(
+                f"env=jumanji/{name}: it downloads its levels. Build it with jumanji.make and pass "
+                "the object."
+            )
+        registration = cls.imported(".registration")
+        entry, raw = registration._REGISTRY[name], cls._make(name, {})
+        options = keyword_defaults(registration.load(entry.entry_point)) | scalars(entry.kwargs)
+        return options | scalars({"time_limit": getattr(raw, "time_limit", None)})
+
+    @classmethod
+    def _make(cls, name: str, options: Options) -> Any:
+        return cls.imported().make(name, **options)
+
+    @classmethod
+    def from_object(cls, raw: Any) -> Self:
+        while type(raw).__name__ in _TRAINING_WRAPPERS:
+            raw = raw._env
+        return cls(Held(raw))
+
+    @property
+    def action_space(self) -> Space:
+        return _actions(self.held)[0]
+
+    def _reset(self, key: RawKey) -> tuple[PyTree, PyTree]:
+        state, timestep = self.raw.reset(key)
+        return self._observe(timestep), state
+
+    def _step(self, state: PyTree, action: Shaped[Array, "..."], key: RawKey) -> EnvStep:
+        if joint := _actions(self.held)[1]:
+            action = jnp.stack(jnp.unravel_index(action, joint))
+        action = action.astype(self.raw.action_spec.dtype)
+        next_state, timestep = self.raw.step(_copied(state), action)
+        # Most envs call their time limit terminal, so ask a twin that has one step more.
+        twin = _with_more_time(self.raw)
+        unhurried = timestep if twin is self.raw else twin.step(_copied(state), action)[1]
+        terminated = unhurried.last() & jnp.all(unhurried.discount == 0)
+        obs, reward = self._observe(timestep), timestep.reward.sum()
+        truncated = timestep.last() & ~terminated
+        return EnvStep(obs, next_state, reward, terminated, truncated, timestep.extras)
+
+    def _observe(self, timestep: Any) -> PyTree:
+        obs = timestep.observation
+        return obs._replace(action_mask=obs.action_mask.ravel()) if _actions(self.held)[1] else obs
+
+
+@functools.cache
+def _actions(held: Held) -> tuple[Space, tuple[int, ...] | None]:
+    """The action space, and the shape of the choices if they are joined into one.
+
+    They are where the mask bars combinations, as in Sudoku, rather than each entry's values.
+    """
+    with jax.core.eval_context():
+        spec = held.raw.action_spec
+        low, high = np.asarray(spec.minimum), np.asarray(spec.maximum)
+    if jnp.issubdtype(spec.dtype, jnp.floating):
+        return Box(low, high, spec.shape), None
+    if not spec.shape:
+        return Discrete(high + 1), None
+    sizes = tuple(np.broadcast_to(high + 1, spec.shape).tolist())
+    _, timestep = jax.eval_shape(held.raw.reset, jax.ShapeDtypeStruct((2,), np.uint32))
+    mask = getattr(timestep.observation, "action_mask", None)
+    if mask is not None and mask.shape == sizes:
+        return Discrete(math.prod(sizes)), sizes
+    # MultiCVRP declares one action more than it has.
+    return MultiDiscrete(sizes if mask is None else np.minimum(sizes, mask.shape[-1])), None
+
+
+def _with_more_time(raw: Any) -> Any:
+    if vars(raw).get("time_limit") is None:
+        return raw
+    twin = copy.copy(raw)
+    twin.time_limit += 1
+    return twin
+
+
+def _copied(state: PyTree) -> PyTree:
+    """Some envs assign to the fields of the state that they are given."""
+    return jax.tree.map(lambda leaf: leaf, state)

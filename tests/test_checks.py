@@ -1,0 +1,108 @@
+"""`check_env` finds each planted fault, and `info` becomes metrics."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import eqxrl
+from eqxrl import EnvStep
+from tests.helpers import KEY, SMALL_AGENTS
+from tests.toy_envs import Aim, Lock, Match
+
+
+class Drift(eqxrl.AbstractEnv):
+    """A sound env, but for its `fault`."""
+
+    fault: str = "none"
+
+    action_space = eqxrl.Discrete(2)
+
+    @property
+    def observation_space(self):
+        high = 1 if self.fault == "bounds" else 9
+        shape = (2,) if self.fault == "shape" else ()
+        return {"action_mask": eqxrl.Box(0, 1, (2,), bool), "x": eqxrl.Box(0, high, shape)}
+
+    def reset(self, key):
+        x = jnp.float32(0.5) if self.fault == "start" else jax.random.uniform(key)
+        mask = jnp.ones(3 if self.fault == "mask shape" else 2, bool)
+        return {"action_mask": mask, "x": x.astype(int) if self.fault == "dtype" else x}, (x, 0)
+
+    def step(self, state, action, key):
+        x, time = state[0] + 0.1 * action, state[1] + 1
+        late = time >= 5
+        if self.fault == "python" and late:
+            x = 0
+        reward = jnp.log(-x) if self.fault == "reward" else x
+        obs = {
+            "action_mask": jnp.full(3 if self.fault == "mask shape" else 2, self.fault != "mask"),
+            "x": x / 0 if self.fault == "obs" else x,
+        }
+        if self.fault == "resets":
+            time = jnp.where(late, 0, time)
+        flags = {"limit": (late, False), "endless": (False, False)}.get(self.fault, (False, late))
+        return EnvStep(obs, (x, time), reward, *flags)
+
+
+FINDINGS = {
+    "start": "Every episode starts alike",
+    "shape": "does not suit observation_space: 'x' has shape (), not (2,)",
+    "bounds": "The observation's x leaves its space",
+    "dtype": "x is int32 from reset, and float32 from step",
+    "obs": "x holds NaN or infinity",
+    "reward": "A reward is NaN",
+    "mask": "action_mask allows nothing",
+    "mask shape": "'action_mask' has shape (3,), not (2,)",
+    "limit": "terminated at step 5, and none lasts longer",
+    "endless": "16 of 16 episodes had not ended after 20 steps",
+    "resets": "the final observation is lost",
+    "python": "It cannot be compiled",
+}
+
+
+@pytest.mark.parametrize("fault", FINDINGS)
+def test_a_fault_is_found_and_nothing_else(fault):
+    [finding] = eqxrl.check_env(Drift(fault), max_steps=20)
+    assert FINDINGS[fault] in finding
+
+
+def test_sound_envs_pass():
+    assert eqxrl.check_env(Drift()) == eqxrl.check_env(Match()) == []
+    for fixed_start in (Aim(), Lock(masked=True)):
+        [finding] = eqxrl.check_env(fixed_start)
+        assert "starts alike" in finding
+
+
+class Informative(Drift):
+    def step(self, state, action, key):
+        step = super().step(state, action, key)
+        info = {"success": True, "clock": {"time": step.state[1]}, "picture": jnp.ones((2, 2))}
+        return step._replace(info=info)
+
+
+def test_the_scalars_of_an_episode_s_last_info_are_metrics(tmp_path, capsys):
+    runs = eqxrl.run(SMALL_AGENTS["dqn"](Informative(), total_timesteps=800), out=tmp_path)
+    metrics = eqxrl.load_runs(tmp_path)[0, 0].metrics
+    info = {name: list(curve) for name, curve in metrics.items() if name.startswith("info/")}
+    assert info == {"info/clock/time": [5, 5], "info/success": [1, 1]}
+    eqxrl.report.tables.print_results("DQN", runs)
+    assert ["info/success", "1"] in map(str.split, capsys.readouterr().out.splitlines())
+
+
+class Costly(Drift):
+    costly_reset = True
+    calls: ClassVar[list] = []
+
+    def reset(self, key):
+        jax.debug.callback(lambda _: self.calls.append(1), jax.random.key_data(key))
+        return super().reset(key)
+
+
+def test_a_costly_reset_runs_about_once_an_episode():
+    agent = SMALL_AGENTS["ppo"](Costly(), total_timesteps=1280)
+    episodes = np.sum(eqxrl.train(agent, KEY).metrics["episodes"])
+    jax.effects_barrier()
+    assert episodes == 256 <= len(Costly.calls) <= 2 * episodes

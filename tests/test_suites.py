@@ -1,0 +1,299 @@
+"""One conformance suite over every adapter, against the real packages."""
+
+import functools
+import sys
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import eqxrl
+from eqxrl import blocks
+from eqxrl.blocks.actions import action_mask_of, random_action
+from eqxrl.envs.registry import SUITES
+from tests.helpers import KEY, SMALL_AGENTS, arrays, pick
+
+# The suites' own warnings, such as Brax's that it is not maintained.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+needs_navix = pytest.mark.skipif(sys.version_info < (3, 12), reason="Navix needs Python 3.12")
+ENVS = 16
+
+
+def gymnax_raw():
+    import gymnax
+
+    env, params = gymnax.make("CartPole-v1")
+
+    def step(state, action, key):
+        obs, state, reward, terminated, _ = env.step_env(key, state, action, params)
+        return state, (obs, reward, terminated)
+
+    return lambda key: env.reset(key, params)[1], step
+
+
+def physics_raw(env):
+    def step(state, action, key):
+        state = env.step(state, action)
+        return state, (state.obs, state.reward, state.done > 0)
+
+    return env.reset, step
+
+
+def brax_raw():
+    from brax import envs
+
+    return physics_raw(envs.get_environment("inverted_pendulum"))
+
+
+def playground_raw():
+    from mujoco_playground import registry
+
+    return physics_raw(registry.load("CartpoleBalance", config_overrides={"impl": "jax"}))
+
+
+def navix_raw():
+    import navix
+
+    env = navix.make("Navix-LavaGap-S5-v0")
+
+    def step(timestep, action, key):
+        timestep = env.step(timestep, action)
+        return timestep, (timestep.observation, timestep.reward, timestep.is_done())
+
+    return env.reset, step
+
+
+def craftax_raw():
+    from craftax.craftax_env import make_craftax_env_from_name
+
+    env = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", auto_reset=False)
+
+    def step(state, action, key):
+        obs, state, reward, done, _ = env.step(key, state, action)
+        return state, (obs, reward, done)
+
+    return lambda key: env.reset(key)[1], step
+
+
+def jumanji_raw():
+    import jumanji
+
+    env = jumanji.make("Snake-v1")
+
+    def step(state, action, key):
+        state, timestep = env.step(state, action)
+        return state, (timestep.observation, timestep.reward, timestep.last())
+
+    return lambda key: env.reset(key)[0], step
+
+
+class Case(NamedTuple):
+    """An env with a short time limit, and the suite's own reset and step, which have a long one."""
+
+    name: str
+    limit_name: str
+    limit: int
+    raw: object
+    terminates: bool = True
+
+
+CASES = [
+    Case("CartPole-v1", "max_steps_in_episode", 20, gymnax_raw),
+    Case("brax/inverted_pendulum", "episode_length", 7, brax_raw),
+    Case("playground/CartpoleBalance", "episode_length", 7, playground_raw, terminates=False),
+    pytest.param(Case("navix/Navix-LavaGap-S5-v0", "max_steps", 20, navix_raw), marks=needs_navix),
+    Case("craftax/Craftax-Classic-Symbolic-v1", "max_timesteps", 150, craftax_raw),
+    Case("jumanji/Snake-v1", "time_limit", 12, jumanji_raw),
+]
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: case.name)
+def case(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def env(case):
+    return eqxrl.make_env(case.name.upper(), **{case.limit_name: case.limit})
+
+
+@pytest.fixture(scope="module")
+def played(case, env):
+    """Two time limits of actions that heed no mask, as an agent would take them."""
+
+    def step(envs, inputs):
+        choose = functools.partial(random_action, env.action_space, None)
+        envs, transition, episodes = envs.step(env, jax.vmap(choose)(inputs[0]), inputs[1])
+        return envs, (transition, episodes)
+
+    @jax.jit
+    def play():
+        envs, steps = blocks.EnvBatch.reset(env, KEY, ENVS), 2 * case.limit + 1
+        chance = envs.draw_chance(env, jax.random.key(1), steps)
+        keys = jax.random.split(jax.random.key(2), (steps, ENVS))
+        return *jax.lax.scan(step, envs, (keys, chance))[1], chance.step_keys
+
+    return play()
+
+
+def test_first_episodes_equal_the_raw_env_s(case, played):
+    rollout, episodes, keys = played
+    reset, step = case.raw()
+
+    @jax.jit
+    @functools.partial(jax.vmap, in_axes=(0, 1, 1))
+    def replay(key, actions, keys):
+        inputs = (actions[: case.limit], jax.random.key_data(keys[: case.limit]))
+        return jax.lax.scan(lambda x, y: step(x, *y), reset(jax.random.key_data(key)), inputs)[1]
+
+    obs, reward, done = jax.device_get(replay(jax.random.split(KEY, ENVS), rollout.action, keys))
+    rollout, episodes = jax.device_get((rollout, episodes))
+    for at in range(ENVS):
+        end = done[at].argmax() if done[at].any() else case.limit - 1
+        assert rollout.ended[:, at].argmax() == end
+        assert rollout.terminated[end, at] == done[at, end]
+        assert rollout.truncated[end, at] or done[at, end]
+        assert episodes.returns[end, at] == pytest.approx(reward[at, : end + 1].sum(), abs=1e-3)
+        final = zip(
+            arrays(pick(rollout.next_obs, (end, at))), arrays(pick(obs, (at, end))), strict=True
+        )
+        for ours, theirs in final:
+            np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    assert (done.any(), done.any(axis=1).all()) == (case.terminates, False)
+
+
+def test_later_episodes_start_anew_and_differently(case, played):
+    rollout, episodes, _ = jax.device_get(played)
+    assert episodes.lengths.max() == case.limit
+    assert (episodes.lengths[rollout.truncated & ~rollout.terminated] == case.limit).all()
+    rows = np.concatenate([x.reshape(*x.shape[:2], -1) for x in arrays(rollout.obs)], axis=-1)
+    second = rows[rollout.ended.argmax(axis=0) + 1, np.arange(ENVS)]
+    assert (second != rows[0]).any(axis=1).mean() > 0.4  # Navix has three starts
+
+
+def test_dtypes_bounds_and_masks(env, played):
+    rollout, _, _ = played
+    spaces = eqxrl.envs.spaces.spaces_by_path(env.observation_space).values()
+    for space, *leaves in zip(spaces, arrays(rollout.obs), arrays(rollout.next_obs), strict=True):
+        assert {(x.dtype, x.shape[2:]) for x in leaves} == {(space.dtype, space.shape)}
+    assert (rollout.reward.dtype, rollout.reward.shape[1:]) == (np.float32, (ENVS,))
+    if isinstance(space := env.action_space, eqxrl.Box):
+        assert (space.low, space.high, space.shape) == (-1, 1, (1,))
+    if (mask := action_mask_of(rollout.obs)) is not None:  # an illegal move kills the snake
+        legal = jnp.take_along_axis(mask, rollout.action[..., None], -1)[..., 0]
+        np.testing.assert_array_equal(legal, ~rollout.terminated)
+
+
+def test_the_checks_for_users_find_nothing(env):
+    assert eqxrl.check_env(env) == []
+
+
+def test_every_agent_that_suits_it_traces(case, env):
+    suited = [x for x in SMALL_AGENTS.values() if isinstance(env.action_space, x.func.acts_in)]
+    for make in suited:
+        metrics = jax.eval_shape(eqxrl.train, make(env), KEY).metrics
+    assert len(suited) == 4
+    info = {"navix": "info/success", "craftax": "info/Achievements/collect_wood"}
+    assert info.get(case.name.partition("/")[0], "episodes") in metrics
+    assert "info/discount" not in metrics
+
+
+def test_every_jumanji_env_traces_in_a_space_that_its_mask_fits():
+    spaces = {}
+    for name in set(SUITES["jumanji"].names()) - {"jumanji/Sokoban-v0"}:
+        env = eqxrl.make_env(name)
+        obs, state = jax.eval_shape(env.reset, KEY)
+        action = jax.eval_shape(functools.partial(random_action, env.action_space), obs, KEY)
+        assert jax.eval_shape(env.step, state, action, KEY).reward.shape == ()
+        spaces[name.removeprefix("jumanji/")] = env.action_space
+    assert spaces["Sudoku-v0"] == eqxrl.Discrete(729)
+    assert spaces["Cleaner-v0"] == eqxrl.MultiDiscrete([4, 4, 4])
+    assert spaces["MultiCVRP-v0"] == eqxrl.MultiDiscrete([21, 21])
+
+
+def test_joined_choices_reach_the_env_in_the_mask_s_order():
+    env = eqxrl.make_env("jumanji/Minesweeper-v0")
+    step = env.step(env.reset(KEY)[1], jnp.int32(23), KEY)
+    assert list(np.flatnonzero(~step.obs.action_mask)) == [23]
+    assert step.obs.board[2, 3] >= 0
+
+
+def test_ppo_trains_on_snake_with_no_illegal_action(command, tmp_path):
+    words = "ppo env=jumanji/Snake-v1 env_params.time_limit=6 total_timesteps=2048 hidden_sizes=[8]"
+    assert command(f"{words} out={tmp_path} eval_episodes=4")[0] == 0
+    # In six steps a snake cannot trap itself, so only an illegal move would end an episode early.
+    assert set(eqxrl.load_runs(tmp_path)[0, 0].metrics["episode_length"]) == {6}
+    assert command(f"evaluate {tmp_path} episodes=4")[0] == 0
+
+
+def test_brax_s_objects_lose_their_training_wrappers_and_keep_their_timing():
+    from brax import envs
+
+    env = eqxrl.make_env(envs.create("fast", episode_length=6, action_repeat=3, batch_size=4))
+    assert (env.name, env.params) == ("<Fast>", {"episode_length": 6, "action_repeat": 3})
+    first = env.step(env.reset(KEY)[1], jnp.ones(1), KEY)
+    second = env.step(first.state, jnp.ones(1), KEY)
+    assert (first.truncated, second.truncated) == (False, True)
+    assert first.reward == pytest.approx(0.02**2 * (1 + 3 + 6))
+    with pytest.raises(eqxrl.InputError, match="wraps the suite's EpisodeWrapper"):
+        eqxrl.make_env(envs.Wrapper(envs.create("fast")))
+    with pytest.raises(eqxrl.InputError, match="is built already"):
+        eqxrl.make_env(env, episode_length=3)
+
+
+def test_the_other_suites_objects():
+    import jumanji.wrappers
+    from craftax.craftax_env import make_craftax_env_from_name
+    from mujoco_playground import registry, wrapper
+
+    snake = jumanji.make("Snake-v1")
+    assert eqxrl.make_env(jumanji.wrappers.VmapAutoResetWrapper(snake)).raw is snake
+    craftax = eqxrl.make_env(make_craftax_env_from_name("Craftax-Symbolic-v1", auto_reset=True))
+    assert craftax.action_space == eqxrl.Discrete(43)
+    raw = registry.load("CartpoleBalance", config_overrides={"impl": "jax", "episode_length": 9})
+    assert eqxrl.make_env(raw).params["episode_length"] == 9
+    assert eqxrl.make_env(wrapper.wrap_for_brax_training(raw, episode_length=5)).raw is raw
+
+
+@needs_navix
+def test_navix_s_objects_views_and_pictures():
+    import navix
+
+    env = eqxrl.make_env(navix.make("Navix-Empty-5x5-v0"))
+    assert env.draw(env.reset(KEY)[1]).shape[2] == 3
+    view = eqxrl.make_env("navix/Navix-Empty-5x5-v0", observation_fn="rgb_first_person")
+    assert view.observation_space.shape == (56, 56, 3)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("env=bax/ant", "Unknown suite 'bax'. Did you mean 'brax'?"),
+        ("env=brax/hoper", "Did you mean 'brax/hopper'?"),
+        ("env=hopper", "Other suites' names begin with: brax/"),
+        ("env=jumanji/Sokoban-v0", "it downloads its levels"),
+        ("env=brax/reacher env_params.backend=none", "brax/reacher cannot be built with that"),
+        ("env=brax/fast env_params.action_repeat=0", "env_params.action_repeat=0: must be"),
+    ],
+)
+def test_bad_input_is_named(command, words, message):
+    status, _, err = command(f"ppo {words}")
+    assert (status, message in err) == (2, True), err
+
+
+def test_what_is_missing_is_named_with_its_remedy(command, monkeypatch, tmp_path):
+    models = SUITES["playground"].imported("._src.mjx_env")
+    monkeypatch.setattr(models, "MENAGERIE_PATH", tmp_path / "none")
+    assert "registry.load('Go1Getup')" in command("ppo env=playground/Go1Getup")[2]
+    monkeypatch.setitem(sys.modules, "jumanji", None)
+    assert 'pip install ".[jumanji]"' in command("ppo env=jumanji/Snake-v1")[2]
+    listing = command("list")[1]
+    assert "brax        installed" in listing
+    assert "jumanji     not installed" in listing
+    assert "brax/hopper\n" in command("list brax")[1]
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "version_info", (3, 11, 7))
+        with pytest.raises(eqxrl.InputError, match=r"needs Python 3\.12"):
+            eqxrl.make_env("navix/Navix-Empty-5x5-v0")
