@@ -8,6 +8,7 @@ from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
+from eqxrl.recipes import load_recipe
 from eqxrl.results import Chunk, Run, Runs
 from eqxrl.settings import setting
 from eqxrl.storage.policies import load_policy, save_policy
@@ -50,6 +51,7 @@ __all__ = [
     "check_env",
     "evaluate",
     "load_policy",
+    "load_recipe",
     "load_runs",
     "main",
     "make_env",

@@ -15,6 +15,7 @@ from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
 from eqxrl.errors import InputError, unknown_name
+from eqxrl.nn.factory import refuse_instance
 from eqxrl.policy import Policy
 from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, values_of
 
@@ -103,6 +104,7 @@ class AbstractAgent(eqx.Module, Generic[State]):
         for name in settings:
             if name not in names:
                 raise unknown_name("setting", name, names)
+        refuse_instance(settings.get("network"))  # before Equinox warns of arrays in a static field
         return super().__new__(cls)
 
     def __check_init__(self) -> None:

@@ -1,12 +1,10 @@
 import os
 
 # The suite's time goes into compiling, so trade some run time for it. Subprocesses inherit this.
-QUICK_COMPILING = [
-    "--xla_backend_optimization_level=0",
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
-    "--xla_cpu_parallel_codegen_split_count=1",
-]
-os.environ["XLA_FLAGS"] = " ".join([*QUICK_COMPILING, os.environ.get("XLA_FLAGS", "")])
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
+) + os.environ.get("XLA_FLAGS", "")
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ from eqxrl.cli.gather import gather
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
+# For a process that trains at length. With the suite's quicker compiling, each step copies replay.
+OPTIMISED = os.environ | {"XLA_FLAGS": "--xla_backend_optimization_level=1"}
 
 _SMALL_OFF_POLICY = {
     "total_timesteps": 12_800,

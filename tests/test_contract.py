@@ -99,7 +99,8 @@ def test_new_floats_and_keys_compile_nothing(agent, result, match):
     with compilations() as seen:
         trained = eqxrl.train(other, key)
     assert seen == []
-    assert trained.metrics["episode_return"][-1] > 1.5
+    first, second = (each.metrics["episode_return"][-8:].mean() for each in (result, trained))
+    assert second > 1.5 * first
 
 
 def test_logging_and_the_style_of_key_change_no_weight(agent, result):

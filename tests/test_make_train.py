@@ -8,9 +8,8 @@ import pytest
 
 import eqxrl
 from algorithms.parity.cases import PUREJAXRL_CURVES
-from eqxrl.cli.configure import configure
 from eqxrl.purejaxrl.make_train import agent_from_config
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, request
 from tests.toy_envs import Plateau
 
 RNG = jax.random.PRNGKey(0)
@@ -69,7 +68,7 @@ def test_bad_configs(config, message):
 
 def test_the_command_line_reads_their_keys(caplog):
     path = PUREJAXRL_CURVES / "ppo-Pendulum-v1.json"
-    agent, options, _ = configure(eqxrl.PPO, [("config", str(path)), ("NUM_SEEDS", "3")])
-    assert (agent.env.name, agent.num_envs, options) == ("Pendulum-v1", 32, {"seeds": 3})
+    agent, options = request(eqxrl.PPO, f"config={path}", "NUM_SEEDS=3")
+    assert (agent.env.name, agent.num_envs, options["seeds"]) == ("Pendulum-v1", 32, 3)
     assert (agent.normalize_obs, agent.normalize_reward, agent.lr) == (True, True, np.float32(1e-3))
     assert "bootstrap_truncation=false" in caplog.text

@@ -16,12 +16,12 @@ from algorithms.parity import arithmetic, main
 from algorithms.parity.cases import CASES
 from algorithms.parity.equivalence import compare_curves
 from eqxrl.purejaxrl.make_train import agent_from_config
-from tests.helpers import ROOT, python
+from tests.helpers import OPTIMISED, ROOT, python
 from tests.test_project import imports_of
 
 
 def test_the_quick_suite_passes_and_writes_its_results(tmp_path):
-    done = python("scripts/parity.py", "--quick", "--out", tmp_path)
+    done = python("scripts/parity.py", "--quick", "--out", tmp_path, env=OPTIMISED)
     assert done.stdout.splitlines()[-1].startswith("Passed.")
     assert {"parity.md", "returns.png", "throughput.png"} <= {x.name for x in tmp_path.iterdir()}
     [race] = json.loads((tmp_path / "throughput.json").read_text())["results"]

@@ -13,8 +13,8 @@ from tests.helpers import ROOT, python
 # Each part of the package may import only those before it.
 LAYERS = [
     *["errors", "extras", "coercion", "settings", "trees", "envs", "blocks", "checks", "nn"],
-    *["policy", "agent", "results", "stats", "sweeps", "storage", "report", "training", "agents"],
-    *["purejaxrl", "cli"],
+    *["policy", "agent", "recipes", "results", "stats", "sweeps", "storage", "report", "training"],
+    *["agents", "purejaxrl", "cli"],
 ]
 
 
@@ -66,7 +66,7 @@ def test_the_wheel_holds_only_the_package_and_trains_elsewhere(tmp_path):
         names = archive.namelist()
         archive.extractall(tmp_path / "site")
     assert {name.split("/")[0].split("-")[0] for name in names} == {"eqxrl"}
-    assert "eqxrl/py.typed" in names
+    assert {"eqxrl/py.typed", "eqxrl/recipes/ppo.yaml"} <= set(names)
     script = "import eqxrl; print(eqxrl.__file__); eqxrl.main()"
     words = ["dqn", "total_timesteps=500", "hidden_sizes=[]", "eval_episodes=0"]
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}

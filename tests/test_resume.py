@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import resource
 import shlex
 import signal
@@ -15,7 +14,7 @@ import time
 import pytest
 
 import eqxrl
-from tests.helpers import ROOT, SMALL_AGENTS, assert_same_runs, python
+from tests.helpers import OPTIMISED, ROOT, SMALL_AGENTS, assert_same_runs, python
 from tests.toy_envs import Match
 
 # Replay, every schedule, statistics and evaluation, in three blocks that take a second or so each.
@@ -29,7 +28,7 @@ WORDS = shlex.split(
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
     cache = str(tmp_path_factory.mktemp("cache"))
-    return os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "true", "JAX_COMPILATION_CACHE_DIR": cache}
+    return OPTIMISED | {"JAX_ENABLE_COMPILATION_CACHE": "true", "JAX_COMPILATION_CACHE_DIR": cache}
 
 
 @pytest.fixture(scope="module")
@@ -196,6 +195,7 @@ def test_only_the_same_run_is_resumed(halfway, command):
 
 
 def test_a_search_resumes_within_its_winner_s_runs(tmp_path):
+    agent = dataclasses.replace(AGENT, buffer_size=1000)
     search = {"sweep": {"lr": "loguniform(1e-6,1e-2)"}, "trials": 2, "block_width": 1}
 
     def interrupt(chunk):
@@ -203,6 +203,6 @@ def test_a_search_resumes_within_its_winner_s_runs(tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        eqxrl.run(AGENT, out=tmp_path / "a", callback=interrupt, **search)
-    resumed = eqxrl.run(AGENT, out=tmp_path / "a", resume=True, **search)
-    assert_same_runs(resumed.winner, eqxrl.run(AGENT, out=tmp_path / "b", **search).winner)
+        eqxrl.run(agent, out=tmp_path / "a", callback=interrupt, **search)
+    resumed = eqxrl.run(agent, out=tmp_path / "a", resume=True, **search)
+    assert_same_runs(resumed.winner, eqxrl.run(agent, out=tmp_path / "b", **search).winner)

@@ -16,7 +16,9 @@ from eqxrl.envs.registry import SUITES
 from tests.helpers import KEY, SMALL_AGENTS, arrays, pick
 
 # The suites' own warnings, such as Brax's that it is not maintained.
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
+)
 needs_navix = pytest.mark.skipif(sys.version_info < (3, 12), reason="Navix needs Python 3.12")
 ENVS = 16
 
@@ -56,7 +58,7 @@ def playground_raw():
 def navix_raw():
     import navix
 
-    env = navix.make("Navix-LavaGap-S5-v0")
+    env = navix.make("Navix-LavaGapS5-v0")
 
     def step(timestep, action, key):
         timestep = env.step(timestep, action)
@@ -103,7 +105,7 @@ CASES = [
     Case("CartPole-v1", "max_steps_in_episode", 20, gymnax_raw),
     Case("brax/inverted_pendulum", "episode_length", 7, brax_raw),
     Case("playground/CartpoleBalance", "episode_length", 7, playground_raw, terminates=False),
-    pytest.param(Case("navix/Navix-LavaGap-S5-v0", "max_steps", 20, navix_raw), marks=needs_navix),
+    pytest.param(Case("navix/Navix-LavaGapS5-v0", "max_steps", 20, navix_raw), marks=needs_navix),
     Case("craftax/Craftax-Classic-Symbolic-v1", "max_timesteps", 150, craftax_raw),
     Case("jumanji/Snake-v1", "time_limit", 12, jumanji_raw),
 ]
@@ -152,7 +154,7 @@ def test_first_episodes_equal_the_raw_env_s(case, played):
     rollout, episodes = jax.device_get((rollout, episodes))
     for at in range(ENVS):
         end = done[at].argmax() if done[at].any() else case.limit - 1
-        assert rollout.ended[:, at].argmax() == end
+        assert episodes.ended[:, at].argmax() == end
         assert rollout.terminated[end, at] == done[at, end]
         assert rollout.truncated[end, at] or done[at, end]
         assert episodes.returns[end, at] == pytest.approx(reward[at, : end + 1].sum(), abs=1e-3)
@@ -169,7 +171,7 @@ def test_later_episodes_start_anew_and_differently(case, played):
     assert episodes.lengths.max() == case.limit
     assert (episodes.lengths[rollout.truncated & ~rollout.terminated] == case.limit).all()
     rows = np.concatenate([x.reshape(*x.shape[:2], -1) for x in arrays(rollout.obs)], axis=-1)
-    second = rows[rollout.ended.argmax(axis=0) + 1, np.arange(ENVS)]
+    second = rows[episodes.ended.argmax(axis=0) + 1, np.arange(ENVS)]
     assert (second != rows[0]).any(axis=1).mean() > 0.4  # Navix has three starts
 
 

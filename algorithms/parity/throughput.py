@@ -132,10 +132,11 @@ def time_whole_command() -> list[dict[str, Any]]:
         with tempfile.TemporaryDirectory() as folder:
             switch = "JAX_ENABLE_COMPILATION_CACHE"
             cache = {switch: "true", "JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
+            ours = ("scripts/ppo.py", "recipe=none")
             return [
                 timed("-c", _BARE_SCRIPT, **{switch: "false"}),
-                timed("scripts/ppo.py", f"out={folder}/first", **cache),
-                timed("scripts/ppo.py", f"out={folder}/later", "seed=1", "lr=3e-4", **cache),
+                timed(*ours, f"out={folder}/first", **cache),
+                timed(*ours, f"out={folder}/later", "seed=1", "lr=3e-4", **cache),
             ]
 
     seconds = np.array([one_round() for _ in range(ROUNDS)])

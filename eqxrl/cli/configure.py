@@ -6,6 +6,7 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.cli.axes import axis_of
 from eqxrl.cli.distributed import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
+from eqxrl.cli.recipes import AUTO, choose_recipes
 from eqxrl.coercion import split_commas
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Discrete
@@ -25,6 +26,9 @@ class EnvOptions(AbstractOptions):
 
 class CommandOptions(AbstractOptions):
     config: str | None = setting(None, "A YAML or JSON file of settings; the command line wins.")
+    recipe: str | None = setting(
+        AUTO, "Tuned settings: auto is the env's own, unless there is a config; none; or an env's."
+    )
     out: str | None = setting(None, "The run folder; null is a new one under runs/.")
     compilation_cache: bool = setting(True, "Keep compiled programs in the user's cache folder.")
 
@@ -58,6 +62,13 @@ def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reque
         if arguments.get("trials"):
             raise InputError("trials: a list of configs under sweep leaves nothing to sample.")
         sweep = configs = cross([[spell(x, agent_class) for x in listed], configs], sampling[2])
+    recipes = _recipes(agent_class, values, fixed, configs)
+    if all(recipe == recipes[0] for recipe in recipes):
+        fixed = recipes[0] | fixed
+    else:
+        sweep = configs = [config | recipe for config, recipe in zip(configs, recipes, strict=True)]
+        if arguments.pop("trials", None) and options.winner_seeds is None:  # they are drawn already
+            arguments["winner_seeds"] = options.seeds_after_search
     if any("env" in config for config in configs):  # a new env would drop the parameters
         params = {name: value for name, value in fixed.items() if name.startswith(ENV_PARAMS)}
         if isinstance(sweep, dict):
@@ -95,10 +106,26 @@ def _split_axes(agent_class: type[AbstractAgent], values: dict[str, Any]) -> tup
     return fixed, axes
 
 
+def _recipes(
+    agent_class: type[AbstractAgent], values: dict[str, Any], fixed: Config, configs: list[Config]
+) -> list[Config]:
+    """What the recipe of each config's env adds to it."""
+    command = CommandOptions(**given(CommandOptions, values))
+    if not command.recipe or (command.config and "recipe" not in values):
+        return [{}]
+    envs = [_env_name(agent_class, fixed | config) for config in configs]
+    chosen = choose_recipes(agent_class, command.recipe, envs, set(fixed).union(*configs))
+    return [chosen[env] for env in envs]
+
+
+def _env_name(agent_class: type[AbstractAgent], values: Config) -> str:
+    usual = "CartPole-v1" if Discrete in agent_class.acts_in else "Pendulum-v1"
+    return settings_of(EnvOptions)["env"](values.get("env")) or usual
+
+
 def _build(agent_class: type[AbstractAgent], values: Config) -> AbstractAgent:
     params, settings = split_env_params(values)
-    usual = "CartPole-v1" if Discrete in agent_class.acts_in else "Pendulum-v1"
-    env = make_env(EnvOptions(**given(EnvOptions, settings)).env or usual, **params)
+    env = make_env(_env_name(agent_class, values), **params)
     return agent_class(env, **given(agent_class, settings))
 
 

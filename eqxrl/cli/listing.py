@@ -6,6 +6,8 @@ from eqxrl.envs.registry import SUITES, make_env
 from eqxrl.envs.spaces import describe_space, spaces_by_path
 from eqxrl.errors import InputError
 from eqxrl.extras import is_installed
+from eqxrl.recipes import recipes_of
+from eqxrl.results import describe_config
 from eqxrl.settings import plain, show
 
 
@@ -32,3 +34,6 @@ def list_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
     print(f"  action: {describe_space(env.action_space)}")
     for name, value in plain(env.params).items():
         print(f"  env_params.{name}={show(value)}")
+    for agent in agents:
+        if recipe := recipes_of(agent).get(env.name):
+            print(f"  recipe of {agent_name(agent)}: {describe_config(recipe)}")

@@ -14,7 +14,7 @@ from eqxrl.errors import InputError, match_name
 from eqxrl.settings import settings_of
 from eqxrl.training.options import OutputOptions
 
-_AGENTS: list[type[AbstractAgent]] = [PPO, DQN, PQN, SAC, TD3]
+AGENTS: list[type[AbstractAgent]] = [PPO, DQN, PQN, SAC, TD3]
 _COMMANDS = {
     "resume": (training.resume_command, "resume FOLDER [key=value ...]", OutputOptions),
     "compare": (compare.compare_command, "compare FOLDER... [key=value ...]", compare.Options),
@@ -49,7 +49,7 @@ def _dispatch(agent: type[AbstractAgent] | None, words: list[str]) -> None:
     # Hydra needs -m to allow a sweep, so its users type that.
     wants_help = any(word in ("-h", "--help") for word in words)
     words = [word for word in words if word not in ("-h", "--help", "-m", "--multirun")]
-    agents = {agent_name(each): each for each in ([agent] if agent else _AGENTS)}
+    agents = {agent_name(each): each for each in ([agent] if agent else AGENTS)}
     if agent and not (words and words[0].lower() in (*_COMMANDS, *agents)):
         words.insert(0, agent_name(agent))
     if not words:

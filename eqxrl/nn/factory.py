@@ -18,15 +18,18 @@ from eqxrl.settings import show
 from eqxrl.trees import is_key
 
 
-def check_factory(agent: Any, *names: str) -> None:
-    """Refuse an `agent.network` that is no factory, or one beside the settings of these `names`."""
-    if not callable(network := agent.network):
-        return
+def refuse_instance(network: Any) -> None:
     if jax.tree.leaves(eqx.filter(network, eqx.is_array)):
         raise InputError(
             f"network={show(network)}: an instance would give every seed the same weights. Pass a "
             "factory: network=lambda obs_space, action_space, *, key: MyNetwork(..., key=key)."
         )
+
+
+def check_factory(agent: Any, *names: str) -> None:
+    """Refuse an `agent.network` that is no factory, or one beside the settings of these `names`."""
+    if not callable(network := agent.network):
+        return
     try:
         inspect.signature(network).bind("obs_space", "action_space", key="key")
     except TypeError as error:

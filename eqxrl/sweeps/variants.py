@@ -39,7 +39,7 @@ def make_variants(agent: AbstractAgent, configs: list[Config]) -> list[Variant]:
 def program_of(agent: AbstractAgent) -> Hashable:
     """Equal for agents that differ only in traced values, and so share a compiled program."""
     leaves, structure = jax.tree.flatten(agent)
-    return structure, tuple((np.shape(leaf), np.result_type(leaf)) for leaf in leaves)
+    return structure, tuple((np.shape(leaf), np.asarray(leaf).dtype) for leaf in leaves)
 
 
 def split_env_params(values: Config, prefix: str = ENV_PARAMS) -> tuple[Config, Config]:

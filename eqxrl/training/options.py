@@ -8,6 +8,7 @@ import equinox as eqx
 
 from eqxrl.errors import InputError
 from eqxrl.settings import INT32_MAX, declare_settings, setting, show
+from eqxrl.stats import FEWEST_SEEDS
 from eqxrl.sweeps.grid import MOST_RUNS
 
 MOST_TRIALS = 2048
@@ -63,6 +64,11 @@ class RunOptions(AbstractOptions):
         if isinstance(self.seeds, tuple):
             return self.seeds
         return range(self.seed, self.seed + self.seeds)
+
+    @property
+    def seeds_after_search(self) -> int:
+        """Enough fresh seeds to give the winner's score an interval."""
+        return max(len(self.seed_list), FEWEST_SEEDS)
 
 
 class SearchOptions(AbstractOptions):

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import jax
 
-from eqxrl import stats
 from eqxrl.agent import AbstractAgent
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError
@@ -82,7 +81,7 @@ def run(
     trials, count = SearchOptions(trials).trials, len(options.seed_list)
     variants = make_variants(agent, expand(sweep, agent, trials, options.seed, count))
     if options.winner_seeds is None:
-        fresh = max(count, stats.FEWEST_SEEDS) if trials else 0
+        fresh = options.seeds_after_search if trials else 0
         options = dataclasses.replace(options, winner_seeds=fresh)
     if out is None:
         if output.resume or output.tensorboard or jax.process_count() > 1:

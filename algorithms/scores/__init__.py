@@ -1,0 +1,1 @@
+"""The scores that docs/results.md publishes."""

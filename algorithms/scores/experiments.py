@@ -1,0 +1,60 @@
+"""What is trained, and what each score is held against."""
+
+from typing import NamedTuple
+
+
+class Experiment(NamedTuple):
+    """One command. Where it is a sweep, each config gets a row.
+
+    Attributes:
+        goal: The score that the project set out to reach.
+        published: The best-known figure, with its source.
+        metric: Score by this metric over the last tenth of training, not by the greedy return.
+        against_random: Also score a policy that picks legal actions at random.
+    """
+
+    words: str
+    goal: float | None = None
+    published: str = ""
+    metric: str | None = None
+    against_random: bool = False
+
+
+_MEMORY = "ppo env=MemoryChain-bsuite seeds=5"
+
+SECTIONS = {
+    "Default settings": {
+        "sac-pendulum": Experiment(
+            "sac env=Pendulum-v1 total_timesteps=3e4 seeds=5", -165, "−157 (Zoo, 20k)"
+        ),
+        "td3-pendulum": Experiment(
+            "td3 env=Pendulum-v1 total_timesteps=3e4 seeds=5", -165, "−152 (Zoo, 20k)"
+        ),
+        "pqn-defaults": Experiment("pqn env=CartPole-v1 recipe=none seeds=8", 475),
+        "dpo": Experiment("ppo env=CartPole-v1 recipe=none objective=dpo seeds=8", 450),
+        "dqn-variants": Experiment(
+            "dqn env=CartPole-v1 recipe=none double=true dueling=true n_step=3 seeds=5"
+        ),
+        "reinforce": Experiment("reinforce env=CartPole-v1 seeds=8"),
+        "no-memory": Experiment(_MEMORY),
+        "gru": Experiment(f"{_MEMORY} memory=gru", 0.9),
+        "lstm": Experiment(f"{_MEMORY} memory=lstm", 0.9),
+        "s5": Experiment("ppo env=MemoryChain-bsuite seeds=4 memory=s5", 0.9),
+    },
+    "Other suites": {
+        "navix": Experiment(
+            "ppo env=navix/Navix-DoorKey-5x5-v0 seeds=5", 0.9, metric="info/success"
+        ),
+        "brax": Experiment("ppo env=brax/inverted_pendulum seeds=5", 950),
+        "playground": Experiment("ppo env=playground/CartpoleBalance seeds=5", 900),
+        "jumanji": Experiment(
+            "ppo env=jumanji/Snake-v1 seeds=5", metric="episode_return", against_random=True
+        ),
+        "craftax": Experiment(
+            "ppo env=craftax/Craftax-Classic-Symbolic-v1 seeds=2",
+            metric="episode_return",
+            against_random=True,
+        ),
+    },
+}
+EXPERIMENTS = {name: each for section in SECTIONS.values() for name, each in section.items()}

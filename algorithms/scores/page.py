@@ -1,0 +1,61 @@
+"""The results page, from the committed summaries."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from algorithms import machine
+from algorithms.scores.experiments import SECTIONS, Experiment
+from eqxrl import stats
+from eqxrl.report.numbers import compact, score
+from eqxrl.report.tables import summarise
+
+HEADER = ["command", "steps", "score", "goal", "published"]
+_REINFORCE = "python algorithms/reinforce/reinforce.py"
+INTRODUCTION = """\
+# Results
+
+A score is the interquartile mean, over seeds, of the greedy return in 128 episodes, with a 95%
+bootstrap interval from 5 seeds up. It links to its learning curve. A command applies its env's
+[recipe](command-line.md#recipes), if there is one, unless it says `recipe=none`.
+
+`python scripts/scores.py` writes this page from the summaries beside the curves, and
+`--train NAME...` measures them again. "Zoo" is RL Baselines3 Zoo, which gives one run of each."""
+
+
+def results_page(results: Path) -> str:
+    """`results` is the folder that holds a folder per device."""
+    parts = [INTRODUCTION]
+    for title, experiments in SECTIONS.items():
+        by_machine: dict[str, list[list[str]]] = {}
+        for name, experiment in experiments.items():
+            for path in sorted(results.glob(f"*/scores/{name}.json")):
+                record = json.loads(path.read_bytes())
+                curves = f"../algorithms/results/{path.relative_to(results).with_suffix('.png')}"
+                by_machine.setdefault(record["machine"], []).extend(
+                    _cells(experiment, record["words"], row, curves) for row in record["rows"]
+                )
+        for where, rows in by_machine.items():
+            parts += [f"## {title}", machine.markdown_table(HEADER, rows), f"On {where}."]
+    return "\n\n".join(parts) + "\n"
+
+
+def _cells(experiment: Experiment, words: str, row: dict[str, Any], curves: str) -> list[str]:
+    scores = row["last_tenth" if experiment.metric else "greedy"]
+    notes = [
+        experiment.metric and f"`{experiment.metric}` in the last tenth of training",
+        experiment.metric and f"greedy return {summarise(row['greedy'])}",
+        row["diverged"] and f"{row['diverged']} more diverged",
+    ]
+    goal = f"above a random policy's {score(row['random'])}" if row["random"] is not None else ""
+    if experiment.goal is not None:
+        met = scores and stats.iqm(scores) >= experiment.goal
+        goal = score(experiment.goal) + ("" if met else ", **missed**")
+    command = f"eqxrl {words}".replace("eqxrl reinforce", _REINFORCE)
+    return [
+        ": ".join(filter(None, [f"`{command}`", row["label"]])),
+        compact(row["steps"]),
+        ", ".join(filter(None, [f"[{summarise(scores)}]({curves})", *notes])),
+        goal,
+        experiment.published,
+    ]

@@ -1,0 +1,50 @@
+"""What an earlier version stored opens whole in this one."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import eqxrl
+from tests.fixtures.write import behaviour, curves
+from tests.helpers import ROOT, request
+
+
+def stored(pattern):
+    paths = sorted((ROOT / "tests/fixtures").glob(f"format-*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: "/".join(path.parts[-3:]))
+
+
+def expected(folder):
+    return json.loads((folder / "expected.json").read_bytes())
+
+
+@stored("policies/*")
+def test_a_policy_acts_as_it_did(path):
+    then = expected(path.parents[1])["policies"][path.stem]
+    np.testing.assert_allclose(behaviour(eqxrl.load_policy(path)), then, atol=1e-4)
+
+
+@stored("finished")
+def test_a_run_folder_opens_and_its_settings_repeat_it(path):
+    runs, then = eqxrl.load_runs(path), expected(path.parent)["finished"]
+    for run, (settings, eval_return, metrics, acts) in zip(runs, then, strict=True):
+        assert (run.settings, run.eval_return) == (settings, eval_return)
+        np.testing.assert_equal(curves(run.metrics), metrics)
+        np.testing.assert_allclose(behaviour(run.policy), acts, atol=1e-4)
+    agent, arguments = request(eqxrl.PPO, f"config={path / 'config.yaml'}")
+    assert (agent.env.name, agent.hidden_sizes) == ("Pendulum-v1", (4,))
+    assert list(map(float, arguments["sweep"]["lr"])) == [x["lr"] for x in runs.configs]
+
+
+@stored("unfinished/*")
+def test_a_checkpoint_is_resumed(path, command, tmp_path):
+    folder = shutil.copytree(path, tmp_path / "run")
+    status, _, err = command(f"resume {folder}")
+    assert status == 0, err
+    [run], then = eqxrl.load_runs(folder), expected(path.parents[1])["unfinished"][path.name]
+    assert (run.status, run.steps[-1]) == ("finished", 1600)
+    # These were trained with other compiler flags, so only the checkpoint can give the same bits.
+    np.testing.assert_equal({name: curves(run.metrics, points=2)[name] for name in then}, then)

@@ -1,0 +1,60 @@
+import pytest
+
+import eqxrl
+from eqxrl import recipes
+from eqxrl.agent import describe_agent
+from eqxrl.cli.main import AGENTS
+from eqxrl.sweeps.variants import make_variants
+from tests.helpers import request
+
+ENV = "Acrobot-v1"
+EVERY_RECIPE = [(agent, env) for agent in AGENTS for env in recipes.recipes_of(agent)]
+
+
+def settings(*words):
+    """Each config's settings, as the command line would train them."""
+    agent, arguments = request(eqxrl.PPO, *words)
+    sweep = arguments["sweep"]
+    configs = eqxrl.sweeps.grid.expand(sweep, agent, arguments.get("trials"), 0, 1)
+    return [variant.settings for variant in make_variants(agent, configs)]
+
+
+@pytest.mark.parametrize(("agent", "env"), [x for x in EVERY_RECIPE if "/" not in x[1]])
+def test_python_and_the_command_line_get_the_same_recipe(agent, env, capsys):
+    typed, _ = request(agent, f"env={env.upper()}")
+    asked_for = agent(env, **eqxrl.load_recipe(agent, env.lower()))
+    assert describe_agent(typed) == describe_agent(asked_for) != describe_agent(agent(env))
+    assert f"Recipe for {env}" in capsys.readouterr().err
+
+
+def test_no_shipped_recipe_is_dropped_as_unfit():
+    for agent in AGENTS:
+        assert recipes.recipes_of(agent).keys() == recipes.read_recipes(agent).keys()
+
+
+def test_what_is_given_wins_and_a_config_takes_the_recipe_s_place(tmp_path, capsys):
+    [tuned], defaults = settings(f"env={ENV}"), describe_agent(eqxrl.PPO(ENV))
+    assert settings(f"env={ENV}", "lr=0.5") == [tuned | {"lr": 0.5}]
+    assert settings(f"env={ENV}", "lr=0.5,0.25") == [tuned | {"lr": x} for x in (0.5, 0.25)]
+    file = tmp_path / "mine.yaml"
+    file.write_text(f"env: {ENV}\nlr: 0.5")
+    assert settings(f"config={file}", f"recipe={ENV}") == [tuned | {"lr": 0.5}]
+    capsys.readouterr()
+    assert settings(f"config={file}") == [defaults | {"lr": 0.5}]
+    assert settings(f"env={ENV}", "recipe=None") == [defaults]
+    assert capsys.readouterr().err == ""
+
+
+def test_each_env_of_a_sweep_gets_its_own():
+    envs = [ENV, "Catch-bsuite", "Pendulum-v1"]
+    alone = [each for env in envs for each in settings(f"env={env}", "gamma=0.5")]
+    assert settings(f"env={','.join(envs)}", "gamma=0.5") == alone
+    _, search = request(eqxrl.PPO, f"env={','.join(envs)}", "lr=uniform(0.1,1)", "trials=2")
+    assert (len(search["sweep"]), search["winner_seeds"]) == (6, 5)
+
+
+def test_a_missing_recipe_is_named():
+    with pytest.raises(eqxrl.InputError, match=f"recipe of PPO 'acrobot'. Did you mean '{ENV}'"):
+        request(eqxrl.PPO, "recipe=acrobot")
+    with pytest.raises(eqxrl.InputError, match="takes an agent's class and an env's name"):
+        eqxrl.load_recipe("ppo", ENV)
