@@ -5,7 +5,7 @@ from eqxrl.agent import AbstractAgent, Report
 from eqxrl.checks import check_env
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.registry import make_env
-from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.recipes import load_recipe
@@ -46,6 +46,7 @@ __all__ = [
     "Report",
     "Run",
     "Runs",
+    "Space",
     "TrainResult",
     "blocks",
     "check_env",

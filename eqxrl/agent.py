@@ -109,9 +109,7 @@ class AbstractAgent(eqx.Module, Generic[State]):
 
     def __check_init__(self) -> None:
         if not isinstance(space := self.env.action_space, self.acts_in):
-            built_in = [
-                x for x in AbstractAgent.__subclasses__() if x.__module__.startswith("eqxrl.")
-            ]
+            built_in = filter(is_built_in, AbstractAgent.__subclasses__())
             able = [each.__name__ for each in built_in if isinstance(space, each.acts_in)]
             raise InputError(
                 f"env={self.env.name}: its actions are {type(space).__name__}, and "
@@ -169,6 +167,11 @@ class AbstractAgent(eqx.Module, Generic[State]):
 def agent_name(agent_class: type[AbstractAgent]) -> str:
     """What the command line and run folders call an agent."""
     return agent_class.__name__.lower()
+
+
+def is_built_in(agent_class: type[AbstractAgent]) -> bool:
+    """An edited copy of an agent may have its name, and is another algorithm."""
+    return agent_class.__module__.startswith("eqxrl.")
 
 
 def describe_agent(agent: AbstractAgent, *, implied: bool = True) -> dict[str, Any]:

@@ -28,12 +28,11 @@ def check_env(env: Any, *, max_steps: int = 10_000) -> list[str]:
         env: Anything that `make_env` takes.
         max_steps: How long to wait for an episode to end.
     """
-    env = make_env(env)
     if type(max_steps) is not int or max_steps < 1:
         raise InputError(f"max_steps={show(max_steps)}: must be a positive integer.")
     findings: dict[str, None] = {}
     try:
-        for finding in _play(env, max_steps):
+        for finding in _play(make_env(env), max_steps):
             findings[finding] = None
     except InputError as error:
         findings[str(error)] = None
@@ -115,7 +114,9 @@ def _check_observations(
             low, high = space.low, space.high
         else:
             low, high = 0, np.array(space.n if isinstance(space, Discrete) else space.nvec) - 1
-        if not np.isfinite(values).all():
+        if not isinstance(space, Box) and values.dtype.kind == "f" and (values % 1).any():
+            yield f"{name} is not whole, and its space is {describe_space(space)}."
+        elif not np.isfinite(values).all():
             yield f"{name} holds NaN or infinity."
         elif ((values < low) | (values > high)).any():
             yield f"{name} leaves its space, {describe_space(space)}."
@@ -137,7 +138,7 @@ def _name(path: str) -> str:
 
 
 def _numbers(batch: PyTree) -> np.ndarray:
-    """A row per episode."""
-    leaves = [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(batch)]
+    """A row per episode, without its keys."""
+    leaves = [leaf for leaf in jax.tree.leaves(batch) if not is_key(leaf)]
     rows = [np.asarray(x, np.float32).reshape(_EPISODES, x.size // _EPISODES) for x in leaves]
     return np.hstack([np.zeros((_EPISODES, 0), np.float32), *rows])

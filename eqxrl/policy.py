@@ -88,34 +88,36 @@ class Policy(eqx.Module):
         """The memory at an episode's start: `None`, unless the network is recurrent."""
         return initial_memory(self.network)
 
-    def check_single(self) -> None:
-        """Refuse the batch of policies that a vmapped `train` returns."""
-        if self.exploration.ndim:
-            raise InputError(
-                f"This is a batch of policies, of shape {self.exploration.shape}. Use it under "
-                "jax.vmap, or take one with jax.tree.map(lambda leaf: leaf[0], policy)."
-            )
 
-    def check_observation(self, obs: PyTree) -> None:
-        """Refuse an observation, or observation space, that this policy was not trained on."""
-        self.check_single()
-        found = leaves_by_path(obs, lambda node: isinstance(node, Space))
-        expected = self.observation_space
-        mismatch = shape_mismatch(found, expected)
-        if mismatch is None and list(found) != list(expected):
-            mismatch = f"its entries come in the order {list(found)}, not {list(expected)}"
-        if mismatch:
-            raise InputError(
-                f"The observation does not suit the policy: {mismatch}. A policy takes one "
-                "observation of the env it was trained on; use jax.vmap for a batch."
-            )
+def check_single(policy: Policy) -> None:
+    """Refuse the batch of policies that a vmapped `train` returns."""
+    if policy.exploration.ndim:
+        raise InputError(
+            f"This is a batch of policies, of shape {policy.exploration.shape}. Use it under "
+            "jax.vmap, or take one with jax.tree.map(lambda leaf: leaf[0], policy)."
+        )
+
+
+def check_observation(policy: Policy, obs: PyTree) -> None:
+    """Refuse an observation, or observation space, that this policy was not trained on."""
+    check_single(policy)
+    found = leaves_by_path(obs, lambda node: isinstance(node, Space))
+    expected = policy.observation_space
+    mismatch = shape_mismatch(found, expected)
+    if mismatch is None and list(found) != list(expected):
+        mismatch = f"its entries come in the order {list(found)}, not {list(expected)}"
+    if mismatch:
+        raise InputError(
+            f"The observation does not suit the policy: {mismatch}. A policy takes one "
+            "observation of the env it was trained on; use jax.vmap for a batch."
+        )
 
 
 @jax.jit
 def _act(
     policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None
 ) -> tuple[Shaped[Array, "..."], PyTree]:
-    policy.check_observation(obs)
+    check_observation(policy, obs)
     space, initial = policy.action_space, policy.initial_memory()
     if memory is None:
         memory = initial

@@ -55,10 +55,14 @@ class Run:
         means = np.divide(totals, episodes, out=np.full(parts, np.nan), where=episodes > 0)
         return self.steps[edges[1:] - 1], means
 
+    def last_tenth(self, metric: str = "episode_return") -> float:
+        """A metric's mean over the episodes of the last tenth of training in which any ended."""
+        means = self.pooled(10, metric)[1]
+        return float(next((x for x in means[::-1] if not np.isnan(x)), np.nan))
+
     @property
     def final_return(self) -> float:
-        """The mean return of the episodes that ended in the last tenth of training."""
-        return float(self.pooled(10)[1][-1])
+        return self.last_tenth()
 
 
 class Runs:
@@ -125,14 +129,23 @@ def describe_config(config: dict[str, Any]) -> str:
     return " ".join(f"{name}={show(value)}" for name, value in config.items())
 
 
-def config_labels(configs: list[dict[str, Any]], *, unique: bool = True) -> list[str]:
-    """What tells each config from the others. A lone one keeps all its entries."""
-    shared = {x for x in configs[0] if all(x in c and c[x] == configs[0][x] for c in configs)}
-    if len(configs) > 1:
-        configs = [{x: value for x, value in c.items() if x not in shared} for c in configs]
-    labels = [describe_config(config) for config in configs]
+def config_labels(configs: list[dict[str, Any]]) -> list[str]:
+    """What tells each config from the others."""
+    labels = [describe_config(config) for config in differences(configs)]
     counts = collections.Counter(labels)  # two functions may have one name
-    return [
-        f"{label} #{index}".strip() if unique and counts[label] > 1 else label
-        for index, label in enumerate(labels)
-    ]
+    return [f"{x} #{index}".strip() if counts[x] > 1 else x for index, x in enumerate(labels)]
+
+
+def differences(configs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Leave out what all configs share, or what follows from the env, as a recipe does.
+
+    A lone config keeps all its entries.
+    """
+    if len(configs) == 1:
+        return configs
+    firsts: dict[Any, dict[str, Any]] = {}
+    varying = {"env"} if len({config.get("env") for config in configs}) > 1 else set()
+    for config in configs:
+        first = firsts.setdefault(config.get("env"), config)
+        varying |= {x for x in config | first if config.get(x, ...) != first.get(x, ...)}
+    return [{x: value for x, value in config.items() if x in varying} for config in configs]

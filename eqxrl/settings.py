@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -133,6 +134,9 @@ def plain(value: Any) -> Any:
         return {str(name): plain(item) for name, item in value.items()}
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, functools.partial):
+        given = [*map(show, value.args), *(f"{x}={show(y)}" for x, y in value.keywords.items())]
+        return f"<{show(value.func)[1:-1]}({', '.join(given)})>"
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 

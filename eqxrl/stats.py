@@ -1,6 +1,7 @@
 """Statistics over seeds, after Agarwal et al. (2021).
 
-Scores on several envs are a dict from each env to the scores of its seeds.
+Scores on several envs are a dict from each env to the scores of its seeds. An array's first axis
+is the seed, and any other axis, such as the points of a curve, gets a result per entry.
 """
 
 import math
@@ -37,8 +38,10 @@ class Estimate(NamedTuple):
     high: Float[np.ndarray, "..."] | None
 
 
-def iqm(scores: ArrayLike, axis: int = 0) -> Float[np.ndarray, "..."]:
+def iqm(scores: Scores, axis: int = 0) -> Float[np.ndarray, "..."]:
     """The interquartile mean: the mean of the middle half."""
+    if isinstance(scores, Mapping):
+        scores = np.concatenate(list(scores.values()), axis)
     return np.asarray(scipy.stats.trim_mean(np.asarray(scores, float), 0.25, axis=axis))
 
 
@@ -85,8 +88,9 @@ def probability_of_improvement(
 ) -> Estimate:
     """The chance that a seed beats a seed of the baseline, averaged over envs. A tie is half a win.
 
-    The interval holds each probability under which the estimate would be unsurprising, as Wilson's
-    does for a proportion. A bootstrap would claim certainty whenever a few seeds all win.
+    The interval is Wilson's for a proportion, with a trial for each seed of the smaller side. That
+    bounds the variance whatever the scores' shapes, so it errs on the wide side. A bootstrap would
+    claim certainty whenever a few seeds all win.
     """
     ours, theirs = _by_env(scores, confidence), _by_env(baseline, confidence)
     if ours.keys() != theirs.keys():
@@ -97,12 +101,11 @@ def probability_of_improvement(
     value = np.mean(wins / (m * n))
     if min(*m, *n) < FEWEST_SEEDS:
         return Estimate(np.asarray(value), None, None)
+    trials = len(pairs) ** 2 / np.sum(1 / np.minimum(m, n))
 
     def surprise(p: float) -> float:
-        # Hanley and McNeil's variance of the Mann-Whitney statistic, with both sizes averaged.
-        shape = (1 - p) / (2 - p) + p / (1 + p)
-        variance = np.sum(p * (1 - p) * (1 + ((m + n) / 2 - 1) * shape) / (m * n)) / len(pairs) ** 2
-        return abs(value - p) - scipy.stats.norm.ppf((1 + confidence) / 2) * math.sqrt(variance)
+        deviation = math.sqrt(p * (1 - p) / trials)
+        return abs(value - p) - scipy.stats.norm.ppf((1 + confidence) / 2) * deviation
 
     inside = float(np.clip(value, 1e-9, 1 - 1e-9))
     low, high = (scipy.optimize.brentq(surprise, inside, edge) for edge in (0.0, 1.0))

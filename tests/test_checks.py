@@ -44,7 +44,9 @@ class Drift(eqxrl.AbstractEnv):
         if self.fault == "resets":
             time = jnp.where(late, 0, time)
         flags = {"limit": (late, False), "endless": (False, False)}.get(self.fault, (False, late))
-        return EnvStep(obs, (x, time), reward, *flags)
+        if self.fault == "gymnax":
+            return obs, (x, time), reward, late, {"discount": 1.0}
+        return EnvStep(obs, [x, time] if self.fault == "list" else (x, time), reward, *flags)
 
 
 FINDINGS = {
@@ -59,6 +61,8 @@ FINDINGS = {
     "limit": "terminated at step 5, and none lasts longer",
     "endless": "16 of 16 episodes had not ended after 20 steps",
     "resets": "the final observation is lost",
+    "gymnax": "step must return EnvStep(obs, state, reward, terminated, truncated)",
+    "list": "step must match reset, but it gives",
     "python": "It cannot be compiled",
 }
 
@@ -74,6 +78,31 @@ def test_sound_envs_pass():
     for fixed_start in (Aim(), Lock(masked=True)):
         [finding] = eqxrl.check_env(fixed_start)
         assert "starts alike" in finding
+
+
+class Falling(eqxrl.AbstractEnv):
+    action_space = eqxrl.Discrete(1)
+
+    def reset(self, key):
+        return 0.0, (0, 0, 0)
+
+    def step(self, state, action, key):
+        place, speed, time = state
+        return EnvStep(0.0, (place + speed, speed + 0.5, time + 1), place, False, time >= 3)
+
+
+def test_a_state_that_starts_as_integers_is_never_rounded():
+    policy = eqxrl.Policy(jnp.atleast_1d, Falling().observation_space, Falling.action_space)
+    assert eqxrl.evaluate(policy, Falling(), KEY, 1) == 0 + 0 + 0.5 + 1.5
+
+
+@pytest.mark.parametrize(
+    ("space", "phrase"),
+    [(lambda self: eqxrl.Discrete(2), "a property"), (eqxrl.Box(0, 3, (2,), int), "MultiDiscrete")],
+)
+def test_a_wrong_action_space_is_named(space, phrase):
+    [finding] = eqxrl.check_env(type("Wrong", (Drift,), {"action_space": space})())
+    assert phrase in finding
 
 
 class Informative(Drift):

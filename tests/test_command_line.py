@@ -21,7 +21,8 @@ def trained(tmp_path_factory):
 
 def test_progress_goes_to_stderr_and_results_to_stdout(trained):
     done, folder = trained
-    notice, *lines = done.stderr.splitlines()
+    recipe, notice, *lines = done.stderr.splitlines()
+    assert recipe.startswith("Recipe for CartPole-v1 (recipe=none drops it): ")
     assert notice == "Compiling PPO on CartPole-v1..."
     for line in lines:  # so nothing else, such as a warning
         assert re.fullmatch(r" *\d+%  return +[\d.-]+ +[\d.]+k? steps/s  0:\d\d:\d\d left", line)
@@ -46,7 +47,9 @@ def test_the_compilation_cache_serves_other_seeds_and_rates_and_can_be_turned_of
     def cached_after(*words, **variables):
         environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "true"} | folders | variables
         small = ["total_timesteps=500", "learning_starts=0", "hidden_sizes=[]", "eval_episodes=0"]
-        done = python("-m", "eqxrl", "dqn", *small, *words, cwd=tmp_path, env=environment)
+        done = python(
+            "-m", "eqxrl", "dqn", "recipe=none", *small, *words, cwd=tmp_path, env=environment
+        )
         assert len(done.stderr.splitlines()) == 2  # the notice and 100%: no warning
         return {path.name for path in tmp_path.rglob("*-cache")}
 
@@ -120,7 +123,7 @@ def test_bad_words(line, phrase, command):
 
 
 def test_the_module_exits_with_status_2_and_no_traceback(tmp_path):
-    done = python("-m", "eqxrl", "dqn", "lr=-1", cwd=tmp_path, check=False)
+    done = python("-m", "eqxrl", "dqn", "recipe=none", "lr=-1", cwd=tmp_path, check=False)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr == "error: lr=-1: must be a positive number. (lr: Learning rate.)\n"
     assert not list(tmp_path.iterdir())

@@ -42,6 +42,7 @@ def test_a_run_folder_opens_and_its_settings_repeat_it(path):
 @stored("unfinished/*")
 def test_a_checkpoint_is_resumed(path, command, tmp_path):
     folder = shutil.copytree(path, tmp_path / "run")
+    (folder / "config.yaml").write_text("")  # the plan has all that is needed
     status, _, err = command(f"resume {folder}")
     assert status == 0, err
     [run], then = eqxrl.load_runs(folder), expected(path.parents[1])["unfinished"][path.name]

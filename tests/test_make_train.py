@@ -66,6 +66,10 @@ def test_bad_configs(config, message):
         eqxrl.make_train(config)
 
 
+def test_their_dpo_config_trains_dpo():
+    assert agent_from_config({"ENV_NAME": "CartPole-v1", "DPO_BETA": 0.6}).objective == "dpo"
+
+
 def test_the_command_line_reads_their_keys(caplog):
     path = PUREJAXRL_CURVES / "ppo-Pendulum-v1.json"
     agent, options = request(eqxrl.PPO, f"config={path}", "NUM_SEEDS=3")

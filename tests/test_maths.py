@@ -28,18 +28,21 @@ def test_td_target():
     )
 
 
+def gae(reward, value, next_value, terminal, ended, gamma, decay):
+    ends = {"terminal": terminal, "ended": ended}
+    return blocks.gae(reward, value, next_value, **ends, gamma=gamma, trace_lambda=decay)
+
+
 def test_gae_worked_values():
     never = jnp.zeros(2, bool)
     reward, value, next_value = jnp.array([[1.0, 2.0], [0.5, 1.0], [1.0, 4.0]])
-    advantage = blocks.gae(reward, value, next_value, never, never, 0.5, 0.5)
+    advantage = gae(reward, value, next_value, never, never, 0.5, 0.5)
     np.testing.assert_allclose(advantage, [1 + 0.25 * 3, 3])
 
 
 def test_no_trace_leaks_across_a_truncation():
     zeros, ended = jnp.zeros(2), jnp.array([True, False])
-    advantage = blocks.gae(
-        jnp.array([1.0, 100.0]), zeros, zeros, jnp.zeros(2, bool), ended, 0.9, 0.9
-    )
+    advantage = gae(jnp.array([1.0, 100.0]), zeros, zeros, jnp.zeros(2, bool), ended, 0.9, 0.9)
     np.testing.assert_allclose(advantage, [1, 100])
 
 
@@ -53,7 +56,7 @@ def test_gae_is_the_discounted_sum_of_errors_within_an_episode(numbers, flags, g
         expected.append(
             sum((gamma * decay) ** k * errors[start + k] for k in range(last + 1 - start))
         )
-    advantage = jax.jit(blocks.gae)(reward, value, next_value, terminal, ended, gamma, decay)
+    advantage = jax.jit(gae)(reward, value, next_value, terminal, ended, gamma, decay)
     np.testing.assert_allclose(advantage, expected, atol=1e-3)
 
 

@@ -20,6 +20,23 @@ def test_a_copy_of_ppo_trains_as_ppo_does(tmp_path):
     result = eqxrl.train(copied(Match(), **small.keywords), KEY)
     assert result.metrics["episode_return"][-1] > 0.98
     assert_identical(result, eqxrl.train(small(Match()), KEY))
+    eqxrl.run(copied(Match(), **small.keywords), out=tmp_path / "run")
+    with pytest.raises(eqxrl.InputError, match="begun by your own ppo, and this is another"):
+        eqxrl.run(small(Match()), out=tmp_path / "run", resume=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrase"),
+    [
+        ({"steps_per_iteration": 128}, "steps_per_iteration is 128, but step reports 1024"),
+        ({"step": lambda self, state, *_: (state, {})}, "must return (state, eqxrl.Report"),
+        ({"policy": lambda self, state: state.learner.network}, "must return eqxrl.Policy"),
+        ({"__annotations__": {"seed": int}, "seed": 0}, "has a field seed"),
+    ],
+)
+def test_a_mistake_in_an_own_agent_is_named(changes, phrase, command, tmp_path):
+    status, _, err = command(f"out={tmp_path}", type("Mine", (Reinforce,), changes))
+    assert (status, phrase in err) == (2, True), err
 
 
 @pytest.mark.parametrize(

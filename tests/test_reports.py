@@ -1,5 +1,7 @@
 """Comparisons, films and loggers."""
 
+import contextlib
+import dataclasses
 import os
 import re
 
@@ -10,6 +12,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import eqxrl
+from eqxrl.report.tables import summarise
 from tests.helpers import KEY, SMALL_AGENTS, python
 from tests.toy_envs import Match
 
@@ -31,6 +34,26 @@ def test_compare_gives_each_env_their_aggregate_and_the_chance_of_improvement(co
     for words, phrase in [("", "needs one"), (f"{folders} out=a.txt", ".png"), ("no", "not a run")]:
         status, _, err = command(f"compare {words}")
         assert (status, phrase in err) == (2, True)
+
+
+def test_compare_joins_folders_under_a_name_and_says_what_it_leaves_out(command, tmp_path):
+    for name, lr, prize in [("a", 1e-9, 1), ("b", 1e-9, 9), ("c", 0.01, 1), ("d", 0.01, 9)]:
+        agent = dataclasses.replace(AGENT, lr=lr, env=Match(prize=prize))
+        eqxrl.run(agent, out=tmp_path / name, block_width=1)
+    with contextlib.chdir(tmp_path):
+        apart, joined = command("compare a b c d")[1], command("compare slow=a,b fast=c,d")[1]
+    assert "needs every env: a, c, b, d." in apart
+    assert re.findall(r"^against (\w+).*\n.*\n(\w+)", apart, re.MULTILINE) == [
+        ("a", "c"),
+        ("b", "d"),
+    ]
+    assert re.search(r"^fast +2 ", joined.partition("against slow")[2], re.MULTILINE)
+
+
+def test_a_seed_with_no_late_episode_keeps_its_latest_return():
+    metrics = {"episodes": np.array([1, 2, 0]), "episode_return": np.array([3, 7, np.nan])}
+    assert eqxrl.Run(0, 0, {}, "finished", None, np.arange(3), metrics, None).final_return == 7
+    assert summarise([1, np.nan, 3]) == "2 (2 of 3)"
 
 
 def test_tensorboard_has_a_whole_series_per_seed_even_after_a_resume(tmp_path):

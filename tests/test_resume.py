@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import resource
 import shlex
@@ -11,17 +12,18 @@ import subprocess
 import sys
 import time
 
+import optax
 import pytest
 
 import eqxrl
-from tests.helpers import OPTIMISED, ROOT, SMALL_AGENTS, assert_same_runs, python
+from tests.helpers import OPTIMISED, ROOT, SMALL_AGENTS, assert_identical, assert_same_runs, python
 from tests.toy_envs import Match
 
 # Replay, every schedule, statistics and evaluation, in three blocks that take a second or so each.
 WORDS = shlex.split(
     "dqn seeds=3 lr=1e-3,3e-3 block_width=2 total_timesteps=6e5 hidden_sizes=[8] batch_size=16 "
     "buffer_size=1e5 learning_starts=500 anneal_lr=true normalize_obs=true eval_points=4 "
-    "eval_episodes=2 checkpoint_seconds=0"
+    "eval_episodes=2 checkpoint_seconds=0 recipe=none"
 )
 
 
@@ -148,7 +150,7 @@ def halfway(tmp_path):
 
 
 def checkpoints(folder):
-    return {path.name: path.read_bytes() for path in (folder / "checkpoint").iterdir()}
+    return {path.name: path.read_bytes() for path in folder.glob("checkpoint/*block*")}
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_it_serves(halfway, whole):
@@ -192,6 +194,36 @@ def test_only_the_same_run_is_resumed(halfway, command):
     plan.write_text(plan.read_text().replace('"format": 1', '"format": 7'))
     status, _, err = command(f"resume {halfway}")
     assert (status, "plan.json is in format 7" in err) == (2, True)
+
+
+def test_a_finished_run_is_not_passed_off_as_another(command, tmp_path):
+    def decayed(rate):
+        optimizer = functools.partial(optax.adamw, weight_decay=rate)
+        return dataclasses.replace(AGENT, total_timesteps=800, buffer_size=64, optimizer=optimizer)
+
+    (mine := tmp_path / ".notes.tmp").touch()
+    eqxrl.run(decayed(0), out=tmp_path)
+    assert mine.exists()
+    with pytest.raises(eqxrl.InputError, match=r"begun with optimizer=<adamw\(weight_decay=0\)>"):
+        eqxrl.run(decayed(1), out=tmp_path, resume=True)
+    status, _, err = command(f"resume {tmp_path} total_timesteps=1e6")
+    assert (status, "keeps all that decides its results" in err) == (2, True)
+
+
+def test_a_lost_policy_is_trained_again(tmp_path):
+    agent, options = dataclasses.replace(AGENT, buffer_size=1000), {"seeds": 3, "block_width": 1}
+
+    def interrupt(chunk):
+        if chunk.seed == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        eqxrl.run(agent, out=tmp_path, callback=interrupt, **options)
+    lost = next(tmp_path.glob("policies/*"))
+    before = eqxrl.load_policy(lost)
+    lost.unlink()
+    eqxrl.run(agent, out=tmp_path, resume=True, **options)
+    assert_identical(eqxrl.load_policy(lost), before)
 
 
 def test_a_search_resumes_within_its_winner_s_runs(tmp_path):

@@ -38,6 +38,7 @@ def load(path, *words):
         JSON.encode(),
         JSON.encode("utf-8-sig"),
         JSON.encode("utf-16"),
+        f"// tuned\n{JSON}".replace("1e-3,", "1e-3, /* café */").encode("utf-16"),
     ],
 )
 def test_a_file_as_people_save_it_gives_the_clean_result(content, tmp_path):
@@ -72,6 +73,10 @@ ALIASES = "hidden_sizes:\n- &0 [1, 1]\n" + "".join(f"- &{i + 1} [*{i}, *{i}]\n" 
         ("lr: 0.1\nsweep: {lr: [1, 2]}", "lr is set to 0.1, and is also under sweep"),
         ("env: Acrobot-v1\nENV_NAME: CartPole-v1", "env is set twice"),
         ("sweep: [1, 2]", "a list of configs"),
+        ("env_params: {gravity: '9,81'}", "9,81 has a comma"),
+        ('{"ent_coef": 0,01}', "ends in ,01"),
+        ("lr: {}", "lr has no value"),
+        ("lr: 0.1\nconfig: {gamma: 0.9}", "lr is outside config"),
         ("lrr: 0.1", "Did you mean 'lr'"),
         ("agent: dqn", "for dqn, not ppo"),
         ("lr: " + "[" * 5000 + "]" * 5000, "nested at most"),

@@ -17,7 +17,7 @@ def coverage(estimate, truth):
 
 
 def test_worked_values():
-    assert stats.iqm([1, 2, 4, 1000]) == 3
+    assert stats.iqm([1, 2, 4, 1000]) == stats.iqm({"a": [1, 1000], "b": [2, 4]}) == 3
     assert stats.iqm_interval({"a": [0, 1], "b": [2, 9]}) == (1.5, None, None)
     assert list(stats.normalize({"a": [-200, -100]}, {"a": (-200, 0)})["a"]) == [0, 0.5]
     better = stats.probability_of_improvement(
@@ -41,21 +41,25 @@ def test_seeds_are_resampled_within_each_env():
     assert np.mean(estimate.high - estimate.low) < 2  # pooled, it would be about 15
 
 
-@pytest.mark.parametrize(("shift", "envs"), [(0, 1), (1, 1), (2.5, 1), (1, 3)])
-def test_the_probability_s_interval_covers_the_truth(shift, envs):
-    rng, truth = np.random.default_rng(0), scipy.stats.norm.cdf(shift / 2**0.5)
+@pytest.mark.parametrize(
+    ("shift", "spread", "envs", "seeds"),
+    [(0, 1, 1, 5), (1, 1, 1, 5), (2.5, 1, 1, 5), (1, 1, 3, 5), (0, 10, 1, 5), (0, 10, 1, 50)],
+)
+def test_the_probability_s_interval_covers_the_truth(shift, spread, envs, seeds):
+    rng, truth = np.random.default_rng(0), scipy.stats.norm.cdf(shift / np.hypot(1, spread))
 
-    def draw(mean):
-        return dict(enumerate(rng.normal(mean, 1, (envs, 5))))
+    def draw(mean, spread, seeds):
+        return dict(enumerate(rng.normal(mean, spread, (envs, seeds))))
 
-    estimates = [stats.probability_of_improvement(draw(shift), draw(0)) for _ in range(300)]
-    assert 0.92 <= coverage(stats.Estimate(*np.transpose(estimates)), truth) <= 0.995
+    pairs = [(draw(shift, spread, 5), draw(0, 1, seeds)) for _ in range(300)]
+    estimates = [stats.probability_of_improvement(*pair) for pair in pairs]
+    assert coverage(stats.Estimate(*np.transpose(estimates)), truth) >= 0.92
 
 
 def test_five_wins_are_no_certainty():
     value, low, high = stats.probability_of_improvement(range(5, 10), range(5))
     assert (value, high) == (1, 1)
-    assert 0.5 < low < 0.8
+    assert low == pytest.approx(5 / (5 + 1.96**2), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -215,6 +215,29 @@ def test_every_jumanji_env_traces_in_a_space_that_its_mask_fits():
     assert spaces["MultiCVRP-v0"] == eqxrl.MultiDiscrete([21, 21])
 
 
+@pytest.mark.parametrize("name", ["brax/swimmer", "playground/ReacherEasy"])
+def test_envs_that_their_suites_have_broken_trace(name):
+    env = eqxrl.make_env(name)
+    obs, state = jax.eval_shape(env.reset, KEY)
+    assert jax.eval_shape(env.step, state, jnp.zeros(2), KEY).obs.shape == obs.shape
+
+
+def test_wrapped_and_paired_objects_keep_their_time_limits():
+    import jumanji
+    from craftax.craftax_env import make_craftax_env_from_name
+    from jumanji.wrappers import AutoResetWrapper, MultiToSingleWrapper
+
+    snake = jumanji.make("Snake-v1", time_limit=1)
+    env = eqxrl.make_env(MultiToSingleWrapper(snake))
+    obs, state = env.reset(KEY)
+    assert env.step(state, obs.action_mask.argmax(), KEY)[3:5] == (False, True)
+    with pytest.raises(eqxrl.InputError, match="wraps the suite's AutoResetWrapper"):
+        eqxrl.make_env(MultiToSingleWrapper(AutoResetWrapper(snake)))
+    raw = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", auto_reset=False)
+    paired = eqxrl.make_env((raw, raw.default_params.replace(max_timesteps=3)))
+    assert paired == eqxrl.make_env(raw, max_timesteps=3) != eqxrl.make_env(raw)
+
+
 def test_joined_choices_reach_the_env_in_the_mask_s_order():
     env = eqxrl.make_env("jumanji/Minesweeper-v0")
     step = env.step(env.reset(KEY)[1], jnp.int32(23), KEY)

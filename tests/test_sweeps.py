@@ -9,6 +9,7 @@ import pytest
 import scipy.stats
 
 import eqxrl
+from eqxrl.results import config_labels
 from eqxrl.sweeps.grid import expand
 from eqxrl.sweeps.variants import describe_sweep, make_variants
 from tests.helpers import (
@@ -117,6 +118,21 @@ def test_a_search_ranks_its_trials_and_scores_the_winner_on_fresh_seeds(command,
     assert "An interval needs at least 5 seeds" in trials
 
 
+def test_a_search_from_a_saved_config_still_scores_its_winner(grid):
+    assert "winner_seeds: null" in (grid[1] / "config.yaml").read_text()
+
+
+def test_env_objects_are_told_apart_by_their_parameters():
+    envs = [{"env": eqxrl.make_env("CartPole-v1", gravity=x)} for x in (5, 15)]
+    configs = [each.config for each in make_variants(eqxrl.PPO("CartPole-v1"), envs)]
+    assert config_labels(configs) == ["env_params.gravity=5.0", "env_params.gravity=15.0"]
+
+
+def test_what_follows_from_the_env_is_in_no_label():
+    configs = [{"env": env, "lr": lr, "tau": x} for env, lr in ("a1", "b2") for x in (0.5, 1)]
+    assert config_labels(configs)[1:3] == ["env=a tau=1", "env=b tau=0.5"]
+
+
 def configs_of(*words):
     agent, arguments = request(eqxrl.PPO, *words)
     configs = expand(arguments["sweep"], agent, arguments.get("trials"), 0, 1)
@@ -185,6 +201,9 @@ def test_seeds_can_be_listed_as_in_hydra():
         ("gamma=0,99", "Write gamma=0.99, or for a sweep gamma=0.0,99"),
         ("lr=2,5e-4", "Write lr=2.5e-4"),
         ("total_timesteps=1,000,000", "not thousands. Write total_timesteps=1000000"),
+        ("total_timesteps=524,288", "not thousands. Write total_timesteps=524288, or"),
+        ("seed=1,42 seeds=8", "seeds would have no effect"),
+        ("memory=s5 memory_size=1e6", "memory_size=1e6: must be"),
         ("lr=1e-3,", "a comma lacks a value"),
         ("-m +lr=1e-3,0.001", "train lr=0.001 twice"),
         ("lr=1e-3,-1", "lr=-1: must be a positive"),

@@ -52,8 +52,9 @@ class Reinforce(eqxrl.AbstractAgent[State]):
         )
         # Where the rollout or a time limit cuts an episode short, the baseline values the rest.
         next_value = jax.vmap(jax.vmap(lambda obs: network(obs)[1]))(rollout.next_obs)
+        ends = {"terminal": rollout.terminated, "ended": rollout.ended}
         returns = blocks.lambda_returns(
-            rollout.reward, next_value, rollout.terminated, rollout.ended, self.gamma, 1.0
+            rollout.reward, next_value, **ends, gamma=self.gamma, trace_lambda=1.0
         )
         samples = blocks.flatten((rollout.obs, rollout.action, returns))
         learner, metrics = state.learner.update(lambda net: self._loss(net, samples), self.lr)

@@ -23,6 +23,16 @@ class Experiment(NamedTuple):
 _MEMORY = "ppo env=MemoryChain-bsuite seeds=5"
 
 SECTIONS = {
+    "Classic control": {
+        "ppo-cartpole": Experiment("ppo env=CartPole-v1 seeds=8", 495, "500 (Zoo, 100k)"),
+        "dqn-cartpole": Experiment("dqn env=CartPole-v1 seeds=8", 495, "500 (Zoo, 50k)"),
+        "pqn-cartpole": Experiment("pqn env=CartPole-v1 seeds=8", 495),
+        "ppo-acrobot": Experiment("ppo env=Acrobot-v1 seeds=8", -82, "−73.5 (Zoo, 1M)"),
+        "dqn-acrobot": Experiment("dqn env=Acrobot-v1 seeds=8", -82, "−76.6 (Zoo, 100k)"),
+        "ppo-mountaincar": Experiment("ppo env=MountainCar-v0 seeds=8", -115, "−110.4 (Zoo, 1M)"),
+        "dqn-mountaincar": Experiment("dqn env=MountainCar-v0 seeds=8", -115, "−100.8 (Zoo, 120k)"),
+        "ppo-pendulum": Experiment("ppo env=Pendulum-v1 seeds=8", -160, "−172 (Zoo, 100k)"),
+    },
     "Default settings": {
         "sac-pendulum": Experiment(
             "sac env=Pendulum-v1 total_timesteps=3e4 seeds=5", -165, "−157 (Zoo, 20k)"

@@ -40,7 +40,7 @@ def _row(experiment: Experiment, label: str, runs: list[eqxrl.Run]) -> dict[str,
         "seeds": [run.seed for run in finished],
         "diverged": len(runs) - len(finished),
         "greedy": [run.eval_return for run in finished],
-        "last_tenth": [float(run.pooled(10, metric)[1][-1]) for run in finished],
+        "last_tenth": [run.last_tenth(metric) for run in finished],
         "random": _random_return(settings["env"]) if experiment.against_random else None,
     }
 

@@ -119,9 +119,8 @@ class DQN(AbstractAgent[DQNState]):
         explore_key, env_key, replay_key = jax.random.split(key, 3)
         steps, duration = clock.env_steps(), self.epsilon_anneal_time
         annealed = jnp.where(steps < duration, steps / duration, 1.0)
-        replay = state.replay.plan(
-            clock, replay_key, self.batch_size, self.training_interval, self.learning_starts
-        )
+        schedule = {"every": self.training_interval, "after": self.learning_starts}
+        replay = state.replay.plan(clock, replay_key, self.batch_size, **schedule)
         return Plan(
             epsilon=self.epsilon_start + annealed * (self.epsilon_finish - self.epsilon_start),
             exploration=blocks.draw_exploration(explore_key, (VECTOR_STEPS, self.num_envs)),

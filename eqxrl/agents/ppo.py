@@ -69,7 +69,9 @@ class PPO(AbstractAgent[PPOState]):
     normalize_reward: bool = setting(False, "Scale rewards by the spread of discounted returns.")
     bootstrap_truncation: bool = True
     memory: nn.Memory | None = setting(None, "A recurrent layer that both heads share.")
-    memory_size: int | None = setting(None, "Its width; null is 128, or 256 for s5.", at_least=2)
+    memory_size: int | None = setting(
+        None, "Its width; null is 128, or 256 for s5.", at_least=2, at_most=8192
+    )
     hidden_sizes: tuple[int, ...] | None = setting(
         None,
         "Widths of each tower; null is [64,64], or [256,256] for continuous actions. After a "
@@ -190,7 +192,7 @@ class PPO(AbstractAgent[PPOState]):
             terminal=rollout.terminated if self.bootstrap_truncation else rollout.ended,
             ended=rollout.ended,
             gamma=self.gamma,
-            gae_lambda=self.gae_lambda,
+            trace_lambda=self.gae_lambda,
         )
         batch = Batch(flat.obs, flat.action, log_prob, value, advantage.ravel(), flat.ended)
         if rollout.memory is None:

@@ -77,7 +77,7 @@ class SAC(AbstractAgent[SACState]):
         env_key, *keys = jax.random.split(key, 3)
         settings = {"gaussian": True, **self.implied_settings}
         one, twin = (
-            nn.build_network(self.network, nn.ActorAndCritic, self.env, x, **settings) for x in keys
+            nn.build_network(self.network, nn.QActorCritic, self.env, x, **settings) for x in keys
         )
         optimizer = self.optimizer if callable(self.optimizer) else optax.adam
         actor, critics = (
@@ -113,9 +113,9 @@ class SAC(AbstractAgent[SACState]):
 
         clock = blocks.Clock(iteration, VECTOR_STEPS, self.num_envs)
         replay_key, env_key, noise_key = jax.random.split(key, 3)
-        schedule = (self.batch_size, self.training_interval, self.learning_starts)
+        schedule = {"every": self.training_interval, "after": self.learning_starts}
         inputs = (
-            state.replay.plan(clock, replay_key, *schedule),
+            state.replay.plan(clock, replay_key, self.batch_size, **schedule),
             state.collector.envs.draw_chance(self.env, env_key, VECTOR_STEPS),
             clock.env_steps() < self.learning_starts,
             jax.random.split(noise_key, (VECTOR_STEPS, 2)),

@@ -78,7 +78,7 @@ class TD3(AbstractAgent[TD3State]):
     def init(self, key: PRNGKeyArray) -> TD3State:
         env_key, *keys = jax.random.split(key, 3)
         one, twin = (
-            nn.build_network(self.network, nn.ActorAndCritic, self.env, x, **self.implied_settings)
+            nn.build_network(self.network, nn.QActorCritic, self.env, x, **self.implied_settings)
             for x in keys
         )
         optimizer = self.optimizer if callable(self.optimizer) else optax.adam
@@ -116,9 +116,9 @@ class TD3(AbstractAgent[TD3State]):
 
         clock = blocks.Clock(iteration, VECTOR_STEPS, self.num_envs)
         replay_key, env_key, noise_key = jax.random.split(key, 3)
-        schedule = (self.batch_size, self.training_interval, self.learning_starts)
+        schedule = {"every": self.training_interval, "after": self.learning_starts}
         inputs = (
-            state.replay.plan(clock, replay_key, *schedule),
+            state.replay.plan(clock, replay_key, self.batch_size, **schedule),
             state.collector.envs.draw_chance(self.env, env_key, VECTOR_STEPS),
             clock.env_steps() < self.learning_starts,
             clock.count_modulo(self.training_interval, self.policy_delay),

@@ -53,7 +53,8 @@ class Collector(eqx.Module):
     ) -> tuple["Collector", Transition, Episodes]:
         """One vector step. The transition has raw observations, which suit a replay buffer.
 
-        It keeps `action` as it was given, before `to_env_action` clipped or scaled it.
+        It keeps `action` as it was given, before `to_env_action` clipped or scaled it, and leaves
+        the memory to `roll_out`.
         """
         env_action = to_env_action(env.action_space, action, squashed=squashed)
         envs, transition, episodes = self.envs.step(env, env_action, chance)
@@ -72,6 +73,8 @@ class Collector(eqx.Module):
         choose: Callable[[Any, PyTree[Array], Array], Array],
         noise: Shaped[Array, "step env ..."],
         key: PRNGKeyArray,
+        *,
+        squashed: bool = False,
     ) -> tuple["Collector", Transition, Episodes]:
         """Take a step for each row of `noise`, with the action `choose(output, obs, noise)`.
 
@@ -85,7 +88,7 @@ class Collector(eqx.Module):
 
         def step(before: Collector, randomness: Any) -> Any:
             action, memory = jax.vmap(act)(before.obs, before.memory, randomness[0])
-            after, transition, episodes = before.step(env, action, randomness[1])
+            after, transition, episodes = before.step(env, action, randomness[1], squashed=squashed)
             memory = jax.vmap(select, (0, None, 0))(episodes.ended, initial_memory(network), memory)
             transition = after.normalize(transition)._replace(obs=before.obs, memory=before.memory)
             return Collector(after.envs, after.normalizer, memory), (transition, episodes)

@@ -42,7 +42,7 @@ class Replay(eqx.Module):
         return Replay(slots, rows, num_envs)
 
     def plan(
-        self, clock: Clock, key: PRNGKeyArray, batch_size: int, every: int, after: int
+        self, clock: Clock, key: PRNGKeyArray, batch_size: int, *, every: int, after: int
     ) -> ReplayPlan:
         """One iteration, with an update `every` so many env steps `after` the first so many.
 

@@ -21,10 +21,11 @@ def gae(
     reward: Float[Array, "step *env"],
     value: Float[Array, "step *env"],
     next_value: Float[Array, "step *env"],
+    *,
     terminal: Bool[Array, "step *env"],
     ended: Bool[Array, "step *env"],
     gamma: Float[ArrayLike, ""],
-    gae_lambda: Float[ArrayLike, ""],
+    trace_lambda: Float[ArrayLike, ""],
 ) -> Float[Array, "step *env"]:
     """Generalised advantage estimates (Schulman et al. 2016).
 
@@ -33,7 +34,7 @@ def gae(
     """
     chex.assert_equal_shape([reward, value, next_value, terminal, ended])
     errors = td_target(reward, next_value, terminal, gamma) - value
-    decays = jnp.where(ended, 0.0, gamma * gae_lambda).astype(errors.dtype)
+    decays = jnp.where(ended, 0.0, gamma * trace_lambda).astype(errors.dtype)
 
     def accumulate(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         error, decay = step
@@ -46,6 +47,7 @@ def gae(
 def lambda_returns(
     reward: Float[Array, "step *env"],
     next_value: Float[Array, "step *env"],
+    *,
     terminal: Bool[Array, "step *env"],
     ended: Bool[Array, "step *env"],
     gamma: Float[ArrayLike, ""],
@@ -56,7 +58,8 @@ def lambda_returns(
     That is a value plus its advantage. The first value of an episode cancels, so 0 will do.
     """
     value = jnp.roll(jnp.where(ended, 0.0, next_value), 1, axis=0).at[0].set(0)
-    return value + gae(reward, value, next_value, terminal, ended, gamma, trace_lambda)
+    ends = {"terminal": terminal, "ended": ended}
+    return value + gae(reward, value, next_value, **ends, gamma=gamma, trace_lambda=trace_lambda)
 
 
 def explained_variance(

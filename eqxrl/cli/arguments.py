@@ -3,11 +3,14 @@
 Values stay text here. Each setting's own annotation decides what its text means.
 """
 
+import contextlib
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import json5
 import yaml
 
 from eqxrl.errors import InputError
@@ -17,6 +20,7 @@ Pairs = list[tuple[str, Any]]
 
 LARGEST_FILE = 2**20
 DEEPEST_NESTING = 8
+_GROUP = re.compile("(eval_)?env_params|sweep", re.IGNORECASE)
 
 
 def parse_words(words: Iterable[str]) -> Pairs:
@@ -37,20 +41,34 @@ def read_settings_file(path: Path) -> Pairs:
         raise InputError(f"{path}: a settings file may hold at most {LARGEST_FILE:,} bytes.")
     content = read_bytes(path)
     try:
-        try:  # JSON first, because YAML refuses its tabs
-            tree = json.loads(content, object_pairs_hook=_Entries)
-        except ValueError:
-            tree = yaml.load(content, _TextLoader)
+        tree = _parse(content)
         if not isinstance(tree, _Entries):
             raise InputError(f"{path}: must hold settings, one `key: value` to a line.")
         if _depth(tree) > DEEPEST_NESTING:
             raise _too_deep(path)
-        return flatten(tree)
     except RecursionError:
         raise _too_deep(path) from None
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise InputError(f"{path} is not valid YAML or JSON: {cause}") from None
+    try:
+        return flatten(tree)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _parse(content: bytes) -> Any:
+    """JSON first, because YAML refuses its tabs and comments. JSON5 allows those, but is slow."""
+    for parser in (json, json5):
+        with contextlib.suppress(ValueError):
+            text = content.decode(json.detect_encoding(content))
+            return parser.loads(text, object_pairs_hook=_Entries)
+    return yaml.load(content, _TextLoader)
+
+
+def entries_of(settings: dict[str, Any]) -> Pairs:
+    """What a file of these settings would give."""
+    return flatten(json.loads(json.dumps(settings), object_pairs_hook=_Entries))
 
 
 class _Entries(tuple[tuple[Any, Any], ...]):
@@ -74,6 +92,10 @@ def flatten(entries: Any, prefix: str = "") -> Pairs:
     """The entries of a file's mapping, with nested keys joined by dots."""
     pairs = []
     for key, value in entries:
+        if str(key).isdigit():  # the rest of a number, cut off at its comma
+            raise InputError(f"A number ends in ,{key}. Write it without a comma.")
+        if isinstance(value, _Entries) and not value and not _GROUP.fullmatch(str(key)):
+            raise InputError(f"{prefix}{key} has no value, only {{}}.")
         if isinstance(value, _Entries):
             pairs += flatten(value, f"{prefix}{key}.")
         else:

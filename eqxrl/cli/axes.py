@@ -34,12 +34,23 @@ def axis_of(name: str, value: Any, setting: Setting | None) -> Any:
     return values
 
 
+def refuse_bare_comma(name: str, value: Any) -> None:
+    """A file has lists for its sweeps, so there `9,81` is more likely one number."""
+    if isinstance(value, str) and re.fullmatch(r"[+-]?\d+,\d+", value):
+        raise InputError(
+            f"{name}: {value} has a comma, which is neither a decimal point nor a separator of "
+            f"thousands. Write the number without it, or for a sweep choice({value})."
+        )
+
+
 def _refuse_one_number(name: str, text: str, setting: Setting | None) -> None:
     """A comma makes a sweep, so one that was meant as part of a number must not pass for that."""
-    if _THOUSANDS.fullmatch(text) and ",0" in text:
+    is_large = setting is not None and isinstance(setting.default, int) and setting.default >= 500
+    if _THOUSANDS.fullmatch(text) and (is_large or ",0" in text):
+        sweep = "" if ",0" in text else f", or for a sweep '{name}=choice({text})'"
         raise InputError(
             f"{name}={text}: a comma separates the values of a sweep, not thousands. Write "
-            f"{name}={text.replace(',', '')}."
+            f"{name}={text.replace(',', '')}{sweep}."
         )
     if _DECIMAL.fullmatch(text) and (setting is None or setting.traced):
         first, second = text.split(",")

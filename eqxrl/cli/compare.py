@@ -8,6 +8,7 @@ from eqxrl.cli.arguments import parse_words
 from eqxrl.cli.gather import canonical
 from eqxrl.errors import InputError
 from eqxrl.report.comparison import by_task, check_scored_alike, print_comparison
+from eqxrl.report.tables import print_eval_env
 from eqxrl.settings import setting, settings_of
 from eqxrl.storage.files import write_atomically
 from eqxrl.storage.run_folder import load_runs, read_record
@@ -24,27 +25,47 @@ class Options(AbstractOptions):
 def compare_command(_: list[type[AbstractAgent]], words: list[str]) -> None:
     """Compare run folders and their configs, with intervals, and draw their curves.
 
-    The first is the baseline. A search is represented by its winner's fresh seeds.
+    The first is the baseline. NAME=FOLDER,FOLDER makes one method of several, such as one per env.
+    A search is represented by its winner's fresh seeds.
     """
-    from eqxrl.report.plots import draw_curves
+    from eqxrl.report.plots import best_in_colour, draw_curves
 
-    paths = [x for x in words if "=" not in x or Path(x).expanduser().is_dir()]
-    typed = parse_words(word for word in words if word not in paths)
-    options = Options(**canonical(typed, list(settings_of(Options))))
-    out, folders = Path(options.out).expanduser(), [Path(path).expanduser() for path in paths]
-    if not folders:
-        raise InputError("compare needs one run folder or more. See --help.")
-    if len({folder.resolve() for folder in folders}) < len(folders):
-        raise InputError("compare was given the same folder twice.")
+    known = list(settings_of(Options))
+    methods = [word for word in words if _folders_of(word, known)]
+    options = Options(**canonical(parse_words(x for x in words if x not in methods), known))
+    out, greedy = Path(options.out).expanduser(), options.score == "greedy"
+    named = _name([pair for word in methods for pair in _folders_of(word, known)])
     if out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise InputError(f"out={out}: must end in .png, .pdf or .svg.")
 
-    names = [folder.resolve().name for folder in folders]
-    named = dict(zip(names if len(set(names)) == len(names) else paths, folders, strict=True))
-    tasks = by_task({name: load_runs(folder) for name, folder in named.items()})
-    if options.score == "greedy":
-        check_scored_alike({name: read_record(x)["settings"] for name, x in named.items()})
-    print_comparison(tasks, greedy=options.score == "greedy")
+    tasks = by_task([(name, load_runs(folder)) for name, folder in named])
+    settings = {str(folder): read_record(folder)["settings"] for _, folder in named}
+    if greedy:
+        check_scored_alike(settings)
+    print_comparison(tasks, greedy=greedy)
+    print_eval_env(settings[str(named[0][1])] if greedy else {})
+    panels = {task: best_in_colour(groups) for task, groups in tasks.items()}
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(out, draw_curves(tasks, out.suffix[1:].lower()))
+    write_atomically(out, draw_curves(panels, out.suffix[1:].lower()))
     print(f"Saved in {out}")
+
+
+def _folders_of(word: str, settings: list[str]) -> list[tuple[str, Path]]:
+    """The folders that a word names, each with the name that it gives. A setting names none."""
+    if "=" not in word or Path(word).expanduser().is_dir():
+        return [("", Path(word).expanduser())]
+    name, _, paths = word.partition("=")
+    folders = [Path(path).expanduser() for path in paths.split(",") if path]
+    is_method = name.lower() not in settings and any(map(Path.is_dir, folders))
+    return [(name, folder) for folder in folders] if is_method else []
+
+
+def _name(given: list[tuple[str, Path]]) -> list[tuple[str, Path]]:
+    """A folder with no name goes by its own, or by its path where that is not enough."""
+    if not given:
+        raise InputError("compare needs one run folder or more. See --help.")
+    if len({folder.resolve() for _, folder in given}) < len(given):
+        raise InputError("compare was given the same folder twice.")
+    own = [folder.resolve().name for name, folder in given if not name]
+    distinct = len(set(own)) == len(own)
+    return [(name or (x.resolve().name if distinct else str(x)), x) for name, x in given]

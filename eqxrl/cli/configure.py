@@ -11,7 +11,7 @@ from eqxrl.coercion import split_commas
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Discrete
 from eqxrl.errors import InputError
-from eqxrl.settings import setting, settings_of
+from eqxrl.settings import setting, settings_of, show
 from eqxrl.sweeps.grid import ENV_PARAMS, Config, cross, expand, spell
 from eqxrl.sweeps.variants import split_env_params
 from eqxrl.training.options import AbstractOptions, OutputOptions, RunOptions, SearchOptions
@@ -43,7 +43,13 @@ class Request(NamedTuple):
 
 def known_settings(agent_class: type[AbstractAgent]) -> list[str]:
     owners = (agent_class, EnvOptions, *RUN_OPTIONS, CommandOptions, HostOptions)
-    return [name for owner in owners for name in settings_of(owner)]
+    names = [name for owner in owners for name in settings_of(owner)]
+    if taken := [name for name in names if names.count(name) > 1]:
+        raise InputError(
+            f"{agent_class.__name__} has a field {taken[0]}, which is a setting of every run. "
+            "Rename it."
+        )
+    return names
 
 
 def given(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
@@ -89,6 +95,8 @@ def _with_seed_list(values: dict[str, Any]) -> dict[str, Any]:
     seeds = split_commas(seed) if isinstance(seed, str) else seed
     if not isinstance(seeds, list) or len(seeds) < 2:
         return values
+    if "seeds" in values:
+        raise InputError(f"seed={show(seed)} lists the seeds, so seeds would have no effect.")
     return values | {"seed": 0, "seeds": seeds}
 
 

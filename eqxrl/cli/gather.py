@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from eqxrl.cli.arguments import Pairs, flatten, read_settings_file
+from eqxrl.cli.axes import refuse_bare_comma
 from eqxrl.errors import InputError, match_name
 from eqxrl.purejaxrl.keys import translate
 from eqxrl.settings import show, without_repeats
@@ -25,7 +26,9 @@ def gather(agent: str, known: list[str], typed: Pairs) -> Values:
     # A record of a run may keep its settings under `config`, beside its results.
     nested = [(key[len("config.") :], x) for key, x in pairs if key.lower().startswith("config.")]
     try:
-        values = override(_from_file(agent, known, nested or pairs), values)
+        if beside := [key for key, _ in pairs if nested and key.lower() in known]:
+            raise InputError(f"{beside[0]} is outside config, where its other settings are.")
+        values = override(from_file(agent, known, nested or pairs), values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if "ENV_NAME" in dict(nested or pairs) and "bootstrap_truncation" in set(known) - set(values):
@@ -56,14 +59,17 @@ def override(earlier: Values, later: Values) -> Values:
         values[SWEEP] = [{x: c[x] for x in c if x not in later} for c in values[SWEEP]]
     if "," in show(later.get("seed")):
         values.pop("seeds", None)
+    if "seeds" in later and "," in show(values.get("seed")):
+        del values["seed"]
     return values | later
 
 
-def _from_file(agent: str, known: list[str], pairs: Pairs) -> Values:
+def from_file(agent: str, known: list[str], pairs: Pairs) -> Values:
     known = [name for name in known if name != "config"]
     axes = [(key[len(SWEEP) + 1 :], x) for key, x in pairs if key.lower().startswith(f"{SWEEP}.")]
     rest = [(key, x) for key, x in pairs if not key.lower().startswith(f"{SWEEP}.")]
     for key, value in rest:
+        refuse_bare_comma(key, value)
         if key.lower() == "agent" and show(value).lower() != agent:
             raise InputError(f"its settings are for {show(value)}, not {agent}.")
     values = canonical(rest, [*known, "agent", SWEEP])

@@ -1,5 +1,6 @@
 """The commands that play saved policies: `evaluate` and `render`."""
 
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,7 +71,15 @@ class _Request(NamedTuple):
         runs = load_runs(self.path, like=like)
         if all(run.status == "diverged" for run in runs.winner or runs):
             raise InputError(f"{self.path}: every seed diverged, so there is no policy to play.")
+        if runs.winner:
+            print("Playing the search's winner, as trained on fresh seeds.")
         return runs.winner or runs
+
+    def policy(self) -> Policy:
+        policy = load_policy(self.path)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy.packed_network)):
+            raise InputError(f"{self.path}: its seed diverged, so its weights are not finite.")
+        return policy
 
 
 def _parse(command: str, owner: Any, words: list[str]) -> _Request:
@@ -97,7 +106,7 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
         return float(returns.mean())
 
     if request.path.is_file():
-        play(request.path.name, load_policy(request.path), {})
+        play(request.path.name, request.policy(), {})
     else:
         runs = request.runs(agents)
         for config, label in enumerate(config_labels(runs.configs)):
@@ -118,8 +127,10 @@ def render_command(agents: Agents, words: list[str]) -> None:
     """
     request = _parse("render", FilmOptions, words)
     path, options = request.path, request.options
+    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # or pygame complains at each frame
+        os.environ.setdefault(driver, "dummy")
     if path.is_file():
-        policy, trained, out = load_policy(path), {}, path.with_suffix(".gif")
+        policy, trained, out = request.policy(), {}, path.with_suffix(".gif")
     else:
         best = _best(request.runs(agents))
         policy, trained, out = best.policy, best.settings, path / "policy.gif"

@@ -1,28 +1,34 @@
 """The commands that train: one per agent, and `resume`."""
 
 import datetime
-import itertools
 import re
+import secrets
 import shlex
+import sys
 from pathlib import Path
 
 from eqxrl.agent import AbstractAgent, agent_name
-from eqxrl.cli.arguments import parse_words
+from eqxrl.cli.arguments import entries_of, parse_words
 from eqxrl.cli.cache import use_compilation_cache
 from eqxrl.cli.configure import CommandOptions, configure, given, known_settings
 from eqxrl.cli.distributed import HostOptions, join
-from eqxrl.cli.gather import gather
+from eqxrl.cli.gather import Values, canonical, from_file, gather
 from eqxrl.errors import InputError
-from eqxrl.report.tables import print_results
+from eqxrl.report.tables import print_eval_env, print_results
 from eqxrl.results import Runs
-from eqxrl.storage.claim import write_config
-from eqxrl.storage.run_folder import CONFIG, PLAN, SUMMARY, load_runs, read_record
+from eqxrl.settings import settings_of
+from eqxrl.storage.run_folder import PLAN, SUMMARY, load_runs, read_record
 from eqxrl.training import hosts
+from eqxrl.training.options import OutputOptions
 from eqxrl.training.run import run
 
 
 def train_command(agent_class: type[AbstractAgent], words: list[str]) -> None:
     values = gather(agent_name(agent_class), known_settings(agent_class), parse_words(words))
+    _train(agent_class, values)
+
+
+def _train(agent_class: type[AbstractAgent], values: Values) -> None:
     command = CommandOptions(**given(CommandOptions, values))
     join(HostOptions(**given(HostOptions, values)))
     agent, arguments = configure(agent_class, values)
@@ -51,8 +57,10 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
     if not words:
         raise InputError("resume needs a run folder. See --help.")
     folder = Path(words[0]).expanduser()
-    settings = read_record(folder)["settings"]
+    record, changes = read_record(folder), _changes(words[1:])
+    settings = record["settings"]
     if (folder / SUMMARY).exists():
+        print(f"{folder} had finished, so nothing was trained.", file=sys.stderr)
         return _report(load_runs(folder), folder)
     agent_class = next((x for x in agents if agent_name(x) == settings["agent"]), None)
     if agent_class is None:
@@ -65,20 +73,28 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
             f"{folder} uses {labels[0]}, which only Python can supply. Call eqxrl.run as before, "
             "with resume=True."
         )
-    # A process killed at its very start may have written the plan alone.
-    if not (folder / CONFIG).exists():
-        write_config(folder, settings)
-    own = [f"config={folder / CONFIG}", f"out={folder}", "resume=true"]
-    return train_command(agent_class, [*own, *words[1:]])
+    stored = entries_of(settings | record.get("output", {}))
+    values = from_file(settings["agent"], known_settings(agent_class), stored)
+    own = {"out": str(folder), "resume": True, "recipe": None}
+    return _train(agent_class, values | changes | own)
+
+
+def _changes(words: list[str]) -> Values:
+    allowed = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache"]
+    try:
+        return canonical(parse_words(words), allowed)
+    except InputError as error:
+        raise InputError(f"A resumed run keeps all that decides its results. {error}") from None
 
 
 def _new_folder(agent: AbstractAgent) -> str:
-    name = f"{agent_name(type(agent))}-{agent.env.name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
-    name = re.sub(r"[^\w.-]", "_", name)
-    names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
-    return next(str(path) for path in (Path("runs", name) for name in names) if not path.exists())
+    """The random part keeps apart commands that start in the same second."""
+    time = f"{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    name = f"{agent_name(type(agent))}-{agent.env.name}-{time}-{secrets.token_hex(2)}"
+    return str(Path("runs", re.sub(r"[^\w.-]", "_", name)))
 
 
 def _report(runs: Runs, out: Path) -> None:
     print_results(f"{runs.agent.upper()} on {runs[0, 0].settings['env']}", runs)
+    print_eval_env(read_record(out)["settings"])
     print(f"Saved in {out}")

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+
 from eqxrl.envs import gymnax
 from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.spaces import Box, Space
 from eqxrl.envs.suites.base import AbstractSuiteEnv
 from eqxrl.envs.suites.craftax import CraftaxEnv
 from eqxrl.envs.suites.jumanji import JumanjiEnv
@@ -37,12 +40,14 @@ def make_env(env: Any, /, **params: Any) -> AbstractEnv:
     elif _is_gymnax_style(env):
         env = gymnax.GymnaxEnv(env, getattr(env, "default_params", None))
     elif isinstance(env, tuple) and len(env) == 2 and _is_gymnax_style(env[0]):
-        env = gymnax.GymnaxEnv(*env)
+        suite = _suite_of(env[0])
+        env = suite.from_pair(*env) if suite else gymnax.GymnaxEnv(*env)
     if not isinstance(env, AbstractEnv):
         raise InputError(
             f"env={show(env)}: must be a name, or an instance of an eqxrl.AbstractEnv or of a "
             "gymnax-style class with reset, step and action_space methods."
         )
+    _check_actions(env)
     if not params:
         return env
     env = env.with_params(**params)
@@ -52,6 +57,17 @@ def make_env(env: Any, /, **params: Any) -> AbstractEnv:
         given = " ".join(f"env_params.{name}={show(value)}" for name, value in params.items())
         raise InputError(f"{given}: gives {env.name} an empty action space. {error}") from None
     return env
+
+
+def _check_actions(env: AbstractEnv) -> None:
+    space = env.action_space
+    if not isinstance(space, Space):
+        raise InputError(
+            f"env={env.name}: action_space must be an attribute or a property that gives an "
+            f"eqxrl.Discrete, MultiDiscrete or Box, not {show(space)}."
+        )
+    if isinstance(space, Box) and not jnp.issubdtype(space.dtype, jnp.floating):
+        raise InputError(f"env={env.name}: for actions that are integers, use MultiDiscrete.")
 
 
 def _from_plain_name(name: str) -> AbstractEnv:

@@ -2,7 +2,7 @@
 
 from eqxrl.nn.actor_critics import ActorCritic, Memory, RecurrentActorCritic
 from eqxrl.nn.cells import GRU, LSTM
-from eqxrl.nn.continuous import ActorAndCritic
+from eqxrl.nn.continuous import QActorCritic
 from eqxrl.nn.factory import architecture, build_network, check_factory
 from eqxrl.nn.layers import MLP, Activation, Dense
 from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
@@ -15,13 +15,13 @@ __all__ = [
     "MLP",
     "S5",
     "Activation",
-    "ActorAndCritic",
     "ActorCritic",
     "ConvTorso",
     "Dense",
     "FlatTorso",
     "LayerNormQNetwork",
     "Memory",
+    "QActorCritic",
     "QNetwork",
     "RecurrentActorCritic",
     "Torso",

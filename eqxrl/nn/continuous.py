@@ -82,7 +82,7 @@ class Critic(eqx.Module):
         return self.head(jnp.concatenate([self.torso(obs), action.ravel()]))[0]
 
 
-class ActorAndCritic(eqx.Module):
+class QActorCritic(eqx.Module):
     """What a factory gives SAC and TD3. They call it twice, for a second critic."""
 
     actor: Actor

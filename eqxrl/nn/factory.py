@@ -10,8 +10,8 @@ from jaxtyping import PRNGKeyArray
 
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.errors import InputError
-from eqxrl.nn.actor_critics import ActorCritic
-from eqxrl.nn.continuous import ActorAndCritic
+from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic
+from eqxrl.nn.continuous import QActorCritic
 from eqxrl.nn.outputs import check_actor_and_critic, check_actor_critic, check_q_network
 from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
 from eqxrl.settings import show
@@ -70,16 +70,16 @@ def build_network(
     if isinstance(network, str):
         return default(*spaces, key=key, torso=network, **settings)
     module = network(*spaces, key=key)
-    if not isinstance(module, eqx.Module) or not (callable(module) or default is ActorAndCritic):
+    if not isinstance(module, eqx.Module) or not (callable(module) or default is QActorCritic):
         raise InputError(
             f"network={show(network)}: must return a callable eqx.Module, not {show(module)}."
         )
     if any(map(is_key, jax.tree.leaves(module))):
         raise InputError(f"network={show(network)}: must be deterministic, but holds a PRNG key.")
-    if default is ActorCritic:
+    if default in (ActorCritic, RecurrentActorCritic):
         check_actor_critic(module, env)
     elif default in (QNetwork, LayerNormQNetwork):
         check_q_network(module, env)
-    elif default is ActorAndCritic:
+    elif default is QActorCritic:
         check_actor_and_critic(module, env, gaussian=settings.get("gaussian", False))
     return module

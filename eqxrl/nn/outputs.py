@@ -78,6 +78,12 @@ def check_actor_and_critic(network: Any, env: AbstractEnv, *, gaussian: bool) ->
             raise InputError("The network's actor must return a distribution, before any tanh.")
         if gaussian:
             _check_shapes(output, env)
+            try:
+                output.mode()
+            except NotImplementedError:
+                raise InputError(
+                    "The actor's distribution must have a mode, and no tanh: SAC applies that."
+                ) from None
         elif getattr(output, "shape", None) != action.shape:
             raise InputError(
                 f"The network's actor must return an action in [-1, 1] of shape {action.shape}."

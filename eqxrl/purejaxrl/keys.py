@@ -20,15 +20,20 @@ _LOGGING = ("wandb_mode", "entity", "project")
 
 def translate(pairs: Iterable[tuple[str, Any]], known: Collection[str]) -> list[tuple[str, Any]]:
     """Rename PureJaxRL's keys and drop those without effect, unless `known` has such a setting."""
-    translated, ignored = [], []
+    translated, ignored, is_theirs = [], [], False
     for key, value in pairs:
         name = str(key).lower()
+        is_theirs |= name == "env_name"
         idle = name in _IGNORED or (name in _LOGGING and "wandb_mode" not in known)
         if name not in known and (idle or name.startswith("benchmark")):
             ignored.append(key)
         elif name not in _LOGGING or value != "":  # its scripts leave these blank
             names = [key] if name in known else _RENAMED.get(name, [key])
             translated += [(str(each), value) for each in names]
+    # Its DPO is a script of its own, so nothing else in that config names the objective.
+    names = {key.lower() for key, _ in translated}
+    if is_theirs and names & {"dpo_alpha", "dpo_beta"} and "objective" not in names:
+        translated.append(("objective", "dpo"))
     if ignored:
         logging.getLogger("eqxrl").warning(
             "Ignored, having no effect here: %s.", ", ".join(ignored)

@@ -1,11 +1,55 @@
-# docs/results.md gives what each of these scores.
+# docs/results.md gives what each of these scores, on other seeds than it was tuned on.
 
-# PureJaxRL's settings for MiniGrid.
+CartPole-v1:
+  total_timesteps: 1e5
+  num_envs: 8
+  num_steps: 64
+  lr: 2.5e-3
+  gae_lambda: 0.9
+  ent_coef: 0
+  normalize_reward: true
+
+Acrobot-v1:
+  total_timesteps: 5e5
+  num_envs: 16
+  num_steps: 64
+  lr: 4e-3
+  gae_lambda: 0.9
+  ent_coef: 0
+  normalize_obs: true
+  normalize_reward: true
+
+MountainCar-v0:
+  total_timesteps: 1e6
+  num_envs: 16
+  num_steps: 16
+  lr: 1.5e-3
+  gae_lambda: 0.98
+  ent_coef: 0
+  normalize_obs: true
+  normalize_reward: true
+
+Pendulum-v1:
+  total_timesteps: 3e5
+  num_envs: 16
+  num_steps: 64
+  update_epochs: 8
+  lr: 9e-4
+  gamma: 0.975
+  gae_lambda: 0.88
+  ent_coef: 0.02
+  hidden_sizes: [64, 64]
+  normalize_obs: true
+  normalize_reward: true
+
 navix/Navix-DoorKey-5x5-v0:
   total_timesteps: 1e6
   num_envs: 16
-  update_epochs: 1
+  update_epochs: 2
   num_minibatches: 8
+  lr: 1.5e-3
+  ent_coef: 0.07  # with less, it settles for some of the layouts
+  normalize_obs: true
 
 brax/inverted_pendulum: &physics
   total_timesteps: 2e5
@@ -30,3 +74,14 @@ craftax/Craftax-Classic-Symbolic-v1:
   num_minibatches: 8
   lr: 2e-3
   gae_lambda: 0.8
+
+jumanji/Snake-v1:
+  total_timesteps: 1e6
+  num_envs: 64
+  num_steps: 32
+  update_epochs: 2
+  num_minibatches: 8
+  lr: 2e-3
+  gamma: 0.95
+  activation: relu
+  normalize_obs: true  # it observes a step count that reaches 4,000

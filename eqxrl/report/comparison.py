@@ -1,6 +1,7 @@
 """Hold methods against one another, on each task and over all of them.
 
-A method is a folder with the settings that its sweep varied. A task is an env with its parameters.
+A method is a folder, or several under one name, with the settings that a sweep varied. A task is an
+env with its parameters.
 """
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from eqxrl import stats
 from eqxrl.errors import InputError
 from eqxrl.report.tables import TOO_FEW, print_groups, print_table, show_estimate
-from eqxrl.results import Run, Runs, config_labels
+from eqxrl.results import Run, Runs, describe_config, differences
 from eqxrl.sweeps.grid import ENV_PARAMS
 from eqxrl.sweeps.ranking import is_evaluated, scores
 
@@ -16,17 +17,15 @@ ByTask = dict[str, dict[str, list[Run]]]
 Scores = dict[str, list[float]]
 
 
-def by_task(folders: dict[str, Runs]) -> ByTask:
+def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
     """For each task, the runs of each method. A search is represented by its winner."""
     groups = []
-    for name, found in folders.items():
+    for name, found in folders:
         runs = found.winner or found
-        own = [
-            {x: c[x] for x in c if x != "env" and not x.startswith(ENV_PARAMS)}
-            for c in runs.configs
-        ]
-        labels = ["winner"] * len(own) if found.winner else config_labels(own, unique=False)
-        groups += [(f"{name} {label}".strip(), runs[at, :]) for at, label in enumerate(labels)]
+        for at, config in enumerate(differences(runs.configs)):
+            own = {x: config[x] for x in config if x != "env" and not x.startswith(ENV_PARAMS)}
+            label = "winner" if found.winner else describe_config(own)
+            groups.append((f"{name} {label}".strip(), runs[at, :]))
 
     tasks: ByTask = {}
     for index, (method, runs) in enumerate(groups):
@@ -38,8 +37,8 @@ def by_task(folders: dict[str, Runs]) -> ByTask:
 def _task_label(run: Run, everyone: list[Run]) -> str:
     """The env, with the parameters in which any run on it differs."""
     rivals = [each for each in everyone if each.settings["env"] == run.settings["env"]]
-    labels = config_labels([each.settings["env_params"] for each in [run, *rivals]], unique=False)
-    return f"{run.settings['env']} {labels[0]}".strip()
+    own, *_ = differences([each.settings["env_params"] for each in [run, *rivals]])
+    return f"{run.settings['env']} {describe_config(own)}".strip()
 
 
 def check_scored_alike(settings: dict[str, dict]) -> None:
@@ -72,7 +71,12 @@ def print_comparison(tasks: ByTask, *, greedy: bool) -> None:
 
 def _print_aggregates(by_method: dict[str, Scores], tasks: list[str], basis: str) -> None:
     complete = {method: found for method, found in by_method.items() if len(found) == len(tasks)}
-    if len(tasks) < 2 or not complete:
+    if partial := [method for method in by_method if method not in complete]:
+        print(
+            f"Not in the normalised IQM, which needs every env: {', '.join(partial)}. To make one "
+            "method of several folders, write NAME=FOLDER,FOLDER.\n"
+        )
+    if len(tasks) < 2 or len(complete) < 2:  # the scale is relative, so one alone says nothing
         return
     references = {}
     for task in tasks:
@@ -95,21 +99,26 @@ def _print_aggregates(by_method: dict[str, Scores], tasks: list[str], basis: str
 
 
 def _print_improvements(by_method: dict[str, Scores], basis: str) -> None:
+    """Against the first method. Those that share no task with it have a baseline of their own."""
     (first, baseline), *others = by_method.items()
-    estimates, rows = {}, []
+    estimates, rows, apart = {}, [], {}
     for method, found in others:
         if shared := [task for task in found if task in baseline]:
             ours, theirs = ({task: side[task] for task in shared} for side in (found, baseline))
             estimates[method] = stats.probability_of_improvement(ours, theirs)
             rows.append([method, str(len(shared)), show_estimate(estimates[method], _share)])
+        else:
+            apart[method] = found
     note = (
         f"The chance that a seed has a higher {basis} than a seed of {first}, with its 95% "
-        "interval. One that holds 0.5 shows no difference."
+        "interval. One that holds 0.5 does not establish a difference."
     )
     if rows:
         header = [f"against {first}", "envs", "probability of improvement"]
         print_table(header, rows, _noted(note, estimates))
         print()
+    if apart:
+        _print_improvements(apart, basis)
 
 
 def _noted(note: str, estimates: dict[str, stats.Estimate]) -> str:

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 
 from eqxrl import stats
 from eqxrl.report.numbers import compact, counted
-from eqxrl.results import Run, Runs, config_labels
-from eqxrl.sweeps.ranking import rank
+from eqxrl.results import Run, Runs, describe_config, differences
+from eqxrl.sweeps.ranking import rank, scores
 
 _MOST_POINTS = 50
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -45,13 +45,22 @@ def panels_of(name: str, runs: Runs) -> Panels:
     order = range(len(runs.configs))
     if len(order) > len(COLOURS):
         order = [config for place in itertools.zip_longest(*rank(runs)) for config in place]
-    labels = config_labels([{x: c[x] for x in c if x != "env"} for c in runs.configs], unique=False)
+    configs = differences(runs.configs)
+    labels = [describe_config({x: c[x] for x in c if x != "env"}) for c in configs]
     panels: Panels = {}
     for config in (each for each in order if each is not None):
         panel = panels.setdefault(f"{name} on {runs[config, 0].settings['env']}", {})
         label = labels[config]
         panel[f"{label} #{config}" if label in panel else label] = runs[config, :]
     return panels
+
+
+def best_in_colour(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:
+    """Where there are more groups than colours, keep the first in place and rank the others."""
+    first, *others = groups
+    if len(groups) > len(COLOURS):
+        others.sort(key=lambda x: -float(stats.iqm(scores(groups[x], greedy=False))))
+    return {label: groups[label] for label in (first, *others)}
 
 
 def draw_curves(panels: Panels, file_format: str = "png") -> bytes:
@@ -75,7 +84,7 @@ def draw_curves(panels: Panels, file_format: str = "png") -> bytes:
             axes.set(xlabel="Environment steps", ylabel="Episode return")
             axes.set_xlim(0, 1.01 * max(runs[0].steps[-1] for runs in groups.values()))
             axes.xaxis.set_major_formatter(lambda steps, _: compact(steps))
-            axes.legend(loc="upper left", bbox_to_anchor=(0, -0.18), borderaxespad=0, borderpad=0)
+            axes.legend(loc="upper left", bbox_to_anchor=(0, -0.21), borderaxespad=0, borderpad=0)
         content = io.BytesIO()
         figure.savefig(content, format=file_format, dpi=250 if len(panels) < 10 else 100)
     return content.getvalue()

@@ -1,6 +1,7 @@
 """Tables of results, for standard output."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import rich.box
@@ -13,6 +14,7 @@ from eqxrl.results import INFO, Run, Runs, config_labels, describe_config
 from eqxrl.sweeps.ranking import rank
 
 TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
+_DIVERGED = "Diverged seeds are left out of these figures. A ranking gives them the worst score."
 _MOST_INFO_COLUMNS = 4
 
 
@@ -60,7 +62,7 @@ def print_groups(heading: str, groups: Sequence[tuple[str, list[Run]]], note: st
         )
         sizes.append(len(finished))
         any_diverged |= bool(diverged)
-    left_out = "Diverged seeds are left out of these, and rank last." if any_diverged else ""
+    left_out = _DIVERGED if any_diverged else ""
     header = [heading, "seeds", "steps", "return, last tenth", "greedy return"]
     print_table(header, rows, "\n".join(filter(None, [_interval_note(sizes), left_out, note])))
 
@@ -73,16 +75,25 @@ def _print_info(groups: Sequence[tuple[str, list[Run]]]) -> None:
 
     def cell(name: str, runs: list[Run]) -> str:
         known = [run for run in runs if run.status == "finished" and name in run.metrics]
-        return summarise([run.pooled(10, name)[1][-1] for run in known])
+        return summarise([run.last_tenth(name) for run in known])
 
     print()
     rows = [[name, *(cell(name, runs) for _, runs in groups)] for name in names]
     print_table(["last tenth", *(label for label, _ in groups)], rows)
 
 
+def print_eval_env(settings: dict[str, Any]) -> None:
+    """Say so where greedy returns are not those of the env that was trained on."""
+    if env := settings.get("eval_env"):
+        print(
+            f"Greedy returns are on eval_env={env} {describe_config(settings['eval_env_params'])}"
+        )
+
+
 def summarise(scores: Sequence[float | None]) -> str:
     known = [each for each in scores if each is not None and np.isfinite(each)]
-    return show_estimate(stats.iqm_interval(known)) if known else score(None)
+    missing = f" ({len(known)} of {len(scores)})" if len(known) < len(scores) else ""
+    return show_estimate(stats.iqm_interval(known)) + missing if known else score(None)
 
 
 def show_estimate(estimate: stats.Estimate, show: Callable[[float], str] = score) -> str:

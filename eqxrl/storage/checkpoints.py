@@ -39,6 +39,11 @@ class Checkpoints:
     def latest_iteration(self, block: int) -> int:
         return max(self._iterations(block), default=0)
 
+    def check(self, block: int, runs: RunNames) -> None:
+        """Name a damaged checkpoint now, and not when its block's turn comes."""
+        if iteration := self.latest_iteration(block):
+            self._read(self._path(block, iteration), runs)
+
     def latest(self, block: int, runs: RunNames, like: PyTree) -> tuple[int, PyTree] | None:
         """The iteration and content of a block's latest checkpoint, if it has one."""
         if not (iteration := self.latest_iteration(block)):

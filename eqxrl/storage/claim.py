@@ -14,16 +14,25 @@ import yaml
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.storage.checkpoints import CHECKPOINT
-from eqxrl.storage.files import read_json, write_atomically, write_json
-from eqxrl.storage.run_folder import CONFIG, CONTENTS, FORMAT, PLAN, SUMMARY, describe_platform
+from eqxrl.storage.files import read_json, remove_drafts, write_atomically, write_json
+from eqxrl.storage.run_folder import (
+    CONFIG,
+    CONTENTS,
+    FORMAT,
+    PLAN,
+    POLICIES,
+    SUMMARY,
+    describe_platform,
+)
 
 
 class Claim(contextlib.ExitStack):
     """Holds the folder's locks until it exits. The system frees those of a killed process."""
 
-    def __init__(self, folder: Path, config: dict[str, Any], resume: bool) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], built_in: bool, resume: bool) -> None:
         super().__init__()
         self._folder, self._config, self._resume = folder, config, resume
+        self._built_in = built_in
 
     def check(self) -> bool:
         """Refuse a folder that cannot be used, and say whether it holds this run, finished."""
@@ -47,9 +56,8 @@ class Claim(contextlib.ExitStack):
             raise self._taken(SUMMARY)
         if record is None:
             record = {"format": FORMAT, "id": secrets.token_hex(4), "settings": self._config}
-            record |= {"block_widths": block_widths, **platform}
+            record |= {"built_in": self._built_in, "block_widths": block_widths, **platform}
             (self._folder / CHECKPOINT).mkdir(exist_ok=True)
-            write_json(self._folder / PLAN, record)
         elif record["versions"].items() - platform["versions"].items() or (
             set(record["devices"]) != set(platform["devices"])
         ):
@@ -57,9 +65,11 @@ class Claim(contextlib.ExitStack):
                 f"{self._folder} began on other devices or versions, so its results will not be "
                 "bit-identical to those of an unbroken run."
             )
-        for draft in self._folder.rglob(".*.tmp"):  # left by a process killed as it wrote
-            draft.unlink()
-        write_config(self._folder, self._config | {x: output[x] for x in output if x != "resume"})
+        record["output"] = {name: value for name, value in output.items() if name != "resume"}
+        for part in ("", CHECKPOINT, POLICIES):
+            remove_drafts(self._folder / part)
+        write_json(self._folder / PLAN, record)
+        write_config(self._folder, self._config | record["output"])
         return record
 
     def join(self, process: int) -> None:
@@ -84,8 +94,14 @@ class Claim(contextlib.ExitStack):
         records = [folder / name for name in (SUMMARY, PLAN) if (folder / name).exists()]
         if self._resume and records:
             needed = ["settings"] if SUMMARY in held else ["settings", "id", "block_widths"]
-            record = read_json(records[0], FORMAT, [*needed, "versions", "devices"])
+            record = read_json(records[0], FORMAT, [*needed, "built_in", "versions", "devices"])
             self._check_same(record["settings"])
+            if record["built_in"] != self._built_in:
+                whose = "eqxrl's" if record["built_in"] else "your"
+                raise InputError(
+                    f"{folder} was begun by {whose} own {self._config['agent']}, and this is "
+                    "another of that name. Resume it with the program that began it."
+                )
             return record
         if self._resume and CONFIG in held:
             raise InputError(f"{folder} cannot be resumed: it has no {PLAN}.")
@@ -107,6 +123,11 @@ class Claim(contextlib.ExitStack):
                     f"{self._folder} was begun with {name}={then}, not {now}. A run can be resumed "
                     "only with its own settings."
                 )
+        if "<lambda>" in repr(stored):
+            logging.getLogger("eqxrl").warning(
+                f"{self._folder} was begun with a lambda, which is taken to be unchanged. The "
+                "arguments of a functools.partial would be checked."
+            )
 
     def _taken(self, name: str) -> InputError:
         unfinished = (self._folder / PLAN).exists() and not (self._folder / SUMMARY).exists()

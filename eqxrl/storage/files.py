@@ -30,6 +30,12 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def remove_drafts(folder: Path) -> None:
+    """Those of `write_atomically`, which a process left when it was killed."""
+    for draft in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
+        draft.unlink()
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()

@@ -16,7 +16,7 @@ from eqxrl.errors import InputError
 from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic
 from eqxrl.nn.continuous import Actor
 from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
-from eqxrl.policy import Policy
+from eqxrl.policy import Policy, check_single
 from eqxrl.settings import show
 from eqxrl.storage.files import damaged, read_arrays, write_arrays
 from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
@@ -37,7 +37,7 @@ def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
     """Write one policy, with its observation statistics and action bounds, as safetensors."""
     if not isinstance(policy, Policy):
         raise InputError(f"policy={show(policy)}: must be an eqxrl.Policy, such as result.policy.")
-    policy.check_single()
+    check_single(policy)
     manifest = {
         "kind": "policy",
         "format": FORMAT,

@@ -46,17 +46,21 @@ class RunFolder(NamedTuple):
     def write_policy(self, config: int, seed: int, policy: Policy) -> None:
         save_policy(self.path / _policy_path(config, seed), policy)
 
+    def has_policies(self, runs: list[tuple[int, int]]) -> bool:
+        return all((self.path / _policy_path(*run)).exists() for run in runs)
+
     def read_policy(self, config: int, seed: int, like: Any) -> Policy:
         return load_policy(self.path / _policy_path(config, seed), like=like)
 
     def write_results(self, runs: Runs, plot: bytes, timing: dict[str, float]) -> None:
         """The summary comes last and marks the run as done. Only then does the checkpoint go."""
-        plan = read_json(self.path / PLAN, FORMAT, ["settings", "block_widths"])
+        plan = read_json(self.path / PLAN, FORMAT, ["settings", "built_in", "block_widths"])
         write_atomically(self.path / METRICS, metrics_csv(runs).encode())
         write_atomically(self.path / CURVES, plot)
         summary = {
             "format": FORMAT,
             "agent": runs.agent,
+            "built_in": plan["built_in"],
             "settings": plan["settings"],
             **describe_platform(),
             "timing": timing,

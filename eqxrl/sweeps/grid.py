@@ -68,7 +68,10 @@ def _factors(axes: Config, agent: Any, trials: int | None, seed: int) -> list[li
     distributions = {name: value for name, value in axes.items() if is_distribution(value)}
     if distributions and not trials:
         name, value = next(iter(distributions.items()))
-        raise InputError(f"{name}={show(value)}: add trials=N, the number of configs to sample.")
+        raise InputError(
+            f"{name}={show(value)}: for a grid, list the values. To sample from uniform or "
+            "loguniform, add trials=N, the number of configs."
+        )
     if trials and not distributions:
         raise InputError(
             f"trials={trials}: no setting has a distribution, such as lr=loguniform(1e-4,1e-2)."

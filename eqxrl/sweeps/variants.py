@@ -60,7 +60,9 @@ def _vary(agent: AbstractAgent, changes: Config) -> Variant:
             config[ENV_PARAMS + name] = settings["env_params"][name]
         else:
             config[key] = settings[key]
-    return Variant(changes, agent, config, settings)
+    variant = Variant(changes, agent, config, settings)
+    is_named = isinstance(changes.get("env", ""), str)
+    return variant if is_named else variant._replace(config=_with_env(variant))
 
 
 def describe_sweep(agent: AbstractAgent, variants: list[Variant]) -> dict[str, Any]:

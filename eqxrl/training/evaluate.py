@@ -12,7 +12,7 @@ from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, describe_space, spaces_by_path
 from eqxrl.envs.stepping import reset_env, step_env
 from eqxrl.errors import InputError
-from eqxrl.policy import Policy
+from eqxrl.policy import Policy, check_observation
 from eqxrl.settings import show
 from eqxrl.training.options import EvaluationOptions
 from eqxrl.training.train import check_key
@@ -48,7 +48,7 @@ def checked_env(policy: Policy, env: Any, key: PRNGKeyArray) -> AbstractEnv:
         raise InputError(f"policy={show(policy)}: must be an eqxrl.Policy, such as result.policy.")
     check_key(key)
     env = make_env(env)
-    policy.check_observation(env.observation_space)
+    check_observation(policy, env.observation_space)
     pairs = [("actions", env.action_space, policy.action_space)] + [
         ("observations", space, policy.observation_space[path])
         for path, space in spaces_by_path(env.observation_space).items()

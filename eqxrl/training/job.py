@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from eqxrl.agent import AbstractAgent, agent_name
+from eqxrl.agent import AbstractAgent, agent_name, is_built_in
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.report.loggers import tensorboard_logger, wandb_logger
 from eqxrl.report.numbers import counted
@@ -19,7 +19,7 @@ from eqxrl.report.progress import Progress
 from eqxrl.results import Chunk, Runs
 from eqxrl.settings import plain, values_of
 from eqxrl.storage.claim import Claim
-from eqxrl.storage.run_folder import WINNER, RunFolder, load_runs
+from eqxrl.storage.run_folder import PLAN, WINNER, RunFolder, load_runs
 from eqxrl.sweeps.ranking import rank
 from eqxrl.sweeps.variants import Variant, describe_sweep
 from eqxrl.training import hosts
@@ -45,14 +45,15 @@ class Job:
         began = time.perf_counter()
         if out is None:
             return self._train(self._plan(), None, secrets.token_hex(4), began)[0]
-        claim, folder = Claim(out, self._config(), self.output.resume), RunFolder(out)
+        claim = Claim(out, self._config(), is_built_in(type(self.agent)), self.output.resume)
+        folder = RunFolder(out)
         if hosts.lead_does(claim.check):
             return load_runs(out, like=self._agent_with)
         plan = self._plan()
         with claim:
             record = hosts.lead_does(lambda: claim.take(plan.widths, values_of(self.output)))
             hosts.Round().do(lambda: claim.join(jax.process_index()))
-            plan.widths = record["block_widths"]
+            plan.keep_widths(record["block_widths"], out / PLAN)
             runs, timing = self._train(plan, folder, record["id"], began)
             hosts.lead_does(lambda: self._write(folder, runs, timing))
         return runs
@@ -98,7 +99,8 @@ class Job:
         timing = {
             "compile_seconds": compiled - began,
             "train_seconds": seconds,
-            "steps_per_second": display.steps_trained * jax.process_count() / seconds,
+            "steps": (steps := display.steps_trained * jax.process_count()),
+            "steps_per_second": steps / seconds,
         }
         configs = [variant.config for variant in self.variants]
         runs = Runs(agent_name(type(self.agent)), configs, schedule.runs())

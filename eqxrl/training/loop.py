@@ -9,6 +9,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqxrl.agent import AbstractAgent, Report
 from eqxrl.errors import InputError
+from eqxrl.policy import Policy
 from eqxrl.training.curves import Curves, point_ends
 from eqxrl.trees import cast_like, is_key
 
@@ -40,7 +41,31 @@ def step(
     agent: AbstractAgent, state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
 ) -> tuple[PyTree, Report]:
     new_state, report = agent.step(state, iteration, jax.random.fold_in(key, iteration))
+    _check_report(agent, report)
     return cast_like(new_state, state), report
+
+
+def _check_report(agent: AbstractAgent, report: Any) -> None:
+    name = type(agent).__name__
+    if not isinstance(report, Report) or not all(map(eqx.is_array_like, report.metrics.values())):
+        raise InputError(
+            f"{name}.step must return (state, eqxrl.Report(episodes, metrics)), where the metrics "
+            "are a flat dict of arrays."
+        )
+    if (steps := report.episodes.ended.size) != agent.steps_per_iteration:
+        raise InputError(
+            f"{name}.steps_per_iteration is {agent.steps_per_iteration}, but step reports {steps} "
+            "env steps, summed over envs."
+        )
+
+
+def policy_of(agent: AbstractAgent, state: PyTree) -> Policy:
+    if not isinstance(policy := agent.policy(state), Policy):
+        raise InputError(
+            f"{type(agent).__name__}.policy must return eqxrl.Policy(network, observation_space, "
+            "action_space)."
+        )
+    return policy
 
 
 @jax.jit

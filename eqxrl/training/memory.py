@@ -41,7 +41,7 @@ def needs_of(agent: AbstractAgent) -> Needs:
     def one_iteration(agent: AbstractAgent, iteration: Any) -> Any:
         key = jax.random.key(iteration)
         state, report = loop.step(agent, loop.initial_state(agent, key), iteration, key)
-        return state, report, agent.policy(state)
+        return state, report, loop.policy_of(agent, state)
 
     traced = jax.jit(one_iteration).trace(agent, np.int32(0))
     _, reads = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))

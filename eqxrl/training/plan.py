@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.settings import show
+from eqxrl.storage.files import damaged
 from eqxrl.sweeps.grid import ENV_PARAMS
 from eqxrl.sweeps.variants import Variant, program_of
 from eqxrl.training import memory, placement
@@ -48,6 +50,14 @@ class Plan:
         widths = {group.configs[0]: self._width(group) for group in self._groups}
         self.widths = [widths[self.group_of[config].configs[0]] for config in range(len(variants))]
         self._check_memory()
+
+    def keep_widths(self, widths: list[int], source: Path) -> None:
+        """Take up the widths that a run began with, perhaps on a larger device."""
+        if len(widths) != len(self.widths) or not all(type(x) is int and x > 0 for x in widths):
+            raise damaged(source, f"its block_widths are {show(widths)[:200]}")
+        if widths != self.widths:
+            self.widths = widths
+            self._check_memory()
 
     def blocks(self) -> list[Block]:
         parts = []

@@ -80,9 +80,8 @@ def run(
     output = OutputOptions(resume, checkpoint_seconds, tensorboard, *wandb)
     trials, count = SearchOptions(trials).trials, len(options.seed_list)
     variants = make_variants(agent, expand(sweep, agent, trials, options.seed, count))
-    if options.winner_seeds is None:
-        fresh = options.seeds_after_search if trials else 0
-        options = dataclasses.replace(options, winner_seeds=fresh)
+    if trials and options.winner_seeds is None:
+        options = dataclasses.replace(options, winner_seeds=options.seeds_after_search)
     if out is None:
         if output.resume or output.tensorboard or jax.process_count() > 1:
             raise InputError("Resuming, TensorBoard and several processes need out, a run folder.")

@@ -80,12 +80,15 @@ class Schedule:
     def _take_up(self, block: Block) -> bool:
         """Whether an earlier process finished this block. Tells the monitor how far it got."""
         agent = self._plan.variants[block.runs[0][0]].agent
-        if self._store and self._store.is_finished(block.number):
+        if not (self._folder and self._store):
+            return False
+        if self._store.is_finished(block.number) and self._folder.has_policies(block.runs):
             self._monitor.skip(block, agent.iterations)
             metrics = self._store.finished(block.number, block.runs).metrics
             self._monitor.observe(block, agent.iterations, 0, metrics)
             return True
-        self._monitor.skip(block, self._store.latest_iteration(block.number) if self._store else 0)
+        self._store.check(block.number, block.runs)
+        self._monitor.skip(block, self._store.latest_iteration(block.number))
         return False
 
     def _work(self, place: jax.sharding.Sharding, queue: collections.deque[Block]) -> None:

@@ -66,7 +66,7 @@ def _train(agent: AbstractAgent, key: PRNGKeyArray, state: PyTree, log_points: i
     )
     state, curves = loop.advance(agent, carry, keys.train, 0, agent.iterations)
     sizes = (agent.iterations, agent.steps_per_iteration, log_points)
-    return TrainResult(curves.metrics(), agent.policy(state), state, *sizes)
+    return TrainResult(curves.metrics(), loop.policy_of(agent, state), state, *sizes)
 
 
 def _adopt(state: PyTree, fresh: PyTree) -> PyTree:

@@ -42,10 +42,12 @@ class AbstractSuiteEnv(AbstractEnv):
     Attributes:
         suite: The prefix of its names, and the name of its extra.
         package: What is imported.
+        takes_params: Whether the parameters go to each call instead, and leave the object alone.
     """
 
     suite: ClassVar[str]
     package: ClassVar[str]
+    takes_params: ClassVar[bool] = False
     costly_reset = True
 
     held: Held = eqx.field(static=True)
@@ -76,6 +78,11 @@ class AbstractSuiteEnv(AbstractEnv):
     def _step(self, state: PyTree, action: Shaped[Array, "..."], key: RawKey) -> EnvStep: ...
 
     @classmethod
+    def from_pair(cls, raw: Any, params: Any) -> Self:
+        """From `(env, params)`, as gymnax would have them."""
+        raise InputError(f"env=<{type(raw).__name__}>: pass it alone, without its params.")
+
+    @classmethod
     def imported(cls, module: str = "") -> Any:
         with _apart():
             return import_extra(f"{cls.package}{module}", cls.suite, f"An env of {cls.suite}")
@@ -101,8 +108,13 @@ class AbstractSuiteEnv(AbstractEnv):
     def params(self) -> Options:
         return dict(self.options)
 
+    def _rebuilt(self, options: Options) -> Self:
+        if self.takes_params:
+            return dataclasses.replace(self, options=tuple(options.items()))
+        return _build(type(self), self.registered_name, tuple(options.items()))
+
     def with_params(self, **changes: Any) -> Self:
-        if not self.registered_name:
+        if not (self.registered_name or self.takes_params):
             raise InputError(f"env={self.name}: is built already. Give its constructor the values.")
         options = self.params
         for given, value in changes.items():
@@ -114,7 +126,7 @@ class AbstractSuiteEnv(AbstractEnv):
                 )
             options[name] = convert_like(name, value, options[name], is_size=True)
         try:
-            env = _build(type(self), self.registered_name, tuple(options.items()))
+            env = self._rebuilt(options)
             _ = env.observation_space  # a constructor takes values that only fail in use
         except (AssertionError, LookupError, TypeError, ValueError) as error:
             given = " ".join(f"env_params.{name}={show(x)}" for name, x in changes.items())
@@ -133,6 +145,13 @@ class AbstractSuiteEnv(AbstractEnv):
     @eqx.filter_jit
     def step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
         return self._step(state, action, jax.random.key_data(key))
+
+
+def buried_wrapper(outer: Any, wrapper: Any) -> InputError:
+    return InputError(
+        f"env=<{type(outer).__name__}>: it wraps the suite's {type(wrapper).__name__}. Wrap the "
+        "raw env instead: eqxrl batches, times and resets it."
+    )
 
 
 def scalars(values: Mapping[str, Any]) -> Options:

@@ -7,10 +7,12 @@ from jaxtyping import Array, Int, PyTree
 from eqxrl.envs.interface import EnvStep
 from eqxrl.envs.spaces import Discrete
 from eqxrl.envs.suites.base import AbstractSuiteEnv, Held, Options, RawKey, scalars
+from eqxrl.settings import show
 
 
 class CraftaxEnv(AbstractSuiteEnv):
     suite = package = "craftax"
+    takes_params = True
 
     @classmethod
     def _names(cls) -> list[str]:
@@ -26,7 +28,13 @@ class CraftaxEnv(AbstractSuiteEnv):
 
     @classmethod
     def from_object(cls, raw: Any) -> Self:
-        return cls(Held(raw))
+        return cls(Held(raw), tuple(scalars(vars(raw.default_params)).items()))
+
+    @classmethod
+    def from_pair(cls, raw: Any, params: Any) -> Self:
+        usual = vars(raw.default_params)
+        changes = {name: x for name, x in vars(params).items() if show(x) != show(usual[name])}
+        return cls.from_object(raw).with_params(**changes)
 
     @property
     def action_space(self) -> Discrete:

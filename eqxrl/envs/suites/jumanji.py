@@ -1,6 +1,5 @@
 """Jumanji. One policy chooses for all the agents of an env, and gets the sum of their rewards."""
 
-import copy
 import functools
 import math
 from typing import Any, Self
@@ -17,6 +16,7 @@ from eqxrl.envs.suites.base import (
     Held,
     Options,
     RawKey,
+    buried_wrapper,
     keyword_defaults,
     scalars,
 )
@@ -52,6 +52,10 @@ class JumanjiEnv(AbstractSuiteEnv):
     def from_object(cls, raw: Any) -> Self:
         while type(raw).__name__ in _TRAINING_WRAPPERS:
             raw = raw._env
+        inner = raw
+        while inner := vars(inner).get("_env"):
+            if type(inner).__name__ in _TRAINING_WRAPPERS:
+                raise buried_wrapper(raw, inner)
         return cls(Held(raw))
 
     @property
@@ -103,10 +107,14 @@ def _actions(held: Held) -> tuple[Space, tuple[int, ...] | None]:
 
 
 def _with_more_time(raw: Any) -> Any:
-    if vars(raw).get("time_limit") is None:
+    if getattr(raw, "time_limit", None) is None:
         return raw
-    twin = copy.copy(raw)
-    twin.time_limit += 1
+    twin = object.__new__(type(raw))  # `copy` recurses without end in a wrapper's `__getattr__`
+    vars(twin).update(vars(raw))
+    if "_env" in vars(raw):
+        twin._env = _with_more_time(raw._env)
+    elif "time_limit" in vars(raw):
+        twin.time_limit += 1
     return twin
 
 

@@ -43,7 +43,7 @@ class NavixEnv(AbstractSuiteEnv):
 
     @classmethod
     def from_object(cls, raw: Any) -> Self:
-        return cls(Held(raw))
+        return cls(Held(raw.env if type(raw).__name__ == "ToGymnax" else raw))
 
     @property
     def action_space(self) -> Discrete:

@@ -5,6 +5,7 @@ used, and its steps are counted here.
 """
 
 import sys
+import types
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -18,6 +19,7 @@ from eqxrl.envs.suites.base import (
     Held,
     Options,
     RawKey,
+    buried_wrapper,
     keyword_defaults,
     scalars,
 )
@@ -43,9 +45,11 @@ class _AbstractPhysicsEnv(AbstractSuiteEnv):
             layers.append(layers[-1].env)
         training = [layer for layer in layers if type(layer).__name__ in _TRAINING_WRAPPERS]
         if training != layers[: len(training)]:
+            raise buried_wrapper(raw, training[-1])
+        if any("DomainRandomization" in type(layer).__name__ for layer in layers):
             raise InputError(
-                f"env=<{type(raw).__name__}>: it wraps the suite's {type(training[-1]).__name__}. "
-                "Wrap the raw env instead: eqxrl batches, times and resets it."
+                f"env=<{type(raw).__name__}>: its domain randomisation fixes a batch of envs, and "
+                "eqxrl does its own batching. Pass an env that randomises itself in reset."
             )
         sources = [_TIMING, getattr(raw, "_config", {}), *map(vars, training)]
         timing = {x: each[x] for each in sources for x in _TIMING if x in each}
@@ -88,8 +92,23 @@ class BraxEnv(_AbstractPhysicsEnv):
 
     @classmethod
     def _make(cls, name: str, options: Options) -> Any:
+        _mend_brax_s_fluids()
         own = {key: value for key, value in options.items() if key not in _TIMING}
         return cls.imported(".envs").get_environment(name, **own)
+
+    @classmethod
+    def from_object(cls, raw: Any) -> Self:
+        _mend_brax_s_fluids()
+        return super().from_object(raw)
+
+
+def _mend_brax_s_fluids() -> None:
+    """The swimmer's drag calls `clip(a_min=)`, a keyword that JAX has dropped."""
+
+    def clip(x: Array, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Array:
+        return jnp.clip(x, **{"min": a_min, "max": a_max, **bounds})
+
+    BraxEnv.imported(".fluid").jp = types.SimpleNamespace(**vars(jnp) | {"clip": clip})
 
 
 class PlaygroundEnv(_AbstractPhysicsEnv):
@@ -122,6 +141,9 @@ class PlaygroundEnv(_AbstractPhysicsEnv):
                 f'allow that, run once: {sys.executable} -c "from mujoco_playground import '
                 f"registry; registry.load('{name}')\""
             )
+        # Its reachers compare versions as text, and so call a method that MuJoCo has renamed.
+        spec = sys.modules["mujoco"].MjSpec
+        spec.find_body = getattr(spec, "find_body", spec.body)
         return playground.registry.load(name, config_overrides={**options, "impl": "jax"})
 
     @classmethod

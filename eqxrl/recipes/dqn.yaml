@@ -1,0 +1,28 @@
+# docs/results.md gives what each of these scores, on other seeds than it was tuned on.
+
+CartPole-v1: &classic
+  total_timesteps: 1e5
+  buffer_size: 1e5
+  learning_starts: 1000
+  epsilon_anneal_time: 2e4
+  double: true
+  dueling: true
+  n_step: 10
+  lr: 3.5e-3
+  anneal_lr: true
+
+Acrobot-v1:
+  <<: *classic
+  total_timesteps: 2e5
+  epsilon_anneal_time: 3e4
+  n_step: 3
+  lr: 5e-3
+  normalize_obs: true
+
+MountainCar-v0:
+  <<: *classic
+  total_timesteps: 3e5
+  epsilon_anneal_time: 3e4
+  n_step: 5
+  lr: 5e-3
+  normalize_obs: true
