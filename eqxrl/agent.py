@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
@@ -74,7 +75,7 @@ class Report(eqx.Module):
     """
 
     episodes: Episodes
-    metrics: dict[str, Shaped[ArrayLike, "..."]]
+    metrics: Mapping[str, Shaped[ArrayLike, "..."]]
 
 
 class AbstractAgent(eqx.Module, Generic[State]):

@@ -114,6 +114,11 @@ def test_ci_runs_the_readme_s_test_command():
     assert line in (ROOT / ".ci/run").read_text()
 
 
+def test_the_manual_builds_in_strict_mode(tmp_path):
+    python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
+    assert "Train every seed of every config." in (tmp_path / "docs/api/index.html").read_text()
+
+
 def test_links_lead_somewhere():
     for page in [*PAGES, *(ROOT / "algorithms").rglob("*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):

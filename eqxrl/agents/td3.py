@@ -185,7 +185,7 @@ def _with_noise(
     limit: Float[ArrayLike, ""],
 ) -> Float[Array, "*shape"]:
     noise = spread * jax.random.normal(key, (action.size,), action.dtype).reshape(action.shape)
-    return jnp.clip(action + jnp.clip(noise, -limit, limit), -1, 1)
+    return jnp.clip(action + jnp.clip(noise, jnp.negative(limit), limit), -1, 1)
 
 
 def actor_loss(

@@ -15,7 +15,7 @@ from eqxrl.settings import settings_of
 from eqxrl.training.options import OutputOptions
 
 AGENTS: list[type[AbstractAgent]] = [PPO, DQN, PQN, SAC, TD3]
-_COMMANDS = {
+COMMANDS = {
     "resume": (training.resume_command, "resume FOLDER [key=value ...]", OutputOptions),
     "compare": (compare.compare_command, "compare FOLDER... [key=value ...]", compare.Options),
     "evaluate": (
@@ -50,19 +50,19 @@ def _dispatch(agent: type[AbstractAgent] | None, words: list[str]) -> None:
     wants_help = any(word in ("-h", "--help") for word in words)
     words = [word for word in words if word not in ("-h", "--help", "-m", "--multirun")]
     agents = {agent_name(each): each for each in ([agent] if agent else AGENTS)}
-    if agent and not (words and words[0].lower() in (*_COMMANDS, *agents)):
+    if agent and not (words and words[0].lower() in (*COMMANDS, *agents)):
         words.insert(0, agent_name(agent))
     if not words:
-        print(help.overview(agents.values(), {name: each[0] for name, each in _COMMANDS.items()}))
+        print(help.overview(agents.values(), {name: each[0] for name, each in COMMANDS.items()}))
         return
 
-    name = match_name("command", words[0], [*agents, *_COMMANDS])
+    name = match_name("command", words[0], [*agents, *COMMANDS])
     if name in agents and wants_help:
         print(help.agent_help(agents[name]))
     elif name in agents:
         training.train_command(agents[name], words[1:])
     else:
-        command, usage, options = _COMMANDS[name]
+        command, usage, options = COMMANDS[name]
         if wants_help:
             print(
                 help.command_help(usage, command, settings_of(options).values() if options else [])

@@ -1,5 +1,6 @@
 """From a name or an object to an env."""
 
+import inspect
 from typing import Any
 
 import jax.numpy as jnp
@@ -82,7 +83,7 @@ def _suite_of(env: Any) -> type[AbstractSuiteEnv] | None:
     """Found by the packages of its classes, so that no suite has to be imported."""
     is_env = not isinstance(env, type) and hasattr(env, "reset")
     for layer in (getattr(env, "unwrapped", env), env) if is_env else ():
-        packages = {each.__module__.partition(".")[0] for each in type(layer).__mro__}
+        packages = {each.__module__.partition(".")[0] for each in inspect.getmro(type(layer))}
         for suite in SUITES.values():
             if suite.package in packages:
                 return suite

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import distrax
 import equinox as eqx
@@ -115,7 +115,7 @@ class RecurrentActorCritic(eqx.Module):
         activation: Activation = "relu",
     ) -> None:
         def head(key: PRNGKeyArray, size: int, gain: float) -> MLP:
-            inits = {"hidden_init": orthogonal(2), "final_init": orthogonal(gain)}
+            inits: dict[str, Any] = {"hidden_init": orthogonal(2), "final_init": orthogonal(gain)}
             return MLP([memory_size, *hidden_sizes, size], activation, key=key, **inits)
 
         torso_key, encoder_key, cell_key, actor_key, critic_key = jax.random.split(key, 5)
@@ -123,7 +123,7 @@ class RecurrentActorCritic(eqx.Module):
         self.cell = memory_class(memory_size, key=cell_key)
         self.torso = make_torso(torso, obs_space, activation, _HIDDEN, torso_key)
         sizes = [self.torso.out_size, *[memory_size // 2] * (memory_class is S5), memory_size]
-        inits = {"hidden_init": _HIDDEN, "final_init": _HIDDEN}
+        inits: dict[str, Any] = {"hidden_init": _HIDDEN, "final_init": _HIDDEN}
         self.encoder = MLP(sizes, activation, key=encoder_key, **inits)
         self.actions = _Actions(action_space)
         self.actor = head(actor_key, self.actions.size, gain=0.01)

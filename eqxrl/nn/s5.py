@@ -51,8 +51,9 @@ class _S5Layer(eqx.Module):
         low, high = map(math.log, _STEP_RANGE)
         self.log_step = jax.random.uniform(step_key, (size // 2,), jnp.float32, low, high)
         # B and C are drawn in HiPPO's basis, and carried into that of its eigenvectors.
-        conjugate = np.hstack([vectors.real, -vectors.imag]).astype(np.float32)
-        turned = np.hstack([-vectors.imag, -vectors.real]).astype(np.float32)
+        real, imaginary = np.real(vectors), np.imag(vectors)
+        conjugate = np.hstack([real, -imaginary]).astype(np.float32)
+        turned = np.hstack([-imaginary, -real]).astype(np.float32)
         self.into_state = LECUN_NORMAL(b_key, (size, size), jnp.float32) @ conjugate
         parts = LECUN_NORMAL(c_key, (size, 2 * size), jnp.float32).T.reshape(2, size, size)
         self.from_state = (parts[0] @ conjugate + parts[1] @ turned).T

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
+import jax.core
 from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped, UInt32
 
 from eqxrl.envs.interface import AbstractEnv, EnvStep

@@ -1,0 +1,54 @@
+site_name: eqxrl
+# The manual links to each algorithm's page, results and code, so it is built from the root.
+docs_dir: .
+exclude_docs: |
+  /*
+  !/README.md
+  !/docs/
+  !/algorithms/
+  !/eqxrl/
+  !/notebooks/
+  !/tests/
+  __pycache__/
+validation:
+  anchors: warn
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+plugins:
+  - search
+  - same-dir
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            docstring_options: {warn_missing_types: false}
+not_in_nav: |
+  /algorithms/results/
+  /tests/
+nav:
+  - README.md
+  - docs/command-line.md
+  - docs/library.md
+  - docs/sweeps.md
+  - docs/envs.md
+  - docs/extending.md
+  - docs/purejaxrl.md
+  - Algorithms:
+      - algorithms/ppo/README.md
+      - algorithms/dqn/README.md
+      - algorithms/pqn/README.md
+      - algorithms/sac/README.md
+      - algorithms/td3/README.md
+      - algorithms/reinforce/README.md
+  - docs/results.md
+  - docs/speed.md
+  - algorithms/parity/README.md
+  - docs/formats.md
+  - docs/api.md
+  - docs/code.md

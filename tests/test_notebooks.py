@@ -1,0 +1,30 @@
+import re
+
+import nbclient
+import nbformat
+import pytest
+
+from tests.helpers import ROOT
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+SMALLER = {
+    r"(?i)(total_timesteps(: int)?\W+)[\d_]+": r"\g<1>2048",
+    r"\b(trials|runs|max_steps)=\d+": r"\1=2",
+    r"seeds=8": "seeds=5",
+}
+
+
+def pictures(notebook):
+    outputs = [x for cell in notebook.cells for x in cell.get("outputs", [])]
+    return sum(any(kind.startswith("image/") for kind in x.get("data", {})) for x in outputs)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_and_is_stored_with_its_plots(path):
+    notebook = nbformat.read(path, as_version=4)
+    stored = pictures(notebook)
+    for cell in notebook.cells:
+        for pattern, smaller in SMALLER.items():
+            cell.source = re.sub(pattern, smaller, cell.source)
+    nbclient.execute(notebook, cwd=path.parent)
+    assert pictures(notebook) == stored > 0

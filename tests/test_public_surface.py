@@ -1,0 +1,61 @@
+"""A program written against a release keeps working, so no line may leave `public_surface.txt`."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import eqxrl
+from eqxrl.cli.configure import known_settings
+from eqxrl.cli.main import AGENTS, COMMANDS
+from eqxrl.settings import settings_of
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+
+
+def arguments(name, function):
+    """A line for each argument, so that adding an optional one changes no line."""
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        position = "" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else f"{place}:"
+        if each.name != "self":
+            yield f"{name}({position}{each.name}{'' if each.default is each.empty else '='})"
+
+
+def members(name, cls):
+    fields = [x.name for x in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    yield from (f"{name}.{x}" for x in getattr(cls, "_fields", fields) if x[0] != "_")
+    for attribute, value in vars(cls).items():
+        is_callable = isinstance(value, staticmethod) or hasattr(value, "__wrapped__")
+        if attribute[0] != "_" and isinstance(value, property):
+            yield f"{name}.{attribute}"
+        elif attribute[0] != "_" and (is_callable or inspect.isfunction(getattr(cls, attribute))):
+            yield f"{name}.{attribute}"
+            yield from arguments(f"{name}.{attribute}", getattr(cls, attribute))
+
+
+def surface():
+    for module in (eqxrl, eqxrl.blocks, eqxrl.nn, eqxrl.stats):
+        for short in module.__all__:
+            name, value = f"{module.__name__}.{short}", getattr(module, short)
+            yield name
+            if inspect.isclass(value):
+                yield from members(name, value)
+                if not issubclass(value, (eqxrl.AbstractAgent, Exception, tuple)):
+                    yield from arguments(name, value.__init__)
+            elif inspect.isroutine(value):
+                yield from arguments(name, value)
+    shared = set.intersection(*(set(known_settings(x)) - set(settings_of(x)) for x in AGENTS))
+    yield from (f"eqxrl AGENT {key}=" for key in shared)
+    for command, (_, _, options) in COMMANDS.items():
+        yield f"eqxrl {command}"
+        yield from (f"eqxrl {command} {key}=" for key in (settings_of(options) if options else ()))
+
+
+def test_the_surface_is_the_pinned_one():
+    pinned, found = set(PINNED.read_text().splitlines()), set(surface())
+    assert pinned - found == set(), "programs may use these"
+    assert found - pinned == set(), f"add these to {PINNED.name}"
+
+
+def test_the_api_page_has_every_name():
+    page = (PINNED.parents[1] / "docs/api.md").read_text().splitlines()
+    assert {x.removeprefix("::: eqxrl.") for x in page if x.startswith(":::")} == {*eqxrl.__all__}
