@@ -7,7 +7,6 @@ os.environ["XLA_FLAGS"] = (
 ) + os.environ.get("XLA_FLAGS", "")
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
-os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
 # On a GPU: leave memory for other test processes, and multiply in full float32.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")

@@ -1,6 +1,5 @@
 """The commands that play saved policies: `evaluate` and `render`."""
 
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -127,8 +126,6 @@ def render_command(agents: Agents, words: list[str]) -> None:
     """
     request = _parse("render", FilmOptions, words)
     path, options = request.path, request.options
-    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # or pygame complains at each frame
-        os.environ.setdefault(driver, "dummy")
     if path.is_file():
         policy, trained, out = request.policy(), {}, path.with_suffix(".gif")
     else:

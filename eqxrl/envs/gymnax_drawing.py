@@ -1,5 +1,6 @@
 """Pictures of gymnax's envs, by its own visualisers."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,17 @@ _DRAWN_BY_MATPLOTLIB = (
 
 def draw(raw: Any, params: Any, state: PyTree) -> UInt8[np.ndarray, "height width 3"] | None:
     """`None` for an env that gymnax cannot draw."""
+    from unittest import mock
+
     import matplotlib.pyplot as plt
     from gymnax.visualize import Visualizer, vis_gym
 
     name = getattr(raw, "name", None)
     if name in vis_gym.SUPPORTED_GYM_ENVS:
         import_extra("pygame", "render", f"Drawing {name}")
-        return vis_gym.render_gym_frame(name, state, params)
+        # With no screen or sound card, pygame would complain at every frame.
+        with mock.patch.dict(os.environ, SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy"):
+            return vis_gym.render_gym_frame(name, state, params)
     if name not in _DRAWN_BY_MATPLOTLIB:
         return None
     visualizer: Any = Visualizer(raw, params, [state])

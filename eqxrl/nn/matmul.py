@@ -16,6 +16,8 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Shaped
 
 _NARROW = 8
+# Up to here, transposing a layer's input costs less than the faster kernel saves.
+_WIDEST_TRANSPOSED = 64
 
 
 def matmul(
@@ -45,7 +47,7 @@ def _tangent_of_weight(tangent: Array, _: Array, x: Array, weight: Array) -> Arr
     if weight.shape[1] <= _NARROW:
         # Column by column, because matrix-vector products are compiled inline.
         return jnp.stack([x @ column for column in tangent.T], axis=-1)
-    return (_batch_last(x) if len(weight) <= _NARROW else x) @ tangent
+    return (_batch_last(x) if len(weight) <= _WIDEST_TRANSPOSED else x) @ tangent
 
 
 _product.defjvps(_tangent_of_input, _tangent_of_weight)
@@ -64,7 +66,7 @@ def _laid_out_batch(_size: int, _batched: Any, x: Array) -> tuple[Array, bool]:
 
 @jax.custom_jvp
 def _batch_last(x: Array) -> Array:
-    """`x`, stored with a vmapped axis last, as XLA's small kernels need for the gradient `xᵀ·g`."""
+    """`x`, stored with a vmapped axis last, as XLA's fastest kernels need for the gradient `xᵀ·g`."""
     return _laid_out(x)
 
 

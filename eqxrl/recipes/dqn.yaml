@@ -8,8 +8,11 @@ CartPole-v1: &classic
   double: true
   dueling: true
   n_step: 10
-  lr: 3.5e-3
+  lr: 1.5e-3
   anneal_lr: true
+  epsilon_finish: 0.25
+  hidden_sizes: [64, 64]
+  normalize_obs: true
 
 Acrobot-v1:
   <<: *classic

@@ -38,6 +38,7 @@ Pendulum-v1:
   gamma: 0.975
   gae_lambda: 0.88
   ent_coef: 0.02
+  activation: relu
   hidden_sizes: [64, 64]
   normalize_obs: true
   normalize_reward: true

@@ -10,9 +10,9 @@ from jax.sharding import SingleDeviceSharding
 
 from eqxrl.training.memory import Needs, device_memory
 
-# A wider block gains nothing on a CPU, and its matrix products must stay within a core's cache.
+# A wider block gains nothing on a CPU, and its matrix products must stay near a core's cache.
 _WIDEST_CPU_BLOCK = 4
-_CPU_CACHE_BYTES = 2**20
+_CPU_CACHE_BYTES = 2**21
 
 
 class Block(NamedTuple):
