@@ -60,10 +60,6 @@ class Run:
         means = self.pooled(10, metric)[1]
         return float(next((x for x in means[::-1] if not np.isnan(x)), np.nan))
 
-    @property
-    def final_return(self) -> float:
-        return self.last_tenth()
-
 
 class Runs:
     """A grid of runs: `runs[config, seed position]`. Iterating gives them all.
@@ -75,9 +71,13 @@ class Runs:
         winner: After a search, the best config for each env, trained again on fresh seeds.
     """
 
+    agent: str
+    configs: list[dict[str, Any]]
+    seeds: list[int]
+    winner: "Runs | None" = None
+
     def __init__(self, agent: str, configs: list[dict[str, Any]], runs: list[Run]) -> None:
         self.agent, self.configs = agent, configs
-        self.winner: Runs | None = None
         self._grid: list[list[Run]] = [[] for _ in configs]
         for run in runs:
             self._grid[run.config].append(run)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import eqxrl
 from eqxrl import Box, blocks
+from eqxrl.blocks.actions import to_env_action
 from eqxrl.blocks.starts import StartPool
 from tests.helpers import KEY, assert_identical
 from tests.toy_envs import Match, Plateau
@@ -115,7 +116,7 @@ def test_a_mask_of_the_wrong_shape_is_refused():
 
 def test_continuous_actions_are_offsets_from_the_midpoint():
     space = Box([1, 1, 1, -np.inf, 2], [9, 9, 9, np.inf, np.inf])
-    action = blocks.to_env_action(space, jnp.array([0.0, 1.0, -70.0, 3.0, 1.0]))
+    action = to_env_action(space, jnp.array([0.0, 1.0, -70.0, 3.0, 1.0]))
     assert list(action) == [5, 6, 1, 3, 3]
 
 

@@ -1,6 +1,7 @@
 """A program written against a release keeps working, so no line may leave `public_surface.txt`."""
 
 import dataclasses
+import functools
 import inspect
 from pathlib import Path
 
@@ -22,10 +23,10 @@ def arguments(name, function):
 
 def members(name, cls):
     fields = [x.name for x in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    yield from (f"{name}.{x}" for x in getattr(cls, "_fields", fields) if x[0] != "_")
+    yield from (f"{name}.{x}" for x in [*fields, *inspect.get_annotations(cls)] if x[0] != "_")
     for attribute, value in vars(cls).items():
         is_callable = isinstance(value, staticmethod) or hasattr(value, "__wrapped__")
-        if attribute[0] != "_" and isinstance(value, property):
+        if attribute[0] != "_" and isinstance(value, property | functools.cached_property):
             yield f"{name}.{attribute}"
         elif attribute[0] != "_" and (is_callable or inspect.isfunction(getattr(cls, attribute))):
             yield f"{name}.{attribute}"

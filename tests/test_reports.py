@@ -52,7 +52,7 @@ def test_compare_joins_folders_under_a_name_and_says_what_it_leaves_out(command,
 
 def test_a_seed_with_no_late_episode_keeps_its_latest_return():
     metrics = {"episodes": np.array([1, 2, 0]), "episode_return": np.array([3, 7, np.nan])}
-    assert eqxrl.Run(0, 0, {}, "finished", None, np.arange(3), metrics, None).final_return == 7
+    assert eqxrl.Run(0, 0, {}, "finished", None, np.arange(3), metrics, None).last_tenth() == 7
     assert summarise([1, np.nan, 3]) == "2 (2 of 3)"
 
 

@@ -13,8 +13,8 @@ from eqxrl.report.numbers import compact
 HEADER = ["command", "seconds in all", "seconds of training", "steps/s", "peak MiB"]
 # Memory does not grow with a run's steps, so short runs will do.
 COMMANDS = [
-    *(f"ppo total_timesteps=25600 seeds={seeds}" for seeds in (16, 160, 1024)),
-    "dqn total_timesteps=15000 buffer_size=1e5 seeds=256",
+    *(f"ppo recipe=none total_timesteps=25600 seeds={seeds}" for seeds in (16, 160, 1024)),
+    "dqn recipe=none total_timesteps=15000 buffer_size=1e5 seeds=256",
 ]
 
 

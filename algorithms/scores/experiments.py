@@ -49,7 +49,7 @@ SECTIONS = {
         "no-memory": Experiment(_MEMORY),
         "gru": Experiment(f"{_MEMORY} memory=gru", 0.9),
         "lstm": Experiment(f"{_MEMORY} memory=lstm", 0.9),
-        "s5": Experiment("ppo env=MemoryChain-bsuite seeds=4 memory=s5", 0.9),
+        "s5": Experiment("ppo env=MemoryChain-bsuite seeds=4 memory=s5 total_timesteps=1e5", 0.9),
     },
     "Other suites": {
         "navix": Experiment(

@@ -8,9 +8,7 @@ from eqxrl.blocks.actions import (
     epsilon_greedy,
     greedy,
     mask_distribution,
-    mask_values,
     sample_with_noise,
-    to_env_action,
     uniform_like,
     value_of,
 )
@@ -18,7 +16,7 @@ from eqxrl.blocks.clock import Clock
 from eqxrl.blocks.collector import Collector
 from eqxrl.blocks.critics import critic_loss, critic_values
 from eqxrl.blocks.learner import Learner, move_towards, repeat
-from eqxrl.blocks.memory import forward, initial_memory, unroll
+from eqxrl.blocks.memory import forward, unroll
 from eqxrl.blocks.minibatches import flatten, minibatch_indices, take
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer, RunningMoments
 from eqxrl.blocks.replay import Replay, ReplayPlan
@@ -49,17 +47,14 @@ __all__ = [
     "forward",
     "gae",
     "greedy",
-    "initial_memory",
     "lambda_returns",
     "mask_distribution",
-    "mask_values",
     "minibatch_indices",
     "move_towards",
     "repeat",
     "sample_with_noise",
     "take",
     "td_target",
-    "to_env_action",
     "uniform_like",
     "unroll",
     "value_of",

@@ -14,7 +14,13 @@ from eqxrl.errors import InputError
 from eqxrl.settings import setting, settings_of, show
 from eqxrl.sweeps.grid import ENV_PARAMS, Config, cross, expand, spell
 from eqxrl.sweeps.variants import split_env_params
-from eqxrl.training.options import AbstractOptions, OutputOptions, RunOptions, SearchOptions
+from eqxrl.training.options import (
+    AbstractOptions,
+    OutputOptions,
+    ResumeOptions,
+    RunOptions,
+    SearchOptions,
+)
 
 
 class EnvOptions(AbstractOptions):
@@ -33,7 +39,7 @@ class CommandOptions(AbstractOptions):
     compilation_cache: bool = setting(True, "Keep compiled programs in the user's cache folder.")
 
 
-RUN_OPTIONS = (RunOptions, SearchOptions, OutputOptions)
+RUN_OPTIONS = (RunOptions, SearchOptions, ResumeOptions, OutputOptions)
 
 
 class Request(NamedTuple):

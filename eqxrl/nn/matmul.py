@@ -66,7 +66,7 @@ def _laid_out_batch(_size: int, _batched: Any, x: Array) -> tuple[Array, bool]:
 
 @jax.custom_jvp
 def _batch_last(x: Array) -> Array:
-    """`x`, stored with a vmapped axis last, as XLA's fastest kernels need for the gradient `xᵀ·g`."""
+    """`x` with a vmapped axis stored last, as XLA's fastest kernels need for a gradient `xᵀ·g`."""
     return _laid_out(x)
 
 

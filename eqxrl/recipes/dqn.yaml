@@ -14,18 +14,16 @@ CartPole-v1: &classic
   hidden_sizes: [64, 64]
   normalize_obs: true
 
-Acrobot-v1:
+Acrobot-v1: &acrobot
   <<: *classic
   total_timesteps: 2e5
   epsilon_anneal_time: 3e4
+  epsilon_finish: 0.05
+  hidden_sizes: [120, 84]
   n_step: 3
-  lr: 5e-3
-  normalize_obs: true
+  lr: 3.9e-3
 
 MountainCar-v0:
-  <<: *classic
+  <<: *acrobot
   total_timesteps: 3e5
-  epsilon_anneal_time: 3e4
   n_step: 5
-  lr: 5e-3
-  normalize_obs: true

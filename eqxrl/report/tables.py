@@ -55,7 +55,7 @@ def print_groups(heading: str, groups: Sequence[tuple[str, list[Run]]], note: st
     for label, runs in groups:
         finished = [run for run in runs if run.status == "finished"]
         diverged = f" ({len(runs) - len(finished)} diverged)" if len(finished) < len(runs) else ""
-        training = summarise([run.final_return for run in finished])
+        training = summarise([run.last_tenth() for run in finished])
         evaluation = summarise([run.eval_return for run in finished])
         rows.append(
             [label, f"{len(runs)}{diverged}", f"{runs[0].steps[-1]:,}", training, evaluation]

@@ -65,7 +65,7 @@ class Claim(contextlib.ExitStack):
                 f"{self._folder} began on other devices or versions, so its results will not be "
                 "bit-identical to those of an unbroken run."
             )
-        record["output"] = {name: value for name, value in output.items() if name != "resume"}
+        record["output"] = output
         for part in ("", CHECKPOINT, POLICIES):
             remove_drafts(self._folder / part)
         write_json(self._folder / PLAN, record)

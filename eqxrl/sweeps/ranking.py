@@ -14,7 +14,7 @@ def is_evaluated(runs: Sequence[Run]) -> bool:
 def scores(runs: Sequence[Run], *, greedy: bool) -> list[float]:
     """Each run's greedy return, or that of its last tenth. One that has none is the worst."""
     found = [
-        None if run.status == "diverged" else run.eval_return if greedy else run.final_return
+        None if run.status == "diverged" else run.eval_return if greedy else run.last_tenth()
         for run in runs
     ]
     return [-math.inf if each is None or math.isnan(each) else each for each in found]

@@ -41,11 +41,11 @@ class Job:
     callback: Callable[[Chunk], object] | None
     progress: bool
 
-    def run(self, out: Path | None) -> Runs:
+    def run(self, out: Path | None, *, resume: bool) -> Runs:
         began = time.perf_counter()
         if out is None:
             return self._train(self._plan(), None, secrets.token_hex(4), began)[0]
-        claim = Claim(out, self._config(), is_built_in(type(self.agent)), self.output.resume)
+        claim = Claim(out, self._config(), is_built_in(type(self.agent)), resume)
         folder = RunFolder(out)
         if hosts.lead_does(claim.check):
             return load_runs(out, like=self._agent_with)
@@ -105,7 +105,7 @@ class Job:
         configs = [variant.config for variant in self.variants]
         runs = Runs(agent_name(type(self.agent)), configs, schedule.runs())
         if self.options.winner_seeds:
-            runs.winner = self._winners(runs).run(out and out / WINNER)
+            runs.winner = self._winners(runs).run(out and out / WINNER, resume=True)
         return runs, timing
 
     def _loggers(self, out: Path | None, run_id: str) -> Iterator[Any]:
@@ -123,7 +123,6 @@ class Job:
             self,
             variants=[self.variants[ranking[0]] for ranking in rank(runs)],
             options=dataclasses.replace(self.options, **fresh),
-            output=dataclasses.replace(self.output, resume=True),
         )
 
     def _title(self) -> str:

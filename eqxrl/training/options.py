@@ -80,10 +80,13 @@ class SearchOptions(AbstractOptions):
     )
 
 
+class ResumeOptions(AbstractOptions):
+    resume: bool = setting(False, "Go on from the checkpoint in out, if it has one.")
+
+
 class OutputOptions(AbstractOptions):
     """What changes no result, and so may change when a run is resumed."""
 
-    resume: bool = setting(False, "Go on from the checkpoint in out, if it has one.")
     checkpoint_seconds: float = setting(
         60, "Time between checkpoints; inf for one only on a signal.", at_least=0, at_most=math.inf
     )

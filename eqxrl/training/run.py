@@ -17,7 +17,7 @@ from eqxrl.settings import show
 from eqxrl.sweeps.grid import Sweep, expand
 from eqxrl.sweeps.variants import make_variants
 from eqxrl.training.job import Job
-from eqxrl.training.options import OutputOptions, RunOptions, SearchOptions
+from eqxrl.training.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
 from eqxrl.training.train import check_agent
 
 
@@ -77,13 +77,14 @@ def run(
     scoring = (eval_episodes, eval_points)
     options = RunOptions(listed, seed, log_points, *scoring, winner_seeds, block_width)
     wandb = (wandb_mode, wandb_project, wandb_entity)
-    output = OutputOptions(resume, checkpoint_seconds, tensorboard, *wandb)
+    output = OutputOptions(checkpoint_seconds, tensorboard, *wandb)
+    resume = ResumeOptions(resume).resume
     trials, count = SearchOptions(trials).trials, len(options.seed_list)
     variants = make_variants(agent, expand(sweep, agent, trials, options.seed, count))
     if trials and options.winner_seeds is None:
         options = dataclasses.replace(options, winner_seeds=options.seeds_after_search)
     if out is None:
-        if output.resume or output.tensorboard or jax.process_count() > 1:
+        if resume or output.tensorboard or jax.process_count() > 1:
             raise InputError("Resuming, TensorBoard and several processes need out, a run folder.")
         if not options.eval_points:
             options = dataclasses.replace(options, eval_episodes=0)
@@ -94,4 +95,4 @@ def run(
     check_loggers(output.tensorboard, output.wandb_mode)
     eval_env = None if eval_env is None else make_env(eval_env)
     job = Job(agent, variants, options, eval_env, output, callback, progress)
-    return job.run(None if out is None else Path(out))
+    return job.run(None if out is None else Path(out), resume=resume)
