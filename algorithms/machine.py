@@ -16,7 +16,8 @@ def device_name() -> str:
         return jax.devices()[0].device_kind
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    return f"{model[1] if model else platform.machine()} CPU, {os.cpu_count()} cores"
+    name = re.sub(r"\((R|TM)\)| Processor| CPU", "", model[1]) if model else platform.machine()
+    return f"{name} CPU, {os.cpu_count()} cores"
 
 
 def results_folder() -> Path:
