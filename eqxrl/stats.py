@@ -51,6 +51,8 @@ def iqm_interval(scores: Scores, *, confidence: float = 0.95) -> Estimate:
     For several envs, `normalize` the scores first. The IQM is then that of all of them, and seeds
     are resampled within each env. The percentiles are widened as Student's t widens a normal
     interval, because with few seeds the plain ones cover too rarely.
+
+    A point of a curve is NaN if any seed's is, as where no episode ended.
     """
     strata = list(_by_env(scores, confidence).values())
     value, sizes = iqm(np.concatenate(strata)), list(map(len, strata))
@@ -59,7 +61,7 @@ def iqm_interval(scores: Scores, *, confidence: float = 0.95) -> Estimate:
     student = scipy.stats.t.ppf((1 + confidence) / 2, sum(sizes) - len(sizes))
     tail = scipy.stats.norm.sf(student * math.sqrt(min(sizes) / (min(sizes) - 1)))
     result = scipy.stats.bootstrap(
-        strata,
+        [np.nan_to_num(each) for each in strata],
         lambda *strata, axis: iqm(np.concatenate(strata, axis), axis),
         n_resamples=_RESAMPLES,
         batch=max(1, 2**21 // sum(each.size for each in strata)),
@@ -67,7 +69,8 @@ def iqm_interval(scores: Scores, *, confidence: float = 0.95) -> Estimate:
         method="percentile",
         rng=np.random.default_rng(0),
     )
-    return Estimate(value, *map(np.asarray, result.confidence_interval))
+    low, high = (np.where(np.isnan(value), np.nan, x) for x in result.confidence_interval)
+    return Estimate(value, low, high)
 
 
 def normalize(
@@ -119,6 +122,6 @@ def _by_env(scores: Scores, confidence: float) -> dict[Any, Float[np.ndarray, "s
     arrays = {env: np.asarray(values, float) for env, values in by_env.items()}
     if not arrays or not all(each.ndim and len(each) for each in arrays.values()):
         raise InputError("Scores must hold a value per seed, for one seed or more.")
-    if any(np.isnan(each).any() for each in arrays.values()):
+    if any(each.ndim == 1 and np.isnan(each).any() for each in arrays.values()):
         raise InputError("A score is NaN. Leave that seed out, or give it the worst score.")
     return arrays

@@ -25,6 +25,15 @@ WORDS = shlex.split(
     "buffer_size=1e5 learning_starts=500 anneal_lr=true normalize_obs=true eval_points=4 "
     "eval_episodes=2 checkpoint_seconds=0 recipe=none"
 )
+# A write is too brief to hit from outside, so the process kills itself before it renames a draft.
+KILLED_IN_A_WRITE = """
+import signal, sys, eqxrl
+def kill(event, arguments):
+    if event == "os.rename" and "block2-iteration600" in str(arguments[0]):
+        signal.raise_signal(signal.SIGKILL)
+sys.addaudithook(kill)
+eqxrl.main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -70,10 +79,7 @@ def test_kills_and_signals_at_any_moment_change_no_bit(unbroken, environment, co
         assert process.stderr.readline().startswith("Compiling")
         status, _, err = command(f"resume {tmp_path}")
         assert (status, "another process is using it" in err) == (2, True)
-    with started(environment, "resume", tmp_path) as process:
-        wait_for(process, tmp_path, "checkpoint/block1-iteration*")
-        wait_for(process, tmp_path, "checkpoint/.*.tmp")  # it is killed as it writes
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT):  # early on, so that the run cannot end first
         with started(environment, "resume", tmp_path, "checkpoint_seconds=inf") as process:
             before = set(tmp_path.glob("checkpoint/block*"))
             while "%" not in process.stderr.readline():
@@ -82,6 +88,10 @@ def test_kills_and_signals_at_any_moment_change_no_bit(unbroken, environment, co
             assert process.wait() == 1
             assert f"resume {tmp_path}" in process.stderr.read()
             assert set(tmp_path.glob("checkpoint/block*")) - before
+    words = ["resume", tmp_path, "checkpoint_seconds=0"]
+    killed = python("-c", KILLED_IN_A_WRITE, *words, env=environment, check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert list(tmp_path.glob("checkpoint/.*.tmp"))
     python("-m", "eqxrl", *WORDS, f"out={tmp_path}", "resume=true", env=environment)
     assert_same_folders(tmp_path, unbroken)
     assert not [*tmp_path.rglob("*.tmp"), *tmp_path.glob("checkpoint")]

@@ -61,7 +61,7 @@ def run_in_python(name, given, out):
 def test_bad_input(name, given, phrases, command, tmp_path):
     typed = " ".join(f"{key}={eqxrl.settings.show(value)}" for key, value in given.items())
     with compilations() as seen:
-        status, out, err = command(f"{name} {typed} out={tmp_path / 'run'}")
+        status, out, err = command(f"{name} recipe=none {typed} out={tmp_path / 'run'}")
     with pytest.raises(eqxrl.InputError) as raised:
         run_in_python(name, given, tmp_path / "run")
     assert (status, out, err) == (2, "", f"error: {raised.value}\n")

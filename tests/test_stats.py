@@ -75,3 +75,10 @@ def test_five_wins_are_no_certainty():
 def test_bad_scores_are_refused(call):
     with pytest.raises(InputError):
         call()
+
+
+def test_a_gap_in_one_seed_s_curve_is_a_gap_in_the_band():
+    curves = np.random.default_rng(0).normal(size=(8, 3))
+    expected = np.array(stats.iqm_interval(curves))
+    curves[2, 0] = expected[:, 0] = np.nan
+    np.testing.assert_array_equal(stats.iqm_interval(curves), expected)

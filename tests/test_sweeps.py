@@ -150,7 +150,9 @@ def test_trials_cover_their_range_evenly():
 
 
 def test_an_env_axis_keeps_the_parameters_and_implies_the_widths_anew():
-    _, variants = configs_of("env=cartpole-v1,Pendulum-v1", "env_params.max_steps_in_episode=9")
+    _, variants = configs_of(
+        "env=cartpole-v1,Pendulum-v1", "env_params.max_steps_in_episode=9", "recipe=none"
+    )
     assert [each.settings["hidden_sizes"] for each in variants] == [[64, 64], [256, 256]]
     assert {each.settings["env_params"]["max_steps_in_episode"] for each in variants} == {9}
 
