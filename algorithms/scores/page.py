@@ -35,8 +35,9 @@ def results_page(results: Path) -> str:
                 by_machine.setdefault(record["machine"], []).extend(
                     _cells(experiment, record["words"], row, curves) for row in record["rows"]
                 )
+        parts.append(f"## {title}")
         for where, rows in by_machine.items():
-            parts += [f"## {title}", machine.markdown_table(HEADER, rows), f"On {where}."]
+            parts += [machine.markdown_table(HEADER, rows), f"On {where}."]
     return "\n\n".join(parts) + "\n"
 
 

@@ -52,7 +52,8 @@ def _train(agent_class: type[AbstractAgent], values: Values) -> None:
 def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
     """Go on with a run from its last checkpoint.
 
-    The settings below may change, and so may those for several machines.
+    The settings below may change, and the folder keeps their new values. Those for several
+    machines may change too.
     """
     if not words:
         raise InputError("resume needs a run folder. See --help.")

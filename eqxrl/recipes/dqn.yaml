@@ -14,7 +14,7 @@ CartPole-v1: &classic
   hidden_sizes: [64, 64]
   normalize_obs: true
 
-Acrobot-v1: &acrobot
+Acrobot-v1:
   <<: *classic
   total_timesteps: 2e5
   epsilon_anneal_time: 3e4
@@ -24,6 +24,11 @@ Acrobot-v1: &acrobot
   lr: 3.9e-3
 
 MountainCar-v0:
-  <<: *acrobot
+  <<: *classic
   total_timesteps: 3e5
-  n_step: 5
+  epsilon_anneal_time: 3e4
+  epsilon_finish: 0.05
+  training_interval: 5
+  target_update_interval: 200  # with slower syncs, some seeds never find the goal
+  n_step: 3
+  lr: 3.9e-3
