@@ -54,14 +54,14 @@ def iqm_interval(scores: Scores, *, confidence: float = 0.95) -> Estimate:
 
     A point of a curve is NaN if any seed's is, as where no episode ended.
     """
-    strata = list(_by_env(scores, confidence).values())
+    strata = list(_by_env(scores, confidence, curves_may_have_gaps=True).values())
     value, sizes = iqm(np.concatenate(strata)), list(map(len, strata))
     if min(sizes) < FEWEST_SEEDS:
         return Estimate(value, None, None)
     student = scipy.stats.t.ppf((1 + confidence) / 2, sum(sizes) - len(sizes))
     tail = scipy.stats.norm.sf(student * math.sqrt(min(sizes) / (min(sizes) - 1)))
     result = scipy.stats.bootstrap(
-        [np.nan_to_num(each) for each in strata],
+        [np.where(np.isnan(each), 0, each) for each in strata],  # scipy warns of NaN
         lambda *strata, axis: iqm(np.concatenate(strata, axis), axis),
         n_resamples=_RESAMPLES,
         batch=max(1, 2**21 // sum(each.size for each in strata)),
@@ -115,13 +115,16 @@ def probability_of_improvement(
     return Estimate(*map(np.asarray, (value, low, high)))
 
 
-def _by_env(scores: Scores, confidence: float) -> dict[Any, Float[np.ndarray, "seed ..."]]:
+def _by_env(
+    scores: Scores, confidence: float, *, curves_may_have_gaps: bool = False
+) -> dict[Any, Float[np.ndarray, "seed ..."]]:
     if not 0 < confidence < 1:
         raise InputError(f"confidence={confidence}: must be between 0 and 1.")
     by_env = scores if isinstance(scores, Mapping) else {"one env": scores}
     arrays = {env: np.asarray(values, float) for env, values in by_env.items()}
     if not arrays or not all(each.ndim and len(each) for each in arrays.values()):
         raise InputError("Scores must hold a value per seed, for one seed or more.")
-    if any(each.ndim == 1 and np.isnan(each).any() for each in arrays.values()):
+    whole = [each for each in arrays.values() if each.ndim == 1 or not curves_may_have_gaps]
+    if any(np.isnan(each).any() for each in whole):
         raise InputError("A score is NaN. Leave that seed out, or give it the worst score.")
     return arrays
