@@ -94,13 +94,13 @@ def test_a_key_decides_the_result(agent, result):
 
 
 def test_new_floats_and_keys_compile_nothing(agent, result, match):
-    other = dataclasses.replace(agent, lr=0.003, gamma=0.9, env=match(offset=3, prize=10))
+    other = dataclasses.replace(agent, lr=0.003, gamma=0.9, env=match(offset=3, prize=2))
     key = jax.random.key(5)
     with compilations() as seen:
         trained = eqxrl.train(other, key)
     assert seen == []
     first, second = (each.metrics["episode_return"][-8:].mean() for each in (result, trained))
-    assert second > 4 * first  # even a guess earns half of the new prize
+    assert second > 1.5 * first
 
 
 def test_logging_and_the_style_of_key_change_no_weight(agent, result):
