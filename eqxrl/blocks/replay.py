@@ -83,7 +83,7 @@ class Replay(eqx.Module):
         row, env = jnp.divmod(indices, self.num_envs)
         ahead = jnp.arange(min(n, self.rows))[:, None]
         slots = (row + ahead) % self.rows * self.num_envs + env
-        ended = jnp.logical_or(self.slots.terminated[slots], self.slots.truncated[slots])
+        ended = self.take(slots.ravel()).ended.reshape(slots.shape)
         written = ahead <= (position // self.num_envs - row) % self.rows
         counted = written & (jnp.cumsum(ended, axis=0) == ended)  # no end before this step
         reward = jnp.where(counted, gamma**ahead * self.slots.reward[slots], 0).sum(axis=0)
