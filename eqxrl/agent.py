@@ -57,7 +57,8 @@ _COMMON_SETTINGS = {
         "Bootstrap through a time limit; false treats it as terminal, as PureJaxRL does."
     ),
     "network": Description(
-        "A default network, or in Python a factory: network(obs_space, action_space, *, key)."
+        "A default network, or in Python a factory: "
+        "network(observation_space, action_space, *, key)."
     ),
     "optimizer": Description(
         "Adam, or in Python a factory such as optax.adamw or lambda lr: optax.sgd(lr, 0.9)."

@@ -39,8 +39,8 @@ class Policy(eqx.Module):
     """
 
     packed_network: Packed
-    observation_paths: tuple[str, ...] = eqx.field(static=True)
-    observation_spaces: tuple[Space, ...]
+    _observation_paths: tuple[str, ...] = eqx.field(static=True)
+    _observation_spaces: tuple[Space, ...]
     action_space: Space
     normalizer: ObservationNormalizer
     exploration: Float[Array, "..."]
@@ -58,8 +58,8 @@ class Policy(eqx.Module):
     ) -> None:
         spaces = spaces_by_path(observation_space)
         self.packed_network = network if isinstance(network, Packed) else Packed(network)
-        self.observation_paths = tuple(spaces)
-        self.observation_spaces = tuple(spaces.values())
+        self._observation_paths = tuple(spaces)
+        self._observation_spaces = tuple(spaces.values())
         self.action_space = action_space
         self.normalizer = normalizer or ObservationNormalizer(observation_space, enabled=False)
         self.exploration, self.squashed = jnp.asarray(exploration, jnp.float32), squashed
@@ -71,7 +71,7 @@ class Policy(eqx.Module):
     @property
     def observation_space(self) -> OrderedDict[str, Space]:
         """The space of each leaf of an observation, by its path."""
-        return OrderedDict(zip(self.observation_paths, self.observation_spaces, strict=True))
+        return OrderedDict(zip(self._observation_paths, self._observation_spaces, strict=True))
 
     def __call__(
         self, obs: PyTree[ArrayLike], memory: PyTree = None, *, key: PRNGKeyArray | None = None
@@ -80,7 +80,7 @@ class Policy(eqx.Module):
 
         Give no memory at an episode's start, and after that the one that came back last.
         """
-        if self.observation_paths == ("",) and isinstance(obs, list | tuple):
+        if self._observation_paths == ("",) and isinstance(obs, list | tuple):
             obs = jnp.asarray(obs)
         return _act(self, obs, memory, key)
 

@@ -14,7 +14,7 @@ class OwnQNetwork(eqx.Module):
     mlp: eqx.nn.MLP
     order: jax.Array
 
-    def __init__(self, obs_space, action_space, *, key):
+    def __init__(self, observation_space, action_space, *, key):
         self.mlp = eqx.nn.MLP(1, 3, 16, 1, activation=lambda x: jnp.tanh(x), key=key)
         self.order = jnp.array([1, 0])
 
@@ -36,8 +36,8 @@ class OwnRecurrent(eqx.Module):
     cell: eqx.nn.LSTMCell
     head: eqx.nn.Linear
 
-    def __init__(self, obs_space, action_space, *, key):
-        self.cell = eqx.nn.LSTMCell(obs_space.shape[0], 8, key=key)
+    def __init__(self, observation_space, action_space, *, key):
+        self.cell = eqx.nn.LSTMCell(observation_space.shape[0], 8, key=key)
         self.head = eqx.nn.Linear(8, 3, key=key)
 
     def initial_memory(self):
@@ -69,7 +69,7 @@ class OwnActorAndCritic(eqx.Module):
     actor: OwnActor
     critic: OwnCritic
 
-    def __init__(self, obs_space, action_space, *, key, gaussian):
+    def __init__(self, observation_space, action_space, *, key, gaussian):
         actor_key, critic_key = jax.random.split(key)
         self.actor = OwnActor(eqx.nn.MLP(1, 2, 16, 1, key=actor_key), gaussian)
         self.critic = OwnCritic(eqx.nn.MLP(2, 1, 16, 1, key=critic_key))

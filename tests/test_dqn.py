@@ -98,7 +98,7 @@ def test_the_target_network_lags_until_a_sync():
 def test_warm_up_runs_no_update_under_vmap_in_chunks():
     calls = []
 
-    def network(obs_space, action_space, *, key):
+    def network(observation_space, action_space, *, key):
         return eqxrl.nn.MLP([1, 2], "relu", key=key)
 
     class Watched(eqxrl.DQN):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from eqxrl import Box, Discrete, blocks
+from eqxrl.blocks.normalizers import RunningMoments
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -68,7 +69,7 @@ def test_explained_variance():
 
 
 def test_running_variance_does_not_drift():
-    moments = blocks.RunningMoments.init()
+    moments = RunningMoments.init()
     for _ in range(100):
         moments = moments.update(jnp.array([0.0, 2.0]))
     assert (moments.mean, moments.variance) == pytest.approx((1, 1), abs=1e-4)
@@ -76,9 +77,9 @@ def test_running_variance_does_not_drift():
 
 @given(floats((12, 2)), st.sampled_from([1, 3, 12]), st.sampled_from([0, 1000]))
 def test_running_moments_are_those_of_all_samples_and_the_prior(samples, size, offset):
-    samples, moments = samples + np.float32(offset), blocks.RunningMoments.init((2,))
+    samples, moments = samples + np.float32(offset), RunningMoments.init((2,))
     for batch in samples.reshape(-1, size, 2):
-        moments = jax.jit(blocks.RunningMoments.update)(moments, batch)
+        moments = jax.jit(RunningMoments.update)(moments, batch)
     points, weights = np.vstack([samples, [[-1, -1], [1, 1]]]), [1] * 12 + [5e-5] * 2
     mean = np.average(points, axis=0, weights=weights)
     np.testing.assert_allclose(moments.mean, mean, rtol=1e-5, atol=1e-4)

@@ -49,7 +49,7 @@ def test_actor_critic_gains():
 
 
 def returning(make_output):
-    return lambda obs_space, action_space, *, key: eqx.nn.Lambda(lambda obs: make_output())
+    return lambda observation_space, action_space, *, key: eqx.nn.Lambda(lambda obs: make_output())
 
 
 @pytest.mark.parametrize(
@@ -79,9 +79,13 @@ def test_a_network_with_the_wrong_output_is_refused(agent, env, make_output, mes
 
 
 def test_instances_and_idle_settings_are_refused():
-    with pytest.raises(eqxrl.InputError, match=r"every seed the same weights.*lambda obs_space"):
+    with pytest.raises(
+        eqxrl.InputError, match=r"every seed the same weights.*lambda observation_space"
+    ):
         eqxrl.DQN("CartPole-v1", network=eqx.nn.MLP(4, 2, 8, 1, key=KEY))
-    with pytest.raises(eqxrl.InputError, match=r"network\(obs_space, action_space, \*, key\)"):
+    with pytest.raises(
+        eqxrl.InputError, match=r"network\(observation_space, action_space, \*, key\)"
+    ):
         eqxrl.DQN("CartPole-v1", network=lambda key: None)
     with pytest.raises(eqxrl.InputError, match=r"hidden_sizes=\[8\]: would have no effect"):
         eqxrl.DQN("CartPole-v1", network=nn.QNetwork, hidden_sizes=(8,))

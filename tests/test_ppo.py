@@ -74,7 +74,7 @@ def test_off_centre_bounds():
 class WideGaussian(eqx.Module):
     mean: jax.Array
 
-    def __init__(self, obs_space, action_space, *, key):
+    def __init__(self, observation_space, action_space, *, key):
         self.mean = jnp.zeros(1)
 
     def __call__(self, obs):

@@ -11,6 +11,7 @@ from eqxrl.cli.main import AGENTS, COMMANDS
 from eqxrl.settings import settings_of
 
 PINNED = Path(__file__).with_name("public_surface.txt")
+ONLY_RETURNED = (eqxrl.TrainResult, eqxrl.Runs, eqxrl.Run, eqxrl.Chunk)
 
 
 def arguments(name, function):
@@ -40,7 +41,7 @@ def surface():
             yield name
             if inspect.isclass(value):
                 yield from members(name, value)
-                if not issubclass(value, (eqxrl.AbstractAgent, Exception, tuple)):
+                if not issubclass(value, (eqxrl.AbstractAgent, Exception, tuple, *ONLY_RETURNED)):
                     yield from arguments(name, value.__init__)
             elif inspect.isroutine(value):
                 yield from arguments(name, value)

@@ -18,7 +18,7 @@ from eqxrl.blocks.critics import critic_loss, critic_values
 from eqxrl.blocks.learner import Learner, move_towards, repeat
 from eqxrl.blocks.memory import forward, unroll
 from eqxrl.blocks.minibatches import flatten, minibatch_indices, take
-from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer, RunningMoments
+from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
 from eqxrl.blocks.replay import Replay, ReplayPlan
 from eqxrl.blocks.returns import explained_variance, gae, lambda_returns, td_target
 from eqxrl.blocks.rollout import EnvBatch, Episodes, Transition
@@ -33,7 +33,6 @@ __all__ = [
     "Replay",
     "ReplayPlan",
     "RewardNormalizer",
-    "RunningMoments",
     "Transition",
     "best_value",
     "check_bounded",

@@ -64,7 +64,7 @@ class ActorCritic(eqx.Module):
 
     def __init__(
         self,
-        obs_space: PyTree[Space],
+        observation_space: PyTree[Space],
         action_space: Space,
         *,
         key: PRNGKeyArray,
@@ -74,7 +74,7 @@ class ActorCritic(eqx.Module):
     ) -> None:
         def tower(key: PRNGKeyArray, size: int, gain: float) -> tuple[FlatTorso | ConvTorso, MLP]:
             torso_key, mlp_key = jax.random.split(key)
-            features = make_torso(torso, obs_space, activation, _HIDDEN, torso_key)
+            features = make_torso(torso, observation_space, activation, _HIDDEN, torso_key)
             sizes, last = [features.out_size, *hidden_sizes, size], orthogonal(gain)
             return features, MLP(
                 sizes, activation, key=mlp_key, hidden_init=_HIDDEN, final_init=last
@@ -104,7 +104,7 @@ class RecurrentActorCritic(eqx.Module):
 
     def __init__(
         self,
-        obs_space: PyTree[Space],
+        observation_space: PyTree[Space],
         action_space: Space,
         *,
         key: PRNGKeyArray,
@@ -121,7 +121,7 @@ class RecurrentActorCritic(eqx.Module):
         torso_key, encoder_key, cell_key, actor_key, critic_key = jax.random.split(key, 5)
         memory_class = _CELLS[match_name("memory", memory, _CELLS)]
         self.cell = memory_class(memory_size, key=cell_key)
-        self.torso = make_torso(torso, obs_space, activation, _HIDDEN, torso_key)
+        self.torso = make_torso(torso, observation_space, activation, _HIDDEN, torso_key)
         sizes = [self.torso.out_size, *[memory_size // 2] * (memory_class is S5), memory_size]
         inits: dict[str, Any] = {"hidden_init": _HIDDEN, "final_init": _HIDDEN}
         self.encoder = MLP(sizes, activation, key=encoder_key, **inits)

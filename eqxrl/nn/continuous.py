@@ -30,7 +30,7 @@ class Actor(eqx.Module):
 
     def __init__(
         self,
-        obs_space: PyTree[Space],
+        observation_space: PyTree[Space],
         action_space: Box,
         *,
         key: PRNGKeyArray,
@@ -41,7 +41,7 @@ class Actor(eqx.Module):
     ) -> None:
         torso_key, head_key = jax.random.split(key)
         self.shape, self.gaussian = action_space.shape, gaussian
-        self.torso = make_torso(torso, obs_space, activation, _INIT, torso_key)
+        self.torso = make_torso(torso, observation_space, activation, _INIT, torso_key)
         sizes = [self.torso.out_size, *hidden_sizes, math.prod(self.shape) * (1 + gaussian)]
         self.head = MLP(sizes, activation, key=head_key, hidden_init=_INIT, final_init=_INIT)
         self.architecture = record(
@@ -65,7 +65,7 @@ class Critic(eqx.Module):
 
     def __init__(
         self,
-        obs_space: PyTree[Space],
+        observation_space: PyTree[Space],
         action_space: Box,
         *,
         key: PRNGKeyArray,
@@ -74,7 +74,7 @@ class Critic(eqx.Module):
         activation: Activation = "relu",
     ) -> None:
         torso_key, head_key = jax.random.split(key)
-        self.torso = make_torso(torso, obs_space, activation, _INIT, torso_key)
+        self.torso = make_torso(torso, observation_space, activation, _INIT, torso_key)
         sizes = [self.torso.out_size + math.prod(action_space.shape), *hidden_sizes, 1]
         self.head = MLP(sizes, activation, key=head_key, hidden_init=_INIT, final_init=_INIT)
 
@@ -90,7 +90,7 @@ class QActorCritic(eqx.Module):
 
     def __init__(
         self,
-        obs_space: PyTree[Space],
+        observation_space: PyTree[Space],
         action_space: Box,
         *,
         key: PRNGKeyArray,
@@ -98,5 +98,7 @@ class QActorCritic(eqx.Module):
         **settings: Any,
     ) -> None:
         actor_key, critic_key = jax.random.split(key)
-        self.actor = Actor(obs_space, action_space, key=actor_key, gaussian=gaussian, **settings)
-        self.critic = Critic(obs_space, action_space, key=critic_key, **settings)
+        self.actor = Actor(
+            observation_space, action_space, key=actor_key, gaussian=gaussian, **settings
+        )
+        self.critic = Critic(observation_space, action_space, key=critic_key, **settings)

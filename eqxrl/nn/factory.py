@@ -22,7 +22,8 @@ def refuse_instance(network: Any) -> None:
     if jax.tree.leaves(eqx.filter(network, eqx.is_array)):
         raise InputError(
             f"network={show(network)}: an instance would give every seed the same weights. Pass a "
-            "factory: network=lambda obs_space, action_space, *, key: MyNetwork(..., key=key)."
+            "factory: network=lambda observation_space, action_space, *, key: "
+            "MyNetwork(..., key=key)."
         )
 
 
@@ -31,11 +32,11 @@ def check_factory(agent: Any, *names: str) -> None:
     if not callable(network := agent.network):
         return
     try:
-        inspect.signature(network).bind("obs_space", "action_space", key="key")
+        inspect.signature(network).bind("observation_space", "action_space", key="key")
     except TypeError as error:
         raise InputError(
-            f"network={show(network)}: must be callable as network(obs_space, action_space, *, "
-            f"key), but: {error}."
+            f"network={show(network)}: must be callable as network(observation_space, "
+            f"action_space, *, key), but: {error}."
         ) from None
     for name in names:
         if (value := getattr(agent, name)) is not None and value is not False:

@@ -24,7 +24,7 @@ class QNetwork(eqx.Module):
 
     def __init__(
         self,
-        obs_space: PyTree[Space],
+        observation_space: PyTree[Space],
         action_space: Discrete,
         *,
         key: PRNGKeyArray,
@@ -34,7 +34,7 @@ class QNetwork(eqx.Module):
         dueling: bool = False,
     ) -> None:
         torso_key, head_key = jax.random.split(key)
-        self.torso = make_torso(torso, obs_space, activation, LECUN_NORMAL, torso_key)
+        self.torso = make_torso(torso, observation_space, activation, LECUN_NORMAL, torso_key)
         sizes = [self.torso.out_size, *hidden_sizes, action_space.n + dueling]
         self.head, self.dueling = MLP(sizes, activation, key=head_key), dueling
         self.architecture = record(
@@ -61,7 +61,7 @@ class LayerNormQNetwork(eqx.Module):
 
     def __init__(
         self,
-        obs_space: PyTree[Space],
+        observation_space: PyTree[Space],
         action_space: Discrete,
         *,
         key: PRNGKeyArray,
@@ -72,7 +72,7 @@ class LayerNormQNetwork(eqx.Module):
         torso_key, head_key = jax.random.split(key)
         init = jax.nn.initializers.he_normal() if torso == "conv" else LECUN_NORMAL
         self.torso = make_torso(
-            torso, obs_space, activation, init, torso_key, layer_norm=True, scale=1 / 255
+            torso, observation_space, activation, init, torso_key, layer_norm=True, scale=1 / 255
         )
         sizes = [self.torso.out_size, *hidden_sizes, action_space.n]
         self.head = MLP(sizes, activation, key=head_key, hidden_init=init, layer_norm=True)

@@ -116,7 +116,7 @@ def _stored_parts(policy: Policy) -> dict[str, Any]:
     """A policy's arrays under the names that the format fixes."""
     return {
         "network": policy.packed_network.arrays,
-        "observations": policy.observation_spaces,
+        "observations": tuple(policy.observation_space.values()),
         "moments": policy.normalizer.moments,
         "actions": policy.action_space,
         "exploration": policy.exploration,

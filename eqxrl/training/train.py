@@ -31,14 +31,14 @@ class TrainResult(eqx.Module):
     metrics: dict[str, Shaped[Array, "*batch point"]]
     policy: Policy
     state: PyTree
-    iterations: int = eqx.field(static=True)
-    steps_per_iteration: int = eqx.field(static=True)
-    log_points: int = eqx.field(static=True)
+    _iterations: int = eqx.field(static=True)
+    _steps_per_iteration: int = eqx.field(static=True)
+    _log_points: int = eqx.field(static=True)
 
     @property
     def steps(self) -> Int[np.ndarray, " point"]:
         """The env steps taken at each point."""
-        return point_ends(self.iterations, self.log_points) * self.steps_per_iteration
+        return point_ends(self._iterations, self._log_points) * self._steps_per_iteration
 
 
 def train(
