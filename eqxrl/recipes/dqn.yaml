@@ -18,10 +18,12 @@ Acrobot-v1:
   <<: *classic
   total_timesteps: 2e5
   epsilon_anneal_time: 3e4
-  epsilon_finish: 0.05
-  hidden_sizes: [120, 84]
+  epsilon_finish: 0.01
+  training_interval: 5
+  target_update_interval: 200
   n_step: 3
-  lr: 3.9e-3
+  lr: 7e-3
+  gamma: 0.995
 
 MountainCar-v0:
   <<: *classic
