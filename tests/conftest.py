@@ -1,4 +1,5 @@
 import os
+import signal
 
 # The suite's time goes into compiling, so trade some run time for it. Subprocesses inherit this.
 os.environ["XLA_FLAGS"] = (
@@ -20,6 +21,9 @@ jaxtyping.install_import_hook(["eqxrl.agents", "eqxrl.blocks", "eqxrl.nn"], "bea
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -72,10 +72,8 @@ SMALL_AGENTS = {
         epsilon_finish=0.05,
     ),
     "sac": functools.partial(eqxrl.SAC, **_SMALL_OFF_POLICY, initial_temperature=1e-3),
-    # With 16 units, one seed in eight never gets past guessing.
-    "td3": functools.partial(
-        eqxrl.TD3, **_SMALL_OFF_POLICY | {"hidden_sizes": (32,)}, exploration_noise=0.7
-    ),
+    # An actor that moves before its critics know anything sticks at one bound in many seeds.
+    "td3": functools.partial(eqxrl.TD3, **_SMALL_OFF_POLICY, policy_delay=8, exploration_noise=0.3),
 }
 SMALL_AGENTS["recurrent_ppo"] = functools.partial(SMALL_AGENTS["ppo"], memory="gru", memory_size=8)
 

@@ -72,7 +72,7 @@ class OwnActorAndCritic(eqx.Module):
     def __init__(self, observation_space, action_space, *, key, gaussian):
         actor_key, critic_key = jax.random.split(key)
         self.actor = OwnActor(eqx.nn.MLP(1, 2, 16, 1, key=actor_key), gaussian)
-        self.critic = OwnCritic(eqx.nn.MLP(2, 1, 16, 1, key=critic_key))
+        self.critic = OwnCritic(eqx.nn.MLP(2, 1, 64, 1, key=critic_key))
 
 
 OWN_NETWORKS = {

@@ -50,12 +50,14 @@ def sides_named(policy, offset=0):
     return [bool(policy([offset + side])[0] > 0) for side in (-1.0, 1.0)]
 
 
-def plateau_value(agent, result):
-    """What the critic makes of an episode's second observation."""
+def plateau_value(agent, result, steps=1):
+    """What the critic makes of the observation after so many steps of an episode."""
     if isinstance(agent, eqxrl.SAC | eqxrl.TD3):
         action, _ = result.policy(jnp.ones(1))
         return result.state.learners.critics.network.unpack()[1](jnp.ones(1), action)
     _, memory = result.policy(jnp.zeros(1))
+    for _ in range(steps - 1):
+        _, memory = result.policy(jnp.ones(1), memory)
     output, _ = eqxrl.blocks.forward(result.policy.network, jnp.ones(1), memory)
     return output[1] if isinstance(agent, eqxrl.PPO) else output.max()
 
@@ -157,9 +159,11 @@ def test_truncation_is_bootstrapped_from_the_final_observation(make, bootstrap, 
     env = ContinuousPlateau() if is_continuous(make) else Plateau()
     agent = make(env, bootstrap_truncation=bootstrap)
     result = eqxrl.train(agent, KEY)
-    if not bootstrap and "memory" in make.keywords:
-        value = 1.5  # it can tell that one more reward is to come
-    assert plateau_value(agent, result) == pytest.approx(value, abs=0.1)
+    tolerance = 0.1
+    if "memory" in make.keywords:  # it can count, and nothing trains its final value
+        value = 1.5 + bootstrap * float(plateau_value(agent, result, steps=3)) / 4
+        tolerance = 0.05
+    assert plateau_value(agent, result) == pytest.approx(value, abs=tolerance)
     # Logged returns hold no bootstrap.
     assert set(np.asarray(result.metrics["episode_return"])) == {2}
     assert set(np.asarray(result.metrics["episode_length"])) == {3}
