@@ -33,6 +33,11 @@ SECTIONS = {
         "dqn-mountaincar": Experiment("dqn env=MountainCar-v0 seeds=8", -115, "−100.8 (Zoo, 120k)"),
         "ppo-pendulum": Experiment("ppo env=Pendulum-v1 seeds=8", -160, "−172 (Zoo, 100k)"),
     },
+    "MinAtar": {
+        "ppo-breakout": Experiment(
+            "ppo env=Breakout-MinAtar seeds=3", 28, "28 (gymnax), ≈50 (Pgx, 20M)"
+        ),
+    },
     "Default settings": {
         "sac-pendulum": Experiment(
             "sac env=Pendulum-v1 total_timesteps=3e4 seeds=5", -165, "−157 (Zoo, 20k)"

@@ -20,7 +20,8 @@ bootstrap interval from 5 seeds up. It links to its learning curve. A command ap
 [recipe](command-line.md#recipes), if there is one, unless it says `recipe=none`.
 
 `python scripts/scores.py` writes this page from the summaries beside the curves, and
-`--train NAME...` measures them again. "Zoo" is RL Baselines3 Zoo, which gives one run of each."""
+`--train NAME...` measures them again. "Zoo" is RL Baselines3 Zoo, which gives one run of each.
+"gymnax" is its README, and "Pgx" is PPO on that library's own MinAtar; ≈ is read off a plot."""
 
 
 def results_page(results: Path) -> str:
