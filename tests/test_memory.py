@@ -1,5 +1,6 @@
 """Recurrent PPO, and its cells."""
 
+import distrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import eqxrl
 from eqxrl import nn
 from tests.helpers import KEY, SMALL_AGENTS
 from tests.own_networks import OwnRecurrent
-from tests.toy_envs import Recall
+from tests.toy_envs import Plateau, Recall
 
 small_ppo = SMALL_AGENTS["ppo"]
 XS = jax.random.normal(KEY, (7, 4))
@@ -91,6 +92,31 @@ def test_every_ratio_is_one_before_the_first_update(settings):
     batch, (log_prob, _, value) = second_rollout()
     np.testing.assert_allclose(log_prob, batch.log_prob, atol=1e-5)
     np.testing.assert_allclose(value, batch.value, atol=1e-5)
+
+
+class StepCounter(eqx.Module):
+    """Its value is the number of observations that it has seen before this one."""
+
+    def initial_memory(self):
+        return jnp.zeros(())
+
+    def __call__(self, obs, memory):
+        return distrax.Categorical(logits=jnp.zeros(2)), memory, memory + 1
+
+
+def test_a_bootstrap_remembers_its_own_episode():
+    settings = {"network": lambda *_, key: StepCounter(), "hidden_sizes": None}
+    agent = small_ppo(Plateau(), num_steps=5, gae_lambda=0, **settings)
+
+    @jax.jit
+    def first_batch():
+        state, rollout, _ = agent._collect(agent.init(KEY), KEY)
+        return agent._judge(state.learner.network, rollout)
+
+    batch = first_batch()
+    # Step 3 is cut off by the time limit, and step 5 by the rollout's end.
+    rewards, next_values = np.array([0, 1, 1, 0, 1]), np.array([1, 2, 3, 1, 2])
+    np.testing.assert_allclose((batch.value + batch.advantage)[0], rewards + 0.5 * next_values)
 
 
 @pytest.mark.parametrize(("memory", "continuous"), [("gru", True), ("lstm", False), ("s5", False)])
