@@ -38,7 +38,7 @@ class Policy(eqx.Module):
             distribution get there through `tanh`.
     """
 
-    packed_network: Packed
+    _network: Packed
     _observation_paths: tuple[str, ...] = eqx.field(static=True)
     _observation_spaces: tuple[Space, ...]
     action_space: Space
@@ -57,7 +57,7 @@ class Policy(eqx.Module):
         squashed: bool = False,
     ) -> None:
         spaces = spaces_by_path(observation_space)
-        self.packed_network = network if isinstance(network, Packed) else Packed(network)
+        self._network = network if isinstance(network, Packed) else Packed(network)
         self._observation_paths = tuple(spaces)
         self._observation_spaces = tuple(spaces.values())
         self.action_space = action_space
@@ -66,7 +66,7 @@ class Policy(eqx.Module):
 
     @property
     def network(self) -> Any:
-        return self.packed_network.unpack()
+        return self._network.unpack()
 
     @property
     def observation_space(self) -> OrderedDict[str, Space]:
@@ -123,7 +123,7 @@ def _act(
         memory = initial
     elif mismatch := shape_mismatch(leaves_by_path(memory), leaves_by_path(initial)):
         raise InputError(f"The memory does not suit the policy: {mismatch}. A key goes in as key=.")
-    output, memory = forward(policy.packed_network, policy.normalizer(obs), memory)
+    output, memory = forward(policy._network, policy.normalizer(obs), memory)
     output = output[0] if isinstance(output, tuple) else output
     if isinstance(output, distrax.Distribution):
         distribution = mask_distribution(output, obs, space)

@@ -43,7 +43,7 @@ def result(agent):
 
 
 def weights(result):
-    return result.policy.packed_network
+    return result.policy._network
 
 
 def sides_named(policy, offset=0):
@@ -142,7 +142,7 @@ def test_vmaps_over_seeds_and_floats_with_one_trace(make, match):
 
 def test_seeds_start_from_different_weights(agent):
     first, second = (jax.jit(agent.init)(jax.random.key(seed)) for seed in (0, 1))
-    assert differ(*(agent.policy(state).packed_network for state in (first, second)))
+    assert differ(*(agent.policy(state)._network for state in (first, second)))
     assert differ(first.collector.envs.obs, second.collector.envs.obs)
 
 

@@ -6,12 +6,16 @@ import inspect
 from pathlib import Path
 
 import eqxrl
+from eqxrl import blocks
 from eqxrl.cli.configure import known_settings
 from eqxrl.cli.main import AGENTS, COMMANDS
 from eqxrl.settings import settings_of
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-ONLY_RETURNED = (eqxrl.TrainResult, eqxrl.Runs, eqxrl.Run, eqxrl.Chunk)
+ONLY_RETURNED = (
+    *(eqxrl.TrainResult, eqxrl.Runs, eqxrl.Run, eqxrl.Chunk),
+    *(blocks.Collector, blocks.EnvBatch, blocks.Learner, blocks.Replay, blocks.RewardNormalizer),
+)
 
 
 def arguments(name, function):

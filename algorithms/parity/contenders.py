@@ -58,10 +58,10 @@ def _builder(side: Side, case: Case) -> Callable[..., Any]:
 
     def train(key: Any) -> Any:
         result = eqxrl.train(agent, key)
-        return result.policy.packed_network, result.metrics
+        return result.policy, result.metrics
 
     def run() -> Any:
-        return [each.policy.packed_network for each in eqxrl.run(agent, seeds=case.seeds)], None
+        return [each.policy for each in eqxrl.run(agent, seeds=case.seeds)], None
 
     return run if side == "eqxrl.run" else train
 

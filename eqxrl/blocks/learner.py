@@ -31,8 +31,8 @@ class Learner(eqx.Module):
 
     network: Packed
     optimizer_state: optax.OptState
-    optimizer: Callable[[Any], optax.GradientTransformation] = eqx.field(static=True)
-    flat: bool = eqx.field(static=True)
+    _optimizer: Callable[[Any], optax.GradientTransformation] = eqx.field(static=True)
+    _flat: bool = eqx.field(static=True)
 
     @staticmethod
     def init(
@@ -72,17 +72,17 @@ class Learner(eqx.Module):
         (value, metrics), grads = eqx.filter_value_and_grad(loss, has_aux=True)(network)
         weights = eqx.filter(network, eqx.is_inexact_array)
         restore: Callable[[PyTree], PyTree] = _unchanged
-        if self.flat:
+        if self._flat:
             (weights, restore), (grads, _) = ravel_pytree(weights), ravel_pytree(grads)
 
         grad_norm = optax.tree.norm(grads)
         shrink = jnp.minimum(1.0, max_grad_norm / grad_norm)
         grads = jax.tree.map(lambda grad: grad * shrink.astype(grad.dtype), grads)
-        state = _with_rate(self.optimizer_state, self.optimizer, lr, weights)
-        updates, state = self.optimizer(lr).update(grads, state, weights)
+        state = _with_rate(self.optimizer_state, self._optimizer, lr, weights)
+        updates, state = self._optimizer(lr).update(grads, state, weights)
 
         network = cast_like(Packed(eqx.apply_updates(network, restore(updates))), self.network)
-        learner = Learner(network, state, self.optimizer, self.flat)
+        learner = Learner(network, state, self._optimizer, self._flat)
         return learner, {"loss": value, **metrics, "grad_norm": grad_norm}
 
 

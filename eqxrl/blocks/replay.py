@@ -29,8 +29,8 @@ class Replay(eqx.Module):
     """
 
     slots: PyTree[Shaped[Array, "..."]]
-    rows: int = eqx.field(static=True)
-    num_envs: int = eqx.field(static=True)
+    _rows: int = eqx.field(static=True)
+    _num_envs: int = eqx.field(static=True)
 
     @staticmethod
     def init(example: PyTree, capacity: int) -> "Replay":
@@ -48,10 +48,10 @@ class Replay(eqx.Module):
 
         A step's samples are among the slots that are written once it is.
         """
-        shape = (clock.num_steps, math.ceil(self.num_envs / every), batch_size)
-        filled = clock.steps_up_to(self.rows)[:, None, None] * self.num_envs
+        shape = (clock.num_steps, math.ceil(self._num_envs / every), batch_size)
+        filled = clock.steps_up_to(self._rows)[:, None, None] * self._num_envs
         return ReplayPlan(
-            clock.steps_modulo(self.rows) * self.num_envs,
+            clock.steps_modulo(self._rows) * self._num_envs,
             clock.events(every, after),
             jax.random.randint(key, shape, 0, filled, jnp.int32),
         )
@@ -62,7 +62,7 @@ class Replay(eqx.Module):
 
         # Without the barrier XLA may fuse a write into a later read too, and so copy the ring.
         slots = jax.lax.optimization_barrier(jax.tree.map(write, self.slots, batch))
-        return Replay(slots, self.rows, self.num_envs)
+        return Replay(slots, self._rows, self._num_envs)
 
     def take(self, indices: Int[Array, " sample"]) -> PyTree[Shaped[Array, "sample ..."]]:
         return take(self.slots, indices)
@@ -80,11 +80,11 @@ class Replay(eqx.Module):
         """
         if n == 1:
             return self.take(indices), gamma
-        row, env = jnp.divmod(indices, self.num_envs)
-        ahead = jnp.arange(min(n, self.rows))[:, None]
-        slots = (row + ahead) % self.rows * self.num_envs + env
+        row, env = jnp.divmod(indices, self._num_envs)
+        ahead = jnp.arange(min(n, self._rows))[:, None]
+        slots = (row + ahead) % self._rows * self._num_envs + env
         ended = self.take(slots.ravel()).ended.reshape(slots.shape)
-        written = ahead <= (position // self.num_envs - row) % self.rows
+        written = ahead <= (position // self._num_envs - row) % self._rows
         counted = written & (jnp.cumsum(ended, axis=0) == ended)  # no end before this step
         reward = jnp.where(counted, gamma**ahead * self.slots.reward[slots], 0).sum(axis=0)
         length = counted.sum(axis=0)

@@ -76,7 +76,7 @@ class _Request(NamedTuple):
 
     def policy(self) -> Policy:
         policy = load_policy(self.path)
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy.packed_network)):
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy._network)):
             raise InputError(f"{self.path}: its seed diverged, so its weights are not finite.")
         return policy
 

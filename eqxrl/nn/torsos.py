@@ -19,18 +19,18 @@ Torso = Literal["mlp", "conv"]
 class FlatTorso(eqx.Module):
     """Flattens and joins the leaves of an observation. Discrete ones are encoded one-hot."""
 
-    categories: tuple[int | None, ...] = eqx.field(static=True)
+    _one_hot_sizes: tuple[int | None, ...] = eqx.field(static=True)
     out_size: int = eqx.field(static=True)
 
     def __init__(self, observation_space: PyTree[Space]) -> None:
         spaces = spaces_by_path(observation_space).values()
-        self.categories = tuple(map(_categories, spaces))
+        self._one_hot_sizes = tuple(map(_categories, spaces))
         self.out_size = sum(math.prod(space.shape) * (_categories(space) or 1) for space in spaces)
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " feature"]:
         parts = [
             leaf if categories is None else jax.nn.one_hot(leaf, categories)
-            for leaf, categories in zip(jax.tree.leaves(obs), self.categories, strict=True)
+            for leaf, categories in zip(jax.tree.leaves(obs), self._one_hot_sizes, strict=True)
         ]
         return jnp.concatenate([jnp.ravel(part).astype(jnp.float32) for part in parts])
 
@@ -52,7 +52,7 @@ class ConvTorso(eqx.Module):
     norm: LayerNorm | None
     rest: FlatTorso
     scale: float = eqx.field(static=True)
-    image_index: int = eqx.field(static=True)
+    _image_index: int = eqx.field(static=True)
     kernel_size: int = eqx.field(static=True)
     activation: Activation = eqx.field(static=True)
     out_size: int = eqx.field(static=True)
@@ -78,8 +78,8 @@ class ConvTorso(eqx.Module):
                 "network=conv: needs one [height, width, channel] image of at least "
                 f"{kernel_size}x{kernel_size} in the observation, whose shapes are {shapes}."
             )
-        [self.image_index] = images
-        height, width, channels = spaces.pop(self.image_index).shape
+        [self._image_index] = images
+        height, width, channels = spaces.pop(self._image_index).shape
         self.filters = Dense(kernel_size**2 * channels, num_filters, key=key, init=init)
         self.rest = FlatTorso(spaces)
         self.kernel_size, self.activation = kernel_size, activation
@@ -88,7 +88,7 @@ class ConvTorso(eqx.Module):
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " feature"]:
         leaves = jax.tree.leaves(obs)
-        image = leaves.pop(self.image_index).astype(jnp.float32) * self.scale
+        image = leaves.pop(self._image_index).astype(jnp.float32) * self.scale
         # Patches times a matrix: under `vmap` over seeds a convolution becomes a grouped one,
         # which is slow on a CPU.
         height, width = (side - self.kernel_size + 1 for side in image.shape[:2])

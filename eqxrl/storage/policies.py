@@ -102,11 +102,7 @@ def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
     leaves = jax.device_put([arrays[name] for name in expected])
     loaded = jax.tree.unflatten(jax.tree.structure(parts), leaves)
     return eqx.tree_at(
-        lambda policy: (
-            policy.packed_network.arrays,
-            policy.normalizer.moments,
-            policy.exploration,
-        ),
+        lambda policy: (policy._network.arrays, policy.normalizer.moments, policy.exploration),
         policy,
         (loaded["network"], loaded["moments"], loaded["exploration"]),
     )
@@ -115,7 +111,7 @@ def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
 def _stored_parts(policy: Policy) -> dict[str, Any]:
     """A policy's arrays under the names that the format fixes."""
     return {
-        "network": policy.packed_network.arrays,
+        "network": policy._network.arrays,
         "observations": tuple(policy.observation_space.values()),
         "moments": policy.normalizer.moments,
         "actions": policy.action_space,
@@ -154,7 +150,7 @@ def _describe_shapes(structure: Any, *shapes: jax.ShapeDtypeStruct) -> dict[str,
             described = {"type": name, **dict(network.architecture)}
             # One that was built for other spaces, or operated on since, cannot be rebuilt.
             blank = _blank_network(described, policy.observation_space, policy.action_space)
-            if eqx.tree_equal(blank, policy.packed_network):
+            if eqx.tree_equal(blank, policy._network):
                 return described
     return {"type": "custom", "name": type(network).__name__}
 
@@ -172,7 +168,7 @@ def _network_of(like: Any) -> Packed:
     if isinstance(like, AbstractAgent):
         like = jax.eval_shape(lambda agent: agent.policy(agent.init(jax.random.key(0))), like)
     if isinstance(like, Policy):
-        return like.packed_network
+        return like._network
     if not isinstance(like, eqx.Module) or not callable(like):
         raise InputError(f"like={show(like)}: must be an agent, a policy or a network.")
     return like if isinstance(like, Packed) else Packed(like)

@@ -84,7 +84,7 @@ def _advance(
 def _score(lanes: Lanes, carry: loop.Carry, episodes: int) -> Outcome:
     def score(agent: AbstractAgent, keys: loop.Keys, state: Any) -> Outcome:
         policy = agent.policy(state)
-        learned = jax.tree.leaves((policy.packed_network, policy.normalizer))
+        learned = jax.tree.leaves((policy._network, policy.normalizer))
         finite = jnp.isfinite(
             jnp.concatenate([leaf.ravel() for leaf in learned] or [jnp.zeros(1)])
         ).all()
