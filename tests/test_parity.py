@@ -12,7 +12,7 @@ import optax
 import pytest
 
 from algorithms.benchmark.serving import peak_mebibytes
-from algorithms.parity import arithmetic, main
+from algorithms.parity import arithmetic, main, throughput
 from algorithms.parity.cases import CASES
 from algorithms.parity.equivalence import compare_curves
 from eqxrl.purejaxrl.make_train import agent_from_config
@@ -86,6 +86,17 @@ def test_a_config_that_the_reference_would_ignore_is_refused(tmp_path, capsys):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator reports its own memory")
+@pytest.mark.parametrize(
+    ("seconds", "peak", "passed"),
+    [([1, 5, 20], 100, True), ([1, 6, 6], 100, False), ([1, 5, 20], 101, False)],
+    ids=["at the floor", "slower", "larger"],
+)
+def test_a_race_is_judged_by_its_median_ratio_and_its_memory(seconds, peak, passed):
+    race = throughput.races(quick=True)[0]._replace(floors={"eqxrl": 2})
+    [row] = throughput.judge_race(race, np.column_stack([[10] * 3, seconds]), [0, 0], [100, peak])
+    assert row["passed"] == passed
+
+
 def test_a_contender_s_peak_memory_is_not_its_parent_s():
     ballast = np.ones(2**29, np.uint8)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

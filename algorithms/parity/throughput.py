@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from algorithms.benchmark.serving import peak_mebibytes
 from algorithms.parity import contenders
@@ -79,7 +80,16 @@ def run_race(race: Race) -> list[dict[str, Any]]:
             [[pool.submit(contenders.race).result() for pool in pools] for _ in range(ROUNDS)]
         )
         peaks = [pool.submit(peak_mebibytes).result() for pool in pools]
+    return judge_race(race, seconds, compile_seconds, peaks)
 
+
+def judge_race(
+    race: Race,
+    seconds: Float[np.ndarray, "round side"],
+    compile_seconds: list[float],
+    peaks: list[float],
+) -> list[dict[str, Any]]:
+    """Linen is the first side."""
     steps = race.case.config["TOTAL_TIMESTEPS"]
     rates = steps * race.case.seeds / np.median(seconds, axis=0)
     rows = []
