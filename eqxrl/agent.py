@@ -121,7 +121,7 @@ class AbstractAgent(eqx.Module, Generic[State]):
         if not 1 <= self.iterations <= INT32_MAX:
             raise InputError(
                 f"total_timesteps={self.total_timesteps}: must cover at least one iteration of "
-                f"{self.steps_per_iteration} steps, and at most {INT32_MAX} of them."
+                f"{self.steps_per_iteration} steps, and at most {INT32_MAX} iterations."
             )
         warm_up = getattr(self, "learning_starts", None)
         if isinstance(warm_up, int) and self.iterations * self.steps_per_iteration <= warm_up:

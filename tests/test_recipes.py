@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import eqxrl
@@ -41,14 +43,36 @@ def test_what_is_given_wins_and_a_config_takes_the_recipe_s_place(tmp_path, caps
     assert settings(f"config={file}", f"recipe={ENV}") == [tuned | {"lr": 0.5}]
     capsys.readouterr()
     assert settings(f"config={file}") == [defaults | {"lr": 0.5}]
+    assert "add recipe=auto" in capsys.readouterr().err
+    file.write_text(json.dumps(tuned))
+    assert settings(f"config={file}") == [tuned]
     assert settings(f"env={ENV}", "recipe=None") == [defaults]
     assert capsys.readouterr().err == ""
 
 
-def test_each_env_of_a_sweep_gets_its_own():
+@pytest.mark.parametrize("envs", [[ENV], [ENV, "Catch-bsuite", "Pendulum-v1"]])
+def test_each_listed_config_is_the_recipe_with_its_own_changes(envs, tmp_path):
+    changes = [{"lr": 0.5}, {"gamma": 0.5}, {"normalize_reward": False}]
+    file = tmp_path / "ablation.json"
+    file.write_text(json.dumps({"recipe": "auto", "sweep": changes}))
+    tuned = [each for env in envs for each in settings(f"env={env}")]
+    expected = [each | change for change in changes for each in tuned]
+    assert settings(f"config={file}", f"env={','.join(envs)}") == expected
+
+
+def test_a_variant_is_tuned_as_its_baseline_is_and_recipes_are_plain_data():
+    class Variant(eqxrl.PPO):
+        pass
+
+    recipe = eqxrl.load_recipe(eqxrl.PPO, "Pendulum-v1")
+    assert eqxrl.load_recipe(Variant, "Pendulum-v1") == recipe == json.loads(json.dumps(recipe))
+
+
+def test_each_env_of_a_sweep_gets_its_own(capsys):
     envs = [ENV, "Catch-bsuite", "Pendulum-v1"]
     alone = [each for env in envs for each in settings(f"env={env}", "gamma=0.5")]
     assert settings(f"env={','.join(envs)}", "gamma=0.5") == alone
+    assert "No recipe for Catch-bsuite" in capsys.readouterr().err
     _, search = request(eqxrl.PPO, f"env={','.join(envs)}", "lr=uniform(0.1,1)", "trials=2")
     assert (len(search["sweep"]), search["winner_seeds"]) == (6, 5)
 

@@ -31,6 +31,7 @@ def load(path, *words):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "  # café\n").encode(),
+        CLEAN.replace(": ", ":\t").replace("  ", "\t").replace("\n", "\t\n\t\n").encode(),
         CLEAN.upper().encode(),
         CLEAN.replace("0.001", "1e-3").replace("5120", "5_120").replace("false", "No").encode(),
         CLEAN.replace("0.001", '"1e-3"').replace("5120", "5120.0").encode(),
@@ -58,6 +59,15 @@ def test_the_command_line_wins_over_the_file(tmp_path):
     )
 
 
+def test_a_file_s_env_parameters_go_with_its_env(tmp_path, caplog):
+    path = tmp_path / "settings.yaml"
+    path.write_text("env: Acrobot-v1\nenv_params: {max_steps_in_episode: 7}")
+    assert load(path, "env=acrobot-v1")["env_params"]["max_steps_in_episode"] == 7
+    assert not caplog.text
+    assert load(path, "env=CartPole-v1")["env_params"]["max_steps_in_episode"] == 500
+    assert "env_params are those of Acrobot-v1" in caplog.text
+
+
 ALIASES = "hidden_sizes:\n- &0 [1, 1]\n" + "".join(f"- &{i + 1} [*{i}, *{i}]\n" for i in range(60))
 
 
@@ -67,6 +77,7 @@ ALIASES = "hidden_sizes:\n- &0 [1, 1]\n" + "".join(f"- &{i + 1} [*{i}, *{i}]\n" 
         (None, "No such file"),
         ("", "must hold settings"),
         ("lr=0.1", "key: value"),
+        ("lr: 0.1  # café", "not UTF-8"),
         ("lr: [0.1", "not valid YAML or JSON"),
         ("lr: 0.1\nLR: 0.2", "lr is set twice, to 0.1 and to 0.2"),
         ('{"lr": 0.1, "lr": 0.2}', "lr is set twice"),
@@ -89,7 +100,7 @@ ALIASES = "hidden_sizes:\n- &0 [1, 1]\n" + "".join(f"- &{i + 1} [*{i}, *{i}]\n" 
 def test_a_bad_file_is_refused_by_name(content, phrase, command, tmp_path):
     path = tmp_path / "settings.yaml"
     if content is not None:
-        path.write_text(content)
+        path.write_text(content, "cp1252")
     status, _, err = command(f"ppo config={path} out={tmp_path / 'run'}")
     assert status == 2
     assert str(path) in err

@@ -41,15 +41,17 @@ def read_settings_file(path: Path) -> Pairs:
         raise InputError(f"{path}: a settings file may hold at most {LARGEST_FILE:,} bytes.")
     content = read_bytes(path)
     try:
-        tree = _parse(content)
+        tree = _parse(content.decode(json.detect_encoding(content)))
         if not isinstance(tree, _Entries):
             raise InputError(f"{path}: must hold settings, one `key: value` to a line.")
         if _depth(tree) > DEEPEST_NESTING:
             raise _too_deep(path)
     except RecursionError:
         raise _too_deep(path) from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 or UTF-16: {error}.") from None
     except yaml.YAMLError as error:
-        cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise InputError(f"{path} is not valid YAML or JSON: {cause}") from None
     try:
         return flatten(tree)
@@ -57,13 +59,12 @@ def read_settings_file(path: Path) -> Pairs:
         raise InputError(f"{path}: {error}") from None
 
 
-def _parse(content: bytes) -> Any:
-    """JSON first, because YAML refuses its tabs and comments. JSON5 allows those, but is slow."""
+def _parse(text: str) -> Any:
+    """JSON first, because YAML refuses its comments. JSON5 allows those, but is slow."""
     for parser in (json, json5):
         with contextlib.suppress(ValueError):
-            text = content.decode(json.detect_encoding(content))
             return parser.loads(text, object_pairs_hook=_Entries)
-    return yaml.load(content, _TextLoader)
+    return yaml.load(text.expandtabs(4), _TextLoader)  # it refuses tabs
 
 
 def entries_of(settings: dict[str, Any]) -> Pairs:

@@ -6,7 +6,7 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.cli.axes import axis_of
 from eqxrl.cli.distributed import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
-from eqxrl.cli.recipes import AUTO, choose_recipes
+from eqxrl.cli.recipes import AUTO, choose_recipes, mention_displaced
 from eqxrl.coercion import split_commas
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Discrete
@@ -78,7 +78,8 @@ def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reque
     if all(recipe == recipes[0] for recipe in recipes):
         fixed = recipes[0] | fixed
     else:
-        sweep = configs = [config | recipe for config, recipe in zip(configs, recipes, strict=True)]
+        pairs = zip(configs, recipes, strict=True)
+        sweep = configs = [config | recipe | config for config, recipe in pairs]  # its keys first
         if arguments.pop("trials", None) and options.winner_seeds is None:  # they are drawn already
             arguments["winner_seeds"] = options.seeds_after_search
     if any("env" in config for config in configs):  # a new env would drop the parameters
@@ -125,10 +126,14 @@ def _recipes(
 ) -> list[Config]:
     """What the recipe of each config's env adds to it."""
     command = CommandOptions(**given(CommandOptions, values))
-    if not command.recipe or (command.config and "recipe" not in values):
+    if not command.recipe:
         return [{}]
     envs = [_env_name(agent_class, fixed | config) for config in configs]
-    chosen = choose_recipes(agent_class, command.recipe, envs, set(fixed).union(*configs))
+    always_given = set(fixed) | set.intersection(*map(set, configs))
+    if command.config and "recipe" not in values:
+        mention_displaced(agent_class, envs, always_given)
+        return [{}]
+    chosen = choose_recipes(agent_class, command.recipe, envs, always_given)
     return [chosen[env] for env in envs]
 
 

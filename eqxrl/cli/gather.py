@@ -57,11 +57,22 @@ def override(earlier: Values, later: Values) -> Values:
     values = {key: x for key, x in earlier.items() if key.removeprefix(f"{SWEEP}.") not in later}
     if SWEEP in values:
         values[SWEEP] = [{x: c[x] for x in c if x not in later} for c in values[SWEEP]]
+    if len({show(x["env"]).lower() for x in (earlier, later) if "env" in x}) > 1:
+        values = _without_env_params(values, earlier["env"])
     if "," in show(later.get("seed")):
         values.pop("seeds", None)
     if "seeds" in later and "," in show(values.get("seed")):
         del values["seed"]
     return values | later
+
+
+def _without_env_params(values: Values, env: Any) -> Values:
+    kept = {x: values[x] for x in values if not x.removeprefix(f"{SWEEP}.").startswith(ENV_PARAMS)}
+    if len(kept) < len(values):
+        logging.getLogger("eqxrl").warning(
+            f"The file's env_params are those of {show(env)}, so another env does not get them."
+        )
+    return kept
 
 
 def from_file(agent: str, known: list[str], pairs: Pairs) -> Values:

@@ -1,8 +1,9 @@
-"""Put each env's recipe under the settings that were given."""
+"""Put each env's recipe under the settings that were given, and say so."""
 
 import sys
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.errors import InputError, match_name
 from eqxrl.recipes import load_recipe, recipes_of
 from eqxrl.results import describe_config
 from eqxrl.settings import settings_of
@@ -16,14 +17,46 @@ def choose_recipes(
     agent_class: type[AbstractAgent], choice: str, envs: list[str], given: set[str]
 ) -> dict[str, Config]:
     """For each env, what its recipe adds to the `given` settings. All have the same keys."""
-    known, chosen = {name.lower(): name for name in recipes_of(agent_class)}, {}
+    if choice.lower() != AUTO:
+        try:
+            recipe = _without(load_recipe(agent_class, choice), given)
+        except InputError as error:
+            raise InputError(f"{error} It may also be auto or none.") from None
+        _announce(choice, recipe)
+        return dict.fromkeys(envs, recipe)
+    chosen = _own_recipes(agent_class, envs, given)
     for env in dict.fromkeys(envs):
-        name = known.get(env.lower()) if choice.lower() == AUTO else choice
-        recipe = load_recipe(agent_class, name) if name else {}
-        chosen[env] = {key: value for key, value in recipe.items() if key not in given}
-        if name and hosts.is_lead():
-            used = describe_config(chosen[env]) or "all overridden"
-            print(f"Recipe for {name} (recipe=none drops it): {used}", file=sys.stderr)
+        if env in chosen:
+            _announce(match_name("recipe", env, recipes_of(agent_class)), chosen[env])
+        else:
+            _say(f"No recipe for {env}, so the defaults apply.")
     settings = settings_of(agent_class)
     defaults = {key: settings[key].default for recipe in chosen.values() for key in recipe}
-    return {env: defaults | recipe for env, recipe in chosen.items()}
+    return {env: defaults | chosen.get(env, {}) for env in envs}
+
+
+def mention_displaced(agent_class: type[AbstractAgent], envs: list[str], given: set[str]) -> None:
+    """A settings file takes a recipe's place, so it may train other than the same words typed."""
+    for env, recipe in _own_recipes(agent_class, envs, given).items():
+        if recipe:
+            _say(f"config takes the place of the recipe for {env}. For both, add recipe=auto.")
+
+
+def _own_recipes(
+    agent_class: type[AbstractAgent], envs: list[str], given: set[str]
+) -> dict[str, Config]:
+    known = {name.lower(): recipe for name, recipe in recipes_of(agent_class).items()}
+    return {env: _without(known[env.lower()], given) for env in envs if env.lower() in known}
+
+
+def _without(recipe: Config, given: set[str]) -> Config:
+    return {key: value for key, value in recipe.items() if key not in given}
+
+
+def _announce(name: str, recipe: Config) -> None:
+    _say(f"Recipe for {name} (recipe=none drops it): {describe_config(recipe) or 'all overridden'}")
+
+
+def _say(line: str) -> None:
+    if hosts.is_lead():
+        print(line, file=sys.stderr)

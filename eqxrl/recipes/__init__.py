@@ -7,7 +7,7 @@ import yaml
 
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.errors import InputError, match_name
-from eqxrl.settings import settings_of, show
+from eqxrl.settings import plain, settings_of, show
 
 
 def load_recipe(agent: type[AbstractAgent], env: str) -> dict[str, Any]:
@@ -27,15 +27,17 @@ def load_recipe(agent: type[AbstractAgent], env: str) -> dict[str, Any]:
 
 
 def recipes_of(agent: type[AbstractAgent]) -> dict[str, dict[str, Any]]:
-    """By env. An edited copy of an agent that keeps its name keeps the recipes that still fit."""
+    """By env. A subclass, or an edited copy of the same name, keeps the recipes that still fit."""
     settings = settings_of(agent)
     return {
-        env: {name: settings[name](value) for name, value in recipe.items()}
+        env: {name: plain(settings[name](value)) for name, value in recipe.items()}
         for env, recipe in read_recipes(agent).items()
         if recipe.keys() <= settings.keys()
     }
 
 
 def read_recipes(agent: type[AbstractAgent]) -> dict[str, dict[str, Any]]:
-    file = importlib.resources.files(__name__) / f"{agent_name(agent)}.yaml"
-    return yaml.safe_load(file.read_bytes()) if file.is_file() else {}
+    folder = importlib.resources.files(__name__)
+    lineage = (cls for cls in agent.__mro__ if issubclass(cls, AbstractAgent))
+    files = (folder / f"{agent_name(cls)}.yaml" for cls in lineage)
+    return next((yaml.safe_load(file.read_bytes()) for file in files if file.is_file()), {})
