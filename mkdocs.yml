@@ -4,6 +4,7 @@ docs_dir: .
 exclude_docs: |
   /*
   !/README.md
+  !/assets/
   !/docs/
   !/algorithms/
   !/eqxrl/
@@ -12,6 +13,7 @@ exclude_docs: |
   __pycache__/
 validation:
   anchors: warn
+  unrecognized_links: warn
 theme:
   name: material
   font: false
@@ -28,6 +30,7 @@ plugins:
             show_root_heading: true
             show_source: false
             docstring_options: {warn_missing_types: false}
+hooks: [docs/settings_tables.py]
 not_in_nav: |
   /algorithms/results/
   /tests/

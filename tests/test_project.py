@@ -116,7 +116,12 @@ def test_ci_runs_the_readme_s_test_command():
 
 def test_the_manual_builds_in_strict_mode(tmp_path):
     python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
-    assert "Train every seed of every config." in (tmp_path / "docs/api/index.html").read_text()
+    page = tmp_path / "docs/api/index.html"
+    html = page.read_text(encoding="utf-8")
+    assert "Train every seed of every config." in html
+    assert "Decay of the advantage trace." in html
+    assets = re.findall(r'(?:href|src)="([^"]+\.(?:css|js))"', html)
+    assert {(page.parent / each).exists() for each in assets} == {True}
 
 
 def test_links_lead_somewhere():

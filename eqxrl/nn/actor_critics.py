@@ -20,6 +20,7 @@ from eqxrl.nn.s5 import S5
 from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso, make_torso
 
 Memory = Literal["gru", "lstm", "s5"]
+"""The name of a recurrent layer."""
 
 _CELLS = {"gru": GRU, "lstm": LSTM, "s5": S5}
 _HIDDEN = orthogonal(math.sqrt(2))

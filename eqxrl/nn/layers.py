@@ -15,6 +15,7 @@ from eqxrl.errors import match_name
 from eqxrl.nn.matmul import matmul
 
 Activation = Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"]
+"""The name of a nonlinearity."""
 
 LECUN_NORMAL = jax.nn.initializers.lecun_normal()
 

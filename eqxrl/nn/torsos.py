@@ -14,6 +14,7 @@ from eqxrl.errors import InputError, match_name
 from eqxrl.nn.layers import LECUN_NORMAL, Activation, Dense, LayerNorm, activation_function
 
 Torso = Literal["mlp", "conv"]
+"""Names `FlatTorso` or `ConvTorso`."""
 
 
 class FlatTorso(eqx.Module):
