@@ -69,9 +69,10 @@ class Policy(eqx.Module):
         return self._network.unpack()
 
     @property
-    def observation_space(self) -> OrderedDict[str, Space]:
-        """The space of each leaf of an observation, by its path."""
-        return OrderedDict(zip(self._observation_paths, self._observation_spaces, strict=True))
+    def observation_space(self) -> PyTree[Space]:
+        """An observation's space or, where it has several leaves, the space of each by its path."""
+        spaces = OrderedDict(zip(self._observation_paths, self._observation_spaces, strict=True))
+        return spaces[""] if self._observation_paths == ("",) else spaces
 
     def __call__(
         self, obs: PyTree[ArrayLike], memory: PyTree = None, *, key: PRNGKeyArray | None = None
@@ -102,7 +103,7 @@ def check_observation(policy: Policy, obs: PyTree) -> None:
     """Refuse an observation, or observation space, that this policy was not trained on."""
     check_single(policy)
     found = leaves_by_path(obs, lambda node: isinstance(node, Space))
-    expected = policy.observation_space
+    expected = spaces_by_path(policy.observation_space)
     mismatch = shape_mismatch(found, expected)
     if mismatch is None and list(found) != list(expected):
         mismatch = f"its entries come in the order {list(found)}, not {list(expected)}"

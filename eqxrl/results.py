@@ -46,17 +46,22 @@ class Run:
     def pooled(
         self, parts: int, metric: str = "episode_return"
     ) -> tuple[Int[np.ndarray, " part"], Float[np.ndarray, " part"]]:
-        """Cut training into at most `parts`: the last step of each, and its episodes' mean."""
+        """Cut training into at most `parts`: the last step of each, and the metric's mean there.
+
+        A metric of episodes weighs each episode alike, and any other each point that has a value.
+        """
         parts = min(parts, len(self.steps))
         edges = np.arange(parts + 1) * len(self.steps) // parts
-        episodes = self.metrics["episodes"].astype(float)
-        totals = np.where(episodes > 0, self.metrics[metric], 0) * episodes
-        totals, episodes = (np.add.reduceat(each, edges[:-1]) for each in (totals, episodes))
-        means = np.divide(totals, episodes, out=np.full(parts, np.nan), where=episodes > 0)
+        values = self.metrics[metric]
+        of_episodes = metric in ("episode_return", "episode_length") or metric.startswith(INFO)
+        weights = (self.metrics["episodes"] if of_episodes else ~np.isnan(values)).astype(float)
+        totals = np.where(weights > 0, values, 0) * weights
+        totals, weights = (np.add.reduceat(each, edges[:-1]) for each in (totals, weights))
+        means = np.divide(totals, weights, out=np.full(parts, np.nan), where=weights > 0)
         return self.steps[edges[1:] - 1], means
 
     def last_tenth(self, metric: str = "episode_return") -> float:
-        """A metric's mean over the episodes of the last tenth of training in which any ended."""
+        """A metric's mean in the last tenth of training that has any. It spans at least a point."""
         means = self.pooled(10, metric)[1]
         return float(next((x for x in means[::-1] if not np.isnan(x)), np.nan))
 
@@ -68,7 +73,8 @@ class Runs:
         agent: The agent's name on the command line.
         configs: For each config, the settings that a sweep gave it.
         seeds: The seeds, which every config shares.
-        winner: After a search, the best config for each env, trained again on fresh seeds.
+        winner: After a search, the best config on each env and set of its parameters, or on the
+            `eval_env`, trained again on fresh seeds.
     """
 
     agent: str

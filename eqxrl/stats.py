@@ -1,7 +1,7 @@
 """Statistics over seeds, after Agarwal et al. (2021).
 
 Scores on several envs are a dict from each env to the scores of its seeds. An array's first axis
-is the seed, and any other axis, such as the points of a curve, gets a result per entry.
+is the seed. For an IQM, any other axis, such as the points of a curve, gets a result per entry.
 """
 
 import math
@@ -25,6 +25,7 @@ __all__ = [
 ]
 
 FEWEST_SEEDS = 5
+"""With fewer, an estimate has no interval."""
 _RESAMPLES = 2000
 
 Scores = ArrayLike | Mapping[Any, ArrayLike]
@@ -42,7 +43,9 @@ def iqm(scores: Scores, axis: int = 0) -> Float[np.ndarray, "..."]:
     """The interquartile mean: the mean of the middle half."""
     if isinstance(scores, Mapping):
         scores = np.concatenate(list(scores.values()), axis)
-    return np.asarray(scipy.stats.trim_mean(np.asarray(scores, float), 0.25, axis=axis))
+    scores = np.asarray(scores, float)
+    trimmed = scipy.stats.trim_mean(scores, 0.25, axis=axis)  # which may trim a NaN as the largest
+    return np.where(np.isnan(scores).any(axis), np.nan, trimmed)
 
 
 def iqm_interval(scores: Scores, *, confidence: float = 0.95) -> Estimate:
@@ -54,7 +57,7 @@ def iqm_interval(scores: Scores, *, confidence: float = 0.95) -> Estimate:
 
     A point of a curve is NaN if any seed's is, as where no episode ended.
     """
-    strata = list(_by_env(scores, confidence, curves_may_have_gaps=True).values())
+    strata = list(_by_env(scores, confidence, curves_allowed=True).values())
     value, sizes = iqm(np.concatenate(strata)), list(map(len, strata))
     if min(sizes) < FEWEST_SEEDS:
         return Estimate(value, None, None)
@@ -116,7 +119,7 @@ def probability_of_improvement(
 
 
 def _by_env(
-    scores: Scores, confidence: float, *, curves_may_have_gaps: bool = False
+    scores: Scores, confidence: float, *, curves_allowed: bool = False
 ) -> dict[Any, Float[np.ndarray, "seed ..."]]:
     if not 0 < confidence < 1:
         raise InputError(f"confidence={confidence}: must be between 0 and 1.")
@@ -124,7 +127,8 @@ def _by_env(
     arrays = {env: np.asarray(values, float) for env, values in by_env.items()}
     if not arrays or not all(each.ndim and len(each) for each in arrays.values()):
         raise InputError("Scores must hold a value per seed, for one seed or more.")
-    whole = [each for each in arrays.values() if each.ndim == 1 or not curves_may_have_gaps]
-    if any(np.isnan(each).any() for each in whole):
+    if not curves_allowed and any(each.ndim > 1 for each in arrays.values()):
+        raise InputError("Scores must be one number per seed. For several envs, give a dict.")
+    if any(np.isnan(each).any() for each in arrays.values() if each.ndim == 1):
         raise InputError("A score is NaN. Leave that seed out, or give it the worst score.")
     return arrays

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.monitoring
 import numpy as np
+import pytest
 
 import eqxrl
 from eqxrl.agent import agent_name
@@ -76,6 +77,11 @@ SMALL_AGENTS = {
     "td3": functools.partial(eqxrl.TD3, **_SMALL_OFF_POLICY, policy_delay=8, exploration_noise=0.3),
 }
 SMALL_AGENTS["recurrent_ppo"] = functools.partial(SMALL_AGENTS["ppo"], memory="gru", memory_size=8)
+
+# Their own warnings, such as Brax's that it is not maintained.
+suites_may_warn = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
+)
 
 
 def arrays(tree):

@@ -85,7 +85,8 @@ def test_reports_true_steps_and_finite_diagnostics(agent, result):
         eqxrl.SAC: {"critic_loss", "actor_loss", "mean_q", "entropy", "temperature"},
         eqxrl.TD3: {"critic_loss", "actor_loss", "mean_q"},
     }[type(agent)]
-    for name in {"episode_return", "episode_length", "grad_norm", *diagnostics}:
+    norm = "grad_norm" if "loss" in diagnostics else "critic_grad_norm"
+    for name in {"episode_return", "episode_length", norm, *diagnostics}:
         assert result.metrics[name].shape == result.steps.shape
         assert np.isfinite(result.metrics[name][2]), name
 

@@ -185,6 +185,15 @@ def test_a_state_that_starts_as_an_integer_is_not_rounded():
     assert list(roll_out(Creep(), 3)[0].reward[:, 0]) == [0, 0.25, 0.5]
 
 
+def test_a_wrapper_shows_the_env_inside_and_its_parameters():
+    class Wrapper(Match):
+        inner: eqxrl.AbstractEnv = None
+
+    env = eqxrl.make_env(Wrapper(inner=eqxrl.make_env("Pendulum-v1")), prize=2, **{"INNER.g": 5})
+    assert env.name == "<Wrapper(Pendulum-v1)>"
+    assert (env.prize, env.params["inner.g"], env.inner.params["g"]) == (2, 5, 5)
+
+
 def test_own_env_fields_are_parameters():
     assert eqxrl.make_env(Match(), PRIZE="3").params == {"offset": 0, "prize": 3}
     with pytest.raises(eqxrl.InputError, match="Did you mean 'prize'"):

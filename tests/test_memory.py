@@ -84,7 +84,7 @@ def test_every_ratio_is_one_before_the_first_update(settings):
         network = state.learner.network.unpack()
 
         def replay(row):
-            steps = (row.memory, row.ended, row.obs, row.action)
+            steps = (row.obs, row.memory, row.ended, row.action)
             return eqxrl.blocks.unroll(network, agent._read, *steps)
 
         return batch, jax.vmap(replay)(batch)

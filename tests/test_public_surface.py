@@ -9,9 +9,11 @@ import eqxrl
 from eqxrl import blocks
 from eqxrl.cli.configure import known_settings
 from eqxrl.cli.main import AGENTS, COMMANDS
+from eqxrl.cli.training import CHANGEABLE
 from eqxrl.settings import settings_of
 
 PINNED = Path(__file__).with_name("public_surface.txt")
+OPERATORS = ("__call__", "__getitem__", "__iter__", "__len__")
 ONLY_RETURNED = (
     *(eqxrl.TrainResult, eqxrl.Runs, eqxrl.Run, eqxrl.Chunk),
     *(blocks.Collector, blocks.EnvBatch, blocks.Learner, blocks.Replay, blocks.RewardNormalizer),
@@ -31,9 +33,11 @@ def members(name, cls):
     yield from (f"{name}.{x}" for x in [*fields, *inspect.get_annotations(cls)] if x[0] != "_")
     for attribute, value in vars(cls).items():
         is_callable = isinstance(value, staticmethod) or hasattr(value, "__wrapped__")
-        if attribute[0] != "_" and isinstance(value, property | functools.cached_property):
+        if attribute[0] == "_" and attribute not in OPERATORS:
+            continue
+        if isinstance(value, property | functools.cached_property):
             yield f"{name}.{attribute}"
-        elif attribute[0] != "_" and (is_callable or inspect.isfunction(getattr(cls, attribute))):
+        elif is_callable or inspect.isfunction(getattr(cls, attribute)):
             yield f"{name}.{attribute}"
             yield from arguments(f"{name}.{attribute}", getattr(cls, attribute))
 
@@ -51,6 +55,7 @@ def surface():
                 yield from arguments(name, value)
     shared = set.intersection(*(set(known_settings(x)) - set(settings_of(x)) for x in AGENTS))
     yield from (f"eqxrl AGENT {key}=" for key in shared)
+    yield from (f"eqxrl resume {key}=" for key in CHANGEABLE)
     for command, (_, _, options) in COMMANDS.items():
         yield f"eqxrl {command}"
         yield from (f"eqxrl {command} {key}=" for key in (settings_of(options) if options else ()))

@@ -50,6 +50,29 @@ def test_compare_joins_folders_under_a_name_and_says_what_it_leaves_out(command,
     assert re.search(r"^fast +2 ", joined.partition("against slow")[2], re.MULTILINE)
 
 
+def test_compare_joins_batches_of_seeds_but_counts_none_twice(command, tmp_path):
+    for name, seeds in {"a": [0, 1], "b": [2], "c": [1]}.items():
+        eqxrl.run(AGENT, seeds=seeds, out=tmp_path / name, block_width=1)
+    with contextlib.chdir(tmp_path):
+        assert re.search(r"^all +3 ", command("compare all=a,b")[1], re.MULTILINE)
+        assert "seed 1 in two folders" in command("compare all=a,c")[2]
+
+
+def test_evaluate_gives_each_seed_episodes_of_its_own(command, tmp_path):
+    agent = eqxrl.PPO("Pendulum-v1", total_timesteps=512, hidden_sizes=())
+    eqxrl.run(agent, seeds=2, out=tmp_path, eval_episodes=0)
+    first, second = tmp_path.glob("policies/*")
+    second.write_bytes(first.read_bytes())
+    means = re.findall(r"Pendulum-v1 +4 +(\S+)", command(f"evaluate {tmp_path} episodes=4")[1])
+    assert len(set(means)) == 2
+
+
+def test_a_metric_that_is_not_of_episodes_is_pooled_over_the_points_that_have_it():
+    metrics = {"episodes": np.array([1, 2, 0, 5]), "eval_return": np.array([np.nan, 7, 1, 4])}
+    run = eqxrl.Run(0, 0, {}, "finished", None, np.arange(4), metrics, None)
+    assert list(run.pooled(2, "eval_return")[1]) == [7, 2.5]
+
+
 def test_a_seed_with_no_late_episode_keeps_its_latest_return():
     metrics = {"episodes": np.array([1, 2, 0]), "episode_return": np.array([3, 7, np.nan])}
     assert eqxrl.Run(0, 0, {}, "finished", None, np.arange(3), metrics, None).last_tenth() == 7

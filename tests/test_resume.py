@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import optax
 import pytest
 
@@ -135,6 +136,12 @@ def test_two_processes_share_a_folder_and_survive_the_loss_of_one(unbroken, envi
     assert (first.endswith(f"Saved in {tmp_path}\n"), second) == (True, "")
     assert_same_folders(tmp_path, unbroken)
 
+    one_block = tmp_path / "one"
+    with job("dqn", "recipe=none", "total_timesteps=500", f"out={one_block}") as processes:
+        outputs = [process.communicate() for process in processes]
+    summary = json.loads((one_block / "summary.json").read_bytes())
+    assert summary["timing"]["steps"] == 500, outputs
+
 
 AGENT = SMALL_AGENTS["dqn"](Match(), buffer_size=100_000)
 
@@ -175,6 +182,21 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_serves(halfway, who
     runs = eqxrl.run(AGENT, out=halfway, eval_points=8, resume=True, callback=chunks.append)
     assert chunks[0].step >= 4800
     assert_same_runs(runs, whole)
+
+
+def test_an_agent_that_has_gained_a_metric_resumes(tmp_path):
+    def agent(**more):
+        class Extended(eqxrl.DQN):
+            def step(self, state, iteration, key):
+                state, report = super().step(state, iteration, key)
+                return state, eqxrl.Report(report.episodes, report.metrics | more)
+
+        return Extended(AGENT.env, **SMALL_AGENTS["dqn"].keywords)
+
+    run(tmp_path, stop_at=6400, agent=agent(z=2.0))
+    metrics = run(tmp_path, agent=agent(a=1.0, z=2.0), resume=True)[0, 0].metrics
+    np.testing.assert_array_equal(metrics["a"][[0, -1]], [np.nan, 1])
+    assert set(metrics["z"]) == {2}
 
 
 def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(halfway, whole):

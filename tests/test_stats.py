@@ -69,7 +69,8 @@ def test_five_wins_are_no_certainty():
         lambda: stats.iqm_interval([1, np.nan]),
         lambda: stats.iqm_interval([1], confidence=95),
         lambda: stats.normalize({"a": [1]}, {}),
-        lambda: stats.probability_of_improvement([[1, np.nan]], [[1, 2]]),
+        lambda: stats.probability_of_improvement([1, np.nan], [1, 2]),
+        lambda: stats.probability_of_improvement([[1, 0]], [[0, 1]]),
         lambda: stats.probability_of_improvement({"a": [1]}, {"b": [1]}),
     ],
 )

@@ -13,12 +13,9 @@ import eqxrl
 from eqxrl import blocks
 from eqxrl.blocks.actions import action_mask_of, random_action
 from eqxrl.envs.registry import SUITES
-from tests.helpers import KEY, SMALL_AGENTS, arrays, pick
+from tests.helpers import KEY, SMALL_AGENTS, arrays, pick, suites_may_warn
 
-# The suites' own warnings, such as Brax's that it is not maintained.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
-)
+pytestmark = suites_may_warn
 needs_navix = pytest.mark.skipif(sys.version_info < (3, 12), reason="Navix needs Python 3.12")
 ENVS = 16
 

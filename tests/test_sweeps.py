@@ -11,6 +11,7 @@ import scipy.stats
 import eqxrl
 from eqxrl.results import config_labels
 from eqxrl.sweeps.grid import expand
+from eqxrl.sweeps.ranking import rank
 from eqxrl.sweeps.variants import describe_sweep, make_variants
 from tests.helpers import (
     SMALL_AGENTS,
@@ -116,6 +117,22 @@ def test_a_search_ranks_its_trials_and_scores_the_winner_on_fresh_seeds(command,
     assert len(set(ranked)) == 8
     assert re.search(rf"^lr={ranked[0]} +5 +4,000 .* 1 \[1, 1\]", winner, re.MULTILINE)
     assert "An interval needs at least 5 seeds" in trials
+
+
+def test_a_search_over_env_parameters_has_one_winner_on_one_eval_env():
+    sweep = {"env_params.prize": "uniform(1,2)"}
+    runs = eqxrl.run(AGENT, sweep=sweep, trials=2, winner_seeds=1, eval_env=Match(), eval_points=1)
+    assert len(runs.winner.configs) == 1
+
+
+def test_one_evaluation_that_is_not_finite_ranks_last_and_moves_no_other():
+    def run(config, greedy, training):
+        metrics = {"episodes": np.ones(1), "episode_return": np.array([training])}
+        settings = {"env": "any", "env_params": {}}
+        return eqxrl.Run(config, 0, settings, "finished", greedy, np.ones(1), metrics, None)
+
+    runs = eqxrl.Runs("dqn", [{}] * 3, [run(0, 500, 1), run(1, 10, 2), run(2, None, 3)])
+    assert rank(runs) == [[0, 1, 2]]
 
 
 def test_a_search_from_a_saved_config_still_scores_its_winner(grid):

@@ -58,7 +58,9 @@ class DQN(AbstractAgent[DQNState]):
     dueling: bool = setting(False, "Learn a state's value and its actions' advantages apart.")
     n_step: int = setting(1, "Rewards in a target before it bootstraps.", at_least=1, at_most=1000)
     lr: float = 2.5e-4
-    anneal_lr: bool = False
+    anneal_lr: bool = setting(
+        False, "Scale the rate by 1 - updates / vector steps in all, which need not reach 0."
+    )
     gamma: float = 0.99
     max_grad_norm: float = math.inf
     normalize_obs: bool = False

@@ -219,7 +219,7 @@ class PPO(AbstractAgent[PPOState]):
         def evaluate(row: Batch) -> Any:
             if row.memory is None:
                 return self._read(network(row.obs), row.obs, row.action)
-            return blocks.unroll(network, self._read, row.memory, row.ended, row.obs, row.action)
+            return blocks.unroll(network, self._read, row.obs, row.memory, row.ended, row.action)
 
         log_prob, entropy, value = jax.vmap(evaluate)(batch)
         log_ratio = log_prob - batch.log_prob

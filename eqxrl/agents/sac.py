@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from eqxrl import AbstractAgent, Box, Policy, Report, blocks, nn, setting
 
 VECTOR_STEPS = 50  # per iteration: enough to draw randomness in bulk, few enough for fine curves
-METRICS = ["critic_loss", "actor_loss", "mean_q", "entropy", "temperature", "grad_norm"]
+METRICS = ["critic_loss", "actor_loss", "mean_q", "entropy", "temperature", "critic_grad_norm"]
 
 
 class Learners(NamedTuple):
@@ -154,8 +154,14 @@ class SAC(AbstractAgent[SACState]):
             lambda log_temperature: (log_temperature * (of_actor["entropy"] - wanted), {}), lr
         )
         target_critics = blocks.move_towards(learners.target_critics, critics.network, self.tau)
-        losses = {"critic_loss": of_critics["loss"], "actor_loss": of_actor["loss"]}
-        metrics = {**of_actor, **of_critics, **losses, "temperature": temperature}
+        metrics = {
+            "critic_loss": of_critics["loss"],
+            "critic_grad_norm": of_critics["grad_norm"],
+            "mean_q": of_critics["mean_q"],
+            "actor_loss": of_actor["loss"],
+            "entropy": of_actor["entropy"],
+            "temperature": temperature,
+        }
         return Learners(actor, critics, target_critics, log_temperature), metrics
 
     def _target(

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 from eqxrl import AbstractAgent, Box, Policy, Report, blocks, nn, setting
 
 VECTOR_STEPS = 50  # per iteration: enough to draw randomness in bulk, few enough for fine curves
-METRICS = ["critic_loss", "actor_loss", "mean_q", "grad_norm"]
+METRICS = ["critic_loss", "actor_loss", "mean_q", "critic_grad_norm"]
 
 
 class Learners(NamedTuple):
@@ -146,7 +146,7 @@ class TD3(AbstractAgent[TD3State]):
         key: PRNGKeyArray,
     ) -> tuple[Learners, dict[str, Array]]:
         target = self._target(learners, batch, key)
-        critics, metrics = learners.critics.update(
+        critics, of_critics = learners.critics.update(
             lambda critics: blocks.critic_loss(critics, batch, target), lr, self.max_grad_norm
         )
 
@@ -164,8 +164,12 @@ class TD3(AbstractAgent[TD3State]):
         (actor, *targets), of_actor = blocks.repeat(
             actor_is_due.astype(jnp.int32), update_actor, delayed, ["loss"]
         )
-        metrics |= {"critic_loss": metrics["loss"], "actor_loss": of_actor["loss"]}
-        return Learners(actor, critics, *targets), metrics
+        return Learners(actor, critics, *targets), {
+            "critic_loss": of_critics["loss"],
+            "critic_grad_norm": of_critics["grad_norm"],
+            "mean_q": of_critics["mean_q"],
+            "actor_loss": of_actor["loss"],
+        }
 
     def _target(
         self, learners: Learners, batch: blocks.Transition, key: PRNGKeyArray

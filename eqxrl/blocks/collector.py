@@ -73,8 +73,6 @@ class Collector(eqx.Module):
         choose: Callable[[Any, PyTree[Array], Array], Array],
         noise: Shaped[Array, "step env ..."],
         key: PRNGKeyArray,
-        *,
-        squashed: bool = False,
     ) -> tuple["Collector", Transition, Episodes]:
         """Take a step for each row of `noise`, with the action `choose(output, obs, noise)`.
 
@@ -88,7 +86,7 @@ class Collector(eqx.Module):
 
         def step(before: Collector, randomness: Any) -> Any:
             action, memory = jax.vmap(act)(before.obs, before.memory, randomness[0])
-            after, transition, episodes = before.step(env, action, randomness[1], squashed=squashed)
+            after, transition, episodes = before.step(env, action, randomness[1])
             memory = jax.vmap(select, (0, None, 0))(episodes.ended, initial_memory(network), memory)
             transition = after.normalize(transition)._replace(obs=before.obs, memory=before.memory)
             return Collector(after.envs, after.normalizer, memory), (transition, episodes)

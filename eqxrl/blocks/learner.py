@@ -19,6 +19,7 @@ State = TypeVar("State")
 Metrics = dict[str, Float[Array, ""]]
 
 # Beyond this many weights, joining the gradients costs more than the kernels that it saves.
+# Checkpoints hold the layout that this decides.
 _LARGEST_FLATTENED = 2**15
 
 

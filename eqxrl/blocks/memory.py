@@ -37,9 +37,9 @@ def forward(network: Any, obs: PyTree[Array], memory: PyTree[Array]) -> tuple[An
 def unroll(
     network: Any,
     read: Callable[..., PyTree[Array]],
+    obs: PyTree[Array],
     memory: PyTree[Array],
     ended: Bool[Array, " step"],
-    obs: PyTree[Array],
     *others: PyTree[Array],
 ) -> PyTree[Array]:
     """`read(output, obs, *others)` at each step of one env, replayed from `memory`.

@@ -15,7 +15,7 @@ from eqxrl.envs.stepping import reset_env, step_env
 from eqxrl.trees import cast_like, select
 
 # Starts of up to this many numbers are drawn for a whole rollout at once. Larger ones would cost
-# too much memory traffic or time, and come from a pool.
+# too much memory traffic or time, and come from a pool. Checkpoints hold the pool, if there is one.
 _LARGEST_START_DRAWN_AHEAD = 64
 
 

@@ -96,8 +96,9 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
     request = _parse("evaluate", EvaluateOptions, words)
     options, rows, notes = request.options, [], []
 
-    def play(label: str, policy: Policy, trained: dict[str, Any]) -> float:
-        env, key = request.env(trained), jax.random.key(options.seed)
+    def play(label: str, policy: Policy, trained: dict[str, Any], seed: int) -> float:
+        # Seeds that shared their episodes would share their luck, which no interval could show.
+        env, key = request.env(trained), jax.random.fold_in(jax.random.key(options.seed), seed)
         limits = {"greedy": options.greedy, "max_steps": options.max_steps}
         returns = np.asarray(evaluate(policy, env, key, options.episodes, **limits))
         figures = (returns.mean(), returns.std(), returns.min(), returns.max())
@@ -105,12 +106,15 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
         return float(returns.mean())
 
     if request.path.is_file():
-        play(request.path.name, request.policy(), {})
+        play(request.path.name, request.policy(), {}, seed=0)
     else:
         runs = request.runs(agents)
         for config, label in enumerate(config_labels(runs.configs)):
             finished = [run for run in runs[config, :] if run.status == "finished"]
-            means = [play(f"{label} seed {x.seed}".strip(), x.policy, x.settings) for x in finished]
+            means = [
+                play(f"{label} seed {x.seed}".strip(), x.policy, x.settings, x.seed)
+                for x in finished
+            ]
             note = f"{label} IQM over {counted(len(means), 'seed')}: {summarise(means)}".strip()
             if diverged := len(runs.seeds) - len(finished):
                 note += f" ({diverged} diverged)"

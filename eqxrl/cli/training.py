@@ -22,6 +22,8 @@ from eqxrl.training import hosts
 from eqxrl.training.options import OutputOptions
 from eqxrl.training.run import run
 
+CHANGEABLE = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache"]
+
 
 def train_command(agent_class: type[AbstractAgent], words: list[str]) -> None:
     values = gather(agent_name(agent_class), known_settings(agent_class), parse_words(words))
@@ -81,9 +83,8 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
 
 
 def _changes(words: list[str]) -> Values:
-    allowed = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache"]
     try:
-        return canonical(parse_words(words), allowed)
+        return canonical(parse_words(words), CHANGEABLE)
     except InputError as error:
         raise InputError(f"A resumed run keeps all that decides its results. {error}") from None
 

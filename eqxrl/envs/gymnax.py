@@ -175,9 +175,9 @@ class GymnaxEnv(AbstractEnv):
         truncated = self.raw.is_truncated(state, params)
         return EnvStep(obs, state, reward, terminated, truncated, _worth_logging(info))
 
-    def restart(self, ended: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+    def restart(self, state: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         # An env with its own `step` has reset already, and may have kept something on purpose.
-        return fresh if self._inherits_step else (ended[0], ended)
+        return fresh if self._inherits_step else (state[0], state)
 
     def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
         raw_state = state if self._inherits_step else state[1]

@@ -32,7 +32,7 @@ class AbstractEnv(eqx.Module):
     """One unbatched env. It never resets itself: the rollout does.
 
     Fields annotated `float` are traced, and `int`, `bool` and `str` ones are static. All of them
-    are the env's parameters.
+    are the env's parameters. So are those of an env in a field, as `FIELD.NAME`.
 
     Attributes:
         costly_reset: Set it if `reset` is slow although its state is small. Starts are then made
@@ -67,8 +67,8 @@ class AbstractEnv(eqx.Module):
         obs, _ = jax.eval_shape(lambda: self.reset(jax.random.key(0)))
         return jax.tree.map(lambda leaf: Box(-np.inf, np.inf, leaf.shape, leaf.dtype), obs)
 
-    def restart(self, ended: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        """The observation and state that follow an episode which ended in the state `ended`.
+    def restart(self, state: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        """The observation and state that follow an episode which ended in `state`.
 
         `fresh` comes from `reset`. Override this to carry something over, such as a curriculum.
         """
@@ -81,15 +81,29 @@ class AbstractEnv(eqx.Module):
     @property
     def name(self) -> str:
         """What reports call this env: a name for `make_env`, or a label in angle brackets."""
-        return f"<{type(self).__name__}>"
+        inner = ",".join(env.name for env in self._inner_envs().values())
+        return f"<{type(self).__name__}{inner and f'({inner})'}>"
 
     @property
     def params(self) -> dict[str, Any]:
         """The parameters, by name."""
-        return {name: getattr(self, name) for name in settings_of(self)}
+        params = {name: getattr(self, name) for name in settings_of(self)}
+        for field, env in self._inner_envs().items():
+            params |= {f"{field}.{name}": value for name, value in env.params.items()}
+        return params
 
     def with_params(self, **changes: Any) -> Self:
         """A copy with other parameters."""
         known = self.params
         changes = {match_name("env parameter", name, known): changes[name] for name in changes}
+        for field, env in self._inner_envs().items():
+            theirs = [name for name in changes if name.startswith(f"{field}.")]
+            if theirs:
+                changes[field] = env.with_params(
+                    **{name.partition(".")[2]: changes.pop(name) for name in theirs}
+                )
         return dataclasses.replace(self, **changes)
+
+    def _inner_envs(self) -> dict[str, "AbstractEnv"]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, AbstractEnv)}

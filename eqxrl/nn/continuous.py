@@ -94,9 +94,12 @@ class QActorCritic(eqx.Module):
         action_space: Box,
         *,
         key: PRNGKeyArray,
+        torso: Torso = "mlp",
+        hidden_sizes: Sequence[int] = (256, 256),
+        activation: Activation = "relu",
         gaussian: bool = False,
-        **settings: Any,
     ) -> None:
+        settings: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
         actor_key, critic_key = jax.random.split(key)
         self.actor = Actor(
             observation_space, action_space, key=actor_key, gaussian=gaussian, **settings

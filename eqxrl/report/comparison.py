@@ -30,8 +30,21 @@ def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
     tasks: ByTask = {}
     for index, (method, runs) in enumerate(groups):
         methods = tasks.setdefault(_task_label(runs[0], [each[0] for _, each in groups]), {})
-        methods[f"{method} #{index}" if method in methods else method] = runs
+        if method in methods and methods[method][0].settings == runs[0].settings:
+            methods[method] = _joined(method, methods[method], runs)
+        else:
+            methods[f"{method} #{index}" if method in methods else method] = runs
     return tasks
+
+
+def _joined(method: str, runs: list[Run], more: list[Run]) -> list[Run]:
+    if twice := {run.seed for run in runs} & {run.seed for run in more}:
+        raise InputError(f"{method} has seed {min(twice)} in two folders with the same settings.")
+    if len(runs[0].steps) != len(more[0].steps):
+        raise InputError(f"The folders of {method} cannot be joined: their log_points differ.")
+    if is_evaluated(runs) != is_evaluated(more):
+        raise InputError(f"The folders of {method} cannot be joined: only some were evaluated.")
+    return runs + more
 
 
 def _task_label(run: Run, everyone: list[Run]) -> str:
@@ -59,7 +72,7 @@ def print_comparison(tasks: ByTask, *, greedy: bool) -> None:
     for task, methods in tasks.items():
         print_groups(task, list(methods.items()))
         print()
-    greedy = greedy and is_evaluated([x for m in tasks.values() for r in m.values() for x in r])
+    greedy = greedy and all(is_evaluated(runs) for each in tasks.values() for runs in each.values())
     by_method: dict[str, Scores] = {}
     for task, methods in tasks.items():
         for method, runs in methods.items():

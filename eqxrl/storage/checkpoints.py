@@ -45,11 +45,15 @@ class Checkpoints:
             self._read(self._path(block, iteration), runs)
 
     def latest(self, block: int, runs: RunNames, like: PyTree) -> tuple[int, PyTree] | None:
-        """The iteration and content of a block's latest checkpoint, if it has one."""
+        """The iteration and content of a block's latest checkpoint, if it has one.
+
+        A curve that it lacks is taken from `like`.
+        """
         if not (iteration := self.latest_iteration(block)):
             return None
         path = self._path(block, iteration)
         arrays, manifest = self._read(path, runs)
+        arrays = leaves_by_path({"curves": like["curves"]}) | arrays
         if mismatch := shape_mismatch(arrays, jax.eval_shape(_raw_arrays, like)):
             raise InputError(f"{path} does not fit the agent, whose code has changed: {mismatch}.")
         leaves = [

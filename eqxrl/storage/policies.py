@@ -11,7 +11,7 @@ import jax
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.normalizers import ObservationNormalizer
-from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space, spaces_by_path
 from eqxrl.errors import InputError
 from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic
 from eqxrl.nn.continuous import Actor
@@ -44,7 +44,7 @@ def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
         "network": _describe_network(policy),
         "observations": [
             {"path": path, **_describe_space(space)}
-            for path, space in policy.observation_space.items()
+            for path, space in spaces_by_path(policy.observation_space).items()
         ],
         "normalized": any(policy.normalizer.moments),
         "actions": _describe_space(policy.action_space),
@@ -112,7 +112,7 @@ def _stored_parts(policy: Policy) -> dict[str, Any]:
     """A policy's arrays under the names that the format fixes."""
     return {
         "network": policy._network.arrays,
-        "observations": tuple(policy.observation_space.values()),
+        "observations": tuple(spaces_by_path(policy.observation_space).values()),
         "moments": policy.normalizer.moments,
         "actions": policy.action_space,
         "exploration": policy.exploration,

@@ -8,7 +8,9 @@ from eqxrl.results import Run, Runs
 
 
 def is_evaluated(runs: Sequence[Run]) -> bool:
-    return all(run.eval_return is not None for run in runs if run.status == "finished")
+    """Of runs that were trained together. An evaluation that is not finite is `None` too."""
+    found = [run.eval_return is not None for run in runs if run.status == "finished"]
+    return any(found) or not found
 
 
 def scores(runs: Sequence[Run], *, greedy: bool) -> list[float]:
@@ -20,11 +22,12 @@ def scores(runs: Sequence[Run], *, greedy: bool) -> list[float]:
     return [-math.inf if each is None or math.isnan(each) else each for each in found]
 
 
-def rank(runs: Runs) -> list[list[int]]:
+def rank(runs: Runs, *, scored_on_one_env: bool = False) -> list[list[int]]:
     """For each task, its configs from best to worst. Returns on other tasks do not compare."""
     greedy, by_task = is_evaluated(list(runs)), {}
     for config in range(len(runs.configs)):
-        by_task.setdefault(task_of(runs[config, 0]), []).append(config)
+        task = "" if scored_on_one_env else task_of(runs[config, 0])
+        by_task.setdefault(task, []).append(config)
 
     def merit(config: int) -> tuple[float, float]:
         # Many configs may reach the highest return. The one that learned fastest then wins.

@@ -39,7 +39,8 @@ class BlockTrainer:
         if store and (saved := store.latest(block.number, block.runs, self._arrays())):
             self.done, arrays = saved
             self._scores = np.array(arrays["eval_returns"])
-            carry = self._carry._replace(state=arrays["state"], curves=arrays["curves"])
+            curves = self._carry.curves.with_columns(arrays["curves"])
+            carry = self._carry._replace(state=arrays["state"], curves=curves)
             del self._carry  # the device need not hold both
             self._carry = jax.device_put(carry, jax.tree.leaves(lanes)[0].sharding, may_alias=False)
         self._saved_at, self._saved_when = self.done, time.monotonic()
@@ -84,4 +85,5 @@ class BlockTrainer:
         return finished, policies
 
     def _arrays(self) -> dict[str, Any]:
-        return {**self._carry._asdict(), "eval_returns": self._scores}
+        state, curves = self._carry
+        return {"state": state, "curves": curves.columns(), "eval_returns": self._scores}

@@ -3,12 +3,14 @@
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from eqxrl.agent import AbstractAgent, Report
 from eqxrl.blocks.rollout import Episodes
 from eqxrl.errors import InputError
 from eqxrl.results import INFO
+
+Columns = dict[str, dict[str, Shaped[np.ndarray, "*batch point"]]]
 
 _RESERVED = ("config", "seed", "step", "episodes", "eval_return")
 
@@ -59,6 +61,21 @@ class Curves(eqx.Module):
         return Curves(
             self.means.at[point].set(mean), self.counts.at[point].set(new_count), self.names
         )
+
+    def columns(self) -> Columns:
+        """By name, so that a checkpoint still fits an agent that has gained a metric."""
+        means, counts = np.array(self.means), np.array(self.counts)
+        return {
+            name: {"means": means[..., index], "counts": counts[..., index]}
+            for index, name in enumerate(self.names)
+        }
+
+    def with_columns(self, columns: Columns) -> "Curves":
+        means, counts = (
+            np.stack([columns[name][part] for name in self.names], axis=-1)
+            for part in ("means", "counts")
+        )
+        return eqx.tree_at(lambda curves: (curves.means, curves.counts), self, (means, counts))
 
     def metrics(self) -> dict[str, Array]:
         """A curve per metric, NaN where nothing was seen. NumPy curves give NumPy metrics."""

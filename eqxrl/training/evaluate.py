@@ -50,7 +50,7 @@ def checked_env(policy: Policy, env: Any, key: PRNGKeyArray) -> AbstractEnv:
     env = make_env(env)
     check_observation(policy, env.observation_space)
     pairs = [("actions", env.action_space, policy.action_space)] + [
-        ("observations", space, policy.observation_space[path])
+        ("observations", space, spaces_by_path(policy.observation_space)[path])
         for path, space in spaces_by_path(env.observation_space).items()
     ]
     for name, found, trained in pairs:

@@ -29,10 +29,10 @@ class Round:
         self._client: Any = global_state.client if jax.process_count() > 1 else None
         self._prefix = f"eqxrl/{next(_rounds)}/" if self._client else ""
 
-    def do(self, work: Callable[[], Any]) -> Any:
-        """Do this process's share, wait for the others, and give the lead's result as JSON data."""
+    def gather(self, work: Callable[[], Any]) -> list[Any]:
+        """Do this process's share, wait for the others, and give each one's result as JSON data."""
         if self._client is None:
-            return work()
+            return [work()]
         try:
             self._publish({"result": work()})
         except BaseException as error:
@@ -41,7 +41,7 @@ class Round:
             raise
         while len(outcomes := self.check()) < jax.process_count():
             time.sleep(_POLL_SECONDS)
-        return outcomes[0]["result"]
+        return [outcomes[process]["result"] for process in sorted(outcomes)]
 
     def check(self) -> dict[int, Any]:
         """The outcomes so far, by process. Raises if another process has failed."""
@@ -59,4 +59,4 @@ class Round:
 
 def lead_does(work: Callable[[], Any]) -> Any:
     """The lead process does `work` while the others wait, and all get its result."""
-    return Round().do(work if is_lead() else lambda: None)
+    return Round().gather(work if is_lead() else lambda: None)[0]

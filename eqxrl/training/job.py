@@ -52,7 +52,7 @@ class Job:
         plan = self._plan()
         with claim:
             record = hosts.lead_does(lambda: claim.take(plan.widths, values_of(self.output)))
-            hosts.Round().do(lambda: claim.join(jax.process_index()))
+            hosts.Round().gather(lambda: claim.join(jax.process_index()))
             plan.keep_widths(record["block_widths"], out / PLAN)
             runs, timing = self._train(plan, folder, record["id"], began)
             hosts.lead_does(lambda: self._write(folder, runs, timing))
@@ -93,13 +93,17 @@ class Job:
                     importlib.import_module("eqxrl.report.plots")
                     importlib.import_module("scipy.stats")
 
-            training.do(lambda: schedule.train(blocks, meanwhile))
+            def train_share() -> int:
+                schedule.train(blocks, meanwhile)
+                return display.steps_trained
+
+            steps = sum(training.gather(train_share))
         compiled = schedule.began or began
         seconds = time.perf_counter() - compiled
         timing = {
             "compile_seconds": compiled - began,
             "train_seconds": seconds,
-            "steps": (steps := display.steps_trained * jax.process_count()),
+            "steps": steps,
             "steps_per_second": steps / seconds,
         }
         configs = [variant.config for variant in self.variants]
@@ -119,9 +123,10 @@ class Job:
     def _winners(self, runs: Runs) -> "Job":
         """The best score of many is partly luck, so the winner is judged on seeds of its own."""
         fresh = {"seeds": self.options.winner_seeds, "seed": max(runs.seeds) + 1, "winner_seeds": 0}
+        rankings = rank(runs, scored_on_one_env=self.eval_env is not None)
         return dataclasses.replace(
             self,
-            variants=[self.variants[ranking[0]] for ranking in rank(runs)],
+            variants=[self.variants[ranking[0]] for ranking in rankings],
             options=dataclasses.replace(self.options, **fresh),
         )
 
