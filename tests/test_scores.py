@@ -1,42 +1,53 @@
 """The results page says what was measured."""
 
 import json
+import math
 
 import pytest
 
 import eqxrl
 from algorithms import machine
+from algorithms.reinforce.reinforce import Reinforce
 from algorithms.scores import main, page, training
 from algorithms.scores.experiments import EXPERIMENTS, Experiment
+from eqxrl.agent import agent_name, describe_agent
 from eqxrl.cli.main import AGENTS
-from eqxrl.recipes import recipes_of
-from eqxrl.settings import plain
+from tests.helpers import request, suites_may_warn
 
 
 def test_the_page_is_that_of_the_committed_summaries():
     assert main.PAGE.read_text("utf-8") == page.results_page(machine.RESULTS)
 
 
+@suites_may_warn
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_each_score_is_of_today_s_command_and_recipe(name):
+    if name == "navix":
+        pytest.importorskip("navix", reason="Navix needs Python 3.12")
     words, paths = EXPERIMENTS[name].words, list(machine.RESULTS.glob(f"*/scores/{name}.json"))
     assert paths
-    agents = [x for x in AGENTS if x.__name__.lower() == words.split()[0]]
+    command, *typed = words.split()
+    agent, _ = request({agent_name(x): x for x in (*AGENTS, Reinforce)}[command], *typed)
     for record in (json.loads(path.read_bytes()) for path in paths):
         assert record["words"] == words
-        settings = record["rows"][0]["settings"]
-        for agent in [] if "recipe=none" in words else agents:
-            assert settings | plain(recipes_of(agent).get(settings["env"], {})) == settings
+        stored = {
+            x: math.inf if v == "inf" else v for x, v in record["rows"][0]["settings"].items()
+        }
+        assert stored == describe_agent(agent)
 
 
-def test_a_miss_is_shown_as_one(tmp_path, monkeypatch):
+def test_a_miss_is_shown_as_one_and_an_old_run_is_no_new_measurement(tmp_path, monkeypatch):
     words = "ppo env=Catch-bsuite total_timesteps=1024 hidden_sizes=[4] seeds=2"
-    sections = {"Toys": {"a": Experiment(words, 2), "b": Experiment(words, against_random=True)}}
-    monkeypatch.setattr(page, "SECTIONS", sections)
-    for name, experiment in sections["Toys"].items():
-        training.train(experiment, tmp_path / "run", tmp_path / f"cpu/scores/{name}.json")
-    mean = sum(run.eval_return for run in eqxrl.load_runs(tmp_path / "run")) / 2
+    toys = {"a": Experiment(words, 2, aim=-1), "b": Experiment(words, against_random=True)}
+    monkeypatch.setattr(page, "SECTIONS", {"Toys": toys})
+    for name, experiment in toys.items():
+        training.train(experiment, tmp_path / name, tmp_path / f"cpu/scores/{name}.json")
+    low, high = sorted(run.eval_return for run in eqxrl.load_runs(tmp_path / "a"))
     text = page.results_page(tmp_path)
-    assert f"| [{mean:.4g}](../algorithms/results/cpu/scores/a.png) | 2, **missed** |" in text
+    link = f"[{(low + high) / 2:.4g}](../algorithms/results/cpu/scores/a.png)"
+    assert f"| {link} | {low:.4g}, {high:.4g} | 2, **missed**; aim -1 |" in text
     chance = float(text.partition("random policy's ")[2].split()[0])
     assert chance == pytest.approx(-0.6, abs=0.2)  # one ball in five is caught
+    with pytest.raises(SystemExit):
+        training.train(toys["a"], tmp_path / "a", tmp_path / "again.json")
+    assert not (tmp_path / "again.json").exists()

@@ -9,6 +9,7 @@ class Experiment(NamedTuple):
     Attributes:
         goal: The score that the project set out to reach.
         published: The best-known figure, with its source.
+        aim: A higher score that it hoped to pass.
         metric: Score by this metric over the last tenth of training, not by the greedy return.
         against_random: Also score a policy that picks legal actions at random.
     """
@@ -16,6 +17,7 @@ class Experiment(NamedTuple):
     words: str
     goal: float | None = None
     published: str = ""
+    aim: float | None = None
     metric: str | None = None
     against_random: bool = False
 
@@ -35,10 +37,13 @@ SECTIONS = {
     },
     "MinAtar": {
         "ppo-breakout": Experiment(
-            "ppo env=Breakout-MinAtar seeds=3", 28, "28 (gymnax), ≈50 (Pgx, 20M)"
+            "ppo env=Breakout-MinAtar seeds=3", 28, "28 (gymnax), ≈50 (Pgx, 20M)", aim=50
+        ),
+        "ppo-spaceinvaders": Experiment(
+            "ppo env=SpaceInvaders-MinAtar seeds=3", 131, "131 (gymnax), ≈170 (PureJaxRL)", aim=170
         ),
     },
-    "Default settings": {
+    "Without a recipe": {
         "sac-pendulum": Experiment(
             "sac env=Pendulum-v1 total_timesteps=3e4 seeds=5", -165, "−157 (Zoo, 20k)"
         ),

@@ -10,18 +10,20 @@ from eqxrl import stats
 from eqxrl.report.numbers import compact, score
 from eqxrl.report.tables import summarise
 
-HEADER = ["command", "steps", "score", "goal", "published"]
+HEADER = ["command", "steps", "score", "worst, best seed", "goal", "published"]
 _REINFORCE = "python algorithms/reinforce/reinforce.py"
 INTRODUCTION = """\
 # Results
 
 A score is the interquartile mean, over seeds, of the greedy return in 128 episodes, with a 95%
 bootstrap interval from 5 seeds up. It links to its learning curve. A command applies its env's
-[recipe](command-line.md#recipes), if there is one, unless it says `recipe=none`.
+[recipe](command-line.md#recipes), if there is one, unless it says `recipe=none`. Recipes were
+tuned on other seeds. A goal is the score that eqxrl set out to reach, and an aim a higher one.
 
 `python scripts/scores.py` writes this page from the summaries beside the curves, and
 `--train NAME...` measures them again. "Zoo" is RL Baselines3 Zoo, which gives one run of each.
-"gymnax" is its README, and "Pgx" is PPO on that library's own MinAtar; ≈ is read off a plot."""
+"gymnax" is PPO in its README, "PureJaxRL" and "PQN" are their authors' notebooks, and "Pgx" is
+PPO on that library's own MinAtar; ≈ is read off a plot."""
 
 
 def results_page(results: Path) -> str:
@@ -49,15 +51,22 @@ def _cells(experiment: Experiment, words: str, row: dict[str, Any], curves: str)
         experiment.metric and f"greedy return {summarise(row['greedy'])}",
         row["diverged"] and f"{row['diverged']} more diverged",
     ]
-    goal = f"above a random policy's {score(row['random'])}" if row["random"] is not None else ""
-    if experiment.goal is not None:
-        met = scores and stats.iqm(scores) >= experiment.goal
-        goal = score(experiment.goal) + ("" if met else ", **missed**")
+    goals = [
+        "" if row["random"] is None else f"above a random policy's {score(row['random'])}",
+        "" if experiment.goal is None else _judged(scores, experiment.goal),
+        "" if experiment.aim is None else f"aim {_judged(scores, experiment.aim)}",
+    ]
     command = f"eqxrl {words}".replace("eqxrl reinforce", _REINFORCE)
     return [
         ": ".join(filter(None, [f"`{command}`", row["label"]])),
         compact(row["steps"]),
         ", ".join(filter(None, [f"[{summarise(scores)}]({curves})", *notes])),
-        goal,
+        ", ".join(score(pick(scores)) for pick in (min, max) if scores),
+        "; ".join(filter(None, goals)),
         experiment.published,
     ]
+
+
+def _judged(scores: list[float], target: float) -> str:
+    met = scores and stats.iqm(scores) >= target
+    return score(target) + ("" if met else ", **missed**")

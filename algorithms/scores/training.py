@@ -13,11 +13,16 @@ from algorithms.reinforce.reinforce import Reinforce
 from algorithms.scores.experiments import Experiment
 from eqxrl.results import config_labels
 from eqxrl.storage.files import write_json
+from eqxrl.storage.run_folder import SUMMARY
 
 
 def train(experiment: Experiment, run_folder: Path, summary: Path) -> None:
-    """An interrupted experiment goes on from its checkpoint in `run_folder`."""
-    words = [*experiment.words.split(), f"out={run_folder}", "resume=true"]
+    """An interrupted experiment goes on from its checkpoint in `run_folder`.
+
+    A finished one is refused, because its figures may be those of other code.
+    """
+    unfinished = not (run_folder / SUMMARY).exists()
+    words = [*experiment.words.split(), f"out={run_folder}", f"resume={unfinished}"]
     eqxrl.main(Reinforce if words[0] == "reinforce" else None, words)
     runs = eqxrl.load_runs(run_folder)
     rows = [

@@ -43,12 +43,14 @@ Pendulum-v1:
   normalize_obs: true
   normalize_reward: true
 
-Breakout-MinAtar:  # PureJaxRL's settings
+Breakout-MinAtar: &minatar  # PureJaxRL's settings
   total_timesteps: 1e7
   num_envs: 64
   num_minibatches: 8
   lr: 5e-3
   activation: relu
+
+SpaceInvaders-MinAtar: *minatar
 
 navix/Navix-DoorKey-5x5-v0:
   total_timesteps: 1e6
