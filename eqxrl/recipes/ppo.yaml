@@ -52,6 +52,19 @@ Breakout-MinAtar: &minatar  # PureJaxRL's settings
 
 SpaceInvaders-MinAtar: *minatar
 
+Freeway-MinAtar: *minatar
+
+Asterix-MinAtar:
+  total_timesteps: 1e7
+  num_envs: 64
+  num_steps: 32
+  update_epochs: 2
+  lr: 2e-3
+  gae_lambda: 0.7  # near 1, it learns several times slower
+  activation: relu
+  network: conv
+  hidden_sizes: [64]
+
 navix/Navix-DoorKey-5x5-v0:
   total_timesteps: 1e6
   num_envs: 16

@@ -4,3 +4,16 @@ CartPole-v1:
   total_timesteps: 3e5
   hidden_sizes: [64, 64]
   lr: 7e-4
+
+Freeway-MinAtar:
+  total_timesteps: 1e7
+  num_envs: 128
+  num_steps: 32
+  update_epochs: 2
+  num_minibatches: 32
+  lr: 1e-3
+  q_lambda: 0.65
+  epsilon_finish: 0.05
+  epsilon_anneal_fraction: 0.1
+  reward_scale: 1
+  hidden_sizes: [64, 64]
