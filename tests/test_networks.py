@@ -10,7 +10,7 @@ import eqxrl
 from eqxrl import Box, Discrete, nn
 from eqxrl.blocks.categorical import FewCategories
 from eqxrl.nn.matmul import matmul
-from tests.helpers import KEY
+from tests.helpers import KEY, python
 
 
 def test_discrete_leaves_are_one_hot_and_the_rest_is_flattened():
@@ -18,6 +18,20 @@ def test_discrete_leaves_are_one_hot_and_the_rest_is_flattened():
     features = torso({"cell": jnp.array(1), "image": jnp.array([[7], [9]], jnp.uint8)})
     assert list(features) == [0, 1, 0, 7, 9]
     assert torso.out_size == 5
+
+
+def test_many_seeds_get_orthogonal_weights_without_a_deadlock():
+    script = """
+import jax, numpy as np, eqxrl
+def build(key):
+    return eqxrl.nn.ActorCritic(eqxrl.Box(0, 1, (64,)), eqxrl.Discrete(2), key=key)
+build, keys = jax.jit(jax.vmap(build)), jax.random.split(jax.random.key(0), 4)
+for _ in range(200):
+    weights = np.asarray(build(keys).actor.layers[0].weight)
+np.testing.assert_allclose(weights @ weights.mT, np.tile(2 * np.eye(64), (4, 1, 1)), atol=1e-4)
+assert len(set(weights[:, 0, 0])) == 4
+"""
+    python("-c", script, timeout=600)  # a deadlocked thread cannot be stopped in this process
 
 
 def test_the_convolutional_torso_is_a_convolution():

@@ -40,6 +40,14 @@ DEFAULTS: Config = {
 }
 
 
+def orthogonal(gain: float) -> Callable[..., Array]:
+    init = nn.initializers.orthogonal(gain)
+    if jax.__version_info__ >= (0, 11, 2) or jax.default_backend() != "cpu":
+        return init
+    # A batch of QR decompositions can deadlock the CPU threads of jaxlib 0.10.
+    return lambda key, *shape: jax.custom_batching.sequential_vmap(lambda x: init(x, *shape))(key)
+
+
 class ActorCritic(nn.Module):
     action_dim: int
     continuous: bool
@@ -51,11 +59,11 @@ class ActorCritic(nn.Module):
         def tower(name: str, outputs: int, gain: float) -> Array:
             x = obs
             for depth, width in enumerate(self.hidden_sizes):
-                init = nn.initializers.orthogonal(np.sqrt(2))
+                init = orthogonal(np.sqrt(2))
                 x = nn.Dense(width, kernel_init=init, name=f"{name}_{depth}")(x)
                 x = getattr(nn, self.activation)(x)
             name = f"{name}_{len(self.hidden_sizes)}"
-            return nn.Dense(outputs, kernel_init=nn.initializers.orthogonal(gain), name=name)(x)
+            return nn.Dense(outputs, kernel_init=orthogonal(gain), name=name)(x)
 
         head, value = tower("actor", self.action_dim, 0.01), tower("critic", 1, 1.0)[..., 0]
         if not self.continuous:

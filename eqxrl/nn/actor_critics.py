@@ -8,13 +8,13 @@ import distrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.nn.initializers import orthogonal
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.categorical import categorical
 from eqxrl.envs.spaces import Box, Space, logits_shape
 from eqxrl.errors import match_name
 from eqxrl.nn.cells import GRU, LSTM, AbstractCell
+from eqxrl.nn.initializers import orthogonal
 from eqxrl.nn.layers import MLP, Activation, Architecture, activation_function, record
 from eqxrl.nn.s5 import S5
 from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso, make_torso

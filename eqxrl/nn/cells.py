@@ -6,9 +6,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.nn import sigmoid
-from jax.nn.initializers import orthogonal
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from eqxrl.nn.initializers import orthogonal
 from eqxrl.nn.layers import Dense
 
 
