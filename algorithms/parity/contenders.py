@@ -58,10 +58,10 @@ def _builder(side: Side, case: Case) -> Callable[..., Any]:
 
     def train(key: Any) -> Any:
         result = eqxrl.train(agent, key)
-        return result.policy, result.metrics
+        return result.policy.network, result.metrics
 
     def run() -> Any:
-        return [each.policy for each in eqxrl.run(agent, seeds=case.seeds)], None
+        return [each.policy.network for each in eqxrl.run(agent, seeds=case.seeds)], None
 
     return run if side == "eqxrl.run" else train
 

@@ -116,7 +116,7 @@ class RecurrentActorCritic(eqx.Module):
         activation: Activation = "relu",
     ) -> None:
         def head(key: PRNGKeyArray, size: int, gain: float) -> MLP:
-            inits: dict[str, Any] = {"hidden_init": orthogonal(2), "final_init": orthogonal(gain)}
+            inits: dict[str, Any] = {"hidden_init": orthogonal(2.0), "final_init": orthogonal(gain)}
             return MLP([memory_size, *hidden_sizes, size], activation, key=key, **inits)
 
         torso_key, encoder_key, cell_key, actor_key, critic_key = jax.random.split(key, 5)
