@@ -64,7 +64,7 @@ QUICK_CASES = {
 CASES = {
     "ppo-CartPole-v1": _measured("ppo-CartPole-v1", 32),
     "ppo-Acrobot-v1": _measured("ppo-Acrobot-v1", 32),
-    "ppo-Pendulum-v1": _measured("ppo-Pendulum-v1", 16),
+    "ppo-Pendulum-v1": _measured("ppo-Pendulum-v1", 64),  # with 16, rounding flips verdicts
     "ppo-Breakout-MinAtar": _measured("ppo-Breakout-MinAtar", 16),
     "dqn-CartPole-v1": _measured("dqn-CartPole-v1", 32),
     "dqn-Acrobot-v1": Case(

@@ -102,9 +102,10 @@ def _measure(level: str, arguments: argparse.Namespace, folder: Path) -> Any:
         earlier = stored if arguments.reuse_reference else {}
         results = dict(stored) if arguments.partial else {}
         for name, case in arguments.cases.items():
-            same = earlier.get(announced(name), {}).get("config") == case.config
-            known = np.array(earlier[name]["curves"]["Linen"]) if same else None
-            results[name] = returns.check_case(case, known)
+            then = earlier.get(announced(name), {})
+            known = then["curves"]["Linen"] if then.get("config") == case.config else []
+            fits = len(known) == case.seeds
+            results[name] = returns.check_case(case, np.array(known) if fits else None)
         return results
     if level == "throughput":
         rows = []
