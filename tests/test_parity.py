@@ -15,6 +15,7 @@ from algorithms.benchmark.serving import peak_mebibytes
 from algorithms.parity import arithmetic, main, throughput
 from algorithms.parity.cases import CASES
 from algorithms.parity.equivalence import compare_curves
+from algorithms.parity.tenths import mean_by_tenth
 from eqxrl.purejaxrl.make_train import agent_from_config
 from tests.helpers import OPTIMISED, ROOT, python
 from tests.test_project import imports_of
@@ -70,6 +71,13 @@ def test_equivalence_passes_alike_curves_and_no_others():
     # The same centre proves nothing where the spread is wide.
     assert verdicts(first + np.linspace(-200, 200, 32)[:, None]) == [False, False]
     assert verdicts(np.vstack([first, np.full(10, np.nan)])) == [False, False]
+
+
+def test_an_episode_that_ends_on_a_tenth_s_last_step_counts_in_that_tenth():
+    # Pendulum's case: 125 iterations of 64 steps, and episodes of 200. The nth returns n.
+    ended = np.arange(1, 8001) % 200 == 0
+    sums, episodes = (x.reshape(1, 125, 64).sum(2) for x in (ended * ended.cumsum(), ended))
+    assert mean_by_tenth(sums, episodes).tolist() == [[2.5 + 4 * tenth for tenth in range(10)]]
 
 
 def test_flat_curves_get_a_verdict():

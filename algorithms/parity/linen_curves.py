@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from algorithms.dqn import linen as dqn
 from algorithms.parity.cases import Case
+from algorithms.parity.tenths import mean_by_tenth
 from algorithms.ppo import linen as ppo
 
 # Apart from eqxrl's seeds, so that the two samples are independent.
@@ -49,7 +50,5 @@ def linen_curves(case: Case) -> Float[np.ndarray, "seed tenth"]:
     with ThreadPoolExecutor(os.cpu_count() if on_cpu else 1) as pool:
         results = list(pool.map(lambda block: jax.device_get(program(block)), blocks))
 
-    sums, counts = (np.concatenate(part, dtype=float) for part in zip(*results, strict=True))
-    starts = np.arange(10) * sums.shape[1] // 10
-    sums, counts = (np.add.reduceat(part, starts, axis=1) for part in (sums, counts))
-    return (sums / np.where(counts > 0, counts, np.nan))[: case.seeds]
+    sums, episodes = (np.concatenate(part) for part in zip(*results, strict=True))
+    return mean_by_tenth(sums, episodes)[: case.seeds]

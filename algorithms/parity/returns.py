@@ -9,19 +9,22 @@ import eqxrl
 from algorithms.parity.cases import Case
 from algorithms.parity.equivalence import Curves, compare_curves
 from algorithms.parity.linen_curves import linen_curves
+from algorithms.parity.tenths import mean_by_tenth, tenth_ends
 from eqxrl.purejaxrl.make_train import agent_from_config
 
 _PAIRS = [("eqxrl", "Linen"), ("eqxrl", "PureJaxRL"), ("Linen", "PureJaxRL")]
+_LOG_POINTS = 10_000  # one for each iteration, or so many that their rounding does not show
 
 
 def check_case(case: Case, known_linen: Curves | None = None) -> dict[str, Any]:
     """Train both sides, or eqxrl alone where the reference's curves are known, and judge them."""
     linen = linen_curves(case) if known_linen is None else known_linen
-    runs = eqxrl.run(agent_from_config(case.config), seeds=case.seeds, log_points=10)
-    curves = {
-        "eqxrl": np.array([run.metrics["episode_return"] for run in runs], float),
-        "Linen": linen,
-    }
+    runs = eqxrl.run(agent_from_config(case.config), seeds=case.seeds, log_points=_LOG_POINTS)
+    means, episodes = (
+        np.array([run.metrics[name] for run in runs]) for name in ("episode_return", "episodes")
+    )
+    sums = np.where(episodes > 0, means * episodes, 0)
+    curves = {"eqxrl": mean_by_tenth(sums, episodes), "Linen": linen}
     if case.original is not None:
         curves["PureJaxRL"] = case.original
     for side, values in curves.items():
@@ -38,7 +41,7 @@ def check_case(case: Case, known_linen: Curves | None = None) -> dict[str, Any]:
     ]
     return {
         "config": case.config,
-        "steps": runs[0, 0].steps.tolist(),
+        "steps": runs[0, 0].steps[tenth_ends(sums.shape[1]) - 1].tolist(),
         "curves": {side: np.round(values, 4).tolist() for side, values in curves.items()},
         "verdicts": verdicts,
     }
