@@ -12,10 +12,10 @@ import optax
 import pytest
 
 from algorithms.benchmark.serving import peak_mebibytes
-from algorithms.parity import arithmetic, main, throughput
-from algorithms.parity.cases import CASES
+from algorithms.parity import arithmetic, main, returns, throughput
+from algorithms.parity.cases import CASES, Case
 from algorithms.parity.equivalence import compare_curves
-from algorithms.parity.tenths import mean_by_tenth
+from algorithms.parity.tenths import mean_by_tenth, tenth_ends
 from eqxrl.purejaxrl.make_train import agent_from_config
 from tests.helpers import OPTIMISED, ROOT, python
 from tests.test_project import imports_of
@@ -77,7 +77,25 @@ def test_an_episode_that_ends_on_a_tenth_s_last_step_counts_in_that_tenth():
     # Pendulum's case: 125 iterations of 64 steps, and episodes of 200. The nth returns n.
     ended = np.arange(1, 8001) % 200 == 0
     sums, episodes = (x.reshape(1, 125, 64).sum(2) for x in (ended * ended.cumsum(), ended))
-    assert mean_by_tenth(sums, episodes).tolist() == [[2.5 + 4 * tenth for tenth in range(10)]]
+    curves = mean_by_tenth(sums, episodes, tenth_ends(125))
+    assert curves.tolist() == [[2.5 + 4 * tenth for tenth in range(10)]]
+
+
+def test_both_sides_of_dqn_are_cut_at_the_same_steps():
+    config = {"ENV_NAME": "MountainCar-v0", "NUM_ENVS": 1, "TOTAL_TIMESTEPS": 750, "TAU": 1.0}
+    curves = returns.check_case(Case("dqn", config, seeds=2))["curves"]
+    # Tenths end at 100, 150, 250, 300, 400, 450, 550, 600, 700 and 750; episodes at each 200.
+    for side in ("eqxrl", "Linen"):
+        assert np.flatnonzero(np.isfinite(curves[side][0])).tolist() == [2, 4, 7]
+
+
+def test_a_diverged_seed_fails_although_its_returns_are_finite(capsys):
+    config = {**CASES["dqn-Catch-bsuite"].config, "TOTAL_TIMESTEPS": 8000, "LR": 1e30}
+    result = returns.check_case(Case("dqn", config, seeds=2))
+    assert not any(verdict["passed"] for verdict in result["verdicts"])
+    said = capsys.readouterr().err
+    assert "A seed of eqxrl diverged" in said
+    assert "A seed of Linen diverged" in said
 
 
 def test_flat_curves_get_a_verdict():

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from algorithms.dqn import linen as dqn
@@ -32,16 +34,20 @@ def check_config(case: Case) -> None:
     jax.eval_shape(linen_train(case), jax.random.key(0))
 
 
-def linen_curves(case: Case) -> Float[np.ndarray, "seed tenth"]:
-    """For each seed, the mean return of the episodes that ended in each tenth of training."""
+def linen_curves(case: Case, steps: Int[np.ndarray, " tenth"]) -> Float[np.ndarray, "seed tenth"]:
+    """The mean return in the tenths that end at `steps`. A diverged seed's is NaN throughout."""
     train = linen_train(case)
 
     def totals(seed: Int[Array, ""]) -> tuple[Array, Array]:
-        metrics = train(jax.random.key(seed))["metrics"]
+        result = train(jax.random.key(seed))
+        metrics, weights = result["metrics"], result["runner_state"][0].params
         if case.agent == "dqn":
-            return metrics["return_sum"], metrics["episodes"]
-        ended = metrics["returned_episode"]
-        return (metrics["returned_episode_returns"] * ended).sum((1, 2)), ended.sum((1, 2))
+            sums, episodes = metrics["return_sum"], metrics["episodes"]
+        else:
+            ended = metrics["returned_episode"]
+            sums = (metrics["returned_episode_returns"] * ended).sum((1, 2))
+            episodes = ended.sum((1, 2))
+        return jnp.where(jnp.isfinite(ravel_pytree(weights)[0]).all(), sums, jnp.nan), episodes
 
     on_cpu = jax.default_backend() == "cpu"
     width = min(_CPU_BLOCK, case.seeds) if on_cpu else case.seeds
@@ -51,4 +57,6 @@ def linen_curves(case: Case) -> Float[np.ndarray, "seed tenth"]:
         results = list(pool.map(lambda block: jax.device_get(program(block)), blocks))
 
     sums, episodes = (np.concatenate(part) for part in zip(*results, strict=True))
-    return mean_by_tenth(sums, episodes)[: case.seeds]
+    config = {**_REFERENCES[case.agent].DEFAULTS, **case.config}
+    steps_per_iteration = config["NUM_ENVS"] * config.get("NUM_STEPS", 1)
+    return mean_by_tenth(sums, episodes, steps // steps_per_iteration)[: case.seeds]

@@ -13,22 +13,28 @@ from algorithms.parity.tenths import mean_by_tenth, tenth_ends
 from eqxrl.purejaxrl.make_train import agent_from_config
 
 _PAIRS = [("eqxrl", "Linen"), ("eqxrl", "PureJaxRL"), ("Linen", "PureJaxRL")]
-_LOG_POINTS = 10_000  # one for each iteration, or so many that their rounding does not show
 
 
 def check_case(case: Case, known_linen: Curves | None = None) -> dict[str, Any]:
     """Train both sides, or eqxrl alone where the reference's curves are known, and judge them."""
-    linen = linen_curves(case) if known_linen is None else known_linen
-    runs = eqxrl.run(agent_from_config(case.config), seeds=case.seeds, log_points=_LOG_POINTS)
+    agent = agent_from_config(case.config)
+    ends = tenth_ends(agent.iterations)
+    steps = ends * agent.steps_per_iteration  # for both sides, whose iterations differ in DQN
+    linen = linen_curves(case, steps) if known_linen is None else known_linen
+    runs = eqxrl.run(agent, seeds=case.seeds, log_points=agent.iterations)
     means, episodes = (
         np.array([run.metrics[name] for run in runs]) for name in ("episode_return", "episodes")
     )
     sums = np.where(episodes > 0, means * episodes, 0)
-    curves = {"eqxrl": mean_by_tenth(sums, episodes), "Linen": linen}
+    # NaN weights can still earn finite returns, which an IQM would trim away.
+    sums[[run.status == "diverged" for run in runs]] = np.nan
+    curves = {"eqxrl": mean_by_tenth(sums, episodes, ends), "Linen": linen}
     if case.original is not None:
         curves["PureJaxRL"] = case.original
     for side, values in curves.items():
-        if np.isnan(values).any():
+        if np.isnan(values).all(axis=1).any():
+            print(f"A seed of {side} diverged or ended no episode, which fails.", file=sys.stderr)
+        elif np.isnan(values).any():
             print(
                 f"{side} ended no episode in some tenth, which fails: train for longer.",
                 file=sys.stderr,
@@ -41,7 +47,7 @@ def check_case(case: Case, known_linen: Curves | None = None) -> dict[str, Any]:
     ]
     return {
         "config": case.config,
-        "steps": runs[0, 0].steps[tenth_ends(sums.shape[1]) - 1].tolist(),
+        "steps": steps.tolist(),
         "curves": {side: np.round(values, 4).tolist() for side, values in curves.items()},
         "verdicts": verdicts,
     }

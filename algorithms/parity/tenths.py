@@ -16,12 +16,13 @@ def tenth_ends(iterations: int) -> Int[np.ndarray, " tenth"]:
 
 
 def mean_by_tenth(
-    return_sums: Float[np.ndarray, "seed iteration"], episodes: Real[np.ndarray, "seed iteration"]
+    return_sums: Float[np.ndarray, "seed iteration"],
+    episodes: Real[np.ndarray, "seed iteration"],
+    ends: Int[np.ndarray, " tenth"],
 ) -> Curves:
     """The mean return of the episodes that ended in each tenth, or NaN where none did."""
-    last = tenth_ends(return_sums.shape[1]) - 1
     sums, counts = (
-        np.diff(part.cumsum(axis=1, dtype=float)[:, last], axis=1, prepend=0)
+        np.diff(part.cumsum(axis=1, dtype=float)[:, ends - 1], axis=1, prepend=0)
         for part in (return_sums, episodes)
     )
     return sums / np.where(counts > 0, counts, np.nan)
