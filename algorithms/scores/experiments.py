@@ -39,9 +39,8 @@ SECTIONS = {
         "ppo-breakout": Experiment(
             "ppo env=Breakout-MinAtar seeds=3", 28, "28 (gymnax), ≈50 (Pgx, 20M)", aim=50
         ),
-        "ppo-asterix": Experiment(
-            "ppo env=Asterix-MinAtar seeds=3", 15, "15 (gymnax), ≈71 (PQN)", aim=71
-        ),
+        "ppo-asterix": Experiment("ppo env=Asterix-MinAtar seeds=3", 15, "15 (gymnax)"),
+        "pqn-asterix": Experiment("pqn env=Asterix-MinAtar seeds=3", published="≈71 (PQN)", aim=71),
         "ppo-spaceinvaders": Experiment(
             "ppo env=SpaceInvaders-MinAtar seeds=3", 131, "131 (gymnax), ≈170 (PureJaxRL)", aim=170
         ),

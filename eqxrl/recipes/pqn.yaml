@@ -17,3 +17,17 @@ Freeway-MinAtar:
   epsilon_anneal_fraction: 0.1
   reward_scale: 1
   hidden_sizes: [64, 64]
+
+Asterix-MinAtar:
+  total_timesteps: 1e7
+  num_envs: 128
+  num_steps: 32
+  update_epochs: 2
+  num_minibatches: 32
+  lr: 1e-3
+  q_lambda: 0.65
+  epsilon_finish: 0.05
+  epsilon_anneal_fraction: 0.1
+  reward_scale: 1
+  network: conv
+  hidden_sizes: [128]
