@@ -3,15 +3,40 @@
 Observations are flattened, and every end of an episode counts as terminal.
 """
 
+import copy
 from typing import Any, NamedTuple
 
 import gymnax
 import jax
 import jax.numpy as jnp
-from gymnax.wrappers.purerl import FlattenObservationWrapper, LogWrapper
-from jaxtyping import Array, Float, PRNGKeyArray
+from gymnax.wrappers.purerl import FlattenObservationWrapper, GymnaxWrapper, LogWrapper
+from jaxtyping import Array, Float, Key, PRNGKeyArray
 
 LOGGED = ("returned_episode_returns", "returned_episode_lengths", "returned_episode")
+
+
+class EnvKeys(NamedTuple):
+    """A key for each env's next start and for its step, in place of one key to derive them from."""
+
+    reset: Key[Array, "*step env"]
+    step: Key[Array, "*step env"] | None = None
+
+
+class Start(NamedTuple):
+    """What a run would otherwise draw from its key before the first step."""
+
+    params: Any
+    env_keys: EnvKeys
+
+
+class _WithEnvKeys(GymnaxWrapper):
+    """gymnax's own `step`, in which `EnvKeys` replace the two keys that it splits off."""
+
+    def step(self, keys: EnvKeys, *args: Any) -> tuple[Any, ...]:
+        env = copy.copy(self._env)
+        env.step_env = lambda _, *args: self._env.step_env(keys.step, *args)
+        env.reset_env = lambda _, *args: self._env.reset_env(keys.reset, *args)
+        return env.step(keys.step, *args)
 
 
 class VectorEnv:
@@ -19,16 +44,20 @@ class VectorEnv:
         env, params = gymnax.make(config["ENV_NAME"])
         self.params = params.replace(**config.get("ENV_PARAMS", {}))  # pyright: ignore[reportAttributeAccessIssue]
         self.env: Any = LogWrapper(FlattenObservationWrapper(env))
+        self.keyed_env: Any = LogWrapper(FlattenObservationWrapper(_WithEnvKeys(env)))
         self.action_space = self.env.action_space(self.params)
         self.num_envs = config["NUM_ENVS"]
 
-    def reset(self, key: PRNGKeyArray) -> tuple[Float[Array, "env feature"], Any]:
-        keys = jax.random.split(key, self.num_envs)
+    def reset(self, key: PRNGKeyArray | EnvKeys) -> tuple[Float[Array, "env feature"], Any]:
+        keys = key.reset if isinstance(key, EnvKeys) else jax.random.split(key, self.num_envs)
         return jax.vmap(self.env.reset, in_axes=(0, None))(keys, self.params)
 
-    def step(self, key: PRNGKeyArray, state: Any, action: Array) -> tuple[Any, ...]:
-        keys = jax.random.split(key, self.num_envs)
-        step = jax.vmap(self.env.step, in_axes=(0, 0, 0, None))
+    def step(self, key: PRNGKeyArray | EnvKeys, state: Any, action: Array) -> tuple[Any, ...]:
+        if isinstance(key, EnvKeys):
+            env, keys = self.keyed_env, key
+        else:
+            env, keys = self.env, jax.random.split(key, self.num_envs)
+        step = jax.vmap(env.step, in_axes=(0, 0, 0, None))
         obs, state, reward, terminated, truncated, info = step(keys, state, action, self.params)
         return obs, state, reward, terminated | truncated, {name: info[name] for name in LOGGED}
 
@@ -58,13 +87,13 @@ class Normalized:
     def __init__(self, env: Any, gamma: float) -> None:
         self.env, self.gamma, self.action_space = env, gamma, env.action_space
 
-    def reset(self, key: PRNGKeyArray) -> tuple[Float[Array, "env feature"], Any]:
+    def reset(self, key: PRNGKeyArray | EnvKeys) -> tuple[Float[Array, "env feature"], Any]:
         obs, inner = self.env.reset(key)
         seen = Moments.create(obs.shape[1:]).update(obs)
         state = (inner, seen, Moments.create(()), jnp.zeros(len(obs)))
         return (obs - seen.mean) / jnp.sqrt(seen.var + 1e-8), state
 
-    def step(self, key: PRNGKeyArray, state: Any, action: Array) -> tuple[Any, ...]:
+    def step(self, key: PRNGKeyArray | EnvKeys, state: Any, action: Array) -> tuple[Any, ...]:
         inner, seen, earned, discounted = state
         obs, inner, reward, done, info = self.env.step(key, inner, action)
         discounted = discounted * self.gamma * (1 - done) + reward

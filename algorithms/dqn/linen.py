@@ -3,6 +3,8 @@
 It shares no code with eqxrl. Unlike the original it initialises the network from the run's own
 seed, and it misses no update or sync where `NUM_ENVS` does not divide an interval. Several
 updates may then fall in one vector step, so the rate decays over whichever there are more of.
+
+`make_train(config)(key, start, draws)` runs the same loop on random draws that were made elsewhere.
 """
 
 from collections.abc import Callable
@@ -15,7 +17,7 @@ import optax
 from flax.training.train_state import TrainState
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from algorithms.linen_envs import VectorEnv
+from algorithms.linen_envs import EnvKeys, Start, VectorEnv
 
 Config = dict[str, Any]
 
@@ -61,6 +63,15 @@ class Transition(NamedTuple):
     next_obs: Float[Array, "..."]
 
 
+class Draws(NamedTuple):
+    """What a run, or one vector step of it, would otherwise draw from its key."""
+
+    coin: Float[Array, "*step env"]
+    random_action: Int[Array, "*step env"]
+    env_keys: EnvKeys
+    rows: Int[Array, "*step update sample"]
+
+
 def num_vector_steps(config: Config) -> int:
     return int(config["TOTAL_TIMESTEPS"]) // config["NUM_ENVS"]
 
@@ -92,12 +103,19 @@ def exploration_rate(config: Config, timesteps: Int[Array, ""]) -> Float[Array, 
     return jnp.maximum(start + (finish - start) / config["EPSILON_ANNEAL_TIME"] * timesteps, finish)
 
 
-def explore(q_values: Float[Array, "env action"], epsilon: Array, key: PRNGKeyArray) -> Array:
+def explore(
+    q_values: Float[Array, "env action"],
+    epsilon: Array,
+    key: PRNGKeyArray,
+    draws: Draws | None = None,
+) -> Array:
     action_key, coin_key = jax.random.split(key)
     num_envs, num_actions = q_values.shape
     random_action = jax.random.randint(action_key, (num_envs,), 0, num_actions)
-    exploring = jax.random.uniform(coin_key, (num_envs,)) < epsilon
-    return jnp.where(exploring, random_action, q_values.argmax(axis=-1))
+    coin = jax.random.uniform(coin_key, (num_envs,))
+    if draws:
+        coin, random_action = draws.coin, draws.random_action
+    return jnp.where(coin < epsilon, random_action, q_values.argmax(axis=-1))
 
 
 def learn_and_sync(
@@ -130,18 +148,20 @@ def learn_and_sync(
 
 def make_train(
     config: Config, summarise: Callable[[Any], Any] = lambda metrics: metrics
-) -> Callable[[PRNGKeyArray], dict[str, Any]]:
+) -> Callable[..., dict[str, Any]]:
     """`summarise` reduces each iteration's metrics before they are stored."""
     config = {**DEFAULTS, **config}
     env = VectorEnv(config)
     num_envs = config["NUM_ENVS"]
     capacity = int(config["BUFFER_SIZE"]) // num_envs * num_envs
 
-    def vector_step(runner: Any, timesteps: Int[Array, ""]) -> Any:
+    def vector_step(runner: Any, inputs: tuple[Int[Array, ""], Draws | None]) -> Any:
+        timesteps, draws = inputs
         state, buffer, env_state, obs, key = runner
         key, action_key, step_key, sample_key = jax.random.split(key, 4)
         epsilon = exploration_rate(config, timesteps)
-        action = explore(state.apply_fn(state.params, obs), epsilon, action_key)
+        action = explore(state.apply_fn(state.params, obs), epsilon, action_key, draws)
+        step_key = draws.env_keys if draws else step_key
         next_obs, env_state, reward, done, info = env.step(step_key, env_state, action)
         buffer = jax.tree.map(
             lambda slots, new: jax.lax.dynamic_update_slice_in_dim(
@@ -155,6 +175,7 @@ def make_train(
             key = jax.random.fold_in(sample_key, index) if index else sample_key
             filled = jnp.minimum(timesteps + num_envs, capacity)
             rows = jax.random.randint(key, (config["BUFFER_BATCH_SIZE"],), 0, filled)
+            rows = draws.rows[index] if draws else rows
             return jax.tree.map(lambda slots: slots[rows], buffer)
 
         state, loss = learn_and_sync(config, state, timesteps, sample)
@@ -165,15 +186,19 @@ def make_train(
         metrics["return_sum"] = (info["returned_episode_returns"] * info["returned_episode"]).sum()
         return (state, buffer, env_state, next_obs, key), summarise(metrics)
 
-    def train(key: PRNGKeyArray) -> dict[str, Any]:
+    def train(
+        key: PRNGKeyArray, start: Start | None = None, draws: Draws | None = None
+    ) -> dict[str, Any]:
         key, network_key, reset_key = jax.random.split(key, 3)
-        obs, env_state = env.reset(reset_key)
+        obs, env_state = env.reset(start.env_keys if start else reset_key)
         state = create_train_state(config, env.action_space, obs[0], network_key)
+        if start:
+            state = state.replace(params=start.params, target_params=start.params)
         slots = jnp.zeros((capacity, *obs.shape[1:]), obs.dtype)
         scalars = (jnp.zeros(capacity, dtype) for dtype in (jnp.int32, jnp.float32, bool))
         runner = (state, Transition(slots, *scalars, slots), env_state, obs, key)  # pyright: ignore[reportCallIssue]
         timesteps = jnp.arange(num_vector_steps(config)) * num_envs
-        runner, metrics = jax.lax.scan(vector_step, runner, timesteps)
+        runner, metrics = jax.lax.scan(vector_step, runner, (timesteps, draws))
         return {"runner_state": runner, "metrics": metrics}
 
     return train

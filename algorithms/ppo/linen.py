@@ -1,6 +1,7 @@
 """PPO in Flax/Linen, the PureJaxRL way: the baseline that eqxrl is held against.
 
 It shares no code with eqxrl. `make_train(config)(key)` is one `jit` of nested scans.
+`make_train(config)(key, start, draws)` runs the same loop on random draws that were made elsewhere.
 """
 
 from collections.abc import Callable
@@ -13,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.training.train_state import TrainState
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from algorithms.linen_envs import Normalized, VectorEnv
+from algorithms.linen_envs import EnvKeys, Normalized, Start, VectorEnv
 
 Config = dict[str, Any]
 Env = VectorEnv | Normalized
@@ -81,6 +82,15 @@ class Transition(NamedTuple):
     done: Bool[Array, "..."]
 
 
+class Draws(NamedTuple):
+    """What a run, or one iteration of it, would otherwise draw from its key."""
+
+    noise: Float[Array, "*iteration step env action"]
+    """Gumbel for discrete actions, and standard normal for continuous ones."""
+    env_keys: EnvKeys
+    orders: Int[Array, "*iteration epoch sample"]
+
+
 def num_updates(config: Config) -> int:
     return int(config["TOTAL_TIMESTEPS"]) // config["NUM_STEPS"] // config["NUM_ENVS"]
 
@@ -144,11 +154,13 @@ def learn_minibatch(config: Config, state: TrainState, minibatch: Any) -> tuple[
     return state.apply_gradients(grads=grads), loss
 
 
-def learn(config: Config, state: TrainState, samples: Any, key: PRNGKeyArray) -> TrainState:
+def learn(
+    config: Config, state: TrainState, samples: Any, key: PRNGKeyArray, draws: Draws | None = None
+) -> TrainState:
     size = config["NUM_STEPS"] * config["NUM_ENVS"]
 
-    def epoch(state: TrainState, key: PRNGKeyArray) -> Any:
-        order = jax.random.permutation(key, size)
+    def epoch(state: TrainState, key_or_order: Array) -> Any:
+        order = key_or_order if draws else jax.random.permutation(key_or_order, size)
 
         def shuffle(x: Array) -> Array:
             flat = x.reshape(size, *x.shape[2:])
@@ -157,29 +169,40 @@ def learn(config: Config, state: TrainState, samples: Any, key: PRNGKeyArray) ->
         minibatches = jax.tree.map(shuffle, samples)
         return jax.lax.scan(lambda state, x: learn_minibatch(config, state, x), state, minibatches)
 
-    return jax.lax.scan(epoch, state, jax.random.split(key, config["UPDATE_EPOCHS"]))[0]
+    epochs = draws.orders if draws else jax.random.split(key, config["UPDATE_EPOCHS"])
+    return jax.lax.scan(epoch, state, epochs, config["UPDATE_EPOCHS"])[0]
 
 
-def collect(config: Config, env: Env, runner: Any) -> Any:
-    def env_step(runner: Any, _: None) -> Any:
+def sample_with(pi: Any, noise: Float[Array, "env action"]) -> Shaped[Array, "env ..."]:
+    if isinstance(pi, distrax.Categorical):
+        return jnp.argmax(pi.logits + noise, axis=-1)
+    return pi.mean() + pi.stddev() * noise
+
+
+def collect(config: Config, env: Env, runner: Any, draws: Draws | None = None) -> Any:
+    def env_step(runner: Any, drawn: Any) -> Any:
         state, env_state, obs, key = runner
         key, action_key, step_key = jax.random.split(key, 3)
         pi, value = state.apply_fn(state.params, obs)
-        action = env_action = pi.sample(seed=action_key)
+        noise, step_key = drawn or (None, step_key)
+        action = env_action = (
+            pi.sample(seed=action_key) if noise is None else sample_with(pi, noise)
+        )
         if not hasattr(env.action_space, "n"):
             env_action = jnp.clip(action, env.action_space.low, env.action_space.high)
         next_obs, env_state, reward, done, info = env.step(step_key, env_state, env_action)
         transition = Transition(obs, action, pi.log_prob(action), value, reward, done)
         return (state, env_state, next_obs, key), (transition, info)
 
-    return jax.lax.scan(env_step, runner, None, config["NUM_STEPS"])
+    drawn = (draws.noise, draws.env_keys) if draws else None
+    return jax.lax.scan(env_step, runner, drawn, config["NUM_STEPS"])
 
 
-def update_step(config: Config, env: Env, runner: Any) -> Any:
-    (state, env_state, obs, key), (rollout, info) = collect(config, env, runner)
+def update_step(config: Config, env: Env, runner: Any, draws: Draws | None = None) -> Any:
+    (state, env_state, obs, key), (rollout, info) = collect(config, env, runner, draws)
     advantage = compute_advantages(config, rollout, state.apply_fn(state.params, obs)[1])
     key, learn_key = jax.random.split(key)
-    state = learn(config, state, (rollout, advantage, advantage + rollout.value), learn_key)
+    state = learn(config, state, (rollout, advantage, advantage + rollout.value), learn_key, draws)
     return (state, env_state, obs, key), info
 
 
@@ -188,26 +211,29 @@ def create_env(config: Config) -> Env:
     return Normalized(env, config["GAMMA"]) if config["NORMALIZE_ENV"] else env
 
 
-def create_runner(config: Config, env: Env, key: PRNGKeyArray) -> Any:
+def create_runner(config: Config, env: Env, key: PRNGKeyArray, start: Start | None = None) -> Any:
     key, network_key, reset_key = jax.random.split(key, 3)
-    obs, env_state = env.reset(reset_key)
-    return create_train_state(config, env.action_space, obs[0], network_key), env_state, obs, key
+    obs, env_state = env.reset(start.env_keys if start else reset_key)
+    state = create_train_state(config, env.action_space, obs[0], network_key)
+    return state.replace(params=start.params) if start else state, env_state, obs, key
 
 
 def make_train(
     config: Config, summarise: Callable[[Any], Any] = lambda metrics: metrics
-) -> Callable[[PRNGKeyArray], dict[str, Any]]:
+) -> Callable[..., dict[str, Any]]:
     """`summarise` reduces each iteration's metrics before they are stored."""
     config = {**DEFAULTS, **config}
     env = create_env(config)
 
-    def iterate(runner: Any, _: None) -> Any:
-        runner, metrics = update_step(config, env, runner)
+    def iterate(runner: Any, draws: Draws | None) -> Any:
+        runner, metrics = update_step(config, env, runner, draws)
         return runner, summarise(metrics)
 
-    def train(key: PRNGKeyArray) -> dict[str, Any]:
-        runner = create_runner(config, env, key)
-        runner, metrics = jax.lax.scan(iterate, runner, length=num_updates(config))
+    def train(
+        key: PRNGKeyArray, start: Start | None = None, draws: Draws | None = None
+    ) -> dict[str, Any]:
+        runner = create_runner(config, env, key, start)
+        runner, metrics = jax.lax.scan(iterate, runner, draws, num_updates(config))
         return {"runner_state": runner, "metrics": metrics}
 
     return train

@@ -1,0 +1,65 @@
+"""The runs. Short episodes, small rings and large rates fit every kind of event into them."""
+
+from typing import Any, NamedTuple
+
+from algorithms.dqn import linen as dqn
+from algorithms.ppo import linen as ppo
+
+SEEDS = 8
+
+
+class Case(NamedTuple):
+    agent: str
+    config: dict[str, Any]
+    """In PureJaxRL's keys, and complete."""
+    vmap: bool
+    """Whether eqxrl trains the seeds under `vmap` or one by one, which takes other branches."""
+    events: tuple[str, ...]
+    """What must happen in each run, besides what the config makes certain."""
+
+
+_PPO = ppo.DEFAULTS | {
+    "NUM_ENVS": 8,
+    "NUM_STEPS": 32,
+    "TOTAL_TIMESTEPS": 5 * 8 * 32,
+    "UPDATE_EPOCHS": 3,
+    "NUM_MINIBATCHES": 4,
+    "LR": 3e-3,
+    "HIDDEN_SIZES": (32, 32),
+}
+# No interval is a multiple of the envs, and the ring fills during learning and then wraps.
+_DQN = dqn.DEFAULTS | {
+    "NUM_ENVS": 6,
+    "TOTAL_TIMESTEPS": 900,
+    "BUFFER_SIZE": 400,
+    "BUFFER_BATCH_SIZE": 64,
+    "LEARNING_STARTS": 130,
+    "TARGET_UPDATE_INTERVAL": 70,
+    "EPSILON_ANNEAL_TIME": 500,
+    "LR": 1e-3,
+    "LR_LINEAR_DECAY": True,
+    "HIDDEN_SIZES": (32, 16),
+}
+_CARTPOLE = {"ENV_NAME": "CartPole-v1", "ENV_PARAMS": {"max_steps_in_episode": 18}}
+_PENDULUM = {"ENV_NAME": "Pendulum-v1", "ENV_PARAMS": {"max_steps_in_episode": 18}}
+_BREAKOUT = {"ENV_NAME": "Breakout-MinAtar", "ENV_PARAMS": {"max_steps_in_episode": 13}}
+
+_ENDS = ("termination", "time limit")
+CASES = {
+    "ppo-discrete": Case("ppo", _PPO | _CARTPOLE, vmap=False, events=_ENDS),
+    "ppo-continuous": Case(
+        "ppo",
+        _PPO | _PENDULUM | {"NORMALIZE_ENV": True, "GAMMA": 0.9, "GAE_LAMBDA": 0.8},
+        vmap=True,
+        events=("time limit",),
+    ),
+    "ppo-Breakout": Case(
+        "ppo", _PPO | _BREAKOUT | {"ACTIVATION": "relu"}, vmap=True, events=(*_ENDS, "refill")
+    ),
+    "dqn": Case(
+        "dqn", _DQN | _CARTPOLE | {"TRAINING_INTERVAL": 4, "TAU": 0.7}, vmap=True, events=_ENDS
+    ),
+    "dqn-Breakout": Case(
+        "dqn", _DQN | _BREAKOUT | {"TRAINING_INTERVAL": 8}, vmap=False, events=(*_ENDS, "refill")
+    ),
+}
