@@ -1,5 +1,6 @@
-"""The hardware and versions that a figure was measured on."""
+"""The hardware, versions and code that a figure was measured with."""
 
+import hashlib
 import importlib.metadata
 import os
 import platform
@@ -8,7 +9,8 @@ from pathlib import Path
 
 import jax
 
-RESULTS = Path(__file__).parent / "results"
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "algorithms/results"
 
 
 def device_name() -> str:
@@ -28,6 +30,18 @@ def describe_machine() -> str:
     packages = ("jax", "equinox", "flax", "gymnax")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return f"{device_name()}; Python {platform.python_version()}, {versions}"
+
+
+def fingerprint(*patterns: str) -> str:
+    """A short hash of eqxrl's source and of the files under `algorithms/` that match.
+
+    A commit's hash would miss edits that are not committed, and change with the docs.
+    """
+    patterns = ("eqxrl/**/*.py", *(f"algorithms/{pattern}" for pattern in patterns))
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in patterns for path in ROOT.glob(pattern)}):
+        digest.update(path.relative_to(ROOT).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def markdown_table(header: list[str], rows: list[list[str]]) -> str:

@@ -2,10 +2,14 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
-from algorithms.benchmark import main, overhead
+from algorithms import machine, rounds
+from algorithms.benchmark import main, overhead, races
+from algorithms.benchmark.optimistic import restart_ended
+from algorithms.benchmark.pages import Page, update_page
 from algorithms.benchmark.stacks import STACKS
 from tests.helpers import KEY
 
@@ -35,3 +39,48 @@ def test_a_missing_interpreter_is_named(capsys):
     with pytest.raises(SystemExit, match="2"):
         main.main(["--rejax", f"{sys.executable}-missing"])
     assert "no such interpreter" in capsys.readouterr().err
+
+
+def test_an_agent_with_no_library_to_race_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main.main(["--jaxnasium", sys.executable, "--agents", "sac"])
+    assert "--agents sac: needs a library" in capsys.readouterr().err
+
+
+def test_every_other_round_runs_backwards():
+    clock = iter(range(6))
+    answers = rounds.alternate({name: lambda: next(clock) for name in "ab"}, 3)
+    assert {name: x.tolist() for name, x in answers.items()} == {"a": [0, 3, 4], "b": [1, 2, 5]}
+
+
+def test_a_median_s_interval_comes_from_ranks_and_needs_six_rounds():
+    values = np.array([*range(1, 15), 1000.0])
+    assert rounds.show_ratio(rounds.median_interval(values)) == "**8.00** (4.00 to 12.00)"
+    assert rounds.median_interval(values[:6])["high"] == 6
+    assert "too few" in rounds.show_ratio(rounds.median_interval(values[:5]))
+
+
+def test_a_race_compares_steps_per_second_and_memory():
+    def entrant(label, seconds, peak, steps):
+        script = f"import sys\nprint('= {label}')\nfor _ in sys.stdin: print('= {seconds} {peak}')"
+        return races.Entrant([sys.executable, "-uc", script], steps)
+
+    rows = races.race([entrant("ours", 2, 90, 600), entrant("theirs", 1, 100, 100)], 6)
+    assert rows[1] == ["theirs", "100", "100", "**3.00** (3.00 to 3.00)", "0.90"]
+
+
+def test_a_page_keeps_its_other_entries_and_says_which_code_gave_each(tmp_path, monkeypatch):
+    page = Page("page", "Title", "Note.", ["name", "figure"], ["a", "b"])
+    update_page(page, tmp_path, ["b", "a"], lambda name: [[name, "old"]])
+    monkeypatch.setattr(machine, "fingerprint", lambda *_: "edited")
+    update_page(page, tmp_path, ["a"], lambda name: [[name, "new"]])
+    text = (tmp_path / "page.md").read_text("utf-8")
+    assert "| a | new |\n| b | old |" in text
+    assert "code edited, for a." in text
+
+
+def test_optimistic_resets_restart_only_ended_envs_and_share_only_when_they_run_out():
+    ended = np.isin(np.arange(32), [3, 10, 20])  # two starts are made for 32 envs
+    after = restart_ended(lambda key: jax.random.uniform(key, (2,)), -jnp.ones((32, 2)), ended, KEY)
+    assert (after[:, 0] >= 0).tolist() == ended.tolist()
+    assert after[3, 0] == after[20, 0] != after[10, 0]

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from algorithms.benchmark.optimistic import restart_ended
 from algorithms.benchmark.serving import serve
 
 NUM_ENVS = 64
@@ -15,12 +16,22 @@ STEPS = {
     "brax/hopper": 100,
     "playground/CartpoleBalance": 1000,
     "navix/Navix-DoorKey-5x5-v0": 2000,
-    "craftax/Craftax-Classic-Symbolic-v1": 100,
+    # Several refills of eqxrl's pool of starts, or the median round would be one without any.
+    "craftax/Craftax-Classic-Symbolic-v1": 800,
     "jumanji/Snake-v1": 2000,
 }
+_CRAFTAX_AUTO_RESET_STEPS = 40  # it is many times slower, and every step costs it the same
 
 # `reset(key) -> state`, and `step(state, action, key) -> (state, what an agent would read)`.
 Batched = tuple[Callable[..., Any], Callable[..., Any]]
+
+
+def sides(name: str) -> dict[str, int]:
+    """Who is raced on this env, and for how many vector steps."""
+    suite, steps = name.partition("/")[0], STEPS[name]
+    if suite == "craftax":
+        return {"eqxrl": steps, "craftax-optimistic": steps, "craftax": _CRAFTAX_AUTO_RESET_STEPS}
+    return {"eqxrl": steps, suite: steps}
 
 
 def _keys(key: Any) -> Any:
@@ -67,6 +78,22 @@ def craftax(_: Any) -> Batched:
     return lambda key: jax.vmap(env.reset)(_keys(key))[1], step
 
 
+def craftax_optimistic(raw: Any) -> Batched:
+    params = raw.default_params
+
+    def reset(key: Any) -> Any:
+        return raw.reset(key, params)
+
+    def step(state: Any, action: Any, key: Any) -> Any:
+        step_key, reset_key = jax.random.split(key)
+        advance = jax.vmap(raw.step, (0, 0, 0, None))
+        obs, state, reward, done, info = advance(_keys(step_key), state, action, params)
+        obs, state = restart_ended(reset, (obs, state), done, reset_key)
+        return state, (obs, reward, done, info)
+
+    return lambda key: jax.vmap(reset)(_keys(key))[1], step
+
+
 def jumanji(raw: Any) -> Batched:
     from jumanji.wrappers import VmapAutoResetWrapper
 
@@ -84,6 +111,7 @@ def main(side: str, name: str) -> None:
     from eqxrl.blocks.actions import random_action
 
     env: Any = eqxrl.make_env(name)
+    steps = sides(name)[side]
     if side == "eqxrl":
 
         def reset(key: Any) -> Any:
@@ -94,7 +122,7 @@ def main(side: str, name: str) -> None:
             envs, transition, episodes = envs.step(env, action, chance)
             return envs, (envs.obs, transition.reward, episodes)
     else:
-        reset, step = globals()[side](env.raw)
+        reset, step = globals()[side.replace("-", "_")](env.raw)
 
     def random_step(state: Any, key: Any) -> Any:
         action_key, step_key = jax.random.split(key)
@@ -105,7 +133,7 @@ def main(side: str, name: str) -> None:
     @jax.jit
     def play(state: Any, key: Any) -> Any:
         key, play_key = jax.random.split(key)
-        return *jax.lax.scan(random_step, state, jax.random.split(play_key, STEPS[name])), key
+        return *jax.lax.scan(random_step, state, jax.random.split(play_key, steps)), key
 
     key = jax.random.key(0)
     now = {"state": jax.jit(reset)(key), "key": key}
@@ -115,7 +143,9 @@ def main(side: str, name: str) -> None:
         return sums
 
     work()  # a state's weak types settle in its first steps, which compiles once more
-    serve(f"{side} {importlib.metadata.version(side)}", work)
+    package, _, variant = side.partition("-")
+    label = f"{package} {importlib.metadata.version(package)}"
+    serve(f"{label}, with {variant} resets" if variant else label, work)
 
 
 if __name__ == "__main__":

@@ -1,38 +1,77 @@
-"""Time Equinox against Linen on small pieces of training, and eqxrl against other libraries."""
+"""Time Equinox against Linen on small pieces of training, and eqxrl against other libraries.
+
+A page keeps the workloads, agents and envs that a command does not measure.
+"""
 
 import argparse
-import os
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from algorithms import machine
-from algorithms.benchmark import adapter, scaling
-from algorithms.benchmark.overhead import MODES, WORKLOADS, time_workload
-from algorithms.benchmark.races import HEADER, race
-from algorithms.benchmark.stacks import STACKS
+import numpy as np
 
-PEER_STEPS = {  # by agent and seeds
-    ("ppo", 1): 102_400,
-    ("ppo", 16): 12_800,
-    ("pqn", 1): 102_400,
-    ("pqn", 16): 10_240,
-    ("sac", 1): 1000,
-    ("sac", 16): 100,
-    ("td3", 1): 3000,
-    ("td3", 16): 300,
+from algorithms import machine
+from algorithms.benchmark import adapter, peer, scaling
+from algorithms.benchmark.overhead import MODES, WORKLOADS, time_workload
+from algorithms.benchmark.pages import Page, update_page
+from algorithms.benchmark.races import HEADER, Entrant, race
+from algorithms.benchmark.stacks import STACKS
+from algorithms.rounds import median_interval, show_ratio
+
+PEER_STEPS = {  # by agent, then by seeds
+    "ppo": {1: 102_400, 16: 12_800},
+    "pqn": {1: 102_400, 16: 10_240},
+    "sac": {1: 1000, 16: 100},
+    "td3": {1: 3000, 16: 300},
 }
+
+_ROUNDS = "the median ratio of alternating rounds, with its 95% interval"
+_RIVALS = [stack for stack in STACKS if stack != "Linen"]
+OVERHEAD = Page(
+    "overhead",
+    "Equinox against Linen",
+    f"Times are medians per call. Speed is a multiple of Linen's: {_ROUNDS}.",
+    ["workload", "mode", "rounds", *(f"{x} µs" for x in STACKS), *(f"{x} speed" for x in _RIVALS)],
+    list(WORKLOADS),
+)
+PEERS = Page(
+    "peers",
+    "Other libraries",
+    "Whole runs under `jit` and `vmap` with [the same settings](../../benchmark/peer.py): "
+    f"{_ROUNDS}. Memory is each process's peak. Rejax samples replay without replacement, which "
+    "ranks the whole buffer for each batch, so the like-for-like rows of SAC and TD3 are those "
+    "where it is made to sample with replacement.",
+    ["agent", "seeds", "rounds", *HEADER],
+    list(PEER_STEPS),
+)
+ADAPTERS = Page(
+    "adapters",
+    "Adapters",
+    f"Random actions in {adapter.NUM_ENVS} envs, through eqxrl and through [each suite's own "
+    f"wrapper](../../benchmark/adapter.py): {_ROUNDS}. Memory is each process's peak. Craftax's "
+    "own wrapper makes a new world for every env at every step, so its like-for-like row is the "
+    "one with [optimistic resets](../../benchmark/optimistic.py), which its baselines use.",
+    ["env", "rounds", *HEADER],
+    list(adapter.STEPS),
+)
+SCALING = Page(
+    "scaling",
+    "Many seeds",
+    "One run of each, on CartPole. Training includes evaluating and saving each policy.",
+    scaling.HEADER,
+    scaling.COMMANDS,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--runs", type=int, default=5, help="timed runs of each side (default: 5)")
+    add("--runs", type=int, default=15, help="timed rounds (default: 15); an interval needs 6")
     add("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
     add("--rejax", metavar="PYTHON", help="an interpreter with rejax and gymnax==0.0.9")
     add("--jaxnasium", metavar="PYTHON", help="an interpreter with jaxnasium[algs]")
+    add("--agents", nargs="+", choices=peer.ENVS, help="race only these against other libraries")
     add("--adapters", nargs="*", choices=adapter.STEPS, help="race these envs; with none, all")
     add("--scaling", action="store_true", help="time commands of up to 1,024 seeds")
     add("--out", type=Path, help="default: algorithms/results/DEVICE")
@@ -43,80 +82,58 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, path in peers.items():
         if not shutil.which(path):
             parser.error(f"--{name} {path}: there is no such interpreter")
+    raced = [
+        agent
+        for agent in PEER_STEPS
+        if any(x.library in peers and agent in x.agents for x in peer.PEERS.values())
+    ]
+    for agent in arguments.agents or []:
+        if agent not in raced:
+            parser.error(f"--agents {agent}: needs a library that has it, such as --rejax PYTHON")
 
-    folder = arguments.out or machine.results_folder()
+    folder, rounds = arguments.out or machine.results_folder(), arguments.runs
     if folder.is_file():
         parser.error(f"--out {folder}: is a file, not a folder")
     folder.mkdir(parents=True, exist_ok=True)
     if arguments.workloads:
-        _publish(folder / "overhead.md", _overhead_page(arguments.workloads, arguments.runs))
+        update_page(OVERHEAD, folder, arguments.workloads, lambda x: _overhead_rows(x, rounds))
     if peers:
-        _publish(
-            folder / "peers.md", _peers_page({"eqxrl": sys.executable, **peers}, arguments.runs)
-        )
+        interpreters, agents = {"eqxrl": sys.executable, **peers}, arguments.agents or raced
+        update_page(PEERS, folder, agents, lambda x: _peer_rows(x, interpreters, rounds))
     if arguments.adapters is not None:
-        envs = arguments.adapters or list(adapter.STEPS)
-        _publish(folder / "adapters.md", _adapters_page(envs, arguments.runs))
+        envs = arguments.adapters or ADAPTERS.entries
+        update_page(ADAPTERS, folder, envs, lambda env: _adapter_rows(env, rounds))
     if arguments.scaling:
-        _publish(folder / "scaling.md", _scaling_page())
+        update_page(SCALING, folder, SCALING.entries, lambda words: [scaling.measure(words)])
 
 
-def _publish(path: Path, page: str) -> None:
-    text = f"{page}\n\nWritten by `python scripts/benchmark.py` on {machine.describe_machine()}.\n"
-    path.write_text(text, "utf-8")
-    print(text)
-
-
-def _overhead_page(workloads: list[str], runs: int) -> str:
+def _overhead_rows(workload: str, rounds: int) -> list[list[str]]:
     rows = []
-    for name in workloads:
-        for mode in MODES:
-            times = time_workload(WORKLOADS[name], mode, runs)
-            ratios = [f"{times['Linen'] / times[stack]:.2f}" for stack in list(STACKS)[1:]]
-            rows.append([name, mode, *(f"{time:,.1f}" for time in times.values()), *ratios])
-    header = [
-        "workload",
-        "mode",
-        *(f"{x} µs" for x in STACKS),
-        *(f"{x} speed" for x in list(STACKS)[1:]),
+    for mode in MODES:
+        times = time_workload(WORKLOADS[workload], mode, rounds)
+        medians = [f"{np.median(each):,.1f}" for each in times.values()]
+        ratios = [show_ratio(median_interval(times["Linen"] / times[x])) for x in _RIVALS]
+        rows.append([workload, mode, str(rounds), *medians, *ratios])
+    return rows
+
+
+def _peer_rows(agent: str, interpreters: dict[str, str], rounds: int) -> list[list[str]]:
+    programs = [
+        [interpreters[each.library], "-m", "algorithms.benchmark.peer", name, agent]
+        for name, each in peer.PEERS.items()
+        if each.library in interpreters and agent in each.agents
     ]
-    note = f"Time per call, as the mean of {runs} alternating runs. Speed is a multiple of Linen's."
-    return f"# Equinox against Linen\n\n{note}\n\n{machine.markdown_table(header, rows)}"
-
-
-def _peers_page(interpreters: dict[str, str], runs: int) -> str:
     rows = []
-    for (agent, seeds), steps in PEER_STEPS.items():
-        commands = [
-            [python, "-m", "algorithms.benchmark.peer", library, agent, seeds, steps]
-            for library, python in interpreters.items()
-            if agent == "ppo" or library != "jaxnasium"
-        ]
-        if len(commands) > 1:
-            rows += [[agent.upper(), str(seeds), *x] for x in race(commands, seeds * steps, runs)]
-    note = (
-        "Whole runs under `jit` and `vmap` with [the same settings](../../benchmark/peer.py): the "
-        f"median and range of {runs} alternating runs. Memory is each process's peak."
-    )
-    table = machine.markdown_table(["agent", "seeds", *HEADER], rows)
-    return f"# Other libraries\n\n{note}\n\n{table}"
+    for seeds, steps in PEER_STEPS[agent].items():
+        entrants = [Entrant([*program, seeds, steps], seeds * steps) for program in programs]
+        rows += [[agent.upper(), str(seeds), str(rounds), *x] for x in race(entrants, rounds)]
+    return rows
 
 
-def _adapters_page(envs: list[str], runs: int) -> str:
-    rows = []
-    for env in envs:
-        sides = ("eqxrl", env.partition("/")[0])
-        commands = [[sys.executable, "-m", "algorithms.benchmark.adapter", x, env] for x in sides]
-        rows += [[env, *x] for x in race(commands, adapter.NUM_ENVS * adapter.STEPS[env], runs)]
-    note = (
-        f"Random actions in {adapter.NUM_ENVS} envs, through eqxrl and through [each suite's own "
-        f"wrapper](../../benchmark/adapter.py): the median and range of {runs} alternating runs. "
-        "Memory is each process's peak."
-    )
-    return f"# Adapters\n\n{note}\n\n{machine.markdown_table(['env', *HEADER], rows)}"
-
-
-def _scaling_page() -> str:
-    table = machine.markdown_table(scaling.HEADER, list(map(scaling.measure, scaling.COMMANDS)))
-    note = "One run of each, on CartPole. Training includes evaluating and saving each policy."
-    return f"# Many seeds\n\n{note}\n\n{table}"
+def _adapter_rows(env: str, rounds: int) -> list[list[str]]:
+    program = [sys.executable, "-m", "algorithms.benchmark.adapter"]
+    entrants = [
+        Entrant([*program, side, env], adapter.NUM_ENVS * steps)
+        for side, steps in adapter.sides(env).items()
+    ]
+    return [[env, str(rounds), *row] for row in race(entrants, rounds)]

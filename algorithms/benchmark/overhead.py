@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from algorithms.benchmark.stacks import STACKS, Stack
+from algorithms.rounds import alternate
 
 NUM_ENVS, BATCH = 4, 128
 # For each mode: the calls in one timed run, and the seeds side by side.
@@ -83,12 +84,14 @@ WORKLOADS = {
 }
 
 
-def time_workload(workload: Workload, mode: str, runs: int) -> dict[str, float]:
-    """The mean microseconds per call in each stack, over `runs` alternating runs."""
+def time_workload(
+    workload: Workload, mode: str, rounds: int
+) -> dict[str, Float[np.ndarray, " round"]]:
+    """The microseconds per call in each stack, in alternating rounds."""
     runners = {name: _runner(workload, build, mode) for name, build in STACKS.items()}
-    seconds = np.array([[run() for run in runners.values()] for _ in range(runs + 1)])
-    means = seconds[1:].mean(axis=0)  # the first run compiles
-    return dict(zip(runners, (1e6 * means / MODES[mode][0]).tolist(), strict=True))
+    alternate(runners, 1)  # the first run compiles
+    calls = MODES[mode][0]
+    return {name: 1e6 * seconds / calls for name, seconds in alternate(runners, rounds).items()}
 
 
 def _runner(workload: Workload, build: Any, mode: str) -> Callable[[], float]:

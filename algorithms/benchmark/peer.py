@@ -1,10 +1,10 @@
-"""One library's training, to be raced. Its arguments are LIBRARY AGENT SEEDS STEPS."""
+"""One library's training, to be raced. Its arguments are PEER AGENT SEEDS STEPS."""
 # pyright: reportMissingImports=false
 
 import importlib.metadata
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -56,6 +56,18 @@ def rejax(agent: str, steps: int) -> Callable[[Any], Any]:
     return lambda key: algorithm.replace(eval_callback=lambda *_: ()).train(key)[0]
 
 
+def rejax_with_replacement(agent: str, steps: int) -> Callable[[Any], Any]:
+    """Rejax with eqxrl's way of sampling. Its own ranks every slot of the buffer at each draw."""
+    from rejax.buffers import ReplayBuffer
+
+    def sample(buffer: Any, num: int, rng: Any) -> Any:
+        rows = jax.random.randint(rng, (num,), 0, buffer.num_entries)
+        return jax.tree.map(lambda column: column[rows], buffer.data)
+
+    ReplayBuffer.sample = sample
+    return rejax(agent, steps)
+
+
 def jaxnasium(agent: str, steps: int) -> Callable[[Any], Any]:
     from jaxnasium import make
     from jaxnasium.algorithms import PPO
@@ -79,15 +91,33 @@ def jaxnasium(agent: str, steps: int) -> Callable[[Any], Any]:
     return lambda key: algorithm.train(key, env)
 
 
-def main(library: str, agent: str, seeds: int, steps: int) -> None:
-    train = {"eqxrl": eqxrl, "rejax": rejax, "jaxnasium": jaxnasium}[library](agent, steps)
+class Peer(NamedTuple):
+    library: str
+    build: Callable[[str, int], Callable[[Any], Any]]
+    agents: tuple[str, ...] = tuple(ENVS)
+    remark: str = ""
+
+
+PEERS = {
+    "eqxrl": Peer("eqxrl", eqxrl),
+    "rejax": Peer("rejax", rejax),
+    "rejax-with-replacement": Peer(
+        "rejax", rejax_with_replacement, ("sac", "td3"), ", sampling with replacement"
+    ),
+    "jaxnasium": Peer("jaxnasium", jaxnasium, ("ppo",)),
+}
+
+
+def main(name: str, agent: str, seeds: int, steps: int) -> None:
+    library, build, _, remark = PEERS[name]
+    train = build(agent, steps)
 
     def arrays(key: Any) -> list[Any]:
         return [leaf for leaf in jax.tree.leaves(train(key)) if isinstance(leaf, jax.Array)]
 
     keys = jax.random.split(jax.random.key(0), seeds) if seeds > 1 else jax.random.key(0)
     program = jax.jit(jax.vmap(arrays) if seeds > 1 else arrays)
-    label = f"{library} {importlib.metadata.version(library)}, jax {jax.__version__}"
+    label = f"{library} {importlib.metadata.version(library)}, jax {jax.__version__}{remark}"
     serve(label, lambda: program(keys))
 
 

@@ -1,34 +1,48 @@
 """Race processes that `serving.serve` answers for, and tabulate them."""
 
 import contextlib
+import functools
 import subprocess
 from collections.abc import Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from algorithms.machine import ROOT
+from algorithms.rounds import alternate, median_interval, show_ratio
 from eqxrl.report.numbers import compact
 
-ROOT = Path(__file__).parents[2]
 HEADER = ["side", "steps/s", "peak MiB", "eqxrl's speed as a multiple", "its memory"]
 
 
-def race(commands: Sequence[Sequence[object]], steps: int, runs: int) -> list[list[str]]:
-    """A row for each command, eqxrl's being the first. Only one process works at a time."""
+class Entrant(NamedTuple):
+    command: Sequence[object]
+    steps: int
+    """How many env steps it takes in a round."""
+
+
+def race(entrants: Sequence[Entrant], rounds: int) -> list[list[str]]:
+    """A row for each entrant, eqxrl being the first. Only one process works at a time."""
+    peaks: dict[str, float] = {}
+
+    def rate(label: str, process: subprocess.Popen[str], steps: int) -> float:
+        seconds, peaks[label] = map(float, _ask(process, "\n").split())
+        return steps / seconds
+
     with contextlib.ExitStack() as stack:
         sides = {}
-        for command in commands:
+        for command, steps in entrants:
             pipe, words = subprocess.PIPE, list(map(str, command))
-            side = subprocess.Popen(words, stdin=pipe, stdout=pipe, text=True, cwd=ROOT)
-            sides[_ask(stack.enter_context(side), "")] = side
-        answers = [[_ask(side, "\n").split() for side in sides.values()] for _ in range(runs)]
-    seconds, peaks = np.array(answers, float).T
-    rows = []
-    for index, label in enumerate(sides):
-        ratios, peak = seconds[index] / seconds[0], peaks[index, -1]
-        speed = f"**{np.median(ratios):.2f}** ({ratios.min():.2f} to {ratios.max():.2f})"
-        against = [speed, f"{peaks[0, -1] / peak:.2f}"] if index else ["", ""]
-        rows.append([label, compact(steps / np.median(seconds[index])), f"{peak:.0f}", *against])
+            process = subprocess.Popen(words, stdin=pipe, stdout=pipe, text=True, cwd=ROOT)
+            label = _ask(stack.enter_context(process), "")
+            sides[label] = functools.partial(rate, label, process, steps)
+        rates = alternate(sides, rounds)
+
+    ours, rows = next(iter(rates)), []
+    for label, theirs in rates.items():
+        speed = show_ratio(median_interval(rates[ours] / theirs))
+        against = ["", ""] if label == ours else [speed, f"{peaks[ours] / peaks[label]:.2f}"]
+        rows.append([label, compact(np.median(theirs)), f"{peaks[label]:.0f}", *against])
     return rows
 
 
