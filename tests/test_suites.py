@@ -5,6 +5,7 @@ import sys
 from typing import NamedTuple
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -319,3 +320,22 @@ def test_what_is_missing_is_named_with_its_remedy(command, monkeypatch, tmp_path
         patch.setattr(sys, "version_info", (3, 11, 7))
         with pytest.raises(eqxrl.InputError, match=r"needs Python 3\.12"):
             eqxrl.make_env("navix/Navix-Empty-5x5-v0")
+
+
+def precisions(jaxpr):
+    """Those of every matrix product, however deeply it is nested."""
+    found = {x.params["precision"] for x in jaxpr.eqns if x.primitive.name == "dot_general"}
+    return found.union(*map(precisions, jax.extend.core.subjaxprs(jaxpr)))
+
+
+@pytest.mark.parametrize("name", ["brax/inverted_pendulum", "playground/CartpoleBalance"])
+def test_physics_multiplies_at_the_highest_precision_and_networks_at_the_default(name):
+    env, highest = eqxrl.make_env(name), (jax.lax.Precision.HIGHEST,) * 2
+    with jax.default_matmul_precision(None):  # the suite's own default is the highest
+        keys, actions = jax.random.split(KEY, 2), jnp.zeros((2, *env.action_space.shape))
+        reset = jax.jit(jax.vmap(env.reset)).trace(keys)
+        step = jax.jit(jax.vmap(env.step)).trace(reset.out_info[1], actions, keys)
+        agent = SMALL_AGENTS["ppo"](env)
+        training = jax.jit(eqxrl.train).trace(agent, KEY)
+    assert precisions(reset.jaxpr.jaxpr) == precisions(step.jaxpr.jaxpr) == {highest}
+    assert precisions(training.jaxpr.jaxpr) == {highest, None}

@@ -26,6 +26,8 @@ from eqxrl.envs.suites.base import (
 from eqxrl.errors import InputError
 from eqxrl.trees import cast_like, leaves_by_path
 
+# A GPU multiplies in TF32 by default, whose three digits are too few for a constraint solver.
+_PRECISION = "highest"
 _TIMING = {"episode_length": 1000, "action_repeat": 1}
 _TRAINING_WRAPPERS = ("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
 
@@ -61,7 +63,8 @@ class _AbstractPhysicsEnv(AbstractSuiteEnv):
         return Box(-1, 1, (self.raw.action_size,))
 
     def _reset(self, key: RawKey) -> tuple[PyTree, _State]:
-        raw = self.raw.reset(key)
+        with jax.default_matmul_precision(_PRECISION):
+            raw = self.raw.reset(key)
         totals = {name: jnp.zeros(jnp.shape(x), jnp.float32) for name, x in raw.metrics.items()}
         return raw.obs, _State(raw, jnp.int32(0), totals)
 
@@ -72,7 +75,8 @@ class _AbstractPhysicsEnv(AbstractSuiteEnv):
             return raw, raw.reward
 
         repeat = self.params["action_repeat"]
-        raw, rewards = jax.lax.scan(once, state.raw, length=repeat)
+        with jax.default_matmul_precision(_PRECISION):
+            raw, rewards = jax.lax.scan(once, state.raw, length=repeat)
         totals = {name: total + raw.metrics[name] for name, total in state.totals.items()}
         state = _State(raw, state.steps + repeat, totals)
         truncated = state.steps >= self.params["episode_length"]
