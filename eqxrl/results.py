@@ -131,6 +131,35 @@ class Chunk:
     metrics: dict[str, Shaped[np.ndarray, " point"]] = dataclasses.field(repr=False)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class BlockChunk:
+    """The chunks of all the runs in a block, as arrays. Iterating gives each run's `Chunk`.
+
+    Attributes:
+        number: The block's.
+        width: Its lanes, of which the last block may not need all.
+        runs: The config and seed of each row of `metrics`.
+        labels: The label of every config in the sweep.
+        settings: Their settings.
+    """
+
+    number: int
+    width: int
+    runs: list[tuple[int, int]]
+    labels: list[str]
+    settings: list[dict[str, Any]]
+    step: int
+    last: bool
+    steps: Int[np.ndarray, " point"]
+    metrics: dict[str, Shaped[np.ndarray, "run point"]]
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for row, (config, seed) in enumerate(self.runs):
+            label, settings = self.labels[config], self.settings[config]
+            metrics = {name: curves[row] for name, curves in self.metrics.items()}
+            yield Chunk(config, seed, label, settings, self.step, self.last, self.steps, metrics)
+
+
 def describe_config(config: dict[str, Any]) -> str:
     return " ".join(f"{name}={show(value)}" for name, value in config.items())
 

@@ -2,6 +2,7 @@ import os
 import re
 import sys
 
+import jax
 import pytest
 
 import eqxrl
@@ -23,7 +24,8 @@ def test_progress_goes_to_stderr_and_results_to_stdout(trained):
     done, folder = trained
     recipe, notice, *lines = done.stderr.splitlines()
     assert recipe.startswith("Recipe for CartPole-v1 (recipe=none drops it): ")
-    assert notice == "Compiling PPO on CartPole-v1..."
+    device = "the CPU" if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
+    assert re.fullmatch(rf"Compiling PPO on CartPole-v1 for (\d+ x )?{device}\.\.\.", notice)
     for line in lines:  # so nothing else, such as a warning
         assert re.fullmatch(r" *\d+%  return +[\d.-]+ +[\d.]+k? steps/s  0:\d\d:\d\d left", line)
     assert lines[-1].startswith("100%")

@@ -1,7 +1,6 @@
 """Progress on standard error: a bar on a terminal, plain lines anywhere else."""
 
 import datetime
-import statistics
 import threading
 import time
 from collections.abc import Hashable
@@ -32,7 +31,7 @@ class Progress:
         )
         self._live = enabled and self._console.is_interactive
         self._task = self._bar.add_task("", total=total_steps)
-        self._returns: dict[Hashable, list[float]] = {}
+        self._returns: dict[Hashable, tuple[float, int]] = {}  # each block's sum and count
         self._lock = threading.Lock()
         self._began = self._last_line = time.perf_counter()
 
@@ -54,7 +53,7 @@ class Progress:
             now, tenths = time.perf_counter(), 10 * self._done // self._total
             self._done += steps
             self.steps_trained += steps
-            self._returns[block] = returns
+            self._returns[block] = sum(returns), len(returns)
             if not self.steps_trained:  # the clock starts with the first block, once it is compiled
                 self._began = self._last_line = now
             elif self._live:
@@ -68,11 +67,11 @@ class Progress:
                 self._last_line = now
 
     def _line(self, now: float) -> str:
-        returns = [value for block in self._returns.values() for value in block]
+        total, count = map(sum, zip(*self._returns.values(), strict=True))
         rate = self.steps_trained / (now - self._began)
         left = datetime.timedelta(seconds=round((self._total - self._done) / rate))
         return (
             f"{100 * self._done // self._total:3d}%  "
-            f"return {score(statistics.mean(returns) if returns else None):>6}  "
+            f"return {score(total / count if count else None):>6}  "
             f"{compact(rate):>5} steps/s  {left} left"
         )

@@ -42,7 +42,7 @@ class Checkpoints:
     def check(self, block: int, runs: RunNames) -> None:
         """Name a damaged checkpoint now, and not when its block's turn comes."""
         if iteration := self.latest_iteration(block):
-            self._read(self._path(block, iteration), runs)
+            self._read(self._path(block, iteration), runs, keep=False)
 
     def latest(self, block: int, runs: RunNames, like: PyTree) -> tuple[int, PyTree] | None:
         """The iteration and content of a block's latest checkpoint, if it has one.
@@ -92,9 +92,11 @@ class Checkpoints:
     def _write(self, path: Path, runs: RunNames, arrays: dict[str, Any], **facts: Any) -> None:
         write_arrays(path, arrays, {"kind": "checkpoint", "format": FORMAT, "runs": runs, **facts})
 
-    def _read(self, path: Path, runs: RunNames) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _read(
+        self, path: Path, runs: RunNames, *, keep: bool = True
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         remedy = "Delete it, and those runs go on from the checkpoint before it, or start again."
-        arrays, manifest = read_arrays(path, "checkpoint", FORMAT, remedy)
+        arrays, manifest = read_arrays(path, "checkpoint", FORMAT, remedy, keep=keep)
         if manifest["runs"] != list(map(list, runs)):
             raise damaged(path, "it holds other runs than its name says", remedy)
         return arrays, manifest

@@ -1,10 +1,14 @@
 """Atomic writes, and files of named arrays with a versioned manifest."""
 
+import contextlib
 import json
 import math
 import os
+import re
 import secrets
+import shutil
 import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +21,41 @@ from eqxrl.errors import InputError
 
 def write_atomically(path: Path, content: bytes) -> None:
     """After a crash at any moment, `path` holds all of its old content or all of the new."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    with _drafting(path) as draft:
+        draft.write_bytes(content)
+
+
+@contextlib.contextmanager
+def _drafting(path: Path) -> Iterator[Path]:
+    """A file to write, which then replaces `path`.
+
+    It has a folder to itself, because safetensors keeps a temporary file of its own beside it.
+    """
+    folder = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    draft = folder / "draft"
     try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
+        folder.mkdir()
+        draft.touch()
+        usual_mode = draft.stat().st_mode
+        yield draft
+        if draft.stat().st_mode != usual_mode:  # safetensors lets only the owner read
+            draft.chmod(usual_mode)
+        with draft.open("r+b") as file:
             os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def remove_drafts(folder: Path) -> None:
-    """Those of `write_atomically`, which a process left when it was killed."""
+    """Those that a process left when it was killed. Earlier versions left plain files."""
     for draft in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
-        draft.unlink()
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink()
 
 
 def read_bytes(path: Path) -> bytes:
@@ -92,36 +114,50 @@ def _read_infinities(entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_arrays(path: Path, arrays: dict[str, Any], manifest: dict[str, Any]) -> None:
+    """Each array is fetched from its device, and goes from there to the file with no copy."""
     # safetensors silently garbles an array that is not contiguous.
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(manifest, allow_nan=False)
-    metadata = {"eqxrl": text, "crc32": _checksum(text, arrays)}
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    metadata = {"eqxrl": text, "crc32": _checksum(text, arrays, arrays.__getitem__)}
+    with _drafting(path) as draft:
+        try:
+            safetensors.numpy.save_file(arrays, draft, metadata)
+        except safetensors.SafetensorError as error:  # it tells of a full disk only in words
+            if found := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+            raise
 
 
 def read_arrays(
-    path: Path, kind: str, newest: int, remedy: str = ""
+    path: Path, kind: str, newest: int, remedy: str = "", *, keep: bool = True
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The arrays and manifest of a file of the given kind, in a format up to `newest`."""
+    """The arrays and manifest of a file of the given kind, in a format up to `newest`.
+
+    With `keep=False` the file is only checked, which holds one array at a time.
+    """
     if not path.is_file():
         raise InputError(f"Cannot read {path}: there is no such file.")
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            metadata = file.metadata() or {}
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        manifest = json.loads(metadata.get("eqxrl", "{}"))
+        # A mapped file would count against the process's memory beside the arrays.
+        with safetensors.safe_open(path, framework="numpy", backend="pread") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            text = metadata.get("eqxrl", "{}")
+            arrays = {name: file.get_tensor(name) for name in names} if keep else {}
+            checksum = _checksum(text, names, arrays.__getitem__ if keep else file.get_tensor)
+        manifest = json.loads(text)
     except (safetensors.SafetensorError, OSError, ValueError) as error:
         raise damaged(path, error, remedy) from None
     if not isinstance(manifest, dict) or manifest.get("kind") != kind:
         raise InputError(f"{path} is not an eqxrl {kind}. {remedy}".strip())
     check_format(path, manifest.get("format"), newest)
-    if metadata.get("crc32") != _checksum(metadata["eqxrl"], arrays):
+    if metadata.get("crc32") != checksum:
         raise damaged(path, "its content does not match its checksum", remedy)
     return arrays, manifest
 
 
-def _checksum(manifest: str, arrays: dict[str, np.ndarray]) -> str:
+def _checksum(manifest: str, names: Iterable[str], get: Callable[[str], np.ndarray]) -> str:
     checksum = zlib.crc32(manifest.encode())
-    for name in sorted(arrays):
-        checksum = zlib.crc32(arrays[name].tobytes(), zlib.crc32(name.encode(), checksum))
+    for name in sorted(names):
+        checksum = zlib.crc32(name.encode(), checksum)
+        checksum = zlib.crc32(get(name).reshape(-1).view(np.uint8).data, checksum)
     return f"{checksum:08x}"

@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Shaped
 
 from eqxrl.results import Runs
 from eqxrl.storage.files import damaged, read_bytes
@@ -16,15 +17,19 @@ _FIRST_METRICS = ["episodes", "episode_return", "episode_length"]
 def metrics_csv(runs: Runs) -> str:
     others = {name for run in runs for name in run.metrics} - set(_FIRST_METRICS)
     text = io.StringIO()
-    columns = ["config", "seed", "step", *_FIRST_METRICS, *sorted(others)]
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
-    writer.writeheader()
+    names = [*_FIRST_METRICS, *sorted(others)]
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["config", "seed", "step", *names])
     for run in runs:
-        for point, step in enumerate(run.steps):
-            values = {name: curve[point] for name, curve in run.metrics.items()}
-            known = {name: str(value) for name, value in values.items() if not np.isnan(value)}
-            writer.writerow({"config": run.config, "seed": run.seed, "step": step, **known})
+        missing = np.full(len(run.steps), np.nan)
+        columns = [_cells(run.metrics.get(name, missing)) for name in names]
+        rows = zip(run.steps.tolist(), *columns, strict=True)
+        writer.writerows((run.config, run.seed, *row) for row in rows)
     return text.getvalue()
+
+
+def _cells(curve: Shaped[np.ndarray, " point"]) -> list[str]:
+    return np.where(np.isnan(curve), "", curve.astype(str)).tolist()
 
 
 def read_metrics(path: Path) -> dict[tuple[int, int], dict[str, np.ndarray]]:

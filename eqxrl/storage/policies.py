@@ -3,6 +3,7 @@
 import functools
 import os
 from collections import OrderedDict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,22 @@ def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
     if not isinstance(policy, Policy):
         raise InputError(f"policy={show(policy)}: must be an eqxrl.Policy, such as result.policy.")
     check_single(policy)
-    manifest = {
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_arrays(path, leaves_by_path(_stored_parts(policy)), _manifest(policy))
+
+
+def save_policies(paths: Sequence[Path], batch: Policy) -> None:
+    """Write the first policies of a batch, a file each. They are described once for all."""
+    batch = jax.device_get(batch)
+    manifest = _manifest(jax.tree.map(lambda leaf: leaf[0], batch))
+    arrays = leaves_by_path(_stored_parts(batch))
+    for index, path in enumerate(paths):
+        write_arrays(path, {name: array[index] for name, array in arrays.items()}, manifest)
+
+
+def _manifest(policy: Policy) -> dict[str, Any]:
+    return {
         "kind": "policy",
         "format": FORMAT,
         "network": _describe_network(policy),
@@ -50,9 +66,6 @@ def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
         "actions": _describe_space(policy.action_space),
         "squashed": policy.squashed,
     }
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_arrays(path, leaves_by_path(_stored_parts(policy)), manifest)
 
 
 def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
@@ -141,7 +154,7 @@ def _describe_network(policy: Policy) -> dict[str, Any]:
     return _describe_shapes(structure, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
 
 
-@functools.lru_cache(maxsize=32)  # it traces, and a sweep saves thousands of like policies
+@functools.lru_cache(maxsize=32)  # it traces, and a sweep saves thousands of like blocks
 def _describe_shapes(structure: Any, *shapes: jax.ShapeDtypeStruct) -> dict[str, Any]:
     policy: Policy = jax.tree.unflatten(structure, shapes)
     network = policy.network

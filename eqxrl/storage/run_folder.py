@@ -19,7 +19,7 @@ from eqxrl.results import Run, Runs
 from eqxrl.storage.checkpoints import CHECKPOINT
 from eqxrl.storage.files import damaged, read_json, write_atomically, write_json
 from eqxrl.storage.metrics import metrics_csv, read_metrics
-from eqxrl.storage.policies import load_policy, save_policy
+from eqxrl.storage.policies import load_policy, save_policies
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, CURVES = "config.yaml", "metrics.csv", "summary.json", "curves.png"
@@ -43,8 +43,9 @@ def describe_platform() -> dict[str, Any]:
 class RunFolder(NamedTuple):
     path: Path
 
-    def write_policy(self, config: int, seed: int, policy: Policy) -> None:
-        save_policy(self.path / _policy_path(config, seed), policy)
+    def write_policies(self, runs: list[tuple[int, int]], batch: Policy) -> None:
+        (self.path / POLICIES).mkdir(exist_ok=True)
+        save_policies([self.path / _policy_path(*run) for run in runs], batch)
 
     def has_policies(self, runs: list[tuple[int, int]]) -> bool:
         return all((self.path / _policy_path(*run)).exists() for run in runs)

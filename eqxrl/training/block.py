@@ -32,12 +32,17 @@ class Lanes(eqx.Module):
     @staticmethod
     def of(
         agents: Sequence[AbstractAgent],
-        seeds: Sequence[int],
+        choices: Int[np.ndarray, " lane"],
+        seeds: Int[np.ndarray, " lane"],
         eval_env: AbstractEnv | None,
         swept: tuple[bool, ...],
     ) -> "Lanes":
+        """Lane `i` trains `agents[choices[i]]` from `seeds[i]`."""
         columns = zip(*map(jax.tree.leaves, agents), strict=True)
-        leaves = [np.stack(x) if own else x[0] for x, own in zip(columns, swept, strict=True)]
+        leaves = [
+            np.stack(column)[choices] if own else column[0]
+            for column, own in zip(columns, swept, strict=True)
+        ]
         agent = jax.tree.unflatten(jax.tree.structure(agents[0]), leaves)
         return Lanes(agent, np.array(seeds, np.int32), eval_env, swept)
 

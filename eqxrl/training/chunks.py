@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Shaped
 
+from eqxrl.policy import Policy
 from eqxrl.storage.checkpoints import Checkpoints, Finished
 from eqxrl.training.block import Lanes, Program
 from eqxrl.training.curves import point_ends
@@ -76,13 +77,12 @@ class BlockTrainer:
             metrics["eval_return"] = self._scores.copy()
         return {name: curves[: len(self.block.runs)] for name, curves in metrics.items()}
 
-    def finish(self) -> tuple[Finished, list[Any]]:
-        """The block's results, and a policy per run."""
+    def finish(self) -> tuple[Finished, Policy]:
+        """The block's results, and its policies as one batch on the host."""
         outcome = jax.device_get(self._program.score(self._lanes, self._carry))
         count = len(self.block.runs)
-        policies = [jax.tree.map(lambda x, at=at: x[at], outcome.policy) for at in range(count)]
         finished = Finished(self.metrics(), outcome.finite[:count], outcome.eval_return[:count])
-        return finished, policies
+        return finished, outcome.policy
 
     def _arrays(self) -> dict[str, Any]:
         state, curves = self._carry

@@ -13,9 +13,10 @@ import jax
 
 from eqxrl.agent import AbstractAgent, agent_name, is_built_in
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.report.loggers import tensorboard_logger, wandb_logger
 from eqxrl.report.numbers import counted
 from eqxrl.report.progress import Progress
+from eqxrl.report.to_tensorboard import tensorboard_logger
+from eqxrl.report.to_wandb import wandb_logger
 from eqxrl.results import Chunk, Runs
 from eqxrl.settings import plain, values_of
 from eqxrl.storage.claim import Claim
@@ -25,6 +26,7 @@ from eqxrl.sweeps.variants import Variant, describe_sweep
 from eqxrl.training import hosts
 from eqxrl.training.monitor import Monitor
 from eqxrl.training.options import OutputOptions, RunOptions
+from eqxrl.training.placement import describe_devices
 from eqxrl.training.plan import Plan
 from eqxrl.training.schedule import Schedule
 
@@ -81,9 +83,8 @@ class Job:
         out, output = folder and folder.path, self.output
         with contextlib.ExitStack() as stack:
             display = Progress(self._title(), sum(map(plan.steps, blocks)), enabled=shown)
-            callbacks = [stack.enter_context(logger) for logger in self._loggers(out, run_id)]
-            callbacks += [self.callback] if self.callback else []
-            monitor = Monitor(plan, stack.enter_context(display), callbacks)
+            loggers = [stack.enter_context(logger) for logger in self._loggers(out, run_id)]
+            monitor = Monitor(plan, stack.enter_context(display), loggers, self.callback)
             schedule = Schedule(plan, folder, monitor, float(output.checkpoint_seconds))
             training = hosts.Round()
 
@@ -137,7 +138,9 @@ class Job:
             counted(len(self.options.seed_list), "seed"),
         ]
         title = f"{type(self.agent).__name__} on {envs}"
-        return f"{title}, {' of '.join(sizes)}" if self.variants[0].config else title
+        if self.variants[0].config:
+            title += f", {' of '.join(sizes)},"
+        return f"{title} for {describe_devices()}"
 
     def _write(self, folder: RunFolder, runs: Runs, timing: dict[str, float]) -> None:
         from eqxrl.report.plots import draw_curves, panels_of

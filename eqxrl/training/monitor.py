@@ -1,25 +1,32 @@
-"""Pass what blocks have done to the progress display and to callbacks."""
+"""Pass what blocks have done to the progress display, the loggers and the callback."""
 
 import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Float, Shaped
 
+from eqxrl.report.loggers import Logger
 from eqxrl.report.progress import Progress
-from eqxrl.results import Chunk, config_labels
+from eqxrl.results import BlockChunk, Chunk, config_labels
 from eqxrl.training.curves import point_steps
 from eqxrl.training.placement import Block
 from eqxrl.training.plan import Plan
 
 
 class Monitor:
-    """Any thread may call it, and callbacks still run one at a time."""
+    """Any thread may call it, and loggers and the callback still run one at a time."""
 
     def __init__(
-        self, plan: Plan, display: Progress, callbacks: Sequence[Callable[[Chunk], object]]
+        self,
+        plan: Plan,
+        display: Progress,
+        loggers: Sequence[Logger],
+        callback: Callable[[Chunk], object] | None,
     ) -> None:
-        self._plan, self._display, self._callbacks = plan, display, callbacks
+        self._plan, self._display = plan, display
+        self._loggers, self._callback = loggers, callback
+        self._settings = [variant.settings for variant in plan.variants]
         self._labels = config_labels([variant.config for variant in plan.variants])
         self._points_told: dict[int, int] = {}
         self._lock = threading.Lock()
@@ -32,29 +39,39 @@ class Monitor:
         self, block: Block, done: int, new: int, metrics: dict[str, Shaped[np.ndarray, "run point"]]
     ) -> None:
         """Report that a block has run `done` iterations, the last `new` of them just now."""
-        known = (curve[~np.isnan(curve)] for curve in metrics["episode_return"])
-        returns = [float(curve[-1]) for curve in known if curve.size]
+        returns = _latest(metrics["episode_return"]).tolist()
         self._display.advance(self._plan.steps(block, new), block.number, returns)
-        if not self._callbacks or not done:
+        if not (self._loggers or self._callback) or not done:
             return
-        agent = self._plan.variants[block.runs[0][0]].agent
+        config = block.runs[0][0]
+        agent = self._plan.variants[config].agent
         step = done * agent.steps_per_iteration
         steps = point_steps(agent, self._plan.options.log_points)
         points = slice(
             self._points_told.get(block.number, 0), np.searchsorted(steps, step, "right")
         )
         self._points_told[block.number] = int(points.stop)
+        chunks = BlockChunk(
+            block.number,
+            self._plan.widths[config],
+            block.runs,
+            self._labels,
+            self._settings,
+            step,
+            done == agent.iterations,
+            steps[points],
+            {name: curves[:, points] for name, curves in metrics.items()},
+        )
         with self._lock:
-            for lane, (config, seed) in enumerate(block.runs):
-                chunk = Chunk(
-                    config,
-                    seed,
-                    self._labels[config],
-                    self._plan.variants[config].settings,
-                    step,
-                    done == agent.iterations,
-                    steps[points],
-                    {name: curves[lane, points] for name, curves in metrics.items()},
-                )
-                for callback in self._callbacks:
-                    callback(chunk)
+            for logger in self._loggers:
+                logger(chunks)
+            if self._callback:
+                for chunk in chunks:
+                    self._callback(chunk)
+
+
+def _latest(curves: Float[np.ndarray, "run point"]) -> Float[np.ndarray, " known"]:
+    """The last value of each curve that has any."""
+    from_the_end = np.argmax(~np.isnan(curves[:, ::-1]), axis=1)
+    latest = curves[np.arange(len(curves)), -1 - from_the_end]
+    return latest[~np.isnan(latest)]

@@ -1,5 +1,6 @@
 """How runs are cut into blocks, and where the blocks train."""
 
+import collections
 import math
 import os
 from collections.abc import Sequence
@@ -46,6 +47,17 @@ def block_width(runs: int, needs: Needs) -> int:
         widest = device_memory() // needs.at_most
     rounds = math.ceil(runs / (slots * max(widest, 1)))
     return math.ceil(runs / (slots * rounds))
+
+
+def describe_devices() -> str:
+    """What the whole job trains on, such as `the CPU` or `4 x NVIDIA H100`."""
+    processes = jax.process_count()
+    if jax.default_backend() == "cpu":
+        described = "the CPU"
+    else:
+        kinds = collections.Counter(device.device_kind for device in jax.devices())
+        described = " and ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    return f"{described} in {processes} processes" if processes > 1 else described
 
 
 def _slots() -> int:

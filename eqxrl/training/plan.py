@@ -74,9 +74,10 @@ class Plan:
     def lanes(self, runs: list[tuple[int, int]], place: jax.sharding.Sharding) -> Lanes:
         """A short block repeats its runs, so that it needs no program of its own."""
         first = runs[0][0]
-        configs, seeds = np.resize(runs, (self.widths[first], 2)).T.tolist()
-        agents = [self.variants[config].agent for config in configs]
-        lanes = Lanes.of(agents, seeds, self.eval_env, self.group_of[first].swept)
+        configs, seeds = np.resize(runs, (self.widths[first], 2)).T
+        distinct, choices = np.unique(configs, return_inverse=True)
+        agents = [self.variants[config].agent for config in distinct]
+        lanes = Lanes.of(agents, choices, seeds, self.eval_env, self.group_of[first].swept)
         return jax.device_put(lanes, place)
 
     def steps(self, block: Block, iterations: int | None = None) -> int:

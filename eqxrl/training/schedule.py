@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from eqxrl.policy import Policy
 from eqxrl.results import Run
 from eqxrl.settings import plain
 from eqxrl.storage.checkpoints import Checkpoints, Finished
@@ -120,13 +121,12 @@ class Schedule:
         finished, policies = trainer.finish()
         if self._folder and self._store:
             try:
-                for (config, seed), policy in zip(block.runs, policies, strict=True):
-                    self._folder.write_policy(config, seed, policy)
+                self._folder.write_policies(block.runs, policies)
             except OSError:
                 trainer.save()
                 raise
             self._store.save_finished(block.number, block.runs, finished)
-        getters = [functools.partial(jax.device_put, policy) for policy in policies]
+        getters = [functools.partial(_policy_at, policies, at) for at in range(len(block.runs))]
         self._runs[block.number] = self._make_runs(block, finished, getters)
         return None
 
@@ -149,6 +149,8 @@ class Schedule:
         return self._make_runs(block, self._store.finished(block.number, block.runs), getters)
 
     def _make_runs(self, block: Block, finished: Finished, getters: list[Any]) -> list[Run]:
+        agent = self._plan.variants[block.runs[0][0]].agent
+        steps = point_steps(agent, self._plan.options.log_points)
         runs = []
         for lane, (config, seed) in enumerate(block.runs):
             variant, score = self._plan.variants[config], finished.eval_return[lane]
@@ -159,9 +161,13 @@ class Schedule:
                     variant.settings,
                     "finished" if finished.finite[lane] else "diverged",
                     plain(score) if math.isfinite(score) else None,
-                    point_steps(variant.agent, self._plan.options.log_points),
+                    steps.copy(),
                     {name: curves[lane] for name, curves in finished.metrics.items()},
                     getters[lane],
                 )
             )
         return runs
+
+
+def _policy_at(batch: Policy, lane: int) -> Policy:
+    return jax.device_put(jax.tree.map(lambda leaf: leaf[lane], batch))

@@ -1,0 +1,119 @@
+"""Weights & Biases: a run there for each of ours, or one for the whole of a wide block."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+
+from eqxrl.report.loggers import Logger, points_of
+from eqxrl.report.numbers import counted
+from eqxrl.results import BlockChunk
+
+# Every open run of wandb's has threads and files of its own, and is slow to start and to finish.
+MOST_OPEN_RUNS = 32
+_BY_CONFIG = ("episode_return", "eval_return")
+
+
+class _Series(NamedTuple):
+    """A run of wandb's, and the new points of its curves."""
+
+    id: str
+    name: str
+    label: str
+    config: dict[str, Any]
+    curves: dict[str, Shaped[np.ndarray, " point"]]
+
+
+@contextlib.contextmanager
+def wandb_logger(out: Path | None, run_id: str, **options: Any) -> Iterator[Logger]:
+    """`run_id` stays the same when a run is resumed, so that each series goes on."""
+    import wandb
+
+    open_runs: dict[str, Any] = {}
+
+    def start(series: _Series) -> Any:
+        return wandb.init(
+            id=f"{run_id}-{series.id}",
+            name=f"{series.label} {series.name}".strip(),
+            group=f"{out.name if out else run_id} {series.label}".strip()[:128],
+            config=series.config,
+            dir=out,
+            reinit="create_new",
+            resume="allow" if options["mode"] == "online" else None,
+            settings=wandb.Settings(quiet=True, console="off"),
+            **options,
+        )
+
+    @functools.cache
+    def announce_pooling() -> None:
+        logging.getLogger("eqxrl").warning(
+            f"Weights & Biases gets one run for each block, since a block of over {MOST_OPEN_RUNS} "
+            "would have to wait for it. The results keep every seed's curves."
+        )
+
+    def log(chunks: BlockChunk) -> None:
+        if wide := chunks.width > MOST_OPEN_RUNS:
+            announce_pooling()
+        if not chunks.steps.size:
+            return
+        for series in [_pooled(chunks)] if wide else _apart(chunks):
+            if series.id not in open_runs:
+                open_runs[series.id] = start(series)
+            _log_points(open_runs[series.id], chunks.steps, series)
+            if chunks.last:
+                open_runs.pop(series.id).finish()
+
+    try:
+        yield log
+    finally:
+        for run in open_runs.values():
+            run.finish(exit_code=1)
+
+
+def _log_points(run: Any, steps: Int[np.ndarray, " point"], series: _Series) -> None:
+    logged = run.step
+    for step, values in points_of(steps, series.curves):
+        if step >= logged:
+            run.log(values, step=step, commit=True)
+
+
+def _apart(chunks: BlockChunk) -> Iterator[_Series]:
+    for chunk in chunks:
+        key, config = f"{chunk.config}-{chunk.seed}", {**chunk.settings, "seed": chunk.seed}
+        yield _Series(key, f"seed={chunk.seed}", chunk.label, config, chunk.metrics)
+
+
+def _pooled(chunks: BlockChunk) -> _Series:
+    """Each metric's mean and range over the block, and each config's mean returns."""
+    configs, firsts = np.unique(np.array(chunks.runs)[:, 0], return_index=True)
+    curves = {}
+    for name, values in chunks.metrics.items():
+        [curves[name]] = _means(values, np.array([0]))
+        curves[f"min/{name}"] = np.fmin.reduce(values)
+        curves[f"max/{name}"] = np.fmax.reduce(values)
+        if name in _BY_CONFIG and len(configs) > 1:
+            for config, means in zip(configs, _means(values, firsts), strict=True):
+                curves[f"{name}/config{config}"] = means
+
+    first, *others = (chunks.settings[config] for config in configs)
+    shared = {x: first[x] for x in first if all(each[x] == first[x] for each in others)}
+    if others:
+        shared["configs"] = {f"config{config}": chunks.labels[config] for config in configs}
+    label = "" if others else chunks.labels[configs[0]]
+    name = f"block {chunks.number}, {counted(len(chunks.runs), 'run')}"
+    return _Series(f"block{chunks.number}", name, label, shared, curves)
+
+
+def _means(
+    values: Shaped[np.ndarray, "run point"], firsts: Int[np.ndarray, " part"]
+) -> Float[np.ndarray, "part point"]:
+    """The mean of the known values in the rows from each of `firsts` to the next."""
+    known = ~np.isnan(values)
+    with np.errstate(invalid="ignore"):  # where none is known, NaN is right
+        totals = np.add.reduceat(np.where(known, values, 0), firsts, dtype=float)
+        return totals / np.add.reduceat(known, firsts, dtype=int)
