@@ -5,6 +5,7 @@ from typing import Literal
 
 import jax
 
+from eqxrl.cli import slurm
 from eqxrl.errors import InputError
 from eqxrl.settings import setting
 from eqxrl.training.options import AbstractOptions
@@ -43,6 +44,7 @@ def join(options: HostOptions) -> None:
         address,
         count,
         index,
+        local_device_ids=slurm.own_cards(os.environ) if options.cluster else None,
         cluster_detection_method=options.cluster or "deactivate",
         coordinator_bind_address=options.coordinator_bind_address or address,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,

@@ -10,6 +10,7 @@ from pathlib import Path
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.cli.arguments import entries_of, parse_words
 from eqxrl.cli.cache import use_compilation_cache
+from eqxrl.cli.cards import unused_card
 from eqxrl.cli.configure import CommandOptions, configure, given, known_settings
 from eqxrl.cli.distributed import HostOptions, join
 from eqxrl.cli.gather import Values, canonical, from_file, gather
@@ -36,6 +37,8 @@ def _train(agent_class: type[AbstractAgent], values: Values) -> None:
     agent, arguments = configure(agent_class, values)
     if arguments.get("resume") and not command.out:
         raise InputError("resume=true needs out, the folder of the run.")
+    if advice := unused_card():
+        print(advice, file=sys.stderr)
     use_compilation_cache(command.compilation_cache)
     out = Path(command.out or hosts.lead_does(lambda: _new_folder(agent))).expanduser()
     try:

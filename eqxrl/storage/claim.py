@@ -1,6 +1,7 @@
 """Take a run folder for one job: a new run, or the same run resumed."""
 
 import contextlib
+import errno
 import logging
 import os
 import secrets
@@ -24,6 +25,9 @@ from eqxrl.storage.run_folder import (
     SUMMARY,
     describe_platform,
 )
+
+# How file systems say that they lack flock. 524 is Linux's own ENOTSUPP, which Python cannot name.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, 524)
 
 
 class Claim(contextlib.ExitStack):
@@ -50,7 +54,11 @@ class Claim(contextlib.ExitStack):
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"out={self._folder}: {error.strerror}.") from None
-        self.enter_context(self._lock(self._folder / ".lock"))
+        if self.enter_context(self._lock(self._folder / ".lock")) is None:
+            logging.getLogger("eqxrl").warning(
+                f"{self._folder} is on a file system without locks. Take care that no other job "
+                "resumes it while this one runs."
+            )
         record, platform = self._record(), describe_platform()
         if (self._folder / SUMMARY).exists():
             raise self._taken(SUMMARY)
@@ -78,10 +86,16 @@ class Claim(contextlib.ExitStack):
             self.enter_context(self._lock(self._folder / f".lock{process}"))
 
     def _lock(self, path: Path) -> Any:
+        """A context that holds the lock, and gives `None` if the file system has no locks."""
         try:
-            return filelock.FileLock(path, blocking=False).acquire()
+            # A soft lock would outlive a killed job, and shut it out once it is requeued.
+            return filelock.FileLock(path, blocking=False, fallback_to_soft=False).acquire()
         except filelock.Timeout:
             raise InputError(f"out={self._folder}: another process is using it.") from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            return contextlib.nullcontext()
 
     def _record(self) -> dict[str, Any] | None:
         """The summary or plan of the run to resume, or `None` for a free folder."""

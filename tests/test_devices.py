@@ -1,0 +1,147 @@
+"""Cards, Slurm's layouts and cluster file systems, each played by a stand-in."""
+
+import errno
+import fcntl
+import os
+import socket
+import types
+
+import jax
+import pytest
+
+import eqxrl
+from eqxrl.cli.cards import unused_card
+from eqxrl.cli.slurm import own_cards
+from eqxrl.training.placement import describe_devices
+from tests.helpers import SMALL_AGENTS, python
+from tests.toy_envs import Match
+
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX has a card here")
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    """Install one that gives this answer, on a machine where nobody has chosen a platform."""
+
+    def install(answer):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{answer}'\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    chosen = jax.config.values["jax_platforms"]
+    jax.config.update("jax_platforms", None)
+    yield install
+    jax.config.update("jax_platforms", chosen)
+
+
+@on_a_cpu
+@pytest.mark.parametrize(
+    ("answer", "remedy"),
+    [
+        ("NVIDIA H100 80GB HBM3, 580.65.06, 9.0", 'pip install ".[cuda]"'),
+        ("NVIDIA A100-SXM4-40GB, 550.54.14, 8.0", 'pip install ".[cuda12]"'),
+        ("Tesla V100-SXM2-16GB, 580.65.06, 7.0", 'pip install ".[cuda12]"'),
+        ("Tesla T4, 515.65.01, 7.5", "needs driver 525"),
+    ],
+)
+def test_an_unused_card_is_named_with_what_mends_it(answer, remedy, nvidia_smi):
+    nvidia_smi(answer)
+    assert answer.partition(",")[0] in unused_card()
+    assert remedy in unused_card()
+
+
+@on_a_cpu
+def test_nothing_is_said_without_a_card_or_to_one_who_chose_the_cpu(nvidia_smi, monkeypatch):
+    assert unused_card() is None
+    nvidia_smi("No devices were found")
+    assert unused_card() is None
+    nvidia_smi("Tesla T4, 580.65.06, 7.5")
+    for hidden in ("", "-1"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
+        assert unused_card() is None
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert unused_card()
+    jax.config.update("jax_platforms", "cpu")
+    assert unused_card() is None
+
+
+@on_a_cpu
+def test_the_command_tells_of_an_unused_card_and_trains(nvidia_smi, command, tmp_path):
+    nvidia_smi("Tesla T4, 580.65.06, 7.5")
+    small = "recipe=none total_timesteps=500 hidden_sizes=[] eval_episodes=0"
+    status, _, err = command(f"dqn {small} out={tmp_path / 'run'}")
+    assert status == 0
+    assert err.startswith("JAX cannot use this machine's Tesla T4, so this trains on the CPU.")
+    assert "Compiling DQN on CartPole-v1 for the CPU..." in err
+
+
+def test_cards_are_named_and_counted(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "devices", lambda: [types.SimpleNamespace(device_kind="H100")] * 8)
+    assert describe_devices() == "8 x H100"
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert describe_devices() == "8 x H100 in 2 processes"
+
+
+def task(layout, rank, visible, node=0, **more):
+    variables = {"STEP_TASKS_PER_NODE": layout, "LOCALID": rank, "NODEID": node, **more}
+    variables = {f"SLURM_{name}": str(value) for name, value in variables.items()}
+    return variables | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+
+
+ALL = []
+
+
+@pytest.mark.parametrize(
+    ("variables", "cards"),
+    [
+        pytest.param(task("4(x2)", 2, "0,1,2,3", GPUS_ON_NODE=4), [2], id="a task per card"),
+        pytest.param(task("1(x2)", 0, "0,1,2,3", node=1), ALL, id="a task per node"),
+        pytest.param(task("2(x2)", 1, "4,5,6,7"), [2, 3], id="two cards each"),
+        pytest.param(task("2(x3),1", 0, "0,1", node=3), ALL, id="alone on the last node"),
+        pytest.param(task("4", 3, "0", GPUS_PER_TASK=1), ALL, id="gpus-per-task=1"),
+        pytest.param(task("2", 1, "0,1", GPUS_PER_TASK="h100:2"), ALL, id="gpus-per-task=h100:2"),
+        pytest.param(task("2", 1, "2,3", GPUS_ON_NODE=4), ALL, id="gpu-bind"),
+        pytest.param(task("2", 1, "0,1", GPUS_PER_TASK=1), [1], id="gpu-bind=none"),
+        pytest.param(task("4", 3, "0,1"), [1], id="more tasks than cards"),
+        pytest.param(task("4", 3, None), None, id="no cards"),
+        pytest.param(task("1", 0, "0,1") | {"JAX_LOCAL_DEVICE_IDS": "1"}, None, id="the user's"),
+    ],
+)
+def test_a_slurm_task_takes_its_own_cards(variables, cards):
+    assert own_cards(variables) == cards
+
+
+@pytest.mark.parametrize(("layout", "cards"), [("1", "all"), ("2", "0,1")])
+def test_jax_is_told_a_slurm_task_s_cards(layout, cards):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = f"""
+import jax
+from eqxrl.cli.distributed import HostOptions, join
+join(HostOptions(cluster="slurm", coordinator_address="{address}"))
+print(jax.config.values["jax_cuda_visible_devices"])
+"""
+    job = task(layout, 0, "0,1,2,3", JOB_ID=1, STEP_NODELIST="127.0.0.1", NTASKS=1, PROCID=0)
+    assert python("-c", script, env=os.environ | job).stdout == f"{cards}\n"
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524])
+def test_a_run_starts_and_resumes_on_a_file_system_without_locks(
+    code, tmp_path, monkeypatch, caplog
+):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    def interrupt(chunk):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    agent = SMALL_AGENTS["dqn"](Match(), total_timesteps=800)
+    with pytest.raises(KeyboardInterrupt):
+        eqxrl.run(agent, out=tmp_path, eval_episodes=0, callback=interrupt)
+    assert caplog.text.count("on a file system without locks") == 1
+    (tmp_path / ".lock").touch()  # as a killed job leaves it
+    assert eqxrl.run(agent, out=tmp_path, eval_episodes=0, resume=True)[0, 0].steps[-1] == 800
