@@ -16,6 +16,8 @@ class Case(NamedTuple):
     """Whether eqxrl trains the seeds under `vmap` or one by one, which takes other branches."""
     events: tuple[str, ...]
     """What must happen in each run, besides what the config makes certain."""
+    tests_initial_weights: bool = False
+    """That takes a program of its own, so one case does it for each agent."""
 
 
 _PPO = ppo.DEFAULTS | {
@@ -25,9 +27,9 @@ _PPO = ppo.DEFAULTS | {
     "UPDATE_EPOCHS": 3,
     "NUM_MINIBATCHES": 4,
     "LR": 3e-3,
-    "HIDDEN_SIZES": (32, 32),
+    "HIDDEN_SIZES": (32,),
 }
-# No interval is a multiple of the envs, and the ring fills during learning and then wraps.
+# The envs divide no interval. The ring fills during learning, and then wraps twice.
 _DQN = dqn.DEFAULTS | {
     "NUM_ENVS": 6,
     "TOTAL_TIMESTEPS": 900,
@@ -38,7 +40,7 @@ _DQN = dqn.DEFAULTS | {
     "EPSILON_ANNEAL_TIME": 500,
     "LR": 1e-3,
     "LR_LINEAR_DECAY": True,
-    "HIDDEN_SIZES": (32, 16),
+    "HIDDEN_SIZES": (32,),
 }
 _CARTPOLE = {"ENV_NAME": "CartPole-v1", "ENV_PARAMS": {"max_steps_in_episode": 18}}
 _PENDULUM = {"ENV_NAME": "Pendulum-v1", "ENV_PARAMS": {"max_steps_in_episode": 18}}
@@ -46,7 +48,13 @@ _BREAKOUT = {"ENV_NAME": "Breakout-MinAtar", "ENV_PARAMS": {"max_steps_in_episod
 
 _ENDS = ("termination", "time limit")
 CASES = {
-    "ppo-discrete": Case("ppo", _PPO | _CARTPOLE, vmap=False, events=_ENDS),
+    "ppo-discrete": Case(
+        "ppo",
+        _PPO | _CARTPOLE | {"HIDDEN_SIZES": (32, 16)},
+        vmap=False,
+        events=_ENDS,
+        tests_initial_weights=True,
+    ),
     "ppo-continuous": Case(
         "ppo",
         _PPO | _PENDULUM | {"NORMALIZE_ENV": True, "GAMMA": 0.9, "GAE_LAMBDA": 0.8},
@@ -57,7 +65,11 @@ CASES = {
         "ppo", _PPO | _BREAKOUT | {"ACTIVATION": "relu"}, vmap=True, events=(*_ENDS, "refill")
     ),
     "dqn": Case(
-        "dqn", _DQN | _CARTPOLE | {"TRAINING_INTERVAL": 4, "TAU": 0.7}, vmap=True, events=_ENDS
+        "dqn",
+        _DQN | _CARTPOLE | {"TRAINING_INTERVAL": 4, "TAU": 0.7},
+        vmap=True,
+        events=_ENDS,
+        tests_initial_weights=True,
     ),
     "dqn-Breakout": Case(
         "dqn", _DQN | _BREAKOUT | {"TRAINING_INTERVAL": 8}, vmap=False, events=(*_ENDS, "refill")

@@ -12,10 +12,11 @@ from algorithms.parity.lock_step.cases import CASES, SEEDS, Case
 from algorithms.parity.lock_step.draws import Statistic, draw_statistics, weight_statistics
 from algorithms.parity.lock_step.following import follow, own_initial_params
 from algorithms.parity.lock_step.recording import Record, record
+from eqxrl import Discrete
 
 TOLERANCE = 1e-4
 # Rounding can flip an action, a clip or a relu, and part one seed's runs. A fault parts them all.
-SEEDS_THAT_MAY_PART = 3
+SEEDS_THAT_MAY_PART = 2
 
 
 class Check(NamedTuple):
@@ -61,7 +62,8 @@ def _statistics(name: str, runs: Record) -> Iterator[Statistic]:
         # Rounding excuses no seed that diverged.
         error = errors[-1 - SEEDS_THAT_MAY_PART] if np.isfinite(errors).all() else math.inf
         yield Statistic(quantity, error, TOLERANCE)
-    yield from weight_statistics(runs.initial_params, own_initial_params(name))
+    if case.tests_initial_weights:
+        yield from weight_statistics(runs.initial_params, own_initial_params(name))
     yield from draw_statistics(case, runs)
 
 
@@ -69,7 +71,8 @@ def _miscounted_draws(case: Case, runs: Record) -> int:
     config = case.config
     steps = config["TOTAL_TIMESTEPS"]
     if case.agent == "ppo":
-        shape = runs.result.policy.action_space.shape or (runs.result.policy.action_space.n,)
+        space = runs.result.policy.action_space
+        shape = (space.n,) if isinstance(space, Discrete) else space.shape
         sizes = {
             "action noise": steps * math.prod(shape),
             "shuffles": steps * config["UPDATE_EPOCHS"],

@@ -95,7 +95,7 @@ def _replay(
 ) -> Iterator[Statistic]:
     num_envs = config["NUM_ENVS"]
     capacity = config["BUFFER_SIZE"] // num_envs * num_envs
-    planned = planned.reshape(SEEDS, -1, *planned.shape[3:])
+    planned = planned.reshape(SEEDS, -1, *planned.shape[3:]).astype(int)
     steps = np.arange(planned.shape[1] + 1) * num_envs
     updates = np.diff(np.maximum(steps, config["LEARNING_STARTS"]) // config["TRAINING_INTERVAL"])
     slots = planned[:, np.arange(planned.shape[2]) < updates[:, None]]  # those that are used

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from algorithms.dqn import linen as dqn
 from algorithms.linen_envs import EnvKeys, Start, VectorEnv
 from algorithms.parity.lock_step.cases import CASES, SEEDS
+from algorithms.parity.lock_step.compiling import quick_jit
 from algorithms.parity.lock_step.recording import Record
 from algorithms.parity.weights import change, linen_params
 from algorithms.ppo import linen as ppo
@@ -23,15 +24,17 @@ def follow(name: str, record: Record) -> Pairs:
     return {"ppo": _follow_ppo, "dqn": _follow_dqn}[CASES[name].agent](name, record)
 
 
+@functools.cache
 def own_initial_params(name: str) -> PyTree[np.ndarray]:
     """The weights that the reference would begin with, if it were given none."""
     config, reference = CASES[name].config, {"ppo": ppo, "dqn": dqn}[CASES[name].agent]
     env = VectorEnv(config)
 
-    def params(key: Any) -> PyTree:
+    def params(seed: Int[Array, ""]) -> PyTree:
+        key = jax.random.key(seed)
         return reference.create_train_state(config, env.action_space, env.reset(key)[0], key).params
 
-    return jax.device_get(jax.jit(jax.vmap(params))(jax.random.split(jax.random.key(1), SEEDS)))
+    return jax.device_get(quick_jit(functools.partial(jax.lax.map, params))(np.arange(SEEDS)))
 
 
 @functools.cache
@@ -43,7 +46,7 @@ def _reference(name: str) -> Callable[[Start, Any], Any]:
         result = train(jax.random.key(0), start, draws)
         return result["runner_state"][:-1], result["metrics"]
 
-    return jax.jit(jax.vmap(train_seed))
+    return quick_jit(jax.vmap(train_seed))
 
 
 def _run(name: str, record: Record, draws: Any) -> Any:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, UInt32
 
 import eqxrl
 from algorithms.parity.lock_step.cases import SEEDS, Case
+from algorithms.parity.lock_step.compiling import quick_jit
 from algorithms.parity.lock_step.witness import Witness, keys_in
 from algorithms.parity.weights import linen_params
 from eqxrl import blocks
@@ -47,16 +48,16 @@ class Record(NamedTuple):
     terminated: Bool[np.ndarray, "seed time env"]
 
 
-def record(case: Case, first_seed: int = 0) -> Record:
+def record(case: Case) -> Record:
     agent, recorder = agent_from_config(case.config), _Recorder()
 
     def train(seed: Int[Array, ""]) -> eqxrl.TrainResult:
         watched = dataclasses.replace(agent, env=Witness(agent.env, seed, recorder))
-        return eqxrl.train(watched, jax.random.key(first_seed + seed))
+        return eqxrl.train(watched, jax.random.key(seed))
 
     train_all = jax.vmap(train) if case.vmap else functools.partial(jax.lax.map, train)
     with recorder.listening(type(agent)):
-        result = jax.device_get(jax.jit(train_all)(jnp.arange(SEEDS)))
+        result = jax.device_get(quick_jit(train_all)(jnp.arange(SEEDS)))
     jax.effects_barrier()
 
     def by_time(x: np.ndarray) -> np.ndarray:
