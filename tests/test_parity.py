@@ -2,19 +2,17 @@
 
 import dataclasses
 import json
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import os
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from algorithms.benchmark.serving import peak_mebibytes
-from algorithms.parity import arithmetic, main, returns, throughput
+from algorithms import machine
+from algorithms.parity import arithmetic, main, report, resampling, returns
 from algorithms.parity.cases import CASES, Case
-from algorithms.parity.equivalence import compare_curves
+from algorithms.parity.equivalence import COMPARISONS, compare_curves, curve_range
 from algorithms.parity.tenths import mean_by_tenth, tenth_ends
 from eqxrl.purejaxrl.make_train import agent_from_config
 from tests.helpers import OPTIMISED, ROOT, python
@@ -24,9 +22,25 @@ from tests.test_project import imports_of
 def test_the_quick_suite_passes_and_writes_its_results(tmp_path):
     done = python("scripts/parity.py", "--quick", "--out", tmp_path, env=OPTIMISED)
     assert done.stdout.splitlines()[-1].startswith("Passed.")
-    assert {"parity.md", "returns.png", "throughput.png"} <= {x.name for x in tmp_path.iterdir()}
+    written = {path.name for path in tmp_path.iterdir()}
+    assert {"parity.md", "lock_step.json", "returns.png", "throughput.png"} <= written
     [race] = json.loads((tmp_path / "throughput.json").read_text())["results"]
-    assert race["floor"] is None
+    assert race["verdict"] is None
+
+
+@pytest.mark.parametrize("script", ["parity", "benchmark"])
+def test_preallocation_is_off_before_jax_is_imported(script):
+    watch = f"""
+import os, runpy, sys
+def stop_at_jax(event, details):
+    if event == "import" and details[0].split(".")[0] == "jax":
+        print(os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"], flush=True)
+        os._exit(0)
+sys.addaudithook(stop_at_jax)
+runpy.run_path("scripts/{script}.py", run_name="__main__")
+"""
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
+    assert python("-c", watch, env=environment).stdout == "false\n"
 
 
 def failures(case, **changes):
@@ -59,18 +73,46 @@ def test_a_missing_value_clip_is_caught_and_nothing_is_timed(monkeypatch, tmp_pa
     assert not (tmp_path / "throughput.json").exists()
 
 
-def test_equivalence_passes_alike_curves_and_no_others():
+def verdicts(candidate, reference):
+    return [each.verdict for each in compare_curves(candidate, reference)]
+
+
+def test_alike_curves_pass_and_different_ones_fail():
     first, second = np.split(CASES["ppo-CartPole-v1"].original, 2)
+    assert verdicts(first, second) == ["pass", "pass"]
+    assert verdicts(first * 0.93, second) == ["fail", "fail"]
+    assert verdicts(first * 1.07, second) == ["fail", "fail"]
+    slower = np.c_[first[:, :1], first[:, :-2], first[:, -1:]]
+    assert verdicts(slower, second) == ["fail", "pass"]
+    assert verdicts(np.vstack([first, np.full(10, np.nan)]), second) == ["fail", "fail"]
 
-    def verdicts(candidate):
-        return [verdict.passed for verdict in compare_curves(candidate, second)]
 
-    assert verdicts(first) == [True, True]
-    assert verdicts(first * 0.93) == [False, False]
-    assert verdicts(np.c_[first[:, :1], first[:, :-2], first[:, -1:]]) == [False, True]  # slower
-    # The same centre proves nothing where the spread is wide.
-    assert verdicts(first + np.linspace(-200, 200, 32)[:, None]) == [False, False]
-    assert verdicts(np.vstack([first, np.full(10, np.nan)])) == [False, False]
+def test_a_wide_spread_is_inconclusive_on_whichever_side():
+    first, second = np.split(CASES["ppo-CartPole-v1"].original, 2)
+    wide = first + np.linspace(-200, 200, 32)[:, None]
+    assert verdicts(wide, second) == verdicts(second, wide) == ["inconclusive"] * 2
+
+
+def test_significance_allows_for_the_number_of_comparisons():
+    curves = CASES["ppo-Breakout-MinAtar"].original
+    final = compare_curves(curves + 0.15 * curve_range(curves), curves)[1]
+    assert final.adjusted_p / COMPARISONS < 0.025
+    assert (final.significant, final.verdict) == (False, "inconclusive")
+
+
+def test_a_significant_difference_inside_the_margin_passes():
+    curves = CASES["ppo-CartPole-v1"].original
+    area = compare_curves(curves - 0.03 * curve_range(curves), curves)[0]
+    assert (area.significant, area.verdict) == (True, "pass")
+
+
+def test_a_sound_suite_seldom_fails_and_a_shifted_one_does():
+    stored = json.loads((machine.RESULTS / "amd-epyc-cpu-2-cores/returns.json").read_bytes())
+    rates = resampling.failure_rates({name: stored["results"][name]["curves"] for name in CASES})
+    sound, tenth, fifth = np.transpose(list(rates.by_case.values()))
+    assert 0 < max(sound) < rates.sound_suite < 0.05
+    assert np.median(tenth) > 0.95
+    assert min(fifth) > 0.5
 
 
 def test_an_episode_that_ends_on_a_tenth_s_last_step_counts_in_that_tenth():
@@ -92,7 +134,8 @@ def test_both_sides_of_dqn_are_cut_at_the_same_steps():
 def test_a_diverged_seed_fails_although_its_returns_are_finite(capsys):
     config = {**CASES["dqn-Catch-bsuite"].config, "TOTAL_TIMESTEPS": 8000, "LR": 1e30}
     result = returns.check_case(Case("dqn", config, seeds=2))
-    assert not any(verdict["passed"] for verdict in result["verdicts"])
+    assert [each["verdict"] for each in result["verdicts"]] == ["fail", "fail"]
+    assert "**FAIL**" in report.returns_section([{"part": "dqn", **result}])
     said = capsys.readouterr().err
     assert "A seed of eqxrl diverged" in said
     assert "A seed of Linen diverged" in said
@@ -100,8 +143,8 @@ def test_a_diverged_seed_fails_although_its_returns_are_finite(capsys):
 
 def test_flat_curves_get_a_verdict():
     flat = np.full((8, 10), -200.0)
-    assert all(verdict.passed for verdict in compare_curves(flat, flat))
-    assert not any(verdict.passed for verdict in compare_curves(flat + 1, flat))
+    assert verdicts(flat, flat) == ["pass", "pass"]
+    assert verdicts(flat + 1, flat) == ["fail", "fail"]
 
 
 def test_a_config_that_the_reference_would_ignore_is_refused(tmp_path, capsys):
@@ -109,24 +152,6 @@ def test_a_config_that_the_reference_would_ignore_is_refused(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main.main(["--config", str(tmp_path / "mine.json")])
     assert "does not read ['lr']" in capsys.readouterr().err
-
-
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator reports its own memory")
-@pytest.mark.parametrize(
-    ("seconds", "peak", "passed"),
-    [([1, 5, 20], 100, True), ([1, 6, 6], 100, False), ([1, 5, 20], 101, False)],
-    ids=["at the floor", "slower", "larger"],
-)
-def test_a_race_is_judged_by_its_median_ratio_and_its_memory(seconds, peak, passed):
-    race = throughput.races(quick=True)[0]._replace(floors={"eqxrl": 2})
-    [row] = throughput.judge_race(race, np.column_stack([[10] * 3, seconds]), [0, 0], [100, peak])
-    assert row["passed"] == passed
-
-
-def test_a_contender_s_peak_memory_is_not_its_parent_s():
-    ballast = np.ones(2**29, np.uint8)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        assert 50 < pool.submit(peak_mebibytes).result() < ballast.nbytes / 2**20
 
 
 @pytest.mark.parametrize("path", ["ppo/linen.py", "dqn/linen.py", "linen_envs.py"])

@@ -11,23 +11,29 @@ from algorithms.parity.cases import Case
 
 Side = Literal["Linen", "eqxrl", "eqxrl.run"]
 
-_contender: list[Callable[[], Any]] = []
+_contender: dict[str, Any] = {}
 
 
-def prepare(side: Side, case: Case) -> float:
-    """Build this process's contender, and give the seconds that tracing and compiling took."""
+def build(side: Side, case: Case) -> None:
+    """Import this process's side and start JAX. None of that is timed."""
     jax.config.update("jax_enable_compilation_cache", False)
-    train = _builder(side, case)
-    began = time.perf_counter()
-    if side == "eqxrl.run":
+    key = jax.random.key(0)
+    keys = jax.random.split(key, case.seeds) if case.seeds > 1 else key
+    _contender.update(side=side, train=trainer(side, case), keys=keys)
+
+
+def warm_up() -> float:
+    """Compile and train once. Gives the seconds that tracing and compiling took."""
+    train, keys = _contender["train"], _contender["keys"]
+    if _contender["side"] == "eqxrl.run":
         # `run` compiles on its first call: that call's extra time.
-        _contender.append(train)
+        _contender["work"] = train
         first = race()
         return first - race()
-    keys = jax.random.split(jax.random.key(0), case.seeds) if case.seeds > 1 else jax.random.key(0)
-    program = jax.jit(jax.vmap(train) if case.seeds > 1 else train).lower(keys).compile()
+    began = time.perf_counter()
+    program = jax.jit(jax.vmap(train) if keys.ndim else train).lower(keys).compile()
     seconds = time.perf_counter() - began
-    _contender.append(lambda: program(keys))
+    _contender["work"] = lambda: program(keys)
     race()
     return seconds
 
@@ -37,7 +43,7 @@ def _mean_return(metrics: dict[str, Any]) -> Any:
     return metrics["returns" if "returns" in metrics else "returned_episode_returns"].mean()
 
 
-def _builder(side: Side, case: Case) -> Callable[..., Any]:
+def trainer(side: Side, case: Case) -> Callable[..., Any]:
     """A function that trains, and gives the weights and the metrics so that neither is skipped."""
     if side == "Linen":
         from algorithms.parity.linen_curves import linen_train
@@ -69,7 +75,7 @@ def _builder(side: Side, case: Case) -> Callable[..., Any]:
 def race() -> float:
     """The seconds of one whole training run."""
     began = time.perf_counter()
-    weights, _ = jax.block_until_ready(_contender[0]())
+    weights, _ = jax.block_until_ready(_contender["work"]())
     seconds = time.perf_counter() - began
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(weights)):
         raise FloatingPointError("A timed run diverged, so its time means nothing.")

@@ -1,72 +1,89 @@
-"""An equivalence test for two samples of learning curves.
+"""Compare samples of learning curves: are they shown to be alike, shown to differ, or neither?
 
-Failing to find a difference proves nothing, so the burden is reversed: the whole interval of the
-difference must lie inside a margin. The margin is fixed from the reference's curves alone.
+Failing to find a difference proves nothing, so a pass needs the whole interval of the difference
+inside a margin. Failing to prove likeness proves nothing either, so a failure needs a difference
+that is significant among all of the suite's comparisons.
 """
 
-import math
-from typing import NamedTuple
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.stats
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Shaped
 
+from algorithms.parity.cases import CASES
 from eqxrl.stats import iqm
 
 Curves = Float[np.ndarray, "seed tenth"]
+Samples = Float[np.ndarray, "seed *repeat tenth"]
 
 SHARE_OF_RANGE = 0.05
 CONFIDENCE = 0.90  # two one-sided tests, each at 5%
-# At this many, two samples of the reference itself pass 9 times in 10, more with more seeds.
-STANDARD_ERRORS = 4
-_RESAMPLES = 10_000
+# Half of the 5% in which a sound suite may fail. The rest is left for timing, and for a test
+# whose tails are only approximate.
+FALSE_ALARMS = 0.025
 
-SCORES = {"area": lambda curves: curves.mean(axis=1), "final": lambda curves: curves[:, -1]}
+SCORES = {"area": lambda curves: curves.mean(axis=-1), "final": lambda curves: curves[..., -1]}
+# Always the whole suite's, so that a case gets the same verdict alone as among the others.
+COMPARISONS = len(SCORES) * sum(1 if case.original is None else 3 for case in CASES.values())
 
 
-class Verdict(NamedTuple):
+class Comparison(NamedTuple):
     score: str
-    candidate: float
-    reference: float
-    low: float
-    high: float
-    margin: float
-    margin_share: float
-    """The margin as a share of the range of the reference's curve."""
-    passed: bool
+    candidate: Float[np.ndarray, "*repeat"]
+    reference: Float[np.ndarray, "*repeat"]
+    low: Float[np.ndarray, "*repeat"]
+    high: Float[np.ndarray, "*repeat"]
+    margin: Float[np.ndarray, "*repeat"]
+    adjusted_p: Float[np.ndarray, "*repeat"]
+    """The p-value of no difference, times the number of comparisons (Bonferroni)."""
+    significant: Bool[np.ndarray, "*repeat"]
+    verdict: Shaped[np.ndarray, "*repeat"]
+    """`pass`, `fail` or `inconclusive`."""
 
 
-def compare_curves(candidate: Curves, reference: Curves) -> list[Verdict]:
-    """A verdict on the IQM of the area under the curve, and one on that of the final return."""
-    curve_range = float(np.ptp(iqm(reference)))
-    verdicts = []
+def curve_range(curves: Samples) -> Float[np.ndarray, "*repeat"]:
+    return np.ptp(iqm(curves), axis=-1)
+
+
+def compare_sides(curves: Mapping[str, Samples]) -> Iterator[tuple[tuple[str, str], Comparison]]:
+    """Each side against each later one."""
+    for ours, theirs in itertools.combinations(curves, 2):
+        for comparison in compare_curves(curves[ours], curves[theirs]):
+            yield (ours, theirs), comparison
+
+
+def compare_curves(candidate: Samples, reference: Samples) -> list[Comparison]:
+    """Compare the IQM of the area under the curve, and that of the final return."""
+    margin = SHARE_OF_RANGE * curve_range(reference)
+    comparisons = []
     for name, score in SCORES.items():
         ours, theirs = score(candidate), score(reference)
-        margin = max(SHARE_OF_RANGE * curve_range, STANDARD_ERRORS * _noise(theirs, len(ours)))
-        complete = np.isfinite([*ours, *theirs]).all()
-        low, high = map(float, _difference_interval(ours, theirs) if complete else [math.nan] * 2)
-        passed = -margin <= low and high <= margin
-        figures = (float(iqm(ours)), float(iqm(theirs)), low, high)
-        share = margin / curve_range if curve_range else math.nan
-        verdicts.append(Verdict(name, *figures, margin, share, passed))
-    return verdicts
+        low, high, p_value = _yuen(ours, theirs)
+        adjusted_p = np.minimum(p_value * COMPARISONS, 1)
+        significant = adjusted_p < FALSE_ALARMS
+        diverged = ~np.isfinite(np.concatenate([ours, theirs])).all(axis=0)
+        alike = (-margin <= low) & (high <= margin)
+        verdict = np.select(
+            [diverged, alike, significant], ["fail", "pass", "fail"], "inconclusive"
+        )
+        figures = (iqm(ours), iqm(theirs), low, high, margin, adjusted_p)
+        comparisons.append(Comparison(name, *figures, significant, verdict))
+    return comparisons
 
 
-def _noise(reference: Float[np.ndarray, " seed"], other_seeds: int) -> float:
-    """The standard error of the difference in IQM, with the reference on both sides."""
-    rng = np.random.default_rng(0)
-    first, second = (rng.choice(reference, (n, _RESAMPLES)) for n in (len(reference), other_seeds))
-    return float(np.std(iqm(first) - iqm(second)))
-
-
-def _difference_interval(
-    ours: Float[np.ndarray, " seed"], theirs: Float[np.ndarray, " other_seed"]
-) -> tuple[float, float]:
-    return scipy.stats.bootstrap(
-        (ours, theirs),
-        lambda ours, theirs, axis: iqm(ours, axis) - iqm(theirs, axis),
-        n_resamples=_RESAMPLES,
-        confidence_level=CONFIDENCE,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
+def _yuen(
+    ours: Float[np.ndarray, "seed *repeat"], theirs: Float[np.ndarray, "other_seed *repeat"]
+) -> tuple[Float[np.ndarray, "*repeat"], ...]:
+    """The interval and p-value of a difference in IQM, by Yuen's test for trimmed means."""
+    with warnings.catch_warnings():
+        # Scores have no variance where most seeds reach an env's best return.
+        warnings.simplefilter("ignore", RuntimeWarning)
+        test: Any = scipy.stats.ttest_ind(ours, theirs, equal_var=False, trim=0.25)  # pyright: ignore[reportArgumentType]
+        low, high = test.confidence_interval(CONFIDENCE)
+    difference = iqm(ours) - iqm(theirs)
+    low, high = (np.where(np.isnan(bound), difference, bound) for bound in (low, high))
+    return low, high, np.where(difference == 0, 1.0, test.pvalue)

@@ -1,136 +1,155 @@
-"""The suite's results as tables and plots."""
+"""The suite's results as tables."""
 
-import math
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
 
 from algorithms.machine import markdown_table
+from algorithms.parity import equivalence, resampling
 from algorithms.parity.arithmetic import TOLERANCE
-from eqxrl import stats
+from algorithms.parity.store import Row
+from algorithms.parity.throughput import LEAST_SPEED, MOST_MEMORY
+from algorithms.rounds import show_ratio
 from eqxrl.report.numbers import compact, score
-from eqxrl.report.plots import COLOURS, STYLE
+
+_VERDICTS = {"pass": "pass", "fail": "**FAIL**", "inconclusive": "*inconclusive*", None: ""}
 
 
-def _verdict(passed: bool) -> str:
-    return "pass" if passed else "**FAIL**"
+def _passed(check: Row) -> str:
+    return _VERDICTS["pass" if check["passed"] else "fail"]
 
 
-def _ratio(ratio: dict[str, float]) -> str:
-    return f"**{ratio['median']:.2f}** ({ratio['min']:.2f} to {ratio['max']:.2f})"
-
-
-def _both(values: dict[str, float], style: Any) -> str:
+def _both(values: dict[str, float], style: Callable[[float], str]) -> str:
     return f"{style(values['eqxrl'])} / {style(values['Linen'])}"
 
 
-def arithmetic_section(checks: list[dict[str, Any]]) -> str:
-    rows = [[x["case"], x["quantity"], f"{x['error']:.1e}", _verdict(x["passed"])] for x in checks]
+def _goal(goal: float, met: bool) -> str:
+    return f"{goal}: {'met' if met else 'missed'}"
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    return markdown_table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def arithmetic_section(checks: list[Row]) -> str:
+    rows = [[x["case"], x["quantity"], f"{x['error']:.1e}", _passed(x)] for x in checks]
     return markdown_table(["case", "quantity", "relative error", f"within {TOLERANCE:.0e}"], rows)
 
 
-def returns_section(cases: dict[str, Any]) -> str:
+def lock_step_section(checks: list[Row]) -> str:
     rows = [
-        [
-            name,
-            " − ".join(f"{side} ({len(case['curves'][side])})" for side in x["sides"]),
-            x["score"],
-            f"{score(x['candidate'])}, {score(x['reference'])}",
-            f"{x['low']:+.3g} to {x['high']:+.3g}",
-            f"±{x['margin']:.3g} ({x['margin_share']:.0%})",
-            _verdict(x["passed"]),
-        ]
-        for name, case in cases.items()
+        [x["case"], x["quantity"], f"{x['error']:.2g}", f"{x['limit']:.2g}", _passed(x)]
+        for x in checks
+    ]
+    return markdown_table(["case", "quantity", "error", "limit", "verdict"], rows)
+
+
+def returns_section(cases: list[Row]) -> str:
+    rows = [
+        {
+            "case": case["part"],
+            "sides (seeds)": " − ".join(f"{s} ({len(case['curves'][s])})" for s in x["sides"]),
+            "score": x["score"],
+            "IQMs": f"{score(x['candidate'])}, {score(x['reference'])}",
+            "difference, 90%": f"{x['low']:+.3g} to {x['high']:+.3g}",
+            "margin": f"±{x['margin']:.3g}",
+            "adjusted p": f"{x['adjusted_p']:.2g}",
+            "verdict": _VERDICTS[x["verdict"]],
+        }
+        for case in cases
         for x in case["verdicts"]
     ]
-    header = [
-        "case",
-        "sides (seeds)",
-        "score",
-        "IQMs",
-        "difference, 90%",
-        "margin (of range)",
-        "verdict",
+    parts = ["![Learning curves](returns.png)", _table(rows), _significance(cases)]
+    if reused := [case["part"] for case in cases if case["reused_reference"]]:
+        parts.append(f"Linen's curves come from an earlier run in {', '.join(reused)}.")
+    whole = {
+        case["part"]: case["curves"]
+        for case in cases
+        if all(np.isfinite(curves).all() for curves in case["curves"].values())
+    }
+    if whole:
+        parts.append(_failure_rates(resampling.failure_rates(whole)))
+    return "\n\n".join(parts)
+
+
+def _significance(cases: list[Row]) -> str:
+    significant = [
+        f"{case['part']} ({' − '.join(x['sides'])}, {x['score']})"
+        for case in cases
+        for x in case["verdicts"]
+        if x["significant"]
     ]
-    return f"![Learning curves](returns.png)\n\n{markdown_table(header, rows)}"
+    rule = (
+        f"Allowing for the suite's {equivalence.COMPARISONS} comparisons "
+        f"(adjusted p below {equivalence.FALSE_ALARMS})"
+    )
+    if significant:
+        return f"{rule}, these differences are significant: {', '.join(significant)}."
+    return f"{rule}, no difference is significant."
 
 
-def throughput_section(races: list[dict[str, Any]]) -> str:
+def _failure_rates(rates: resampling.FailureRates) -> str:
+    note = (
+        f"With every side drawn anew from the reference's curves, {resampling.REPEATS:,} times, "
+        f"these cases together fail **{rates.sound_suite:.1%}** of the time. The table gives how "
+        "often each fails, and how often once eqxrl's curves are lowered by a share of their range."
+    )
+    header = ["case", *(f"{x:.0%} lower" if x else "no difference" for x in resampling.SHIFTS)]
+    rows = [[name, *(f"{x:.1%}" for x in shares)] for name, shares in rates.by_case.items()]
+    return f"{note}\n\n{markdown_table(header, rows)}"
+
+
+def throughput_section(races: list[Row]) -> str:
+    verdicts, figures = [], []
+    for x in races:
+        race = {"case": x["case"], "mode, seeds": f"`{x['mode']}` {x['seeds']}"}
+        verdicts.append(
+            race
+            | {
+                "speed ratio, 95%": show_ratio(x["ratio"]),
+                "rounds": str(x["ratio"]["rounds"]),
+                "memory ratio": f"{x['memory_ratio']:.2f}",
+                "verdict": _VERDICTS[x["verdict"]],
+                "goal": _goal(x["goal"], x["ratio"]["median"] >= x["goal"]) if x["goal"] else "",
+            }
+        )
+        figures.append(
+            race
+            | {
+                "steps/s": _both(x["steps_per_second"], compact),
+                "MFLOP per step": f"{x['flops_per_step'] / 1e6:.2f}",
+                "share of the cores' peak": _share_of_peak(x),
+                "compile s": _both(x["compile_seconds"], "{:.1f}".format),
+                "peak MiB": _both(x["peak_mebibytes"], "{:.0f}".format),
+            }
+        )
+    rule = (
+        f"A race fails if its whole interval is below {LEAST_SPEED}, or its memory ratio is above "
+        f"{MOST_MEMORY:.2f}. A goal is held against the median, and changes no verdict. `run` is "
+        "held against Linen's `vmap`."
+    )
+    pairs = "Pairs of figures are eqxrl / Linen."
+    return "\n\n".join(
+        ["![Speed ratios](throughput.png)", rule, _table(verdicts), pairs, _table(figures)]
+    )
+
+
+def _share_of_peak(race: Row) -> str:
+    if not (peak := race["peak_flops_per_second"]):
+        return ""
+    shares = _both(race["steps_per_second"], lambda x: f"{x * race['flops_per_step'] / peak:.0%}")
+    return f"{shares} of {peak / 1e9:.0f} GFLOP/s"
+
+
+def command_section(runs: list[Row]) -> str:
     rows = [
-        [
-            x["case"],
-            f"`{x['mode']}` {x['seeds']}",
-            _ratio(x["ratio"]),
-            str(x["floor"] or "none"),
-            _both(x["steps_per_second"], compact),
-            _both(x["compile_seconds"], "{:.1f}".format),
-            _both(x["peak_mebibytes"], "{:.0f}".format),
-            _verdict(x["passed"]) if x["floor"] else "",
-        ]
-        for x in races
-    ]
-    header = [
-        "case",
-        "mode, seeds",
-        "speed ratio",
-        "floor",
-        "steps/s",
-        "compile s",
-        "peak MiB",
-        "verdict",
-    ]
-    note = "Pairs of figures are eqxrl / Linen. `run` is held against Linen's `vmap`."
-    return f"![Speed ratios](throughput.png)\n\n{note}\n\n{markdown_table(header, rows)}"
-
-
-def command_section(runs: list[dict[str, Any]]) -> str:
-    rows = [
-        [
-            x["case"],
-            _ratio(x["ratio"]),
-            str(x["ceiling"]),
-            _both(x["seconds"], "{:.1f}".format),
-            _verdict(x["passed"]),
-        ]
+        {
+            "`scripts/ppo.py`": x["case"],
+            "time ratio, 95%": show_ratio(x["ratio"]),
+            "rounds": str(x["ratio"]["rounds"]),
+            "seconds, eqxrl / Linen": _both(x["seconds"], "{:.1f}".format),
+            "goal, at most": _goal(x["goal"], x["ratio"]["median"] <= x["goal"]),
+        }
         for x in runs
     ]
-    return markdown_table(["`scripts/ppo.py`", "time ratio", "ceiling", "seconds", "verdict"], rows)
-
-
-def plot_returns(cases: dict[str, Any], path: Path) -> None:
-    columns = min(4, len(cases))
-    rows = math.ceil(len(cases) / columns)
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(2.9 * columns, 2.4 * rows), layout="constrained")
-        for index, (name, case) in enumerate(cases.items(), start=1):
-            axes = figure.add_subplot(rows, columns, index)
-            for (side, curves), colour in zip(case["curves"].items(), COLOURS, strict=False):
-                value, low, high = stats.iqm_interval(curves)
-                axes.plot(case["steps"], value, color=colour, label=side)
-                if low is not None and high is not None:
-                    axes.fill_between(
-                        case["steps"], low, high, color=colour, alpha=0.2, linewidth=0
-                    )
-            axes.set_title(name, loc="left", fontweight="bold")
-            axes.xaxis.set_major_formatter(lambda steps, _: compact(steps))
-            axes.legend()
-        figure.supxlabel("Environment steps")
-        figure.supylabel("Episode return: IQM, 95% interval")
-        figure.savefig(path, dpi=130)
-
-
-def plot_throughput(races: list[dict[str, Any]], path: Path) -> None:
-    median, low, high = np.array([list(race["ratio"].values()) for race in races]).T
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(6.4, 0.8 + 0.28 * len(races)), layout="constrained")
-        axes = figure.subplots()
-        labels = [f"{race['case']}, {race['mode']} {race['seeds']}" for race in races]
-        colours = [COLOURS[2 if race["mode"] == "run" else 0] for race in races]
-        axes.barh(labels, median, xerr=[median - low, high - median], color=colours)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.invert_yaxis()
-        axes.set_xlabel("Steps/s as a multiple of Linen's: median and range")
-        figure.savefig(path, dpi=130)
+    return _table(rows)

@@ -1,4 +1,4 @@
-"""Level 2: over many seeds, both sides learn alike, and as PureJaxRL itself did."""
+"""Over many seeds, both sides learn alike, and as PureJaxRL itself did."""
 
 import sys
 from typing import Any
@@ -7,12 +7,10 @@ import numpy as np
 
 import eqxrl
 from algorithms.parity.cases import Case
-from algorithms.parity.equivalence import Curves, compare_curves
+from algorithms.parity.equivalence import Curves, compare_sides
 from algorithms.parity.linen_curves import linen_curves
 from algorithms.parity.tenths import mean_by_tenth, tenth_ends
 from eqxrl.purejaxrl.make_train import agent_from_config
-
-_PAIRS = [("eqxrl", "Linen"), ("eqxrl", "PureJaxRL"), ("Linen", "PureJaxRL")]
 
 
 def check_case(case: Case, known_linen: Curves | None = None) -> dict[str, Any]:
@@ -40,14 +38,16 @@ def check_case(case: Case, known_linen: Curves | None = None) -> dict[str, Any]:
                 file=sys.stderr,
             )
     verdicts = [
-        {"sides": [ours, theirs], **verdict._asdict()}
-        for ours, theirs in _PAIRS
-        if theirs in curves
-        for verdict in compare_curves(curves[ours], curves[theirs])
+        {
+            "sides": list(sides),
+            **{field: np.asarray(x).item() for field, x in each._asdict().items()},
+        }
+        for sides, each in compare_sides(curves)
     ]
     return {
         "config": case.config,
         "steps": steps.tolist(),
         "curves": {side: np.round(values, 4).tolist() for side, values in curves.items()},
+        "reused_reference": known_linen is not None,
         "verdicts": verdicts,
     }

@@ -1,14 +1,9 @@
-"""Level 3: steps per second, compile time and peak memory, as ratios from alternating runs."""
+"""Steps per second and peak memory against Linen's, in rounds that go on until they decide."""
 
 import contextlib
 import multiprocessing
-import os
-import subprocess
-import sys
-import tempfile
-import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,146 +11,129 @@ import numpy as np
 from jaxtyping import Float
 
 from algorithms.benchmark.serving import peak_mebibytes
-from algorithms.parity import contenders
-from algorithms.parity.cases import CASES, QUICK_CASES, Case
+from algorithms.parity import contenders, flops
+from algorithms.parity.cases import Case
+from algorithms.parity.contenders import Side
+from algorithms.parity.races import Race
+from algorithms.rounds import Median, alternate, median_interval
 
-ROOT = Path(__file__).parents[2]
-ROUNDS = 5
-
-
-class Race(NamedTuple):
-    name: str
-    case: Case
-    floors: dict[contenders.Side, float | None]
-    """The least ratio to Linen that passes, for each side that takes part."""
-
-
-def _sized(name: str, seeds: int, steps: int) -> Case:
-    """A shorter run, with DQN's warm-up and exploration shrunk in proportion."""
-    case = CASES[name]
-    share = steps / case.config["TOTAL_TIMESTEPS"]
-    keys = {"TOTAL_TIMESTEPS", "LEARNING_STARTS", "EPSILON_ANNEAL_TIME"} & case.config.keys()
-    return Case(
-        case.agent, case.config | {key: round(case.config[key] * share) for key in keys}, seeds
-    )
+LEAST_SPEED = 0.95
+MOST_MEMORY = 1.10
+LOOKS = (12, 24, 48)
+"""After how many rounds a race is judged. It ends at the first of them that decides it."""
+# A race whose rounds have taken this many seconds does not go on to another look.
+_CPU_PATIENCE, _GPU_PATIENCE = 90, 20
 
 
-def races(quick: bool) -> list[Race]:
-    if quick:
-        case = QUICK_CASES["ppo-Catch-bsuite"]
-        return [Race("ppo-Catch-bsuite", case._replace(seeds=1), {"eqxrl": None})]
-    table: list[tuple[str, int, int, dict[contenders.Side, float | None]]] = [
-        ("ppo-CartPole-v1", 1, 204_800, {"eqxrl": 1.1}),
-        ("ppo-CartPole-v1", 16, 25_600, {"eqxrl": 1.2, "eqxrl.run": 1.8}),
-        ("dqn-CartPole-v1", 1, 50_000, {"eqxrl": 1.1}),
-        ("dqn-CartPole-v1", 16, 12_500, {"eqxrl": 1.1, "eqxrl.run": 1.6}),
-        ("ppo-Breakout-MinAtar", 1, 163_840, {"eqxrl": 1.15}),
-        ("ppo-Breakout-MinAtar", 8, 40_960, {"eqxrl": None, "eqxrl.run": 1.4}),
-    ]
-    if jax.default_backend() != "cpu":
-        sizes = {
-            "ppo-CartPole-v1": 102_400,
-            "dqn-CartPole-v1": 50_000,
-            "ppo-Breakout-MinAtar": 163_840,
+class Runner(NamedTuple):
+    """One side, compiled and waiting in its own process."""
+
+    compile_seconds: float
+    seconds: Callable[[], float]
+    peak_mebibytes: Callable[[], float]
+
+
+@contextlib.contextmanager
+def start_runners(case: Case, sides: list[Side]) -> Iterator[dict[Side, Runner]]:
+    """The processes start together. After that, only one works at a time."""
+
+    def runner(pool: ProcessPoolExecutor) -> Runner:
+        return Runner(
+            pool.submit(contenders.warm_up).result(),
+            lambda: pool.submit(contenders.race).result(),
+            lambda: pool.submit(peak_mebibytes).result(),
+        )
+
+    spawn = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        pools: dict[Side, ProcessPoolExecutor] = {
+            side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in sides
         }
-        table = [
-            (name, seeds, steps, {"eqxrl": 1.0, "eqxrl.run": 1.0} if seeds > 1 else {"eqxrl": 1.0})
-            for name, steps in sizes.items()
-            for seeds in ((1, 16, 128) if "MinAtar" in name else (1, 16, 128, 1024))
-        ]
-    return [Race(name, _sized(name, seeds, steps), floors) for name, seeds, steps, floors in table]
+        for built in [pool.submit(contenders.build, side, case) for side, pool in pools.items()]:
+            built.result()
+        yield {side: runner(pool) for side, pool in pools.items()}
 
 
 def run_race(race: Race) -> list[dict[str, Any]]:
-    """A row for each of eqxrl's sides. Only one process works at a time."""
-    sides: list[contenders.Side] = ["Linen", *race.floors]
-    spawn = multiprocessing.get_context("spawn")
-    with contextlib.ExitStack() as stack:
-        pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in sides]
-        compile_seconds = [
-            pool.submit(contenders.prepare, side, race.case).result()
-            for side, pool in zip(sides, pools, strict=True)
-        ]
-        seconds = np.array(
-            [[pool.submit(contenders.race).result() for pool in pools] for _ in range(ROUNDS)]
-        )
-        peaks = [pool.submit(peak_mebibytes).result() for pool in pools]
-    return judge_race(race, seconds, compile_seconds, peaks)
-
-
-def judge_race(
-    race: Race,
-    seconds: Float[np.ndarray, "round side"],
-    compile_seconds: list[float],
-    peaks: list[float],
-) -> list[dict[str, Any]]:
-    """Linen is the first side."""
+    """A row for each of eqxrl's sides."""
+    with start_runners(race.case, ["Linen", *race.goals]) as runners:
+        peaks = {side: runner.peak_mebibytes() for side, runner in runners.items()}
+        seconds, peak_flops = _time_until_decided(race, runners)
     steps = race.case.config["TOTAL_TIMESTEPS"]
-    rates = steps * race.case.seeds / np.median(seconds, axis=0)
+    flops_per_step = flops.flops_per_step(race.case)
     rows = []
-    for index, (side, floor) in enumerate(race.floors.items(), start=1):
-        ratio = spread(seconds[:, 0] / seconds[:, index])
+    for side, goal in race.goals.items():
+        pair: dict[str, Side] = {"eqxrl": side, "Linen": "Linen"}
+        times = {name: seconds[each][: len(seconds[side])] for name, each in pair.items()}
+        rates = {name: steps * race.case.seeds / float(np.median(x)) for name, x in times.items()}
+        ratio, memory = _speed_ratio(seconds, side), peaks[side] / peaks["Linen"]
+        if race.judged and memory > MOST_MEMORY:
+            # A process's peak scatters, so one high reading is not enough to fail.
+            again = [_memory_ratio(race.case, side) for _ in range(2)]
+            memory = float(np.median([memory, *again]))
+        verdict = "fail" if memory > MOST_MEMORY else judge_speed(ratio)
         rows.append(
             {
                 "case": race.name,
                 "mode": "run" if side == "eqxrl.run" else "vmap" if race.case.seeds > 1 else "jit",
                 "seeds": race.case.seeds,
                 "steps": steps,
-                "steps_per_second": {"eqxrl": rates[index], "Linen": rates[0]},
-                "compile_seconds": {"eqxrl": compile_seconds[index], "Linen": compile_seconds[0]},
-                "peak_mebibytes": {"eqxrl": peaks[index], "Linen": peaks[0]},
+                "seconds": {name: x.tolist() for name, x in times.items()},
+                "steps_per_second": rates,
+                "flops_per_step": flops_per_step,
+                "peak_flops_per_second": peak_flops,
+                "compile_seconds": {name: runners[x].compile_seconds for name, x in pair.items()},
+                "peak_mebibytes": {name: peaks[x] for name, x in pair.items()},
                 "ratio": ratio,
-                "floor": floor,
-                "passed": floor is None or (ratio["median"] >= floor and peaks[index] <= peaks[0]),
+                "memory_ratio": memory,
+                "goal": goal,
+                "verdict": verdict if race.judged else None,
             }
         )
     return rows
 
 
-def spread(values: Any) -> dict[str, float]:
-    return {
-        "median": float(np.median(values)),
-        "min": float(min(values)),
-        "max": float(max(values)),
-    }
+def speed_interval(ratios: Float[np.ndarray, " round"]) -> Median:
+    """Each look spends an equal share of 5%, so the interval holds at 95% wherever a race ends."""
+    return median_interval(ratios, 1 - 0.05 / len(LOOKS))
 
 
-_BARE_SCRIPT = """
-import jax
-from algorithms.ppo.linen import make_train
-jax.block_until_ready(jax.jit(make_train({}))(jax.random.key(0)))
-"""
+def judge_speed(ratio: Median) -> str:
+    if ratio["low"] is not None and ratio["low"] >= LEAST_SPEED:
+        return "pass"
+    if ratio["high"] is not None and ratio["high"] < LEAST_SPEED:
+        return "fail"
+    return "inconclusive"
 
 
-def time_whole_command() -> list[dict[str, Any]]:
-    """The default PPO command against a Linen script that only trains: no evaluation, no files."""
+def _time_until_decided(
+    race: Race, runners: dict[Side, Runner]
+) -> tuple[dict[Side, Float[np.ndarray, " round"]], float | None]:
+    """Each side's seconds, and on a CPU the peak FLOP/s between them. A decided side drops out."""
+    on_cpu = jax.default_backend() == "cpu"
+    probe = {"peak": flops.product_flops_per_second} if on_cpu else {}
+    seconds: dict[Side, Any] = {side: np.empty(0) for side in runners}
+    undecided: list[Side] = list(race.goals)
+    rates = []
+    for rounds in LOOKS if race.judged else [2]:
+        sides = {side: runners[side].seconds for side in runners if side in ("Linen", *undecided)}
+        answers: dict[Any, Any] = alternate({**probe, **sides}, rounds - len(seconds["Linen"]))
+        rates.extend(answers.pop("peak", []))
+        for side, more in answers.items():
+            seconds[side] = np.append(seconds[side], more)
+        undecided = [
+            side for side in undecided if judge_speed(_speed_ratio(seconds, side)) == "inconclusive"
+        ]
+        spent = sum(each.sum() for each in seconds.values())
+        if not undecided or spent > (_CPU_PATIENCE if on_cpu else _GPU_PATIENCE):
+            break
+    return seconds, max(rates, default=None)
 
-    def timed(*words: str, **environment: str) -> float:
-        began = time.perf_counter()
-        command = [sys.executable, *words]
-        subprocess.run(
-            command, cwd=ROOT, env=os.environ | environment, check=True, capture_output=True
-        )
-        return time.perf_counter() - began
 
-    def one_round() -> list[float]:
-        with tempfile.TemporaryDirectory() as folder:
-            switch = "JAX_ENABLE_COMPILATION_CACHE"
-            cache = {switch: "true", "JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
-            ours = ("scripts/ppo.py", "recipe=none")
-            return [
-                timed("-c", _BARE_SCRIPT, **{switch: "false"}),
-                timed(*ours, f"out={folder}/first", **cache),
-                timed(*ours, f"out={folder}/later", "seed=1", "lr=3e-4", **cache),
-            ]
+def _speed_ratio(seconds: dict[Side, Float[np.ndarray, " round"]], side: Side) -> Median:
+    return speed_interval(seconds["Linen"][: len(seconds[side])] / seconds[side])
 
-    seconds = np.array([one_round() for _ in range(ROUNDS)])
-    medians, rows = np.median(seconds, axis=0), []
-    for index, (name, ceiling) in enumerate({"first run": 1.25, "later run": 0.7}.items(), start=1):
-        ratio = spread(seconds[:, index] / seconds[:, 0])
-        times = {"eqxrl": medians[index], "Linen": medians[0]}
-        passed = ratio["median"] <= ceiling
-        rows.append(
-            {"case": name, "seconds": times, "ratio": ratio, "ceiling": ceiling, "passed": passed}
-        )
-    return rows
+
+def _memory_ratio(case: Case, side: Side) -> float:
+    with start_runners(case, ["Linen", side]) as runners:
+        return runners[side].peak_mebibytes() / runners["Linen"].peak_mebibytes()

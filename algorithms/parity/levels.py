@@ -1,0 +1,82 @@
+"""The suite's levels in order: how each measures a part, and how its rows are judged and shown."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from algorithms.parity import (
+    arithmetic,
+    command,
+    gpu_counts,
+    lock_step,
+    plots,
+    report,
+    returns,
+    throughput,
+)
+from algorithms.parity.cases import Case
+from algorithms.parity.store import Row, Store
+
+
+class Level(NamedTuple):
+    title: str
+    section: Callable[[list[Row]], str]
+    verdicts: Callable[[Row], list[str | None]]
+    plot: Callable[[list[Row], Path], None] | None = None
+
+
+def _passed(row: Row) -> list[str | None]:
+    return ["pass" if row["passed"] else "fail"]
+
+
+LEVELS = {
+    "arithmetic": Level("Same arithmetic", report.arithmetic_section, _passed),
+    "lock_step": Level("Lock step", report.lock_step_section, _passed),
+    "returns": Level(
+        "Same returns",
+        report.returns_section,
+        lambda row: [each["verdict"] for each in row["verdicts"]],
+        plots.plot_returns,
+    ),
+    "gpu_counts": Level("GPU counts", gpu_counts.section, _passed),
+    "throughput": Level(
+        "Throughput", report.throughput_section, lambda row: [row["verdict"]], plots.plot_throughput
+    ),
+    "command": Level("The whole command", report.command_section, lambda row: []),
+}
+TIMED = ("throughput", "command")
+
+
+def measure(level: str, part: str, arguments: argparse.Namespace, store: Store) -> list[Row]:
+    match level:
+        case "arithmetic":
+            return [check._asdict() for check in arithmetic.check_case(part)]
+        case "lock_step":
+            return [check._asdict() for check in lock_step.check_case(part)]
+        case "returns":
+            earlier = store.rows(level, part) if arguments.reuse_reference else []
+            return [_compare_returns(arguments.known_cases[part], earlier)]
+        case "gpu_counts":
+            return [gpu_counts.check_case(part)]
+        case "throughput":
+            return throughput.run_race(arguments.known_races[part])
+        case _:
+            return command.time_whole_command()
+
+
+def _compare_returns(case: Case, earlier: list[Row]) -> Row:
+    for row in earlier:
+        if row["config"] == case.config and len(row["curves"]["Linen"]) == case.seeds:
+            return returns.check_case(case, np.array(row["curves"]["Linen"]))
+    return returns.check_case(case)
+
+
+def differs_from_linen(level: str, row: Row) -> bool:
+    """Whether this row shows that a race would time two different computations."""
+    if level == "returns":
+        raced = [each for each in row["verdicts"] if each["sides"] == ["eqxrl", "Linen"]]
+        return any(each["verdict"] == "fail" for each in raced)
+    return level in ("arithmetic", "lock_step") and not row["passed"]
