@@ -80,7 +80,7 @@ def test_every_ratio_is_one_before_the_first_update(settings):
     def second_rollout():
         state = jax.lax.fori_loop(0, 1, lambda _, x: agent._collect(x, KEY)[0], agent.init(KEY))
         state, rollout, _ = agent._collect(state, jax.random.key(1))
-        batch = agent._judge(state.learner.network, rollout)
+        batch = agent._add_advantages(state, rollout)
         network = state.learner.network.unpack()
 
         def replay(row):
@@ -111,7 +111,7 @@ def test_a_bootstrap_remembers_its_own_episode():
     @jax.jit
     def first_batch():
         state, rollout, _ = agent._collect(agent.init(KEY), KEY)
-        return agent._judge(state.learner.network, rollout)
+        return agent._add_advantages(state, rollout)
 
     batch = first_batch()
     # Step 3 is cut off by the time limit, and step 5 by the rollout's end.

@@ -43,8 +43,9 @@ def test_clipped_value_loss_worked_values():
 
 
 def test_a_cut_off_step_is_valued_by_its_final_observation():
-    def network(obs):
-        return distrax.Categorical(logits=jnp.zeros(2)), obs[0]
+    class Echo(eqx.Module):
+        def __call__(self, obs):
+            return distrax.Categorical(logits=jnp.zeros(2)), obs[0]
 
     def advantage(terminated):
         rollout = blocks.Transition(
@@ -55,8 +56,10 @@ def test_a_cut_off_step_is_valued_by_its_final_observation():
             terminated=jnp.array([[terminated], [False]]),
             truncated=jnp.array([[True], [False]]),
         )
-        agent = eqxrl.PPO(Plateau(), gamma=0.9, num_envs=1, num_steps=2, num_minibatches=1)
-        return agent._judge(network, rollout).advantage[0]
+        sizes = {"num_envs": 1, "num_steps": 2, "num_minibatches": 1}
+        agent = eqxrl.PPO(Plateau(), gamma=0.9, network=lambda *_, key: Echo(), **sizes)
+        judged = jax.vmap(lambda step: agent._judge(Echo(), step))(rollout)
+        return agent._add_advantages(agent.init(KEY), judged).advantage[0]
 
     assert advantage(terminated=False) == pytest.approx(11)
     assert advantage(terminated=True) == pytest.approx(2)
@@ -87,8 +90,8 @@ def test_clipped_actions_keep_their_sampled_log_probability():
     @jax.jit
     def first_loss(key):
         state, rollout, _ = agent._collect(agent.init(key), key)
-        batch = agent._judge(state.learner.network, rollout)
-        return rollout, batch, agent._loss(state.learner.network, batch)[1]
+        batch = agent._add_advantages(state, rollout)
+        return rollout.transition, batch, agent._loss(state.learner.network, batch)[1]
 
     rollout, batch, metrics = first_loss(KEY)
     assert np.isfinite(rollout.reward).all()

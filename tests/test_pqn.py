@@ -21,7 +21,8 @@ def targets(rewards, next_values, terminated=(), truncated=(), **settings):
         next_obs + 50, reward, reward, next_obs, flags(terminated), flags(truncated)
     )
     agent = eqxrl.PQN(Match(), **{"gamma": 1, "q_lambda": 0.5, "reward_scale": 1} | settings)
-    return list(agent._targets(lambda obs: obs, rollout)[:, 0])
+    judged = jax.vmap(lambda step: agent._judge(lambda obs: obs, step))(rollout)
+    return list(agent._targets(*judged)[:, 0])
 
 
 def test_q_lambda_worked_values():

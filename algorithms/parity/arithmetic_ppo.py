@@ -22,8 +22,8 @@ def compare(agent: PPO, config: dict[str, Any], key: PRNGKeyArray) -> Pairs:
     state = agent.init(init_key)
     network = jitter(state.learner.network, jitter_key, 0.03)
     state = eqx.tree_at(lambda state: state.learner.network, state, network)
-    state, rollout, _ = agent._collect(state, collect_key)
-    batch = agent._judge(network, rollout)
+    state, judged, _ = agent._collect(state, collect_key)
+    rollout, batch = judged.transition, agent._add_advantages(state, judged)
 
     space, params = linen.create_env(config).action_space, linen_params(network.unpack())
     theirs = linen.create_train_state(config, space, rollout.obs[0, 0], key).replace(params=params)
@@ -73,7 +73,7 @@ def _compare_normalization(agent: PPO, config: dict[str, Any], key: PRNGKeyArray
     """With no torque the actions do not matter, so a raw agent sees the same episodes."""
     agent = dataclasses.replace(agent, env=agent.env.with_params(max_torque=0))
     raw_agent = dataclasses.replace(agent, normalize_obs=False, normalize_reward=False)
-    ours, raw = (each._collect(each.init(key), key)[1] for each in (agent, raw_agent))
+    ours, raw = (x._collect(x.init(key), key)[1].transition for x in (agent, raw_agent))
     env = Normalized(_Recording(raw), config["GAMMA"])
 
     def step(state: Any, _: None) -> Any:

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from eqxrl import AbstractAgent, Discrete, Policy, Report, blocks, nn, setting
 
 VECTOR_STEPS = 50  # per iteration: enough to draw randomness in bulk, few enough for fine curves
+METRICS = ["loss", "mean_q", "grad_norm"]
 
 
 class DQNState(NamedTuple):
@@ -105,7 +106,7 @@ class DQN(AbstractAgent[DQNState]):
             return state, (episodes, metrics)
 
         plan = self._plan(state, blocks.Clock(iteration, VECTOR_STEPS, self.num_envs), key)
-        state, (episodes, metrics) = jax.lax.scan(vector_step, state, plan)
+        state, (episodes, metrics) = blocks.scan(vector_step, state, plan)
         return state, Report(episodes, {**metrics, "epsilon": plan.epsilon})
 
     def policy(self, state: DQNState) -> Policy:
@@ -166,13 +167,15 @@ class DQN(AbstractAgent[DQNState]):
                 self.max_grad_norm,
             )
 
-        names = ["loss", "mean_q", "grad_norm"]
-        learner, metrics = blocks.repeat(plan.replay.updates, update, state.learner, names)
+        learner, metrics = blocks.repeat(
+            plan.replay.updates, update, state.learner, METRICS, at_most=len(plan.replay.indices)
+        )
 
         def sync(_: Int[Array, ""], target_network: Any) -> Any:
-            return blocks.move_towards(target_network, learner.network, self.tau)
+            return blocks.move_towards(target_network, learner.network, self.tau), {}
 
-        target_network = jax.lax.fori_loop(0, plan.syncs, sync, state.target_network)
+        most = math.ceil(self.num_envs / self.target_update_interval)
+        target_network, _ = blocks.repeat(plan.syncs, sync, state.target_network, [], at_most=most)
         return state._replace(learner=learner, target_network=target_network), metrics
 
     def _loss(

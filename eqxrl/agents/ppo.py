@@ -27,6 +27,16 @@ class PPOState(NamedTuple):
     reward_normalizer: blocks.RewardNormalizer
 
 
+class Judged(NamedTuple):
+    """Transitions, with what the network that acted makes of them in place of `next_obs`."""
+
+    transition: blocks.Transition
+    log_prob: Float[Array, "*sample"]
+    value: Float[Array, "*sample"]
+    final_value: Float[Array, "*sample"]
+    """That of the final observation. It counts only where an episode was truncated."""
+
+
 class Batch(NamedTuple):
     """What the updates learn from, as the network judged it before the first of them.
 
@@ -123,7 +133,7 @@ class PPO(AbstractAgent[PPOState]):
     ) -> tuple[PPOState, Report]:
         collect_key, shuffle_key = jax.random.split(key)
         state, rollout, episodes = self._collect(state, collect_key)
-        batch = self._judge(state.learner.network, rollout)
+        batch = self._add_advantages(state, rollout)
         rows = self._rows(recurrent=batch.memory is not None)
         indices = blocks.minibatch_indices(
             shuffle_key, rows, self.num_minibatches, self.update_epochs
@@ -149,7 +159,7 @@ class PPO(AbstractAgent[PPOState]):
 
     def _collect(
         self, state: PPOState, key: PRNGKeyArray
-    ) -> tuple[PPOState, blocks.Transition, blocks.Episodes]:
+    ) -> tuple[PPOState, Judged, blocks.Episodes]:
         """Roll out the policy. Only acting is sequential: noise comes before, and values after."""
         network, collector, scaler = state.learner.network, state.collector, state.reward_normalizer
 
@@ -159,46 +169,53 @@ class PPO(AbstractAgent[PPOState]):
         noise_key, env_key = jax.random.split(key)
         obs, memory = jax.tree.map(lambda leaf: leaf[0], (collector.obs, collector.memory))
         like = self._legal(blocks.forward(network, obs, memory)[0][0], obs)
-        noise = blocks.draw_action_noise(like, noise_key, (self.num_steps, self.num_envs))
-        collector, rollout, episodes = collector.roll_out(self.env, network, choose, noise, env_key)
+        collector, rollout, episodes = collector.roll_out(
+            self.env,
+            network,
+            choose,
+            blocks.draw_action_noise(like, noise_key, (self.num_steps, self.num_envs)),
+            env_key,
+            digest=lambda transitions: self._judge(network, transitions),
+            pieces=self.num_minibatches,  # so that judging takes no more memory than an update
+        )
         if self.normalize_reward:
-            scaler, reward = scaler.scale(rollout.reward, rollout.ended, self.gamma)
-            rollout = rollout._replace(reward=reward)
+            scaler, reward = scaler.scale(rollout.transition.reward, episodes.ended, self.gamma)
+            rollout = rollout._replace(transition=rollout.transition._replace(reward=reward))
         return PPOState(state.learner, collector, scaler), rollout, episodes
 
-    def _judge(self, network: Any, rollout: blocks.Transition) -> Batch:
-        """Values, log-probabilities and advantages for a whole rollout at once."""
-
-        @jax.vmap
+    def _judge(self, network: Any, batch: blocks.Transition) -> Judged:
         def judge(obs: PyTree[Array], memory: PyTree[Array], action: Array) -> Any:
             output, memory = blocks.forward(network, obs, memory)
             return *self._read(output, obs, action), memory
 
-        flat, shape = blocks.flatten(rollout), rollout.reward.shape
-        log_prob, _, value, memory = judge(flat.obs, flat.memory, flat.action)
-        after = (flat.next_obs, memory, flat.action)  # the memory is not yet reset
-        last_value = judge(*jax.tree.map(lambda leaf: leaf[-self.num_envs :], after))[2]
-        next_value = jnp.concatenate([value[self.num_envs :], last_value])
-        if self.bootstrap_truncation:  # the next row then belongs to another episode
-            next_value = jax.lax.cond(
-                flat.truncated.any(),
-                lambda: jnp.where(flat.truncated, judge(*after)[2], next_value),
-                lambda: next_value,
+        log_prob, _, value, memory = jax.vmap(judge)(batch.obs, batch.memory, batch.action)
+        final_value = jnp.zeros_like(value)
+        if self.bootstrap_truncation:  # from the memory as it is before any reset
+            final_value = blocks.when(
+                batch.truncated.any(),
+                lambda _: _values(network, batch.next_obs, memory),
+                final_value,
             )
+        return Judged(batch._replace(next_obs=None), log_prob, value, final_value)
+
+    def _add_advantages(self, state: PPOState, rollout: Judged) -> Batch:
+        steps, log_prob, value, final_value = rollout
+        last_value = _values(state.learner.network, state.collector.obs, state.collector.memory)
+        next_value = jnp.concatenate([value[1:], last_value[None]])
         advantage = blocks.gae(
-            rollout.reward,
-            value.reshape(shape),
-            next_value.reshape(shape),
-            terminal=rollout.terminated if self.bootstrap_truncation else rollout.ended,
-            ended=rollout.ended,
+            steps.reward,
+            value,
+            jnp.where(steps.truncated, final_value, next_value),
+            terminal=steps.terminated if self.bootstrap_truncation else steps.ended,
+            ended=steps.ended,
             gamma=self.gamma,
             trace_lambda=self.gae_lambda,
         )
-        batch = Batch(flat.obs, flat.action, log_prob, value, advantage.ravel(), flat.ended)
-        if rollout.memory is None:
-            return batch
-        by_env = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]).swapaxes(0, 1), batch)
-        return by_env._replace(memory=jax.tree.map(lambda leaf: leaf[0], rollout.memory))
+        batch = Batch(steps.obs, steps.action, log_prob, value, advantage, steps.ended)
+        if steps.memory is None:
+            return blocks.flatten(batch)
+        by_env = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch)
+        return by_env._replace(memory=jax.tree.map(lambda leaf: leaf[0], steps.memory))
 
     def _learn(
         self,
@@ -213,7 +230,7 @@ class PPO(AbstractAgent[PPOState]):
             minibatch = blocks.take(batch, rows)
             return learner.update(lambda net: self._loss(net, minibatch), lr, self.max_grad_norm)
 
-        return jax.lax.scan(update, learner, indices)
+        return blocks.scan(update, learner, indices)
 
     def _loss(self, network: Any, batch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:
         def evaluate(row: Batch) -> Any:
@@ -248,6 +265,14 @@ class PPO(AbstractAgent[PPOState]):
         """The log-probability, entropy and value in one output of the network."""
         distribution = self._legal(output[0], obs)
         return distribution.log_prob(action), distribution.entropy(), output[1].reshape(())
+
+
+def _values(network: Any, obs: PyTree[Array], memory: PyTree[Array]) -> Float[Array, " sample"]:
+    def value(obs: PyTree[Array], memory: PyTree[Array]) -> Float[Array, ""]:
+        (_, value), _ = blocks.forward(network, obs, memory)
+        return value.reshape(())
+
+    return jax.vmap(value)(obs, memory)
 
 
 def adam(lr: Any) -> optax.GradientTransformation:

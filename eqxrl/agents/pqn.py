@@ -95,15 +95,17 @@ class PQN(AbstractAgent[PQNState]):
         epsilon = self.epsilon_start + annealed * (self.epsilon_finish - self.epsilon_start)
         lr = self.lr * (1 - progress) if self.anneal_lr else self.lr
 
-        collector, rollout, episodes = state.collector.roll_out(
+        collector, (rollout, next_value), episodes = state.collector.roll_out(
             self.env,
             state.learner.network,
             lambda q_values, obs, noise: blocks.epsilon_greedy(q_values, obs, epsilon, noise),
             blocks.draw_exploration(explore_key, (self.num_steps, self.num_envs)),
             env_key,
+            digest=lambda transitions: self._judge(state.learner.network, transitions),
+            pieces=self.num_minibatches,  # so that judging takes no more memory than an update
         )
-        batch = Batch(rollout.obs, rollout.action, self._targets(state.learner.network, rollout))
-        batch = blocks.flatten(batch)
+        targets = self._targets(rollout, next_value)
+        batch = blocks.flatten(Batch(rollout.obs, rollout.action, targets))
 
         def update(learner: blocks.Learner, rows: Int[Array, " sample"]) -> Any:
             minibatch = blocks.take(batch, rows)
@@ -112,7 +114,7 @@ class PQN(AbstractAgent[PQNState]):
         indices = blocks.minibatch_indices(
             shuffle_key, self.steps_per_iteration, self.num_minibatches, self.update_epochs
         )
-        learner, metrics = jax.lax.scan(update, state.learner, indices)
+        learner, metrics = blocks.scan(update, state.learner, indices)
         return PQNState(learner, collector), Report(episodes, {**metrics, "epsilon": epsilon})
 
     def policy(self, state: PQNState) -> Policy:
@@ -124,12 +126,19 @@ class PQN(AbstractAgent[PQNState]):
             exploration=self.epsilon_finish,
         )
 
-    def _targets(self, network: Any, rollout: blocks.Transition) -> Float[Array, "step env"]:
-        """λ-returns that bootstrap from `max Q(s′, ·)`, by the network that acted."""
-        best_values = jax.vmap(lambda obs: blocks.best_value(network(obs), obs))
+    def _judge(
+        self, network: Any, batch: blocks.Transition
+    ) -> tuple[blocks.Transition, Float[Array, " sample"]]:
+        """Transitions, with `max Q(s′, ·)` by the network that acted in place of `next_obs`."""
+        next_value = jax.vmap(lambda obs: blocks.best_value(network(obs), obs))(batch.next_obs)
+        return batch._replace(next_obs=None), next_value
+
+    def _targets(
+        self, rollout: blocks.Transition, next_value: Float[Array, "step env"]
+    ) -> Float[Array, "step env"]:
         return blocks.lambda_returns(
             rollout.reward * self.reward_scale,
-            best_values(blocks.flatten(rollout.next_obs)).reshape(rollout.reward.shape),
+            next_value,
             terminal=rollout.terminated if self.bootstrap_truncation else rollout.ended,
             ended=rollout.ended,
             gamma=self.gamma,

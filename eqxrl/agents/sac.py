@@ -108,7 +108,9 @@ class SAC(AbstractAgent[SACState]):
                 batch = collector.normalize(replay.take(plan.indices[index]))
                 return self._update(learners, batch, lr, jax.random.fold_in(learn_key, index))
 
-            learners, metrics = blocks.repeat(plan.updates, update, state.learners, METRICS)
+            learners, metrics = blocks.repeat(
+                plan.updates, update, state.learners, METRICS, at_most=len(plan.indices)
+            )
             return SACState(learners, replay, collector), (episodes, metrics)
 
         clock = blocks.Clock(iteration, VECTOR_STEPS, self.num_envs)
@@ -120,7 +122,7 @@ class SAC(AbstractAgent[SACState]):
             clock.env_steps() < self.learning_starts,
             jax.random.split(noise_key, (VECTOR_STEPS, 2)),
         )
-        state, (episodes, metrics) = jax.lax.scan(vector_step, state, inputs)
+        state, (episodes, metrics) = blocks.scan(vector_step, state, inputs)
         return state, Report(episodes, metrics)
 
     def policy(self, state: SACState) -> Policy:

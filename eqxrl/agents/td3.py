@@ -111,7 +111,9 @@ class TD3(AbstractAgent[TD3State]):
                 due = (earlier_updates + index + 1) % self.policy_delay == 0
                 return self._update(learners, batch, due, lr, jax.random.fold_in(learn_key, index))
 
-            learners, metrics = blocks.repeat(plan.updates, update, state.learners, METRICS)
+            learners, metrics = blocks.repeat(
+                plan.updates, update, state.learners, METRICS, at_most=len(plan.indices)
+            )
             return TD3State(learners, replay, collector), (episodes, metrics)
 
         clock = blocks.Clock(iteration, VECTOR_STEPS, self.num_envs)
@@ -124,7 +126,7 @@ class TD3(AbstractAgent[TD3State]):
             clock.count_modulo(self.training_interval, self.policy_delay),
             jax.random.split(noise_key, (VECTOR_STEPS, 2)),
         )
-        state, (episodes, metrics) = jax.lax.scan(vector_step, state, inputs)
+        state, (episodes, metrics) = blocks.scan(vector_step, state, inputs)
         return state, Report(episodes, metrics)
 
     def policy(self, state: TD3State) -> Policy:
@@ -162,7 +164,7 @@ class TD3(AbstractAgent[TD3State]):
 
         delayed = (learners.actor, learners.target_actor, learners.target_critics)
         (actor, *targets), of_actor = blocks.repeat(
-            actor_is_due.astype(jnp.int32), update_actor, delayed, ["loss"]
+            actor_is_due.astype(jnp.int32), update_actor, delayed, ["loss"], at_most=1
         )
         return Learners(actor, critics, *targets), {
             "critic_loss": of_critics["loss"],

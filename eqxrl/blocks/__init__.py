@@ -15,7 +15,8 @@ from eqxrl.blocks.actions import (
 from eqxrl.blocks.clock import Clock
 from eqxrl.blocks.collector import Collector
 from eqxrl.blocks.critics import critic_loss, critic_values
-from eqxrl.blocks.learner import Learner, move_towards, repeat
+from eqxrl.blocks.learner import Learner, move_towards
+from eqxrl.blocks.loops import repeat, scan, when
 from eqxrl.blocks.memory import forward, unroll
 from eqxrl.blocks.minibatches import flatten, minibatch_indices, take
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
@@ -52,9 +53,11 @@ __all__ = [
     "move_towards",
     "repeat",
     "sample_with_noise",
+    "scan",
     "take",
     "td_target",
     "uniform_like",
     "unroll",
     "value_of",
+    "when",
 ]

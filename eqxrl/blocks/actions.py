@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl.blocks.categorical import FewCategories, categorical, largest, scores_of, total
+from eqxrl.blocks.categorical import FewCategories, best, categorical, largest, scores_of, total
 from eqxrl.blocks.randomness import draw
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.spaces import Box, MultiDiscrete, Space, logits_shape
@@ -93,7 +93,7 @@ def sample_with_noise(
     """One sample, from one entry of `draw_action_noise`."""
     base = _base(distribution)
     if type(base) in _CATEGORICAL:
-        return jnp.argmax(scores_of(base) + noise, axis=-1)
+        return best(scores_of(base) + noise)
     if type(base) is distrax.Normal:
         return jnp.asarray(base.loc + base.scale * noise)
     return jnp.asarray(distribution.sample(seed=noise))
@@ -101,7 +101,7 @@ def sample_with_noise(
 
 def greedy(q_values: Float[Array, " action"], obs: PyTree) -> Int[Array, ""]:
     """The legal action of the highest value."""
-    return jnp.argmax(mask_values(q_values, obs))
+    return best(mask_values(q_values, obs))
 
 
 def best_value(q_values: Float[Array, " action"], obs: PyTree) -> Float[Array, ""]:

@@ -6,7 +6,7 @@ from typing import Any
 import distrax
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 _FEW = 8
 
@@ -18,6 +18,18 @@ def categorical(logits: Float[Array, "*batch category"]) -> distrax.Categorical:
 def largest(values: Float[Array, "*batch category"]) -> Float[Array, "*batch"]:
     """The maximum over the last axis. A true reduction fuses with the layer before it, slowly."""
     return _fold(jnp.maximum, values) if values.shape[-1] <= _FEW else values.max(axis=-1)
+
+
+def best(values: Float[Array, "*batch category"]) -> Int[Array, "*batch"]:
+    """The first index of the maximum, likewise. As in `argmax`, NaN beats a barred −inf."""
+    if values.shape[-1] > _FEW:
+        return jnp.argmax(values, axis=-1)
+    highest, *others = jnp.unstack(values, axis=-1)
+    index = jnp.zeros(highest.shape, int)
+    for other_index, other in enumerate(others, start=1):
+        index = jnp.where((other > highest) | jnp.isnan(other), other_index, index)
+        highest = jnp.maximum(other, highest)
+    return index
 
 
 def total(values: Float[Array, "*batch category"]) -> Float[Array, "*batch"]:

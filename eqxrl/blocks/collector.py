@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.actions import to_env_action
+from eqxrl.blocks.loops import scan
 from eqxrl.blocks.memory import forward, initial_memory
+from eqxrl.blocks.minibatches import flatten
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.blocks.rollout import EnvBatch, Episodes, Transition
 from eqxrl.envs.interface import AbstractEnv
@@ -73,11 +75,18 @@ class Collector(eqx.Module):
         choose: Callable[[Any, PyTree[Array], Array], Array],
         noise: Shaped[Array, "step env ..."],
         key: PRNGKeyArray,
-    ) -> tuple["Collector", Transition, Episodes]:
+        *,
+        digest: Callable[[Transition], PyTree[Array]] | None = None,
+        pieces: int = 1,
+    ) -> tuple["Collector", Any, Episodes]:
         """Take a step for each row of `noise`, with the action `choose(output, obs, noise)`.
 
         `output` is the network's for one observation. The rollout has the observations as the
         network saw them, and the memory that it had before each.
+
+        With `digest`, what it makes of the transitions comes back in their place, shaped
+        `[step, env]` too. It is given them as flat batches, in up to so many `pieces`, each as
+        soon as it is collected. What it leaves out, such as `next_obs`, is never held whole.
         """
 
         def act(obs: PyTree[Array], memory: PyTree[Array], noise: Array) -> Any:
@@ -91,6 +100,20 @@ class Collector(eqx.Module):
             transition = after.normalize(transition)._replace(obs=before.obs, memory=before.memory)
             return Collector(after.envs, after.normalizer, memory), (transition, episodes)
 
-        chance = self.envs.draw_chance(env, key, len(noise))
-        collector, (rollout, episodes) = jax.lax.scan(step, self, (noise, chance))
-        return collector, rollout, episodes
+        def collect_piece(before: Collector, randomness: Any) -> Any:
+            after, (rollout, episodes) = scan(step, before, randomness)
+            if digest is not None:
+                rollout = _unflatten(digest(flatten(rollout)), len(rollout.reward))
+            return after, (rollout, episodes)
+
+        randomness = (noise, self.envs.draw_chance(env, key, len(noise)))
+        pieces = max(count for count in range(1, pieces + 1) if len(noise) % count == 0)
+        if pieces == 1:
+            collector, outputs = collect_piece(self, randomness)
+            return collector, *outputs
+        collector, outputs = scan(collect_piece, self, _unflatten(randomness, pieces))
+        return collector, *flatten(outputs)
+
+
+def _unflatten(tree: PyTree[Array], parts: int) -> PyTree[Array]:
+    return jax.tree.map(lambda x: x.reshape(parts, len(x) // parts, *x.shape[1:]), tree)

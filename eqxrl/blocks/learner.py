@@ -1,7 +1,7 @@
 """A network with its optimiser."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from eqxrl.blocks.loops import Metrics
 from eqxrl.errors import InputError
 from eqxrl.trees import Packed, cast_like
 
 Network = TypeVar("Network")
-State = TypeVar("State")
-Metrics = dict[str, Float[Array, ""]]
 
 # Beyond this many weights, joining the gradients costs more than the kernels that it saves.
 # Checkpoints hold the layout that this decides.
@@ -85,30 +84,6 @@ class Learner(eqx.Module):
         network = cast_like(Packed(eqx.apply_updates(network, restore(updates))), self.network)
         learner = Learner(network, state, self._optimizer, self._flat)
         return learner, {"loss": value, **metrics, "grad_norm": grad_norm}
-
-
-def repeat(
-    count: Int[Array, ""],
-    update: Callable[[Int[Array, ""], State], tuple[State, Metrics]],
-    state: State,
-    names: Sequence[str],
-) -> tuple[State, Metrics]:
-    """Apply `update(index, state)` `count` times, and average the metrics of these `names`.
-
-    A loop of planned length stands in for `cond`: during warm-up it runs zero times. A metric is
-    then NaN, which means missing, as it does when `update` gives it.
-    """
-
-    def step(index: Int[Array, ""], carry: Any) -> Any:
-        state, metrics = update(index, carry[0])
-        values = jnp.stack([metrics[name] for name in names], dtype=jnp.float32)
-        return state, carry[1] + jnp.where(
-            jnp.isnan(values), 0, jnp.stack([values, jnp.ones_like(values)])
-        )
-
-    start = (state, jnp.zeros((2, len(names)), jnp.float32))
-    state, (totals, counts) = jax.lax.fori_loop(0, count, step, start)
-    return state, dict(zip(names, totals / counts, strict=True))
 
 
 def move_towards(target: Network, online: Network, tau: Float[ArrayLike, ""]) -> Network:

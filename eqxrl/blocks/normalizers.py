@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Shaped
 
+from eqxrl.blocks.loops import scan
 from eqxrl.envs.spaces import Box, Space, spaces_by_path
 
 
@@ -101,4 +102,4 @@ class RewardNormalizer(eqx.Module):
             moments = before.moments.update(discounted)
             return RewardNormalizer(moments, discounted), reward / moments.std
 
-        return jax.lax.scan(scale_step, self, (rewards, ended))
+        return scan(scale_step, self, (rewards, ended))

@@ -13,6 +13,10 @@ from eqxrl.blocks.minibatches import take
 from eqxrl.blocks.rollout import Transition
 from eqxrl.errors import InputError
 
+# Beside a ring this small, an iteration's samples are a notable share of memory, and take 16 bits.
+# That leaves room for the sum or difference of two of them.
+_LARGEST_SMALL_RING = 2**14
+
 
 class ReplayPlan(NamedTuple):
     """For each vector step: where it is written, how many updates follow, and their samples."""
@@ -50,10 +54,12 @@ class Replay(eqx.Module):
         """
         shape = (clock.num_steps, math.ceil(self._num_envs / every), batch_size)
         filled = clock.steps_up_to(self._rows)[:, None, None] * self._num_envs
+        indices = jax.random.randint(key, shape, 0, filled, jnp.int32)
+        is_small = self._rows * self._num_envs <= _LARGEST_SMALL_RING
         return ReplayPlan(
             clock.steps_modulo(self._rows) * self._num_envs,
             clock.events(every, after),
-            jax.random.randint(key, shape, 0, filled, jnp.int32),
+            indices.astype(jnp.int16) if is_small else indices,
         )
 
     def add(self, batch: PyTree[Shaped[Array, "env ..."]], position: Int[Array, ""]) -> "Replay":

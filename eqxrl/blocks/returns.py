@@ -35,13 +35,22 @@ def gae(
     chex.assert_equal_shape([reward, value, next_value, terminal, ended])
     errors = td_target(reward, next_value, terminal, gamma) - value
     decays = jnp.where(ended, 0.0, gamma * trace_lambda).astype(errors.dtype)
+    return _discounted_sums(errors, decays)
 
-    def accumulate(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        error, decay = step
-        advantage = error + decay * later
-        return advantage, advantage
 
-    return jax.lax.scan(accumulate, jnp.zeros_like(errors[0]), (errors, decays), reverse=True)[1]
+def _discounted_sums(
+    terms: Float[Array, "step *env"], decays: Float[Array, "step *env"]
+) -> Float[Array, "step *env"]:
+    """`S_t = x_t + d_t·S_{t+1}`. Each pass doubles the steps summed, so 128 steps take 7."""
+    length = len(terms)
+
+    def double(sums_and_decays: Array, span: Array) -> tuple[Array, None]:
+        sums, decays = sums_and_decays
+        later = sums_and_decays.at[:, jnp.arange(length) + span].get(mode="fill", fill_value=0)
+        return jnp.stack([sums + decays * later[0], decays * later[1]]), None
+
+    spans = 2 ** jnp.arange((length - 1).bit_length())
+    return jax.lax.scan(double, jnp.stack([terms, decays]), spans)[0][0]
 
 
 def lambda_returns(

@@ -103,6 +103,8 @@ class EnvBatch(eqx.Module):
     ) -> tuple["EnvBatch", Transition, Episodes]:
         """Step every env with one step's `chance`, and restart those whose episode ended."""
         stepped = jax.vmap(step_env, (None, 0, 0, 0))(env, self.state, action, chance.step_keys)
+        # Without the barrier, XLA repeats the step in each of the kernels that read from it.
+        stepped = jax.lax.optimization_barrier(stepped)
         reached = cast_like((stepped.obs, stepped.state), (self.obs, self.state))
         flags = (stepped.terminated, stepped.truncated)
         transition = Transition(self.obs, action, stepped.reward, reached[0], *flags)

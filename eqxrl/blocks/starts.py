@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
+from eqxrl.blocks.loops import when
 from eqxrl.blocks.minibatches import take
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.trees import cast_like
 
 
 class StartPool(NamedTuple):
@@ -32,11 +32,10 @@ class StartPool(NamedTuple):
         size, rank = len(needed), jnp.cumsum(needed, dtype=jnp.int32)
 
         def refill(pool: StartPool) -> Any:
-            # Tied to the loop's own state, or XLA would hoist the resets out and always run them.
+            # Tied to the pool's own state, or XLA could hoist the resets out and always run them.
             keys = jax.random.split(jax.random.fold_in(key, pool.used), size)
-            return StartPool(cast_like(jax.vmap(env.reset)(keys), pool.starts), jnp.int32(0))
+            return StartPool(jax.vmap(env.reset)(keys), jnp.int32(0))
 
-        # A loop that runs at most once: under `vmap` over seeds, a `cond` would always run.
-        pool = jax.lax.while_loop(lambda pool: pool.used + rank[-1] > size, refill, self)
+        pool = when(self.used + rank[-1] > size, refill, self)
         starts = take(pool.starts, jnp.maximum(pool.used + rank - 1, 0))
         return StartPool(pool.starts, pool.used + rank[-1]), starts

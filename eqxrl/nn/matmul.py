@@ -3,6 +3,7 @@
 The first and last layers of an RL network are often a few units wide. As matrix products on a CPU
 they cost nearly as much as a hidden layer, most of it in handing work from thread to thread.
 Each such product, forward and backward, is written here in a form that XLA runs in place.
+On a GPU these forms only add kernels and copies.
 """
 
 import functools
@@ -25,7 +26,8 @@ def matmul(
 ) -> Float[Array, "*batch out_size"]:
     """`x @ weight`."""
     chex.assert_axis_dimension(x, -1, len(weight))
-    return _product(jnp.asarray(x, jnp.result_type(x, weight)), weight)
+    x = jnp.asarray(x, jnp.result_type(x, weight))
+    return _product(x, weight) if jax.default_backend() == "cpu" else x @ weight
 
 
 @jax.custom_jvp
