@@ -88,7 +88,7 @@ def craftax_optimistic(raw: Any) -> Batched:
         step_key, reset_key = jax.random.split(key)
         advance = jax.vmap(raw.step, (0, 0, 0, None))
         obs, state, reward, done, info = advance(_keys(step_key), state, action, params)
-        obs, state = restart_ended(reset, (obs, state), done, reset_key)
+        obs, state = restart_ended(reset, (obs, state), done, jax.random.key_data(reset_key))
         return state, (obs, reward, done, info)
 
     return lambda key: jax.vmap(reset)(_keys(key))[1], step

@@ -1,7 +1,11 @@
 """The suite's levels in order: how each measures a part, and how its rows are judged and shown."""
 
 import argparse
-from collections.abc import Callable
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +54,25 @@ LEVELS = {
 TIMED = ("throughput", "command")
 
 
-def measure(level: str, part: str, arguments: argparse.Namespace, store: Store) -> list[Row]:
+def measure(
+    level: str, parts: list[str], arguments: argparse.Namespace, store: Store
+) -> Iterator[tuple[str, list[Row], float]]:
+    """Each part as it ends, with its rows and its seconds."""
+
+    def timed(part: str) -> tuple[str, list[Row], float]:
+        print(f"{level}: {part}", file=sys.stderr, flush=True)
+        began = time.perf_counter()
+        return part, _rows(level, part, arguments, store), time.perf_counter() - began
+
+    if level != "gpu_counts":
+        yield from map(timed, parts)
+        return
+    # These only compile, each in its own process, so a large host can take several at once.
+    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as pool:
+        yield from pool.map(timed, parts)
+
+
+def _rows(level: str, part: str, arguments: argparse.Namespace, store: Store) -> list[Row]:
     match level:
         case "arithmetic":
             return [check._asdict() for check in arithmetic.check_case(part)]

@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -124,11 +123,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if differs and level in levels.TIMED:
             print("Nothing is timed while the results differ.", file=sys.stderr)
             break
-        for part in parts:
-            print(f"{level}: {part}", file=sys.stderr, flush=True)
-            began = time.perf_counter()
-            rows = levels.measure(level, part, arguments, store)
-            store.save(level, part, rows, time.perf_counter() - began)
+        for part, rows, seconds in levels.measure(level, parts, arguments, store):
+            store.save(level, part, rows, seconds)
             publish()
         sections[level] = summary.write_section(store, level, plan[level])
         print(sections[level], end="\n\n", flush=True)

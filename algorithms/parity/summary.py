@@ -70,7 +70,7 @@ def write_section(store: Store, level: str, parts: list[str]) -> str:
     for origin, names in by_origin.items():
         minutes = sum(records[part]["seconds"] for part in names) / 60
         which = "" if origin == store.origin else f"**Not counted** ({', '.join(names)}): "
-        lines.append(f"{which}{origin}. This took {minutes:.1f} minutes.")
+        lines.append(f"{which}{origin}. The parts took {minutes:.1f} minutes.")
     title, section, _, plot = LEVELS[level]
     rows = [row for part in stored for row in store.rows(level, part)]
     if plot:
