@@ -51,7 +51,10 @@ nav:
       - algorithms/reinforce/README.md
   - docs/results.md
   - docs/speed.md
-  - algorithms/parity/README.md
+  - Parity:
+      - algorithms/parity/README.md
+      - algorithms/parity/lock_step/README.md
+      - algorithms/parity/gpu_counts/README.md
   - docs/formats.md
   - docs/api.md
   - docs/code.md

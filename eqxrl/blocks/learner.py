@@ -52,7 +52,9 @@ class Learner(eqx.Module):
         weights = eqx.filter(network, eqx.is_inexact_array)
         flat = elementwise and optax.tree.size(weights) <= _LARGEST_FLATTENED
         state = transformation.init(ravel_pytree(weights)[0] if flat else weights)
-        return Learner(Packed(network), state, optimizer, flat)
+        # An optimiser with no state, such as plain SGD, fuses into the gradients as they are.
+        has_state = bool(jax.tree.leaves(state))
+        return Learner(Packed(network), state, optimizer, flat and has_state)
 
     def target_network(self) -> Packed:
         """A copy of the network in buffers of its own, since donated ones must not alias."""
@@ -76,8 +78,9 @@ class Learner(eqx.Module):
             (weights, restore), (grads, _) = ravel_pytree(weights), ravel_pytree(grads)
 
         grad_norm = optax.tree.norm(grads)
-        shrink = jnp.minimum(1.0, max_grad_norm / grad_norm)
-        grads = jax.tree.map(lambda grad: grad * shrink.astype(grad.dtype), grads)
+        if max_grad_norm is not jnp.inf:  # with the default, an unread norm is never computed
+            shrink = jnp.minimum(1.0, max_grad_norm / grad_norm)
+            grads = jax.tree.map(lambda grad: grad * shrink.astype(grad.dtype), grads)
         state = _with_rate(self.optimizer_state, self._optimizer, lr, weights)
         updates, state = self._optimizer(lr).update(grads, state, weights)
 

@@ -59,7 +59,7 @@ class EnvBatch(eqx.Module):
         envs, transition, episodes = envs.step(env, choose(envs.obs), chance)
         return envs, (transition, episodes)
 
-    envs, (rollout, episodes) = jax.lax.scan(act, envs, envs.draw_chance(env, key, num_steps))
+    envs, (rollout, episodes) = blocks.scan(act, envs, envs.draw_chance(env, key, num_steps))
     ```
     """
 

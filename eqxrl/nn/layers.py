@@ -63,6 +63,8 @@ class LayerNorm(eqx.Module):
         self.scale, self.shift = jnp.ones(size, jnp.float32), jnp.zeros(size, jnp.float32)
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        # Otherwise XLA computes a narrow layer anew in each of the kernels that read its output.
+        x = jax.lax.optimization_barrier(x)
         return jax.nn.standardize(x, epsilon=1e-6) * self.scale + self.shift
 
 

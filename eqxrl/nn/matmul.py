@@ -61,7 +61,9 @@ def _laid_out(x: Array) -> Array:
 
 
 @_laid_out.def_vmap
-def _laid_out_batch(_size: int, _batched: Any, x: Array) -> tuple[Array, bool]:
+def _laid_out_batch(size: int, _batched: Any, x: Array) -> tuple[Array, bool]:
+    if size == 1:
+        return x, True
     # Without the barrier, XLA folds the transposition back into the product.
     return jnp.moveaxis(jax.lax.optimization_barrier(jnp.moveaxis(x, 0, -1)), -1, 0), True
 
