@@ -186,9 +186,13 @@ def descend(learner, lr, max_grad_norm=jnp.inf):
     return learner.update(loss, lr, max_grad_norm)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])  # each has its own form of the norm
 @pytest.mark.parametrize("elementwise", [False, True])
 @pytest.mark.parametrize("optimizer", [optax.sgd, optax.inject_hyperparams(optax.sgd)])
-def test_a_learner_clips_by_the_global_norm_and_follows_the_rate(optimizer, elementwise):
+def test_a_learner_clips_by_the_global_norm_and_follows_the_rate(
+    monkeypatch, optimizer, elementwise, backend
+):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
     layer = eqxrl.nn.Dense(1, 1, key=KEY, init=jax.nn.initializers.zeros)
     learner, metrics = descend(
         blocks.Learner.init(layer, optimizer, elementwise=elementwise), 0.1, 1.0

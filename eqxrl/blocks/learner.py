@@ -77,7 +77,7 @@ class Learner(eqx.Module):
         if self._flat:
             (weights, restore), (grads, _) = ravel_pytree(weights), ravel_pytree(grads)
 
-        grad_norm = optax.tree.norm(grads)
+        grads, grad_norm = _with_norm(grads)
         if max_grad_norm is not jnp.inf:  # with the default, an unread norm is never computed
             shrink = jnp.minimum(1.0, max_grad_norm / grad_norm)
             grads = jax.tree.map(lambda grad: grad * shrink.astype(grad.dtype), grads)
@@ -118,6 +118,17 @@ def _build(optimizer: Any) -> optax.GradientTransformation:
             f"optimizer(lr) must return an optax optimiser, not a {type(transformation).__name__}."
         )
     return transformation
+
+
+def _with_norm(grads: PyTree[Array]) -> tuple[PyTree[Array], Float[Array, ""]]:
+    """The same gradients, and their global norm."""
+    if jax.default_backend() == "cpu" or eqx.is_array(grads):
+        return grads, optax.tree.norm(grads)
+    # Left apart, each takes a GPU a kernel for its norm, and several more to copy its weight and
+    # optimiser state into the layout that its product happened to have.
+    joined, part = ravel_pytree(grads)
+    joined = jax.lax.optimization_barrier(joined)
+    return part(joined), optax.tree.norm(joined)
 
 
 def _unchanged(tree: PyTree) -> PyTree:
