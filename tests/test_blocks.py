@@ -202,6 +202,18 @@ def test_a_learner_clips_by_the_global_norm_and_follows_the_rate(
     assert (network.weight[0, 0], network.bias[0]) == pytest.approx((-0.09, -0.12))
 
 
+@pytest.mark.parametrize(("capacity", "bits"), [(128, 8), (130, 16), (2**15, 16), (2**15 + 2, 32)])
+def test_a_compact_plan_takes_the_same_samples(capacity, bits):
+    replay = blocks.Replay.init(jnp.zeros(2, int), capacity)
+    replay = eqx.tree_at(lambda replay: replay.slots, replay, jnp.arange(capacity))
+    arguments = (blocks.Clock(jnp.int32(capacity), 1, 2), KEY, 1000)
+    usual, compact = (
+        replay.plan(*arguments, every=2, after=0, compact=x).indices[0, 0] for x in (False, True)
+    )
+    assert (usual.dtype, compact.dtype) == (jnp.int32, f"int{bits}")
+    assert_identical(replay.take(compact), usual)
+
+
 def test_a_target_moves_by_tau_in_its_float_arrays_alone():
     moved = blocks.move_towards(
         (jnp.array(0.0), jnp.array(3)), (jnp.array(8.0), jnp.array(3)), 0.25

@@ -39,8 +39,9 @@ def test_a_loop_counts_its_body_as_often_as_it_runs():
     assert count_listing(LISTING, trips) == (10, 1 + 10 * 5, 1 + 10 * 3)
 
 
-def test_a_loop_of_unknown_length_makes_the_host_wait():
-    assert count_listing(LISTING, {}) == (2 + 1, 1 + 2 + 5, 1 + 2 + 3)
+def test_a_loop_of_unknown_length_is_no_pass():
+    with pytest.raises(ValueError, match="loop of unknown length"):
+        count_listing(LISTING, {})
 
 
 def test_a_dump_that_cannot_be_read_is_no_pass():

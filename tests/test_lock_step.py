@@ -11,6 +11,7 @@ from algorithms.parity.lock_step import CASES, check_case
 from algorithms.parity.lock_step.checks import SEEDS_THAT_MAY_PART, check_record
 from algorithms.parity.lock_step.recording import record
 from eqxrl import DQN, PPO, blocks
+from eqxrl.blocks import returns
 from eqxrl.blocks.starts import StartPool
 
 
@@ -56,6 +57,14 @@ def shared_across_envs(real, distribution, key, shape):
     return jnp.repeat(real(distribution, key, (shape[0], 1)), shape[1], axis=1)
 
 
+def traces_of_32_steps(real, terms, decays):
+    return real(terms, decays.at[31::32].set(0))
+
+
+def at_most_one_sync(real, count, update, state, names, *, at_most):
+    return real(count, update, state, names, at_most=at_most if names else 1)
+
+
 PLANTED = [
     (
         "ppo-discrete",
@@ -67,6 +76,8 @@ PLANTED = [
     ("ppo-discrete", PPO, "step", an_iteration_early, "weight changes"),
     ("dqn", blocks.Replay, "plan", half_of_the_ring, "replay indices: coverage"),
     ("ppo-Breakout", StartPool, "hand_out", never_advancing, "starts: repeats"),
+    ("ppo-continuous", returns, "_discounted_sums", traces_of_32_steps, "weight changes"),
+    ("dqn", blocks, "repeat", at_most_one_sync, "target changes"),
     ("dqn", DQN, "step", one_key_for_all_iterations, "keys: used for two draws"),
     (
         "ppo-continuous",
@@ -143,6 +154,25 @@ def test_initial_weights_of_another_scale_are_caught():
     runs = sound("dqn")
     runs = runs._replace(initial_params=jax.tree.map(lambda x: 2 * x, runs.initial_params))
     assert "initial weights: distribution" in failures(check_record("dqn", runs))
+
+
+def test_an_initial_spread_of_another_size_is_caught():
+    runs = sound("ppo-continuous")
+    params = {"params": runs.initial_params["params"] | {"log_std": np.full((8, 1), -1, "f4")}}
+    checks = check_record("ppo-continuous", runs._replace(initial_params=params))
+    assert "initial weights: wrong constants" in failures(checks)
+
+
+def test_faults_that_only_large_draws_have_are_caught(monkeypatch):
+    runs = {name: sound(name) for name in ("ppo-discrete", "dqn")}
+    shuffle = functools.partial(one_shuffle_for_all_epochs, blocks.minibatch_indices)
+    monkeypatch.setattr(blocks, "minibatch_indices", shuffle)
+    plan = blocks.Replay.plan
+    monkeypatch.setattr(blocks.Replay, "plan", lambda *x, **y: half_of_the_ring(plan, *x, **y))
+    assert [failures(check_record(*each)) for each in runs.items()] == [
+        {"large shuffles: independence"},
+        {"large ring: distribution", "large ring: independence"},
+    ]
 
 
 def test_a_missing_epoch_fails_with_a_row_of_its_own():

@@ -157,13 +157,28 @@ def test_a_rollout_digested_in_pieces_is_the_whole_one(pieces):
     assert set(sizes) == {{1: 12, 4: 4, 100: 2}[pieces]}
 
 
+def test_scan_promotes_a_python_number_as_jax_s_does():
+    _, sums = blocks.scan(lambda total, x: (total + x, total), 0, jnp.array([0.5, 0.25, 0.5]))
+    assert sums.tolist() == [0, 0.5, 0.75]
+
+
+def test_scan_refuses_inputs_of_unequal_lengths():
+    with pytest.raises(AssertionError, match="prefix"):
+        blocks.scan(lambda state, x: (state, x[1]), None, (jnp.arange(4), jnp.arange(2)))
+
+
+def test_scan_gives_concrete_values_without_jit():
+    with jax.disable_jit():
+        assert blocks.scan(lambda total, x: (total + float(x), None), 0.0, jnp.ones(2))[0] == 2
+
+
 def test_the_best_of_a_few_is_their_argmax():
     values = jnp.array([[1, 3, 3], [2, 2, 2], [-np.inf, np.nan, -np.inf], [-np.inf, -5, -4]])
     assert best(values).tolist() == [1, 0, 1, 2]
 
 
 def test_a_gpu_s_form_of_a_layer_gives_a_cpu_s_gradients(monkeypatch):
-    network = eqxrl.nn.MLP([3, 16, 2], "tanh", key=KEY)
+    network = eqxrl.nn.MLP([3, 16, 2], "relu", key=KEY)
 
     def gradients(backend):
         monkeypatch.setattr(jax, "default_backend", lambda: backend)

@@ -152,8 +152,10 @@ def test_parts_add_up_to_one_verdict(suite):
     assert (status, said.split()[0]) == (0, "Incomplete,")
     assert "Missing: lock_step, returns (dqn-Catch-bsuite), throughput, command." in said
     suite("--levels lock_step returns command --cases dqn-Catch-bsuite")
-    assert "Missing: throughput." in suite("--report")[1]
+    status, said = suite("--report")
+    assert (status, "Missing: throughput." in said) == (1, True)
     assert suite("--levels throughput")[1].startswith("Passed.")
+    assert suite("--report")[0] == 0
 
 
 def test_an_interrupted_run_keeps_its_finished_parts_and_resumes(suite, monkeypatch):

@@ -13,7 +13,7 @@ import numpy as np
 
 from algorithms import machine
 from algorithms.benchmark import adapter, peer, scaling
-from algorithms.benchmark.overhead import MODES, WORKLOADS, time_workload
+from algorithms.benchmark.overhead import MODES, WORKLOADS, time_rounds
 from algorithms.benchmark.pages import Page, update_page
 from algorithms.benchmark.races import HEADER, Entrant, race
 from algorithms.benchmark.stacks import STACKS
@@ -110,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _overhead_rows(workload: str, rounds: int) -> list[list[str]]:
     rows = []
     for mode in MODES:
-        times = time_workload(WORKLOADS[workload], mode, rounds)
+        times = time_rounds(WORKLOADS[workload], mode, rounds)
         medians = [f"{np.median(each):,.1f}" for each in times.values()]
         ratios = [show_ratio(median_interval(times["Linen"] / times[x])) for x in _RIVALS]
         rows.append([workload, mode, str(rounds), *medians, *ratios])

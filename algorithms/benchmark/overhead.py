@@ -84,7 +84,12 @@ WORKLOADS = {
 }
 
 
-def time_workload(
+def time_workload(workload: Workload, mode: str, runs: int) -> dict[str, float]:
+    """The median microseconds per call in each stack."""
+    return {name: float(np.median(x)) for name, x in time_rounds(workload, mode, runs).items()}
+
+
+def time_rounds(
     workload: Workload, mode: str, rounds: int
 ) -> dict[str, Float[np.ndarray, " round"]]:
     """The microseconds per call in each stack, in alternating rounds."""

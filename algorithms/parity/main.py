@@ -133,4 +133,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("The code changed during this run, so the next will not count it.", file=sys.stderr)
     verdict = publish()
     print(f"{verdict.text} Results are in {folder}")
-    return int(verdict.failed)
+    return int(verdict.failed or (arguments.report and not verdict.complete))

@@ -13,6 +13,7 @@ Plan = dict[str, list[str]]
 
 class Verdict(NamedTuple):
     failed: bool
+    complete: bool
     text: str
 
 
@@ -41,9 +42,10 @@ def overall_verdict(store: Store, plan: Plan, skipped: list[str]) -> Verdict:
             names.append(level if whole else f"{level} ({', '.join(dict.fromkeys(parts))})")
         return ", ".join(names)
 
+    complete = not (found["missing"] or found["stale"])
     if found["fail"]:
         sentences = [f"Failed: {named('fail')}."]
-    elif found["missing"] or found["stale"]:
+    elif not complete:
         sentences = ["Incomplete, with no failure so far."]
     else:
         sentences = ["Passed."]
@@ -54,7 +56,7 @@ def overall_verdict(store: Store, plan: Plan, skipped: list[str]) -> Verdict:
     }
     sentences += [f"{label}: {named(kind)}." for kind, label in labels.items() if found[kind]]
     sentences += [f"Skipped for want of its extra: {level}." for level in skipped]
-    return Verdict(bool(found["fail"]), " ".join(sentences))
+    return Verdict(bool(found["fail"]), complete, " ".join(sentences))
 
 
 def write_section(store: Store, level: str, parts: list[str]) -> str:

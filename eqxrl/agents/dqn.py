@@ -123,7 +123,7 @@ class DQN(AbstractAgent[DQNState]):
         steps, duration = clock.env_steps(), self.epsilon_anneal_time
         annealed = jnp.where(steps < duration, steps / duration, 1.0)
         schedule = {"every": self.training_interval, "after": self.learning_starts}
-        replay = state.replay.plan(clock, replay_key, self.batch_size, **schedule)
+        replay = state.replay.plan(clock, replay_key, self.batch_size, **schedule, compact=True)
         return Plan(
             epsilon=self.epsilon_start + annealed * (self.epsilon_finish - self.epsilon_start),
             exploration=blocks.draw_exploration(explore_key, (VECTOR_STEPS, self.num_envs)),

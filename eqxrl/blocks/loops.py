@@ -7,6 +7,7 @@ it launches one by one whatever XLA cannot put into a CUDA graph.
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
@@ -23,6 +24,9 @@ def scan(
     step: Callable[[State, Any], tuple[State, Any]], state: State, inputs: PyTree[Array]
 ) -> tuple[State, Any]:
     """`jax.lax.scan(step, state, inputs)`, with each step a single launch on a GPU."""
+    if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        return jax.lax.scan(step, state, inputs)  # which gives `step` concrete values to debug
+    chex.assert_equal_shape_prefix(jax.tree.leaves(inputs), 1)
     length = len(jax.tree.leaves(inputs)[0])
     step = jax.jit(step)  # so that finding its shapes costs no second trace
 
@@ -39,9 +43,17 @@ def scan(
 
     # Where XLA can foresee an index, the host copies that row, which cuts the graph in two.
     first = jax.lax.optimization_barrier(jnp.int32(0))
+    state = jax.tree.map(_promoted, state, step.eval_shape(state, read(first))[0])
     layout = RowLayout(step.eval_shape(state, read(first))[1])
     state, _, tables = jax.lax.scan(advance, (state, first, layout.empty(length)), length=length)[0]
     return state, layout.stacked(tables)
+
+
+def _promoted(leaf: Any, next_leaf: jax.ShapeDtypeStruct) -> Any:
+    """As in `lax.scan`, a state that begins as a Python number takes the dtype that steps give."""
+    if jax.typeof(leaf).weak_type and jnp.result_type(leaf) != next_leaf.dtype:
+        return jnp.asarray(leaf, jnp.result_type(leaf, next_leaf))
+    return leaf
 
 
 def when(condition: Bool[Array, ""], change: Callable[[State], State], state: State) -> State:

@@ -6,16 +6,13 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.clock import Clock
 from eqxrl.blocks.minibatches import take
 from eqxrl.blocks.rollout import Transition
 from eqxrl.errors import InputError
-
-# Beside a ring this small, an iteration's samples are a notable share of memory, and take 16 bits.
-# That leaves room for the sum or difference of two of them.
-_LARGEST_SMALL_RING = 2**14
 
 
 class ReplayPlan(NamedTuple):
@@ -46,21 +43,28 @@ class Replay(eqx.Module):
         return Replay(slots, rows, num_envs)
 
     def plan(
-        self, clock: Clock, key: PRNGKeyArray, batch_size: int, *, every: int, after: int
+        self,
+        clock: Clock,
+        key: PRNGKeyArray,
+        batch_size: int,
+        *,
+        every: int,
+        after: int,
+        compact: bool = False,
     ) -> ReplayPlan:
         """One iteration, with an update `every` so many env steps `after` the first so many.
 
-        A step's samples are among the slots that are written once it is.
+        A step's samples are among the slots that are written once it is. Beside a small ring they
+        are a notable share of memory, so `compact` keeps them in the narrowest integers that fit.
+        Those suit `take` and `take_n_steps`, but other arithmetic on them may overflow.
         """
         shape = (clock.num_steps, math.ceil(self._num_envs / every), batch_size)
         filled = clock.steps_up_to(self._rows)[:, None, None] * self._num_envs
         indices = jax.random.randint(key, shape, 0, filled, jnp.int32)
-        is_small = self._rows * self._num_envs <= _LARGEST_SMALL_RING
-        return ReplayPlan(
-            clock.steps_modulo(self._rows) * self._num_envs,
-            clock.events(every, after),
-            indices.astype(jnp.int16) if is_small else indices,
-        )
+        if compact:
+            indices = indices.astype(np.min_scalar_type(-self._rows * self._num_envs))
+        position = clock.steps_modulo(self._rows) * self._num_envs
+        return ReplayPlan(position, clock.events(every, after), indices)
 
     def add(self, batch: PyTree[Shaped[Array, "env ..."]], position: Int[Array, ""]) -> "Replay":
         def write(slots: Array, new: Array) -> Array:
@@ -71,7 +75,7 @@ class Replay(eqx.Module):
         return Replay(slots, self._rows, self._num_envs)
 
     def take(self, indices: Int[Array, " sample"]) -> PyTree[Shaped[Array, "sample ..."]]:
-        return take(self.slots, indices)
+        return take(self.slots, jnp.asarray(indices, jnp.int32))
 
     def take_n_steps(
         self,
@@ -86,7 +90,7 @@ class Replay(eqx.Module):
         """
         if n == 1:
             return self.take(indices), gamma
-        row, env = jnp.divmod(indices, self._num_envs)
+        row, env = jnp.divmod(jnp.asarray(indices, jnp.int32), self._num_envs)
         ahead = jnp.arange(min(n, self._rows))[:, None]
         slots = (row + ahead) % self._rows * self._num_envs + env
         ended = self.take(slots.ravel()).ended.reshape(slots.shape)

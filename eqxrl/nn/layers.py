@@ -30,7 +30,22 @@ def record(**arguments: Any) -> Architecture:
 
 
 def activation_function(name: str) -> Callable[[Array], Array]:
-    return getattr(jax.nn, match_name("activation", name, typing.get_args(Activation)))
+    matched = match_name("activation", name, typing.get_args(Activation))
+    if matched == "relu" and jax.default_backend() != "cpu":
+        return _lean_relu
+    return getattr(jax.nn, matched)
+
+
+@jax.custom_jvp
+def _lean_relu(x: Array) -> Array:
+    """A relu that keeps a byte per unit for its gradient, where XLA would keep its input."""
+    return jax.nn.relu(x)
+
+
+@_lean_relu.defjvp
+def _lean_relu_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, active = jax.lax.optimization_barrier((primals[0], primals[0] > 0))
+    return jax.nn.relu(x), jnp.where(active, tangents[0], 0)
 
 
 class Dense(eqx.Module):

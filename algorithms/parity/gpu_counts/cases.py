@@ -14,7 +14,7 @@ Train = Callable[[PRNGKeyArray], Any]
 
 
 class Raced(NamedTuple):
-    """The two programs that the throughput level would time."""
+    """Both sides, built as the throughput level builds them."""
 
     case: cases.Case
 

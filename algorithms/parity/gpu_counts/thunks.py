@@ -66,8 +66,11 @@ def _count_thunk(line: str, inside: list[str], trips: dict[int, int]) -> Counts:
             return Counts(kernels=own.kernels, launches=1)
         case "While" if int(number) in trips:
             return Counts(*(trips[int(number)] * each for each in parts[0]))
-        case "While":  # taken to run once
-            return _total([own, parts[0], own, Counts(waits=2)])
+        case "While":
+            raise ValueError(
+                f"Thunk {number} is a loop of unknown length: the host would wait at each turn, "
+                "and its kernels cannot be counted."
+            )
         case "Conditional":
             longest = Counts(*map(max, zip(*parts, strict=True)))
             return _total([longest, Counts(waits=1)])

@@ -17,7 +17,7 @@ class Case(NamedTuple):
     events: tuple[str, ...]
     """What must happen in each run, besides what the config makes certain."""
     tests_initial_weights: bool = False
-    """That takes a program of its own, so one case does it for each agent."""
+    """That takes a program of its own, so one case does it for each kind of network."""
 
 
 _PPO = ppo.DEFAULTS | {
@@ -43,7 +43,9 @@ _DQN = dqn.DEFAULTS | {
     "HIDDEN_SIZES": (32,),
 }
 _CARTPOLE = {"ENV_NAME": "CartPole-v1", "ENV_PARAMS": {"max_steps_in_episode": 18}}
-_PENDULUM = {"ENV_NAME": "Pendulum-v1", "ENV_PARAMS": {"max_steps_in_episode": 18}}
+_PENDULUM = {"ENV_NAME": "Pendulum-v1", "ENV_PARAMS": {"max_steps_in_episode": 100}}
+# As long as the default rollout, with a trace that reaches across its episodes.
+_LONG = {"NUM_ENVS": 4, "NUM_STEPS": 128, "TOTAL_TIMESTEPS": 4 * 4 * 128, "GAE_LAMBDA": 0.98}
 _BREAKOUT = {"ENV_NAME": "Breakout-MinAtar", "ENV_PARAMS": {"max_steps_in_episode": 13}}
 
 _ENDS = ("termination", "time limit")
@@ -57,16 +59,17 @@ CASES = {
     ),
     "ppo-continuous": Case(
         "ppo",
-        _PPO | _PENDULUM | {"NORMALIZE_ENV": True, "GAMMA": 0.9, "GAE_LAMBDA": 0.8},
+        _PPO | _PENDULUM | _LONG | {"NORMALIZE_ENV": True, "GAMMA": 0.97},
         vmap=True,
         events=("time limit",),
+        tests_initial_weights=True,
     ),
     "ppo-Breakout": Case(
         "ppo", _PPO | _BREAKOUT | {"ACTIVATION": "relu"}, vmap=True, events=(*_ENDS, "refill")
     ),
     "dqn": Case(
         "dqn",
-        _DQN | _CARTPOLE | {"TRAINING_INTERVAL": 4, "TAU": 0.7},
+        _DQN | _CARTPOLE | {"TRAINING_INTERVAL": 4, "TARGET_UPDATE_INTERVAL": 5, "TAU": 0.1},
         vmap=True,
         events=_ENDS,
         tests_initial_weights=True,

@@ -11,6 +11,7 @@ from jaxtyping import Float, PyTree
 from algorithms.parity.lock_step.cases import CASES, SEEDS, Case
 from algorithms.parity.lock_step.draws import Statistic, draw_statistics, weight_statistics
 from algorithms.parity.lock_step.following import follow, own_initial_params
+from algorithms.parity.lock_step.large_draws import large_replay, large_shuffles
 from algorithms.parity.lock_step.recording import Record, record
 from eqxrl import Discrete
 
@@ -65,6 +66,7 @@ def _statistics(name: str, runs: Record) -> Iterator[Statistic]:
     if case.tests_initial_weights:
         yield from weight_statistics(runs.initial_params, own_initial_params(name))
     yield from draw_statistics(case, runs)
+    yield from large_shuffles() if case.agent == "ppo" else large_replay()
 
 
 def _miscounted_draws(case: Case, runs: Record) -> int:

@@ -50,18 +50,22 @@ def draw_statistics(case: Case, record: Record) -> Iterator[Statistic]:
 def weight_statistics(ours: PyTree[np.ndarray], theirs: PyTree[np.ndarray]) -> Iterator[Statistic]:
     """Initial weights against those of the reference's own initialisers, array by array."""
     tests = jax.tree.map(lambda x, y: stats.ks_2samp(x, y, axis=None).pvalue, ours, theirs)  # pyright: ignore[reportAttributeAccessIssue, reportCallIssue]
-    yield _surprise("initial weights: distribution", p_of_many(jax.tree.leaves(tests)))
-    random = np.concatenate([x.ravel() for x in jax.tree.leaves(ours) if x.any()])
+    yield surprise("initial weights: distribution", p_of_many(jax.tree.leaves(tests)))
+    # An array may be too small for that test, so a constant one is compared exactly.
+    pairs = list(zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True))
+    wrong = sum(np.any(our != their) for our, their in pairs if np.ptp(their) == 0)
+    yield Statistic("initial weights: wrong constants", wrong)
+    random = np.concatenate([our.ravel() for our, their in pairs if np.ptp(their) > 0])
     yield Statistic("initial weights: repeats", repeats(random, _FLOAT_RUN))
 
 
-def _surprise(quantity: str, p: float) -> Statistic:
+def surprise(quantity: str, p: float) -> Statistic:
     return Statistic(f"{quantity}, −log10 p", abs(math.log10(max(p, 1e-300))), LARGEST_SURPRISE)
 
 
 def _stream(name: str, uniform: Float[np.ndarray, "..."], repeated: int) -> Iterator[Statistic]:
-    yield _surprise(f"{name}: distribution", p_uniform(uniform))
-    yield _surprise(f"{name}: independence", p_independent(uniform))
+    yield surprise(f"{name}: distribution", p_uniform(uniform))
+    yield surprise(f"{name}: independence", p_independent(uniform))
     yield Statistic(f"{name}: repeats", repeated)
 
 
@@ -82,12 +86,12 @@ def _shuffles(
         p_of_extremes(placed, stats.binom(len(orders), 1 / parts)),
         p_of_extremes(together, stats.binom(len(orders), (size / parts - 1) / (size - 1))),
     ]
-    yield _surprise("shuffles: distribution", p_of_many(chances))
+    yield surprise("shuffles: distribution", p_of_many(chances))
 
     epoch = np.arange(len(minibatches)) // parts
     shared = (holds @ holds.T)[epoch[:, None] < epoch]
     by_chance = stats.hypergeom(size, size // parts, size // parts)
-    yield _surprise("shuffles: independence", p_of_extremes(shared, by_chance))
+    yield surprise("shuffles: independence", p_of_extremes(shared, by_chance))
 
 
 def _replay(
@@ -115,7 +119,7 @@ def _replay(
         for places in (slots % capacity, ages):
             counts = np.bincount(places[:, phase].ravel(), minlength=capacity)
             chances.append(p_of_extremes(counts, expected))
-    yield _surprise("replay indices: coverage", p_of_many(chances))
+    yield surprise("replay indices: coverage", p_of_many(chances))
 
 
 def _keys(record: Record) -> Iterator[Statistic]:
