@@ -115,9 +115,9 @@ class SAC(AbstractAgent[SACState]):
 
         clock = blocks.Clock(iteration, VECTOR_STEPS, self.num_envs)
         replay_key, env_key, noise_key = jax.random.split(key, 3)
-        schedule = {"every": self.training_interval, "after": self.learning_starts}
+        every, after = self.training_interval, self.learning_starts
         inputs = (
-            state.replay.plan(clock, replay_key, self.batch_size, **schedule),
+            state.replay.plan(clock, replay_key, self.batch_size, every=every, after=after),
             state.collector.envs.draw_chance(self.env, env_key, VECTOR_STEPS),
             clock.env_steps() < self.learning_starts,
             jax.random.split(noise_key, (VECTOR_STEPS, 2)),

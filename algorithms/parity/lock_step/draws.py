@@ -49,11 +49,11 @@ def draw_statistics(case: Case, record: Record) -> Iterator[Statistic]:
 
 def weight_statistics(ours: PyTree[np.ndarray], theirs: PyTree[np.ndarray]) -> Iterator[Statistic]:
     """Initial weights against those of the reference's own initialisers, array by array."""
-    tests = jax.tree.map(lambda x, y: stats.ks_2samp(x, y, axis=None).pvalue, ours, theirs)  # pyright: ignore[reportAttributeAccessIssue, reportCallIssue]
-    yield surprise("initial weights: distribution", p_of_many(jax.tree.leaves(tests)))
-    # An array may be too small for that test, so a constant one is compared exactly.
     pairs = list(zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True))
-    wrong = sum(np.any(our != their) for our, their in pairs if np.ptp(their) == 0)
+    tests: list[Any] = [stats.ks_2samp(our.ravel(), their.ravel()) for our, their in pairs]
+    yield surprise("initial weights: distribution", p_of_many([test.pvalue for test in tests]))
+    # An array may be too small for that test, so a constant one is compared exactly.
+    wrong = sum(not np.array_equal(our, their) for our, their in pairs if np.ptp(their) == 0)
     yield Statistic("initial weights: wrong constants", wrong)
     random = np.concatenate([our.ravel() for our, their in pairs if np.ptp(their) > 0])
     yield Statistic("initial weights: repeats", repeats(random, _FLOAT_RUN))
@@ -105,7 +105,8 @@ def _replay(
     slots = planned[:, np.arange(planned.shape[2]) < updates[:, None]]  # those that are used
     written = np.repeat(steps[1:], updates)[:, None]
     filled = np.minimum(written, capacity)
-    yield Statistic("replay indices: unwritten slots", np.sum((slots < 0) | (slots >= filled)))
+    unwritten = (slots < 0) | (slots >= filled)
+    yield Statistic("replay indices: unwritten slots", int(unwritten.sum()))
 
     # A place at random within each slot makes the indices continuous.
     uniform = (slots + np.random.default_rng(0).random(slots.shape)) / filled

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
@@ -50,7 +51,7 @@ def _reference(name: str) -> Callable[[Start, Any], Any]:
 
 
 def _run(name: str, record: Record, draws: Any) -> Any:
-    first_keys = EnvKeys(jax.random.wrap_key_data(record.start_keys[:, 0]))
+    first_keys = EnvKeys(jax.random.wrap_key_data(jnp.asarray(record.start_keys[:, 0])))
     return jax.device_get(_reference(name)(Start(record.initial_params, first_keys), draws))
 
 
@@ -58,16 +59,16 @@ def _env_keys(record: Record, *time: int) -> EnvKeys:
     """An env that ends an episode gets the start that eqxrl's env is in one step later."""
     shape = (SEEDS, *time, *record.step_keys.shape[-2:])
     keys = (record.start_keys[:, 1:], record.step_keys)
-    return EnvKeys(*(jax.random.wrap_key_data(data.reshape(shape)) for data in keys))
+    return EnvKeys(*(jax.random.wrap_key_data(jnp.reshape(data, shape)) for data in keys))
 
 
 def _follow_ppo(name: str, record: Record) -> Pairs:
     config, ours = CASES[name].config, record.result
     iterations = ppo.num_updates(config)
     draws = ppo.Draws(
-        record.drawn["action noise"],
+        jnp.asarray(record.drawn["action noise"]),
         _env_keys(record, iterations, config["NUM_STEPS"]),
-        record.drawn["shuffles"].reshape(SEEDS, iterations, config["UPDATE_EPOCHS"], -1),
+        jnp.reshape(record.drawn["shuffles"], (SEEDS, iterations, config["UPDATE_EPOCHS"], -1)),
     )
     (state, env_state, _), metrics = _run(name, record, draws)
     ended = metrics["returned_episode"]
@@ -84,6 +85,7 @@ def _follow_ppo(name: str, record: Record) -> Pairs:
             ("observation moments", ours.policy.normalizer.moments[0], seen),
             ("return moments", ours.state.reward_normalizer.moments, earned),
         ):
+            assert our is not None
             pairs[quantity] = ((our.mean, our.variance), (their.mean, their.var))
     return pairs
 
@@ -92,7 +94,7 @@ def _follow_dqn(name: str, record: Record) -> Pairs:
     config, ours = CASES[name].config, record.result
     steps = dqn.num_vector_steps(config)
     exploration, rows = (
-        drawn.reshape(SEEDS, steps, *drawn.shape[3:])
+        jnp.reshape(drawn, (SEEDS, steps, *drawn.shape[3:]))
         for drawn in (record.drawn["exploration"], record.drawn["replay indices"])
     )
     random_action = (exploration[..., 1] * VectorEnv(config).action_space.n).astype(np.int32)

@@ -3,6 +3,7 @@
 Where many things are tested at once, it is the smallest chance times their number (Bonferroni).
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import stats
 
 
-def p_of_many(chances: Float[ArrayLike, "..."]) -> float:
-    return float(np.minimum(1, np.min(chances) * np.size(chances)))
+def p_of_many(chances: Sequence[float]) -> float:
+    return float(np.minimum(1, np.min(chances) * len(chances)))
 
 
 def p_of_extremes(values: Shaped[ArrayLike, "..."], distribution: Any) -> float:
