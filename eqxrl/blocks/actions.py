@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, 
 from eqxrl.blocks.categorical import FewCategories, best, categorical, largest, scores_of, total
 from eqxrl.blocks.randomness import draw
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.envs.spaces import Box, MultiDiscrete, Space, logits_shape
+from eqxrl.envs.spaces import Box, MultiDiscrete, Space, logits_shape, start_of
 from eqxrl.errors import InputError
 
 # Exact types: a subclass of the user's may sample in a way of its own.
@@ -144,7 +144,8 @@ def random_action(space: Space, obs: PyTree, key: PRNGKeyArray) -> Shaped[Array,
         offset = jax.random.uniform(key, space.shape, minval=-1)
         return to_env_action(space, offset, squashed=space.is_bounded)
     uniform = distrax.Categorical(logits=jnp.zeros(logits_shape(space)))
-    return jnp.asarray(mask_distribution(uniform, obs, space).sample(seed=key), space.dtype)
+    index = jnp.asarray(mask_distribution(uniform, obs, space).sample(seed=key))
+    return to_env_action(space, index)
 
 
 def uniform_like(action: Float[Array, "*shape"], key: PRNGKeyArray) -> Float[Array, "*shape"]:
@@ -166,9 +167,12 @@ def to_env_action(
 ) -> Shaped[Array, "*shape"]:
     """What the env is given. A continuous action is an offset from the midpoint, then clipped.
 
-    A `squashed` one is in units of half the box's width, so that [-1, 1] spans the box.
+    A `squashed` one is in units of half the box's width, so that [-1, 1] spans the box. A discrete
+    action is an offset from the space's `start`.
     """
     if isinstance(space, Box):
         offset = action * (space.high / 2 - space.low / 2) if squashed else action
         action = jnp.clip(space.midpoint + offset, space.low, space.high)
+    elif start_of(space).any():
+        action = action + start_of(space)
     return action.astype(space.dtype)

@@ -8,17 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, ArrayLike, Float, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree, Shaped
 
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.trees import leaves_by_path
 
+_AS_GOOD_AS_INFINITE = 1e38  # the largest float32 is 3.4e38, which people round, and halve
+
 
 class Discrete(eqx.Module):
-    """The integers from 0 to `n - 1`."""
+    """The `n` integers from `start`. Networks and masks number them from 0."""
 
     n: int = eqx.field(static=True, converter=int)
+    start: int = eqx.field(static=True, converter=int, default=0)
 
     def __check_init__(self) -> None:
         if self.n < 1:
@@ -34,15 +37,23 @@ class Discrete(eqx.Module):
 
 
 class MultiDiscrete(eqx.Module):
-    """A vector of integers whose entry `i` runs from 0 to `nvec[i] - 1`."""
+    """A vector whose entry `i` is one of the `nvec[i]` integers from `start[i]`."""
 
     nvec: tuple[int, ...] = eqx.field(static=True)
+    start: tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(self, nvec: Sequence[int] | Shaped[ArrayLike, " entry"]) -> None:
+    def __init__(
+        self,
+        nvec: Sequence[int] | Shaped[ArrayLike, " entry"],
+        start: Sequence[int] | Shaped[ArrayLike, "..."] = 0,
+    ) -> None:
         sizes = np.asarray(nvec)
         if sizes.ndim != 1 or not sizes.size or sizes.min() < 1:
             raise InputError(f"MultiDiscrete({nvec}): needs a flat list of positive sizes.")
+        if np.shape(start) not in ((), sizes.shape):
+            raise InputError(f"MultiDiscrete({nvec}, start={start}): needs a start for each size.")
         self.nvec = tuple(map(int, sizes))
+        self.start = tuple(map(int, np.broadcast_to(np.asarray(start), sizes.shape)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,7 +65,10 @@ class MultiDiscrete(eqx.Module):
 
 
 class Box(eqx.Module):
-    """Arrays between `low` and `high`, which broadcast to `shape` and may be infinite."""
+    """Arrays between `low` and `high`, which broadcast to `shape` and may be infinite.
+
+    Many envs write the largest float where they mean no bound, so that counts as infinite.
+    """
 
     low: Float[ArrayLike, "..."]
     high: Float[ArrayLike, "..."]
@@ -66,8 +80,7 @@ class Box(eqx.Module):
     ) -> None:
         # NumPy where it can be, so that describing a space compiles nothing.
         traced = any(isinstance(x, Tracer) for x in jax.tree.leaves((low, high)))
-        as_array = jnp.asarray if traced else np.asarray
-        self.low, self.high = as_array(low, np.float32), as_array(high, np.float32)
+        self.low, self.high = (_bound(x, dtype, jnp if traced else np) for x in (low, high))
         bounds_shape = np.broadcast_shapes(self.low.shape, self.high.shape)
         self.shape = bounds_shape if shape is None else tuple(map(int, shape))
         self.dtype = np.dtype(dtype)
@@ -87,7 +100,19 @@ class Box(eqx.Module):
         return jnp.clip(low / 2 + high / 2, self.low, self.high)
 
 
+def _bound(values: Any, dtype: Any, xp: Any) -> Float[ArrayLike, "..."]:
+    with np.errstate(over="ignore"):  # the largest float64 becomes infinite, as it should
+        values = xp.asarray(values, np.float32)
+    largest = np.finfo(np.float16).max if np.dtype(dtype) == np.float16 else _AS_GOOD_AS_INFINITE
+    return xp.where(abs(values) >= largest, xp.copysign(np.float32(np.inf), values), values)
+
+
 Space = Discrete | MultiDiscrete | Box
+
+
+def start_of(space: Space) -> Int[np.ndarray, "..."]:
+    """What the env's values are ahead of a network's: 0, unless a discrete space has a `start`."""
+    return np.asarray(0 if isinstance(space, Box) else space.start, np.int32)
 
 
 def spaces_by_path(observation_space: PyTree[Space]) -> dict[str, Space]:
@@ -105,10 +130,11 @@ def zeros_of(space: PyTree[Space]) -> PyTree[Array]:
 
 
 def describe_space(space: Space, *, bounds: bool = True) -> str:
+    start = f", start={show(start_of(space))}" if start_of(space).any() else ""
     if isinstance(space, Discrete):
-        return f"Discrete({space.n})"
+        return f"Discrete({space.n}{start})"
     if isinstance(space, MultiDiscrete):
-        return f"MultiDiscrete({show(space.nvec)})"
+        return f"MultiDiscrete({show(space.nvec)}{start})"
     limits = f"{show(space.low)}, {show(space.high)}, " if bounds else ""
     return f"Box({limits}shape={space.shape}, dtype={space.dtype})"
 

@@ -9,10 +9,9 @@ import numpy as np
 from jaxtyping import Bool, Float, PyTree, Shaped
 
 from eqxrl.errors import InputError
-from eqxrl.storage.files import damaged, read_arrays, write_arrays
+from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
 from eqxrl.trees import is_key, leaves_by_path, shape_mismatch
 
-FORMAT = 1
 CHECKPOINT = "checkpoint"
 
 RunNames = list[tuple[int, int]]

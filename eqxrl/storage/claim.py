@@ -15,11 +15,10 @@ import yaml
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.storage.checkpoints import CHECKPOINT
-from eqxrl.storage.files import read_json, remove_drafts, write_atomically, write_json
+from eqxrl.storage.files import FORMAT, read_json, remove_drafts, write_atomically, write_json
 from eqxrl.storage.run_folder import (
     CONFIG,
     CONTENTS,
-    FORMAT,
     PLAN,
     POLICIES,
     SUMMARY,

@@ -18,6 +18,9 @@ import safetensors.numpy
 
 from eqxrl.errors import InputError
 
+FORMAT = 2
+"""The number of every file that is written. docs/formats.md says how earlier ones differ."""
+
 
 def write_atomically(path: Path, content: bytes) -> None:
     """After a crash at any moment, `path` holds all of its old content or all of the new."""

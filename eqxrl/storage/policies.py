@@ -19,10 +19,8 @@ from eqxrl.nn.continuous import Actor
 from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
 from eqxrl.policy import Policy, check_single
 from eqxrl.settings import show
-from eqxrl.storage.files import damaged, read_arrays, write_arrays
+from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
 from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
-
-FORMAT = 1
 
 # The only classes that a file can name.
 _DEFAULT_NETWORKS: dict[str, Any] = {

@@ -17,11 +17,10 @@ from eqxrl.extras import is_installed
 from eqxrl.policy import Policy
 from eqxrl.results import Run, Runs
 from eqxrl.storage.checkpoints import CHECKPOINT
-from eqxrl.storage.files import damaged, read_json, write_atomically, write_json
+from eqxrl.storage.files import FORMAT, damaged, read_json, write_atomically, write_json
 from eqxrl.storage.metrics import metrics_csv, read_metrics
 from eqxrl.storage.policies import load_policy, save_policies
 
-FORMAT = 1
 CONFIG, METRICS, SUMMARY, CURVES = "config.yaml", "metrics.csv", "summary.json", "curves.png"
 POLICIES, WINNER = "policies", "winner"
 CONTENTS = (CONFIG, METRICS, SUMMARY, CURVES, POLICIES, WINNER)
