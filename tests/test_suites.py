@@ -13,7 +13,7 @@ import pytest
 import eqxrl
 from eqxrl import blocks
 from eqxrl.blocks.actions import action_mask_of, random_action
-from eqxrl.envs.registry import SUITES
+from eqxrl.envs.registry import SUITES, full_name
 from tests.helpers import KEY, SMALL_AGENTS, arrays, pick, suites_may_warn
 
 pytestmark = suites_may_warn
@@ -295,7 +295,7 @@ def test_navix_s_objects_views_and_pictures():
     [
         ("env=bax/ant", "Unknown suite 'bax'. Did you mean 'brax'?"),
         ("env=brax/hoper", "Did you mean 'brax/hopper'?"),
-        ("env=hopper", "Other suites' names begin with: brax/"),
+        ("env=hoper", "Other suites' names begin with: brax/"),
         ("env=jumanji/Sokoban-v0", "it downloads its levels"),
         ("env=brax/reacher env_params.backend=none", "brax/reacher cannot be built with that"),
         ("env=brax/fast env_params.action_repeat=0", "env_params.action_repeat=0: must be"),
@@ -306,12 +306,21 @@ def test_bad_input_is_named(command, words, message):
     assert (status, message in err) == (2, True), err
 
 
+@pytest.mark.parametrize("suite", SUITES)
+def test_a_suite_s_names_need_no_prefix(suite):
+    if suite == "navix" and sys.version_info < (3, 12):
+        pytest.skip("Navix needs Python 3.12")
+    names = [name for name in SUITES[suite].names() if name != "brax/fast"]
+    assert [full_name(name.partition("/")[2]) for name in names] == names
+
+
 def test_what_is_missing_is_named_with_its_remedy(command, monkeypatch, tmp_path):
     models = SUITES["playground"].imported("._src.mjx_env")
     monkeypatch.setattr(models, "MENAGERIE_PATH", tmp_path / "none")
     assert "registry.load('Go1Getup')" in command("ppo env=playground/Go1Getup")[2]
     monkeypatch.setitem(sys.modules, "jumanji", None)
     assert 'pip install ".[jumanji]"' in command("ppo env=jumanji/Snake-v1")[2]
+    assert 'pip install ".[jumanji]"' in command("ppo env=Snake-v1")[2]
     listing = command("list")[1]
     assert "brax        installed" in listing
     assert "jumanji     not installed" in listing

@@ -1,8 +1,11 @@
 """The adapter for gymnax envs, and for any object with their methods."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -11,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl.envs import gymnax_drawing
+from eqxrl.envs import gymnax_drawing, gymnax_legacy
 from eqxrl.envs.deferred_import import deferred
+from eqxrl.envs.foreign_spaces import Actions, kind_of, read_actions, read_observations, unpacked
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.params import (
     change_params,
@@ -20,7 +24,7 @@ from eqxrl.envs.params import (
     params_by_name,
     with_traced_floats,
 )
-from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
+from eqxrl.envs.spaces import Box, Space
 from eqxrl.errors import InputError, match_name
 from eqxrl.trees import Packed, select
 
@@ -78,6 +82,15 @@ def _constructor_defaults(raw: Any) -> dict[str, Any]:
     return {each.name: each.default for each in arguments if type(each.default) in (int, bool, str)}
 
 
+def from_object(raw: Any) -> "GymnaxEnv":
+    """An instance, with its default parameters if it has any."""
+    try:
+        params = getattr(raw, "default_params", None)
+    except NotImplementedError:
+        params = None
+    return GymnaxEnv(raw, params() if inspect.ismethod(params) else params)
+
+
 class GymnaxEnv(AbstractEnv):
     """A gymnax-style env together with its parameters."""
 
@@ -94,6 +107,12 @@ class GymnaxEnv(AbstractEnv):
         registered_name: str | None = None,
         options: tuple[tuple[str, Any], ...] = (),
     ) -> None:
+        if any(type(layer).__name__ == "VecEnv" for layer in gymnax_legacy.layers(raw)):
+            raise InputError(
+                f"env=<{type(raw).__name__}>: it is batched by VecEnv, and eqxrl does its own "
+                "batching. Pass the env inside that, and set normalize_obs and normalize_reward "
+                "in place of any wrappers around it."
+            )
         self.raw = raw
         # A plain dataclass is no pytree, and would hide its floats from tracing.
         opaque = dataclasses.is_dataclass(params) and jax.tree_util.all_leaves([params])
@@ -133,46 +152,28 @@ class GymnaxEnv(AbstractEnv):
 
     @property
     def action_space(self) -> Space:
-        space = self._raw_action_space
-        if isinstance(space, Space):
-            return space
-        if hasattr(space, "nvec"):
-            return MultiDiscrete(space.nvec)
-        if hasattr(space, "n"):
-            return Discrete(space.n)
-        if hasattr(space, "low") and jnp.issubdtype(space.dtype, jnp.floating):
-            return Box(space.low, space.high, space.shape)
-        if _is_tuple_of_discrete(space):
-            return MultiDiscrete([entry.n for entry in space.spaces])
-        raise InputError(
-            f"env={self.name}: its action space is {space!r}. Allowed: Discrete, a Box of floats, "
-            "a Tuple of Discrete spaces, or eqxrl.MultiDiscrete."
-        )
+        return self._actions.space
 
     @property
     def observation_space(self) -> PyTree[Space]:
-        # Declared shapes and dtypes are often wrong; only a Discrete's size cannot be observed.
-        declare = getattr(self.raw, "observation_space", None)
-        try:
-            declared = declare(self._raw_params) if declare else None
-        except NotImplementedError:
-            declared = None
-        return _mark_discrete(super().observation_space, declared)
+        # Declared shapes and dtypes are often wrong; only a Discrete's range cannot be observed.
+        return _mark_discrete(super().observation_space, self._declared("observation_space"))
 
     def reset(self, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
-        obs, state = self.raw.reset(key, self._raw_params)
+        with self._naming_what_is_missing():
+            obs, state = self.raw.reset(key, self._raw_params)
         return (obs, state) if self._inherits_step else (obs, (obs, state))
 
     def step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
-        raw_action = tuple(action) if _is_tuple_of_discrete(self._raw_action_space) else action
-        params = self._raw_params
-        if not self._inherits_step:
-            return self._own_step(state[1], raw_action, key, params)
-        # This skips the reset that gymnax's `step` computes every time. That `step` is jitted, so
-        # envs count on every parameter being an array.
-        params = jax.tree.map(jnp.asarray, params)
-        obs, state, reward, terminated, info = self.raw.step_env(key, state, raw_action, params)
-        truncated = self.raw.is_truncated(state, params)
+        raw_action, params = self._actions.convert(action), self._raw_params
+        with self._naming_what_is_missing():
+            if not self._inherits_step:
+                return self._own_step(state[1], raw_action, key, params)
+            # This skips the reset that gymnax's `step` computes every time. That `step` is jitted,
+            # so envs count on every parameter being an array.
+            params = jax.tree.map(jnp.asarray, params)
+            step = gymnax_legacy.step_without_reset(self.raw, key, state, raw_action, params)
+        obs, state, reward, terminated, truncated, info = step
         return EnvStep(obs, state, reward, terminated, truncated, _worth_logging(info))
 
     def restart(self, state: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
@@ -185,7 +186,8 @@ class GymnaxEnv(AbstractEnv):
         return super().draw(state) if picture is None else picture
 
     def _own_step(self, state: PyTree, action: Any, key: PRNGKeyArray, params: Any) -> EnvStep:
-        obs, state, reward, *flags, info = self.raw.step(key, state, action, params)
+        step = gymnax_legacy.own_step(self.raw, key, state, action, params)
+        obs, state, reward, *flags, info = step
         info = info or {}
         if len(flags) == 1:
             # Five values: an end is terminal, unless `info` says more, as gymnax's wrapper does.
@@ -206,8 +208,41 @@ class GymnaxEnv(AbstractEnv):
         return self.params_class(**params) if self.params_class else params
 
     @property
-    def _raw_action_space(self) -> Any:
-        return self.raw.action_space(self._raw_params)
+    def _actions(self) -> Actions:
+        if (declared := self._declared("action_space")) is None:
+            raise InputError(f"env={self.name}: it must define action_space(params).")
+        try:
+            return read_actions(declared)
+        except InputError as error:
+            raise InputError(f"env={self.name}: {error}") from None
+
+    def _declared(self, name: str) -> Any:
+        """A space, from a method with or without parameters or from an attribute; or `None`."""
+        with contextlib.suppress(NotImplementedError), self._naming_what_is_missing(hooks=False):
+            declare = getattr(self.raw, name, None)
+            if not callable(declare):
+                return declare
+            is_bare = inspect.ismethod(declare) and not inspect.signature(declare).parameters
+            return declare() if is_bare else declare(self._raw_params)
+        return None
+
+    @contextlib.contextmanager
+    def _naming_what_is_missing(self, *, hooks: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except NotImplementedError as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            if not hooks or frame.filename != _gymnax().environments.environment.__file__:
+                raise
+            name = {"is_terminated": "is_terminal or is_terminated"}.get(frame.name, frame.name)
+            raise InputError(f"env={self.name}: it must define {name}.") from error
+        except AttributeError as error:
+            if type(error.obj) is not _gymnax().environments.environment.EnvParams:
+                raise
+            raise InputError(
+                f"env={self.name}: it reads params.{error.name}, but has no default_params of its "
+                "own. Pass the pair (env, params)."
+            ) from error
 
     @property
     def _inherits_step(self) -> bool:
@@ -221,23 +256,19 @@ def _worth_logging(info: Any) -> dict[str, Any]:
     return {name: value for name, value in (info or {}).items() if name not in _BOOKKEEPING}
 
 
-def _is_tuple_of_discrete(space: Any) -> bool:
-    entries = getattr(space, "spaces", None)
-    return isinstance(entries, list | tuple) and all(hasattr(entry, "n") for entry in entries)
-
-
 def _mark_discrete(observed: PyTree[Space], declared: Any) -> PyTree[Space]:
+    """Only single integers are categories. Stored policies read all other leaves as numbers."""
+
     def mark(path: tuple[Any, ...], space: Box) -> Space:
-        entry = declared
+        entry = unpacked(declared)
         for step in path:
-            entries = getattr(entry, "spaces", entry)
-            if isinstance(entries, list | tuple):
-                entries = dict(enumerate(entries))
+            entries = dict(enumerate(entry)) if isinstance(entry, tuple) else entry
             by_name = (
                 {str(name): x for name, x in entries.items()} if isinstance(entries, dict) else {}
             )
             entry = by_name.get(jax.tree_util.keystr((step,), simple=True))
-        size = getattr(entry, "n", None)
-        return Discrete(size) if size and space.shape == () and space.dtype.kind in "iu" else space
+        is_integer = space.shape == () and space.dtype.kind in "iu"
+        is_category = is_integer and kind_of(entry) == "Discrete" and getattr(entry, "n", 0)
+        return read_observations(entry) if is_category else space
 
     return jax.tree.map_with_path(mark, observed, is_leaf=lambda node: isinstance(node, Box))

@@ -47,6 +47,12 @@ def with_traced_floats(params: Any) -> Any:
     return jax.tree.map(lambda leaf: np.float32(leaf) if type(leaf) is float else leaf, params)
 
 
+def is_whole(name: str, current: Any) -> bool:
+    """Whether a parameter takes integers only. One of gymnax's step limits is a float."""
+    is_integer = eqx.is_array(current) and current.dtype.kind in "iu"
+    return is_integer or type(current) is int or name == "max_steps_in_episode"
+
+
 def convert_like(name: str, value: Any, current: Any, *, is_size: bool = False) -> Any:
     """`value` as the type of `current`. Values of other types than settings have pass through."""
     is_array = eqx.is_array(current)

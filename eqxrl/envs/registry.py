@@ -1,13 +1,16 @@
 """From a name or an object to an env."""
 
 import inspect
-from typing import Any
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import jax.numpy as jnp
 
 from eqxrl.envs import gymnax
+from eqxrl.envs.foreign_spaces import kind_of, read_actions, read_observations
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.envs.spaces import Box, Space
+from eqxrl.envs.spaces import Box, Space, describe_space, spaces_by_path
 from eqxrl.envs.suites.base import AbstractSuiteEnv
 from eqxrl.envs.suites.craftax import CraftaxEnv
 from eqxrl.envs.suites.jumanji import JumanjiEnv
@@ -32,6 +35,8 @@ def make_env(env: Any, /, **params: Any) -> AbstractEnv:
     """
     if isinstance(env, str) and env.startswith("<"):
         raise InputError(f"env={env}: is the label of an object, which only Python can supply.")
+    if isinstance(env, str):
+        env = full_name(env)
     if isinstance(env, str) and "/" in env:
         env = SUITES[match_name("suite", env.partition("/")[0], SUITES)].from_name(env)
     elif isinstance(env, str):
@@ -39,7 +44,7 @@ def make_env(env: Any, /, **params: Any) -> AbstractEnv:
     elif suite := _suite_of(env):
         env = suite.from_object(env)
     elif _is_gymnax_style(env):
-        env = gymnax.GymnaxEnv(env, getattr(env, "default_params", None))
+        env = gymnax.from_object(env)
     elif isinstance(env, tuple) and len(env) == 2 and _is_gymnax_style(env[0]):
         suite = _suite_of(env[0])
         env = suite.from_pair(*env) if suite else gymnax.GymnaxEnv(*env)
@@ -49,6 +54,7 @@ def make_env(env: Any, /, **params: Any) -> AbstractEnv:
             "gymnax-style class with reset, step and action_space methods."
         )
     _check_actions(env)
+    _check_observations(env)
     if not params:
         return env
     env = env.with_params(**params)
@@ -60,8 +66,18 @@ def make_env(env: Any, /, **params: Any) -> AbstractEnv:
     return env
 
 
+def full_name(name: str) -> str:
+    """`brax/hopper` for `hopper`, and so on. No suite is imported, or need be installed."""
+    for prefix, suite in SUITES.items():
+        if re.fullmatch(suite.bare_names, name, re.IGNORECASE):
+            return f"{prefix}/{name}"
+    return name
+
+
 def _check_actions(env: AbstractEnv) -> None:
     space = env.action_space
+    if not isinstance(space, Space) and kind_of(space):
+        _refuse_foreign(env, "action_space", space, lambda: read_actions(space).space)
     if not isinstance(space, Space):
         raise InputError(
             f"env={env.name}: action_space must be an attribute or a property that gives an "
@@ -69,6 +85,30 @@ def _check_actions(env: AbstractEnv) -> None:
         )
     if isinstance(space, Box) and not jnp.issubdtype(space.dtype, jnp.floating):
         raise InputError(f"env={env.name}: for actions that are integers, use MultiDiscrete.")
+
+
+def _check_observations(env: AbstractEnv) -> None:
+    inferred = (AbstractEnv.observation_space, gymnax.GymnaxEnv.observation_space)
+    if any(inspect.getattr_static(env, "observation_space") is each for each in inferred):
+        return
+    for space in spaces_by_path(env.observation_space).values():
+        if not isinstance(space, Space):
+            _refuse_foreign(env, "observation_space", space, lambda x=space: read_observations(x))
+
+
+def _refuse_foreign(env: AbstractEnv, name: str, space: Any, read: Callable[[], Any]) -> NoReturn:
+    """Agents read these attributes directly, so they cannot be converted on the way."""
+    try:
+        own = spaces_by_path(read())
+        parts = [f"{path and f'{path}: '}eqxrl.{describe_space(x)}" for path, x in own.items()]
+        advice = f"Its equivalent is {', '.join(parts)}."
+    except InputError as error:
+        advice = str(error)
+    package = type(space).__module__.partition(".")[0]
+    raise InputError(
+        f"env={env.name}: its {name} holds a {type(space).__name__} of {package}, and an "
+        f"AbstractEnv must give eqxrl's own spaces. {advice}"
+    )
 
 
 def _from_plain_name(name: str) -> AbstractEnv:
@@ -91,6 +131,8 @@ def _suite_of(env: Any) -> type[AbstractSuiteEnv] | None:
 
 
 def _is_gymnax_style(env: Any) -> bool:
-    return not isinstance(env, type | AbstractEnv) and all(
-        callable(getattr(env, method, None)) for method in ("reset", "step", "action_space")
-    )
+    if isinstance(env, type | AbstractEnv):
+        return False
+    # An env of Gymnasium has the same names, but its space is no method, and it has no `step_env`.
+    needed = ("reset", "step", "step_env" if hasattr(env, "step_env") else "action_space")
+    return all(callable(getattr(env, method, None)) for method in needed)

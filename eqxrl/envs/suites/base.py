@@ -43,11 +43,13 @@ class AbstractSuiteEnv(AbstractEnv):
     Attributes:
         suite: The prefix of its names, and the name of its extra.
         package: What is imported.
+        bare_names: A pattern for the names that are understood without the prefix.
         takes_params: Whether the parameters go to each call instead, and leave the object alone.
     """
 
     suite: ClassVar[str]
     package: ClassVar[str]
+    bare_names: ClassVar[str]
     takes_params: ClassVar[bool] = False
     costly_reset = True
 

@@ -12,6 +12,7 @@ from eqxrl.settings import show
 
 class CraftaxEnv(AbstractSuiteEnv):
     suite = package = "craftax"
+    bare_names = "Craftax-.+"
     takes_params = True
 
     @classmethod

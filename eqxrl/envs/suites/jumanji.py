@@ -28,6 +28,11 @@ _TRAINING_WRAPPERS = ("AutoResetWrapper", "VmapAutoResetWrapper", "VmapWrapper")
 
 class JumanjiEnv(AbstractSuiteEnv):
     suite = package = "jumanji"
+    bare_names = (
+        "(BinPack|(Multi)?CVRP|Cleaner|Connector|FlatPack|Game2048|GraphColoring|JobShop|Knapsack"
+        "|LevelBasedForaging|MMST|Maze|Minesweeper|PacMan|RobotWarehouse|RubiksCube|SearchAndRescue"
+        r"|SlidingTilePuzzle|Snake|Sokoban|Sudoku|TSP|Tetris)(-[a-z]+)*-v\d+"
+    )
 
     @classmethod
     def _names(cls) -> list[str]:

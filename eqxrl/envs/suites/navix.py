@@ -16,6 +16,7 @@ _VIEWS = [x + y for x in ("symbolic", "categorical", "rgb") for y in ("", "_firs
 
 class NavixEnv(AbstractSuiteEnv):
     suite = package = "navix"
+    bare_names = "Navix-.+"
 
     @classmethod
     def imported(cls, module: str = "") -> Any:

@@ -85,6 +85,10 @@ class _AbstractPhysicsEnv(AbstractSuiteEnv):
 
 class BraxEnv(_AbstractPhysicsEnv):
     suite = package = "brax"
+    bare_names = (
+        "ant|halfcheetah|hopper|humanoid(standup)?|inverted_(double_)?pendulum|pusher|reacher"
+        "|swimmer|walker2d"
+    )
 
     @classmethod
     def _names(cls) -> list[str]:
@@ -117,6 +121,13 @@ def _mend_brax_s_fluids() -> None:
 
 class PlaygroundEnv(_AbstractPhysicsEnv):
     suite, package = "playground", "mujoco_playground"
+    bare_names = (
+        "(Acrobot|Cartpole|Pendulum)(Balance|Swingup)(Sparse)?|BallInCup|PointMass|SwimmerSwimmer6"
+        "|(Cheetah|Finger|Fish|Hopper|Humanoid|Reacher|Walker)"
+        "(Run|Spin|Swim|Hop|Stand|Walk|(Turn)?(Easy|Hard))"
+        "|(Apollo|Barkour|Berkeley|G1|Go1|H1|Op3|Spot|T1|Aloha|Panda|Leap|Aero)"
+        "(Joystick|Humanoid|Getup|Hand|Foot|Inplace|Flat|Single|Pick|Open|Robotiq|Cube)[a-z]*"
+    )
 
     @classmethod
     def _names(cls) -> list[str]:
