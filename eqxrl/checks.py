@@ -1,6 +1,9 @@
 """Play an env at random, and say what would spoil training on it."""
 
-from collections.abc import Iterator
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,13 +13,15 @@ from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 from eqxrl.blocks.actions import action_mask_of, random_action
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.registry import make_env
-from eqxrl.envs.spaces import Box, Discrete, describe_space, spaces_by_path
+from eqxrl.envs.spaces import Box, Discrete, describe_space, spaces_by_path, start_of
 from eqxrl.envs.stepping import reset_env, step_env
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.trees import cast_like, is_key, leaves_by_path, shape_mismatch
 
 _EPISODES = 16
+_TRACES = 3
+_trace_numbers = itertools.count()
 
 
 def check_env(env: Any, *, max_steps: int = 10_000) -> list[str]:
@@ -57,6 +62,10 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
     declared, seen = spaces_by_path(env.observation_space), jax.eval_shape(env.reset, keys(0)[0])[0]
     if mismatch := shape_mismatch(leaves_by_path(seen), declared):
         raise InputError(f"An observation does not suit observation_space: {mismatch}.")
+    yield from _check_randomness("reset", lambda: jax.vmap(env.reset)(keys(0)))
+    actions = jax.jit(jax.vmap(functools.partial(random_action, env.action_space)))(obs, keys(1))
+    step_all = jax.vmap(functools.partial(step_env, env))
+    yield from _check_randomness("step", lambda: step_all(state, actions, keys(1)))
     running, lengths = np.ones(_EPISODES, bool), np.zeros(_EPISODES, int)
     yield from _check_observations(declared, obs, running, may_act=running)
     start = _numbers(state)
@@ -102,6 +111,35 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
             )
 
 
+def _check_randomness(name: str, call: Callable[[], PyTree]) -> Iterator[str]:
+    """Python runs only while JAX traces, so what it draws is a constant from then on."""
+
+    def traced_anew() -> list[np.ndarray]:
+        with _trace_number()(next(_trace_numbers)):
+            leaves = jax.tree.leaves(jax.jit(lambda: call())())
+        return [np.array(leaf) for leaf in leaves if not is_key(leaf)]
+
+    def generators() -> Any:
+        _, words, *rest = np.random.get_state()  # noqa: NPY002
+        return random.getstate(), list(words), rest
+
+    # The global generators show any draw. One of the env's own shows only in what comes out.
+    first, before = traced_anew(), generators()
+    others = [traced_anew() for _ in range(_TRACES - 1)]
+    same = functools.partial(np.allclose, rtol=1e-4, atol=1e-6, equal_nan=True)
+    if generators() != before or not all(all(map(same, first, other)) for other in others):
+        yield (
+            f"{name} draws random numbers outside JAX, as with np.random or random. Once it is "
+            "compiled, every call gets the same ones. Draw from its key, with jax.random."
+        )
+
+
+@functools.cache
+def _trace_number() -> Any:
+    """A part of the key of every `jit` cache, so that an env's jitted methods run again too."""
+    return jax.make_user_context()
+
+
 def _check_observations(
     declared: dict[str, Any],
     obs: PyTree,
@@ -113,7 +151,8 @@ def _check_observations(
         if isinstance(space, Box):
             low, high = space.low, space.high
         else:
-            low, high = 0, np.array(space.n if isinstance(space, Discrete) else space.nvec) - 1
+            low = start_of(space)
+            high = low + (space.n if isinstance(space, Discrete) else space.nvec) - 1
         if not isinstance(space, Box) and values.dtype.kind == "f" and (values % 1).any():
             yield f"{name} is not whole, and its space is {describe_space(space)}."
         elif not np.isfinite(values).all():

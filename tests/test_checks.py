@@ -1,5 +1,6 @@
 """`check_env` finds each planted fault, and `info` becomes metrics."""
 
+import random
 from typing import ClassVar
 
 import jax
@@ -78,6 +79,46 @@ def test_sound_envs_pass():
     for fixed_start in (Aim(), Lock(masked=True)):
         [finding] = eqxrl.check_env(fixed_start)
         assert "starts alike" in finding
+
+
+DRAWS = {
+    "np.random": lambda: np.random.randint(2),  # noqa: NPY002
+    "random": lambda: 0 * random.random(),
+    "a generator": np.random.default_rng(0).random,
+}
+
+
+@pytest.mark.parametrize("method", ["reset", "step"])
+@pytest.mark.parametrize("source", DRAWS)
+def test_randomness_from_outside_jax_is_found_even_in_what_is_compiled_already(source, method):
+    noise = jax.jit(lambda: DRAWS[source]())
+    noise()
+
+    class Frozen(Match):
+        def reset(self, key):
+            obs, state = super().reset(key)
+            return obs + (noise() if method == "reset" else 0), state
+
+        def step(self, state, action, key):
+            step = super().step(state, action, key)
+            return step._replace(reward=noise()) if method == "step" else step
+
+    [finding] = eqxrl.check_env(Frozen())
+    assert finding.startswith(f"{method} draws random numbers outside JAX")
+
+
+@pytest.mark.parametrize(("start", "findings"), [(-1, 0), (0, 1), (-2, 1)])
+def test_a_discrete_observation_is_held_to_its_start(start, findings):
+    class Signed(Match):
+        observation_space = eqxrl.Discrete(3, start=start)
+
+        def reset(self, key):
+            return jax.random.rademacher(key, ()), 0
+
+        def step(self, state, action, key):
+            return EnvStep(jnp.int32(0), state, 0.0, True, False)
+
+    assert len(eqxrl.check_env(Signed())) == findings
 
 
 class Falling(eqxrl.AbstractEnv):
