@@ -2,6 +2,7 @@ import pytest
 
 import eqxrl
 from eqxrl.agent import describe_agent
+from eqxrl.sweeps.grid import expand
 from tests.helpers import request
 
 CLEAN = """\
@@ -36,11 +37,13 @@ def load(path, *words):
         CLEAN.replace("0.001", "1e-3").replace("5120", "5_120").replace("false", "No").encode(),
         CLEAN.replace("0.001", '"1e-3"').replace("5120", "5120.0").encode(),
         CLEAN.replace("[8, 8]", "\n- 8\n- 8").replace(":\n  dt", ".dt").encode(),
+        (CLEAN + "# a remark\n" * 10**4).encode(),
         JSON.encode(),
         JSON.encode("utf-8-sig"),
         JSON.encode("utf-16"),
         f"// tuned\n{JSON}".replace("1e-3,", "1e-3, /* café */").encode("utf-16"),
     ],
+    ids=lambda content: str(content[:20]),
 )
 def test_a_file_as_people_save_it_gives_the_clean_result(content, tmp_path):
     (tmp_path / "settings").write_bytes(content)
@@ -93,6 +96,9 @@ ALIASES = "hidden_sizes:\n- &0 [1, 1]\n" + "".join(f"- &{i + 1} [*{i}, *{i}]\n" 
         ("lr: " + "[" * 5000 + "]" * 5000, "nested at most"),
         ("lr: &a [*a]", "aliases"),
         (ALIASES, "aliases"),
+        ("// long\n{" + "lr: 1,\n" * 10**5 + "}", "must be plain JSON"),
+        ("lr: " + "[" * 10**5 + "]" * 10**5, "nest"),
+        ("lr: " + "1" * 10**5, "lr is over 32,768 characters"),
         ("#" * 2**21, "at most 1,048,576 bytes"),
     ],
     ids=lambda value: str(value)[:20],
@@ -106,3 +112,13 @@ def test_a_bad_file_is_refused_by_name(content, phrase, command, tmp_path):
     assert str(path) in err
     assert phrase in err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_search_gives_an_integer_parameter_of_the_env_integers():
+    axes = {"env_params.max_steps_in_episode": "uniform(3,6)"}
+    configs = expand(axes, eqxrl.PPO("CartPole-v1"), 16, 0, 1)
+    assert sorted(x["env_params.max_steps_in_episode"] for x in configs) == [3, 4, 5, 6]
+    axes = {"env": ["DeepSea-bsuite"], "env_params.SIZE": "loguniform(4,40)"}
+    assert {type(x["env_params.size"]) for x in expand(axes, eqxrl.PPO, 4, 0, 1)} == {int}
+    configs = expand({"env_params.gravity": "uniform(3,6)"}, eqxrl.PPO, 4, 0, 1, "CartPole-v1")
+    assert all(x["env_params.gravity"] % 1 for x in configs)

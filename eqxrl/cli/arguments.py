@@ -20,7 +20,8 @@ Pairs = list[tuple[str, Any]]
 
 LARGEST_FILE = 2**20
 DEEPEST_NESTING = 8
-_GROUP = re.compile("(eval_)?env_params|sweep", re.IGNORECASE)
+LONGEST_SLOW_TEXT = 2**15  # what parsers written in Python get through in a second
+_GROUP = re.compile("(eval_)?env_params|env_kwargs|alg|sweep", re.IGNORECASE)
 
 
 def parse_words(words: Iterable[str]) -> Pairs:
@@ -41,7 +42,7 @@ def read_settings_file(path: Path) -> Pairs:
         raise InputError(f"{path}: a settings file may hold at most {LARGEST_FILE:,} bytes.")
     content = read_bytes(path)
     try:
-        tree = _parse(content.decode(json.detect_encoding(content)))
+        tree = _parse(content.decode(json.detect_encoding(content)), path)
         if not isinstance(tree, _Entries):
             raise InputError(f"{path}: must hold settings, one `key: value` to a line.")
         if _depth(tree) > DEEPEST_NESTING:
@@ -59,12 +60,29 @@ def read_settings_file(path: Path) -> Pairs:
         raise InputError(f"{path}: {error}") from None
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str, path: Path) -> Any:
     """JSON first, because YAML refuses its comments. JSON5 allows those, but is slow."""
-    for parser in (json, json5):
+    is_long = len(text) > LONGEST_SLOW_TEXT
+    for parser in (json,) if is_long else (json, json5):
         with contextlib.suppress(ValueError):
             return parser.loads(text, object_pairs_hook=_Entries)
-    return yaml.load(text.expandtabs(4), _TextLoader)  # it refuses tabs
+    if is_long and text.lstrip().startswith(("{", "//", "/*")):
+        raise InputError(
+            f"{path}: above {LONGEST_SLOW_TEXT:,} characters, settings in braces must be plain "
+            "JSON, with quoted keys and no comments or trailing commas."
+        )
+    text = text.expandtabs(4)  # YAML refuses tabs
+    loader = _QuickTextLoader if is_long else _TextLoader
+    depth = 0
+    for event in yaml.parse(text, loader):
+        # A few lines of aliases can stand for more settings than fit in memory.
+        if isinstance(event, yaml.AliasEvent):
+            raise yaml.YAMLError("aliases such as *name are not supported; write the value out.")
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > DEEPEST_NESTING:  # before libyaml overflows its stack
+            raise _too_deep(path)
+    return yaml.load(text, loader)
 
 
 def entries_of(settings: dict[str, Any]) -> Pairs:
@@ -79,20 +97,25 @@ class _Entries(tuple[tuple[Any, Any], ...]):
 class _TextLoader(yaml.BaseLoader):
     """Leaves scalars as text: YAML's own rules read `1e-3` as a string and `010` as eight."""
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        # A few lines of aliases can stand for more settings than fit in memory.
-        if self.check_event(yaml.AliasEvent):
-            raise yaml.YAMLError("aliases such as *name are not supported; write the value out.")
-        return super().compose_node(parent, index)
-
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         return _Entries(self.construct_pairs(node, deep))
+
+
+_Quickest: Any = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
+
+
+class _QuickTextLoader(_Quickest):
+    """The same on libyaml, whose errors say less."""
+
+    construct_mapping = _TextLoader.construct_mapping
 
 
 def flatten(entries: Any, prefix: str = "") -> Pairs:
     """The entries of a file's mapping, with nested keys joined by dots."""
     pairs = []
     for key, value in entries:
+        if any(isinstance(x, str) and len(x) > LONGEST_SLOW_TEXT for x in (key, value)):
+            raise InputError(f"{str(key)[:40]} is over {LONGEST_SLOW_TEXT:,} characters long.")
         if str(key).isdigit():  # the rest of a number, cut off at its comma
             raise InputError(f"A number ends in ,{key}. Write it without a comma.")
         if isinstance(value, _Entries) and not value and not _GROUP.fullmatch(str(key)):

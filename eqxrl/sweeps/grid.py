@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from eqxrl.envs.params import is_whole
+from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import settings_of, show, without_repeats
-from eqxrl.sweeps.search import choices_of, is_distribution, sample
+from eqxrl.sweeps.search import choices_of, is_distribution, sample, tidy
 
 Config = dict[str, Any]
 Sweep = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
@@ -18,10 +20,18 @@ ENV_PARAMS = "env_params."
 MOST_RUNS = 100_000
 
 
-def expand(sweep: Sweep, agent: Any, trials: int | None, seed: int, seeds: int) -> list[Config]:
-    """The configs of a sweep over an agent or its class. The last axis changes fastest."""
+def expand(
+    sweep: Sweep, agent: Any, trials: int | None, seed: int, seeds: int, env: Any = None
+) -> list[Config]:
+    """The configs of a sweep over an agent, or its class and `env`. The last axis is fastest."""
     if isinstance(sweep, Mapping) or sweep is None:
-        return cross(_factors(spell(sweep or {}, agent), agent, trials, seed), seeds)
+        axes = spell(sweep or {}, agent)
+        configs = cross(_factors(axes, agent, trials, seed), seeds)
+        drawn = [
+            x for x in axes if trials and x.startswith(ENV_PARAMS) and is_distribution(axes[x])
+        ]
+        env = env if isinstance(agent, type) else agent.env
+        return _with_whole_env_params(configs, drawn, env) if drawn else configs
     if not isinstance(sweep, Sequence) or not all(isinstance(x, Mapping) for x in sweep or [0]):
         raise InputError(
             "sweep must be a dict of lists, as in {'lr': [1e-4, 1e-3]}, or a list of such "
@@ -85,6 +95,21 @@ def _factors(axes: Config, agent: Any, trials: int | None, seed: int) -> list[li
         whole = [name for name, setting in settings_of(agent).items() if not setting.traced]
         factors.append(sample(distributions, trials, seed, whole))
     return factors
+
+
+def _with_whole_env_params(configs: list[Config], drawn: list[str], env: Any) -> list[Config]:
+    """Round what was drawn for an integer parameter. Each config's own env says which those are."""
+    whole, distinct = {}, {}
+    for config in configs:
+        own = config.get("env", env)
+        if id(own) not in whole:
+            params = {} if own is None else make_env(own).params
+            whole[id(own)] = [f"{ENV_PARAMS}{x}".lower() for x in params if is_whole(x, params[x])]
+        config = config | {x: tidy(config[x], x in whole[id(own)]) for x in drawn}
+        # A value from a list is one object in all its configs, and may be unhashable.
+        identity = (x if isinstance(x, int | float | str) else id(x) for x in config.values())
+        distinct[tuple(identity)] = config
+    return list(distinct.values())
 
 
 def _values(name: str, values: Any) -> Iterable[Any]:

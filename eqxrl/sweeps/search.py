@@ -38,12 +38,12 @@ def sample(
     configs = {}
     for point in sequence.random_base2(math.ceil(math.log2(trials)))[:trials]:
         shares = dict(zip(names, point, strict=True))
-        config = {x: _tidy(quantiles[x](shares[x]), x in whole) for x in distributions}
+        config = {x: tidy(quantiles[x](shares[x]), x in whole) for x in distributions}
         configs[tuple(config.values())] = config
     return list(configs.values())
 
 
-def _tidy(value: Any, whole: bool) -> Any:
+def tidy(value: Any, whole: bool) -> Any:
     if isinstance(value, str) or not math.isfinite(value):
         return value
     return round(float(value)) if whole else float(f"{value:.{_DIGITS}g}")
