@@ -1,12 +1,15 @@
 """Gather settings from a file and from the command line, each under its proper name."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 from eqxrl.cli.arguments import Pairs, flatten, read_settings_file
 from eqxrl.cli.axes import refuse_bare_comma
+from eqxrl.envs.registry import full_name
 from eqxrl.errors import InputError, match_name
+from eqxrl.purejaxrl import purejaxql
 from eqxrl.purejaxrl.keys import translate
 from eqxrl.settings import show, without_repeats
 from eqxrl.sweeps.grid import ENV_PARAMS
@@ -18,20 +21,23 @@ Values = dict[str, Any]
 
 
 def gather(agent: str, known: list[str], typed: Pairs) -> Values:
-    values = canonical(typed, known)
-    if show(values.get("config")).lower() in ("null", "none"):
-        return values
-    path = Path(values["config"]).expanduser()
+    typed = purejaxql.unnested(typed)
+    files = canonical([(key, x) for key, x in typed if key.lower() == "config"], known)
+    if show(files.get("config")).lower() in ("null", "none"):
+        return canonical(typed, known)
+    path = Path(files["config"]).expanduser()
     pairs = read_settings_file(path)
     # A record of a run may keep its settings under `config`, beside its results.
     nested = [(key[len("config.") :], x) for key, x in pairs if key.lower().startswith("config.")]
+    theirs, typed = purejaxql.join_typed(purejaxql.unnested(nested or pairs), typed, known)
+    values = canonical(typed, known)
     try:
         if beside := [key for key, _ in pairs if nested and key.lower() in known]:
             raise InputError(f"{beside[0]} is outside config, where its other settings are.")
-        values = override(from_file(agent, known, nested or pairs), values)
+        values = override(from_file(agent, known, theirs), values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    if "ENV_NAME" in dict(nested or pairs) and "bootstrap_truncation" in set(known) - set(values):
+    if "ENV_NAME" in dict(theirs) and "bootstrap_truncation" in set(known) - set(values):
         logging.getLogger("eqxrl").warning(
             "Time limits are bootstrapped. Add bootstrap_truncation=false to match PureJaxRL."
         )
@@ -49,7 +55,17 @@ def canonical(pairs: Pairs, known: list[str]) -> Values:
             raise InputError(f"{key} takes a name and a value, as in {key}.gravity=5.")
         return match_name("setting", key, known)
 
-    return without_repeats([(spell(key), value) for key, value in translate(pairs, known)])
+    values = without_repeats([(spell(key), value) for key, value in translate(pairs, known)])
+    return values | {x: _in_full(values[x]) for x in ("env", "eval_env", "recipe") if x in values}
+
+
+def _in_full(envs: Any) -> Any:
+    """Each env of a list or sweep under its full name, by which recipes and run folders know it."""
+    if isinstance(envs, list):
+        return list(map(_in_full, envs))
+    if isinstance(envs, str) and not envs.startswith("<"):
+        return re.sub(r"[\w/-]+", lambda word: full_name(word[0]), envs)
+    return envs
 
 
 def override(earlier: Values, later: Values) -> Values:
@@ -83,6 +99,7 @@ def from_file(agent: str, known: list[str], pairs: Pairs) -> Values:
         refuse_bare_comma(key, value)
         if key.lower() == "agent" and show(value).lower() != agent:
             raise InputError(f"its settings are for {show(value)}, not {agent}.")
+    rest = purejaxql.with_its_defaults(rest, agent, known)
     values = canonical(rest, [*known, "agent", SWEEP])
     for name, axis in canonical(axes, known).items():
         if name in values:

@@ -1,8 +1,13 @@
-"""PureJaxRL's config keys, as eqxrl's settings."""
+"""The config keys of PureJaxRL and its family, as eqxrl's settings."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+from eqxrl.envs.registry import full_name
+from eqxrl.errors import InputError
+from eqxrl.purejaxrl import purejaxql
+from eqxrl.settings import show
 
 _RENAMED = {
     "env_name": ["env"],
@@ -20,7 +25,8 @@ _LOGGING = ("wandb_mode", "entity", "project")
 
 def translate(pairs: Iterable[tuple[str, Any]], known: Collection[str]) -> list[tuple[str, Any]]:
     """Rename PureJaxRL's keys and drop those without effect, unless `known` has such a setting."""
-    translated, ignored, is_theirs = [], [], False
+    pairs, ignored = purejaxql.translate(_with_env_params(pairs, known), known)
+    translated, is_theirs = [], False
     for key, value in pairs:
         name = str(key).lower()
         is_theirs |= name == "env_name"
@@ -39,3 +45,27 @@ def translate(pairs: Iterable[tuple[str, Any]], known: Collection[str]) -> list[
             "Ignored, having no effect here: %s.", ", ".join(ignored)
         )
     return translated
+
+
+def _with_env_params(
+    pairs: Iterable[tuple[str, Any]], known: Collection[str]
+) -> list[tuple[str, Any]]:
+    """`ENV_KWARGS` as `env_params`, with the physics that PureJaxRL gives a Brax env."""
+    result = []
+    for key, value in pairs:
+        group, dot, name = str(key).partition(".")
+        if group.lower() != "env_kwargs" or group.lower() in known:
+            result.append((str(key), value))
+        elif dot or isinstance(value, Mapping):
+            entries = {name: value} if dot else value
+            result += [(f"env_params.{name}", each) for name, each in entries.items()]
+        elif show(value).lower() not in ("", "null", "none", "~", "{}"):
+            raise InputError(f"{key}={show(value)}: must hold the env's parameters by name.")
+
+    values = {key.lower(): value for key, value in result}
+    envs = show(values.get("env_name")).split(",")
+    # Brax's own default is another simulator, with other returns. The swimmer has only that one.
+    is_brax = all(full_name(x) == f"brax/{x}" and x.lower() != "swimmer" for x in envs)
+    if is_brax and "env_params.backend" not in values and "env_params" not in values:
+        result.append(("env_params.backend", "positional"))
+    return result

@@ -14,8 +14,11 @@ from eqxrl.blocks import Clock, Episodes
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
 from eqxrl.policy import Policy
+from eqxrl.purejaxrl import purejaxql
 from eqxrl.purejaxrl.keys import translate
 from eqxrl.settings import settings_of, without_repeats
+from eqxrl.sweeps.grid import ENV_PARAMS
+from eqxrl.sweeps.variants import split_env_params
 from eqxrl.training import loop
 from eqxrl.training.train import check_key
 
@@ -52,14 +55,26 @@ def agent_from_config(config: Mapping[str, Any]) -> PPO | DQN:
         raise InputError(f"config must be a dict of settings, not a {type(config).__name__}.")
     # Their scripts read the seeds themselves, outside `make_train`.
     others = ["env", "env_params", "seed", "seeds"]
-    pairs = translate(config.items(), others)
+    if keys := [key for key in config if str(key).lower() in (*purejaxql.SIGNS, "alg")]:
+        raise InputError(
+            f"{keys[0]} is a key of purejaxql, and make_train trains only PPO and DQN. Use "
+            "eqxrl.PQN, or the command `eqxrl pqn config=FILE`."
+        )
+    pairs = []
+    for key, value in config.items():
+        if str(key).lower() == "env_params" and isinstance(value, Mapping):
+            pairs += [(f"{ENV_PARAMS}{name}", each) for name, each in value.items()]
+        else:
+            pairs.append((key, value))
+    pairs = translate(pairs, [*settings_of(PPO), *settings_of(DQN), *others])
+    params, given = split_env_params(without_repeats(pairs))
     only_dqn = settings_of(DQN).keys() - settings_of(PPO).keys()
-    agent_class = DQN if only_dqn & {key.lower() for key, _ in pairs} else PPO
+    agent_class = DQN if only_dqn & {key.lower() for key in given} else PPO
     known = [*settings_of(agent_class), *others]
-    values = without_repeats([(match_name("setting", key, known), value) for key, value in pairs])
+    values = without_repeats([(match_name("setting", key, known), given[key]) for key in given])
     if "env" not in values:
         raise InputError("The config names no env. Add one, as in 'ENV_NAME': 'CartPole-v1'.")
-    env = make_env(values["env"], **(values.get("env_params") or {}))
+    env = make_env(values["env"], **(values.get("env_params") or {}), **params)
     settings = {name: value for name, value in values.items() if name not in others}
     return agent_class(env, **{"bootstrap_truncation": False, **settings})
 

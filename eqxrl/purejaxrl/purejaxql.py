@@ -1,0 +1,193 @@
+"""The keys of purejaxql, where PQN's authors keep it, as eqxrl's settings.
+
+A key that the agent has as a setting of its own is always left alone.
+"""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from eqxrl.coercion import Limits
+from eqxrl.errors import InputError
+from eqxrl.settings import Description, make_setting, show, without_repeats
+
+Pairs = list[tuple[str, Any]]
+
+SIGNS = ("total_timesteps_decay", "total_timesteps_real", "eps_decay", "lambda", "norm_type")
+"""Keys that tell its files from others."""
+
+_RENAMED = {
+    "eps_start": "epsilon_start",
+    "eps_finish": "epsilon_finish",
+    "eps_decay": "epsilon_anneal_fraction",
+    "num_epochs": "update_epochs",
+    "lambda": "q_lambda",
+    "rew_scale": "reward_scale",
+}
+# For each: its type, the one value that asks for nothing more, and what any other runs into.
+_LACKING = {
+    "norm_input": (bool, False, "has no batch norm on the input; normalize_obs is the nearest"),
+    "norm_type": (str, "layer_norm", "has only layer_norm here"),
+    "eps_test": (float, 0, "evaluates greedily"),
+    "hyp_tune": (bool, False, "searches with trials=N and distributions instead"),
+    "add_last_action": (bool, False, "does not add the last action to observations"),
+    "memory_window": (str, None, "has no recurrent PQN"),
+}
+# Its logging, and a shortcut for resets that eqxrl does not need.
+_IGNORED = (
+    *("alg_name", "save_path", "wandb_log_all_seeds", "wandb_log_interval", "log_achievements"),
+    *("wandb_log_during_training", "use_optimistic_resets", "optimistic_reset_ratio"),
+    "num_updates_decay",
+)
+_HORIZONS = SIGNS[:2]  # the second is the older name
+_SIZES = ("hidden_size", "num_layers")
+_TESTS = (
+    *("test_during_training", "test_interval", "test_num_envs", "test_envs"),
+    *("test_num_steps", "test_length"),
+)
+_COUNT = Limits(at_least=1)
+
+
+def unnested(pairs: Pairs) -> Pairs:
+    """Hydra puts most keys under `alg`, and those win over the ones at the top."""
+    inner = [(key[len("alg.") :], x) for key, x in pairs if key.lower().startswith("alg.")]
+    return _overridden([(key, x) for key, x in pairs if not key.lower().startswith("alg.")], inner)
+
+
+def join_typed(in_file: Pairs, typed: Pairs, known: Collection[str]) -> tuple[Pairs, Pairs]:
+    """Move into the file's pairs the typed ones that must be read along with them."""
+    names = {*_HORIZONS, *_SIZES, *_TESTS, *_LACKING} - set(known)
+    typed_names = {key.lower() for key, _ in typed}
+    if typed_names & names & set(_HORIZONS):
+        names |= {"total_timesteps", "lr_linear_decay", "eps_decay"}
+    elif "lr_linear_decay" in typed_names and _is_its_file(in_file, known):
+        names.add("lr_linear_decay")
+    spans = [key for key, _ in in_file if key.lower() in names & set(_HORIZONS)]
+    if spans and "total_timesteps" in typed_names - names:
+        logging.getLogger("eqxrl").warning(
+            f"The schedules stretch with total_timesteps. To hold them, give {spans[0]} too."
+        )
+    moved = [(key, x) for key, x in typed if key.lower() in names]
+    return _overridden(in_file, moved), [(key, x) for key, x in typed if key.lower() not in names]
+
+
+def with_its_defaults(pairs: Pairs, agent: str, known: Collection[str]) -> Pairs:
+    """If this is a file of purejaxql, add what its scripts do about keys that are left out."""
+    values = {key.lower(): value for key, value in pairs}
+    name = "" if "alg_name" in known else show(values.get("alg_name", "")).lower()
+    if "rnn" in name or "vdn" in name:
+        raise InputError(f"ALG_NAME={name}: eqxrl has no recurrent or multi-agent PQN.")
+    agents = ("ppo", "dqn", "pqn", "sac", "td3")
+    if name[:3] in agents and agent in agents and name[:3] != agent:
+        raise InputError(f"ALG_NAME={name}: its settings are not for {agent}.")
+    if not _is_its_file(pairs, known):
+        return pairs
+    defaults = {}
+    if not values.keys() & {"rew_scale", "reward_scale"}:
+        defaults["reward_scale"] = 1
+    if not values.keys() & {"lr_linear_decay", "anneal_lr"}:
+        defaults["anneal_lr"] = False
+    if not values.keys() & {*_SIZES, "hidden_sizes", "network"}:
+        # MinAtar has a script of its own, whose network takes no sizes.
+        is_minatar = show(values.get("env_name")).lower().endswith("-minatar")
+        defaults |= {"network": "conv"} if is_minatar else {"hidden_sizes": [128, 128]}
+    return [*pairs, *defaults.items()]
+
+
+def translate(pairs: Pairs, known: Collection[str]) -> tuple[Pairs, list[str]]:
+    """The pairs with its keys translated, and the keys that have no effect here."""
+    taken = {*_LACKING, *_IGNORED}
+    taken |= {name for name, setting in _RENAMED.items() if setting in known}
+    taken |= {*_HORIZONS, *_SIZES} if "q_lambda" in known else set()
+    taken |= set(_TESTS) if "eval_points" in known else set()
+    taken -= set(known)
+    if "lambda" in taken and "lambda" in (key.lower() for key, _ in pairs):
+        pairs = _without_switch(pairs)
+    given = without_repeats([(key.lower(), x) for key, x in pairs if key.lower() in taken])
+    rest = [(key, x) for key, x in pairs if key.lower() not in taken]
+    others = {key.lower(): x for key, x in rest}
+    for name, (kind, plain, lack) in _LACKING.items():
+        if name in given and _read(name, given[name], kind) != plain:
+            raise InputError(f"{name.upper()}={show(given[name])}: eqxrl {lack}.")
+    settings = {setting: given[name] for name, setting in _RENAMED.items() if name in given}
+    settings |= _sizes(given) | _decay(given, others) | _tests(given, others)
+    return [*rest, *settings.items()], [name.upper() for name in given if name in _IGNORED]
+
+
+def _without_switch(pairs: Pairs) -> Pairs:
+    """Beside `LAMBDA`, its `Q_LAMBDA` is no number but chooses the loss."""
+    for key, value in pairs:
+        if key.lower() == "q_lambda" and show(value).lower() == "false":
+            raise InputError(
+                f"{key}=false: eqxrl has only the Q(λ) loss. With one minibatch and one epoch, "
+                "Q_LAMBDA=true and LAMBDA=0 have the same targets."
+            )
+    return [(key, x) for key, x in pairs if (key.lower(), show(x).lower()) != ("q_lambda", "true")]
+
+
+def _sizes(given: dict[str, Any]) -> dict[str, Any]:
+    if not given.keys() & _SIZES:
+        return {}
+    width = _read("hidden_size", given.get("hidden_size", 128), int, _COUNT)
+    depth = _read("num_layers", given.get("num_layers", 2), int, Limits(at_least=0, at_most=1000))
+    return {"hidden_sizes": [width] * depth}
+
+
+def _decay(given: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+    """Its schedules span a number of steps of their own, and eqxrl's span the run."""
+    name = next((name for name in _HORIZONS if name in given), None)
+    if name is None:
+        return {}
+
+    def count(key: str, values: dict[str, Any]) -> int:
+        if key not in values:
+            raise InputError(f"{name.upper()} needs {key.upper()} beside it.")
+        return _read(key, values[key], int, _COUNT)
+
+    horizon, total = count(name, given), count("total_timesteps", others)
+    if horizon == total:
+        return {}
+    batch = count("num_envs", others) * count("num_steps", others)
+    stretch = (horizon // batch) / max(total // batch, 1)
+    anneals = others.get("lr_linear_decay", others.get("anneal_lr", True))
+    if stretch != 1 and _read("lr_linear_decay", anneals, bool):
+        raise InputError(
+            f"{name.upper()}={horizon}: eqxrl decays the learning rate over the run, which is "
+            f"TOTAL_TIMESTEPS={total}. Make them equal, or set LR_LINEAR_DECAY to false."
+        )
+    if "eps_decay" not in given:
+        raise InputError(f"{name.upper()} needs EPS_DECAY beside it.")
+    share = float(str(_read("eps_decay", given["eps_decay"], float)))
+    return {"epsilon_anneal_fraction": share * stretch}
+
+
+def _tests(given: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+    settings = {}
+    for name in given.keys() & {"test_num_envs", "test_envs"}:
+        is_blank = show(given[name]).lower() in ("", "null", "~")
+        episodes = others.get("num_envs", 128) if is_blank else given[name]
+        settings["eval_episodes"] = _read(name, episodes, int, _COUNT)
+    if not _read("test_during_training", given.get("test_during_training", False), bool):
+        return settings
+    for name in given.keys() & {"test_num_steps", "test_length"}:
+        raise InputError(f"{name.upper()}: eqxrl evaluates whole episodes. Leave this key out.")
+    if "test_interval" not in given:
+        raise InputError("TEST_DURING_TRAINING needs TEST_INTERVAL beside it.")
+    share = _read("test_interval", given["test_interval"], float, Limits(above=0, at_most=1))
+    return settings | {"eval_points": int(1 / float(str(share)) + 1e-6)}
+
+
+def _is_its_file(pairs: Pairs, known: Collection[str]) -> bool:
+    own = {*SIGNS, *_RENAMED, *_SIZES, "alg_name"} - set(known)
+    return "q_lambda" in known and any(key.lower() in own for key, _ in pairs)
+
+
+def _overridden(earlier: Pairs, later: Pairs) -> Pairs:
+    names = {key.lower() for key, _ in later}
+    return [*((key, x) for key, x in earlier if key.lower() not in names), *later]
+
+
+def _read(name: str, value: Any, kind: type, limits: Limits = Limits()) -> Any:  # noqa: B008
+    setting = make_setting(name.upper(), kind, None, Description("", limits))
+    assert setting
+    return setting(show(value) if kind is str else value)
