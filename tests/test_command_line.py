@@ -61,6 +61,29 @@ def test_the_compilation_cache_serves_other_seeds_and_rates_and_can_be_turned_of
     assert cached_after("seed=1", "lr=0.01", "env_params.gravity=3") == first
 
 
+def test_the_cache_evicts_its_oldest_entries_but_none_from_a_folder_of_the_user_s(tmp_path):
+    script = """
+import jax, pathlib, platformdirs, os
+from eqxrl.cli import cache
+folder = pathlib.Path(platformdirs.user_cache_dir("eqxrl", ensure_exists=True))
+for age, name in enumerate(["old-cache", "recent-cache"]):
+    (folder / name).write_bytes(bytes(600_000))
+    os.utime(folder / name, (age, age))
+cache.LARGEST_CACHE = 1_000_000
+cache.use_compilation_cache(True)
+jax.jit(lambda x: x + 1)(1)
+print(*sorted(path.name[:3] for path in folder.glob("*-cache")))
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+jax.config.update("jax_compilation_cache_max_size", -1)
+cache.use_compilation_cache(True)
+print(jax.config.values["jax_compilation_cache_max_size"])
+"""
+    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(tmp_path))
+    environment = {x: y for x, y in os.environ.items() if "COMPILATION_CACHE" not in x} | folders
+    done = python("-c", script, env=environment)
+    assert (done.stdout, done.stderr) == ("jit rec\n-1\n", "")
+
+
 def test_evaluate(trained, command):
     _, folder = trained
     assert re.search(r"seed 0 +CartPole-v1 +4 +7 ", command(f"evaluate {folder} episodes=4")[1])
