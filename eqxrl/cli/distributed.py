@@ -8,9 +8,8 @@ import jax
 from eqxrl.cli import slurm
 from eqxrl.errors import InputError
 from eqxrl.settings import setting
+from eqxrl.training import heartbeats
 from eqxrl.training.options import AbstractOptions
-
-_HEARTBEAT_SECONDS = 30  # how long the others go on once a process is lost
 
 
 class HostOptions(AbstractOptions):
@@ -47,5 +46,7 @@ def join(options: HostOptions) -> None:
         local_device_ids=slurm.own_cards(os.environ) if options.cluster else None,
         cluster_detection_method=options.cluster or "deactivate",
         coordinator_bind_address=options.coordinator_bind_address or address,
-        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        heartbeat_timeout_seconds=heartbeats.PATIENCE,
     )
+    if jax.process_count() > 1:
+        heartbeats.take_over()

@@ -1,0 +1,99 @@
+"""The store that a job's processes share, and a watch on which of them are still there."""
+
+import atexit
+import collections
+import contextlib
+import itertools
+import threading
+import time
+from concurrent.futures import Future, wait
+from typing import Any
+
+import jax
+
+# JAX has no public way to reach its coordination service. The public collectives would not do:
+# they hang for good when a process is lost, and cannot be polled.
+from jax._src.distributed import global_state
+
+PATIENCE = 30
+"""Seconds of silence after which a process is lost. They are counted one by one, not read from a
+clock, so that a job that was suspended as a whole goes on."""
+
+_BEATS, _LEFT = "eqxrl/beats/", "left"
+_gone: dict[int, str] = {}
+_lead_is_lost = threading.Event()
+
+
+def take_over() -> None:
+    """Watch the other processes in place of JAX, which aborts all of them when one is lost."""
+    client: Any = global_state.client
+    client.shutdown()  # ends its watch; the store stays open for as long as the lead lives
+    leaving = threading.Event()
+    watch = threading.Thread(target=_watch, args=(leaving,), daemon=True)
+    watch.start()
+
+    @atexit.register
+    def leave() -> None:
+        # The store lives in the lead, and the others have yet to read their last outcomes there.
+        with contextlib.suppress(KeyboardInterrupt):
+            while jax.process_index() == 0 and watch.is_alive() and _any_other_is_there():
+                time.sleep(0.05)
+        leaving.set()
+        watch.join()
+
+
+def gone() -> dict[int, str]:
+    """What has become of each process that is no longer there."""
+    return dict(_gone)
+
+
+def read(prefix: str) -> dict[int, str]:
+    """What each process has written under this prefix."""
+    entries = _ask("key_value_dir_get", prefix)
+    return {int(key.rpartition("/")[2]): text for key, text in entries}
+
+
+def write(prefix: str, text: str) -> None:
+    _ask("key_value_set", f"{prefix}{jax.process_index()}", text, True)
+
+
+def _watch(leaving: threading.Event) -> None:
+    last, silences = {}, collections.Counter()
+    with contextlib.suppress(ConnectionAbortedError):
+        for beat in itertools.count():
+            write(_BEATS, str(beat))
+            beats = read(_BEATS)
+            for process in range(jax.process_count()):
+                is_silent = beats.get(process) == last.get(process)
+                silences[process] = silences[process] + 1 if is_silent else 0
+                if beats.get(process) == _LEFT:
+                    _gone[process] = "has ended"
+                elif silences[process] >= PATIENCE:
+                    _gone[process] = f"was lost: it has been silent for {PATIENCE} seconds"
+            last = beats
+            if leaving.wait(1):
+                return write(_BEATS, _LEFT)
+    return None
+
+
+def _any_other_is_there() -> bool:
+    return len(_gone) < jax.process_count() - 1
+
+
+def _ask(method: str, *arguments: Any) -> Any:
+    """From another thread, because a call to a machine that has vanished never returns."""
+    answer, call = Future(), getattr(global_state.client, method)
+
+    def ask() -> None:
+        try:
+            answer.set_result(call(*arguments))
+        except Exception as error:
+            answer.set_exception(error)
+
+    if not _lead_is_lost.is_set():
+        threading.Thread(target=ask, daemon=True).start()
+        if any(wait([answer], 1).done for _ in range(PATIENCE)):
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                return answer.result()
+    _lead_is_lost.set()
+    raise ConnectionAbortedError("Process 0 was lost: it cannot be reached")
