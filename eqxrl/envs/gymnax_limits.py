@@ -105,7 +105,7 @@ def _reads(function: Callable[..., Any], *inputs: Any) -> list[bool]:
 
 
 def _limits(values: dict[str, Any]) -> dict[str, Any]:
-    numbers = {x: values[x] for x in _LIMITS if isinstance(values.get(x), ArrayLike)}
+    numbers = {name: values[name] for name in _LIMITS if eqx.is_array_like(values.get(name))}
     return {name: value for name, value in numbers.items() if not np.ndim(value)}
 
 
