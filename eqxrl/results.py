@@ -9,10 +9,17 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
+from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.settings import show
 
 INFO = "info/"
+FIRST_METRICS: tuple[str, ...] = ("episodes", "episode_return", "episode_length")
+"""The metrics that every run has."""
+COUNTS = ("episodes", "invalid_steps")
+"""The metrics that are whole numbers."""
+
+Status = Literal["finished", "diverged", "failed"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,24 +30,34 @@ class Run:
         config: Its index in `Runs.configs`.
         seed: It started from `jax.random.key(seed)`.
         settings: The env, its parameters and every setting of the agent, as plain data.
-        status: `diverged` if the final weights are not finite.
+        status: `diverged` if the final weights are not finite, and `failed` if there is an `error`.
         eval_return: The mean greedy return of the final policy, if it was evaluated.
         steps: The env steps taken at each point.
-        metrics: A curve per name, as in `TrainResult`.
+        metrics: A curve per name, as in `TrainResult`. Where an exception stopped the run, they
+            have no values.
+        error: Why it failed, if it did.
+        recipe: The name of the recipe that the command line took its settings from, if any.
     """
 
     config: int
     seed: int
     settings: dict[str, Any] = dataclasses.field(repr=False)
-    status: Literal["finished", "diverged"]
+    status: Status
     eval_return: float | None
     steps: Int[np.ndarray, " point"] = dataclasses.field(repr=False)
     metrics: dict[str, Shaped[np.ndarray, " point"]] = dataclasses.field(repr=False)
-    _get_policy: Callable[[], Policy] = dataclasses.field(repr=False)
+    _get_policy: Callable[[], Policy] | None = dataclasses.field(repr=False)
+    error: str | None = dataclasses.field(default=None, repr=False)
+    recipe: str | None = dataclasses.field(default=None, repr=False)
 
     @functools.cached_property
     def policy(self) -> Policy:
         """The final policy. From a folder, it is read on first use."""
+        if self._get_policy is None:
+            raise InputError(
+                f"Config {self.config}, seed {self.seed} has no policy, because it failed: "
+                f"{self.error}"
+            )
         return self._get_policy()
 
     def pooled(
@@ -50,20 +67,45 @@ class Run:
 
         A metric of episodes weighs each episode alike, and any other each point that has a value.
         """
-        parts = min(parts, len(self.steps))
-        edges = np.arange(parts + 1) * len(self.steps) // parts
-        values = self.metrics[metric]
-        of_episodes = metric in ("episode_return", "episode_length") or metric.startswith(INFO)
-        weights = (self.metrics["episodes"] if of_episodes else ~np.isnan(values)).astype(float)
-        totals = np.where(weights > 0, values, 0) * weights
-        totals, weights = (np.add.reduceat(each, edges[:-1]) for each in (totals, weights))
-        means = np.divide(totals, weights, out=np.full(parts, np.nan), where=weights > 0)
-        return self.steps[edges[1:] - 1], means
+        values, weights = self.metrics[metric], self._weights(metric)
+        with np.errstate(invalid="ignore"):  # NaN is right with no weight, or with both infinities
+            totals = _sums(np.where(weights > 0, values, 0) * weights, parts)
+            means = totals / _sums(weights, parts)
+        return self.steps[_edges(len(self.steps), parts)[1:] - 1], means
 
     def last_tenth(self, metric: str = "episode_return") -> float:
-        """A metric's mean in the last tenth of training that has any. It spans at least a point."""
+        """A metric's mean in the last tenth of training, which spans at least a point.
+
+        It is not finite if a return there is not. Only where a sound run had nothing to measure,
+        as when no episode ended, does the latest tenth that had something stand in.
+        """
         means = self.pooled(10, metric)[1]
-        return float(next((x for x in means[::-1] if not np.isnan(x)), np.nan))
+        telling = _sums(self._weights(metric), 10) > 0
+        if _is_of_episodes(metric) and "invalid_steps" in self.metrics:
+            telling |= _sums(self.metrics["invalid_steps"], 10) > 0  # their episodes are left out
+        if metric == "eval_return" and np.isnan(self.metrics[metric][-1]):
+            return np.nan  # the last point is always scored, so this is no gap
+        if self.status != "finished" or not telling.any():
+            return float(means[-1])
+        return float(means[telling][-1])
+
+    def _weights(self, metric: str) -> Float[np.ndarray, " point"]:
+        if _is_of_episodes(metric):
+            return self.metrics["episodes"].astype(float)
+        return (~np.isnan(self.metrics[metric])).astype(float)
+
+
+def _is_of_episodes(metric: str) -> bool:
+    return metric in ("episode_return", "episode_length") or metric.startswith(INFO)
+
+
+def _edges(points: int, parts: int) -> Int[np.ndarray, " edge"]:
+    parts = min(parts, points)
+    return np.arange(parts + 1) * points // parts
+
+
+def _sums(curve: Shaped[np.ndarray, " point"], parts: int) -> Shaped[np.ndarray, " part"]:
+    return np.add.reduceat(curve, _edges(len(curve), parts)[:-1])
 
 
 class Runs:
@@ -110,15 +152,18 @@ class Runs:
 class Chunk:
     """What one run has added to its curves. After a resume, its first chunk has them all so far.
 
+    A callback gets a copy, so nothing that it does to one reaches the results.
+
     Attributes:
         config: Its index in `Runs.configs`.
         seed: Its seed.
         label: What tells its config from the others, such as `lr=0.001`.
         settings: As in `Run`.
         step: The env steps that it has taken.
-        last: Whether that is all of them.
+        last: Whether the run has ended.
         steps: The env steps at each point that was completed, if any was.
         metrics: The values at those points.
+        status: `running`, and in the last chunk the status that its `Run` will have.
     """
 
     config: int
@@ -129,6 +174,7 @@ class Chunk:
     last: bool
     steps: Int[np.ndarray, " point"] = dataclasses.field(repr=False)
     metrics: dict[str, Shaped[np.ndarray, " point"]] = dataclasses.field(repr=False)
+    status: Status | Literal["running"] = "running"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -136,14 +182,15 @@ class BlockChunk:
     """The chunks of all the runs in a block, as arrays. Iterating gives each run's `Chunk`.
 
     Attributes:
-        number: The block's.
+        name: The block's.
         width: Its lanes, of which the last block may not need all.
         runs: The config and seed of each row of `metrics`.
         labels: The label of every config in the sweep.
         settings: Their settings.
+        statuses: How each run ended, in the last chunk.
     """
 
-    number: int
+    name: str
     width: int
     runs: list[tuple[int, int]]
     labels: list[str]
@@ -152,12 +199,16 @@ class BlockChunk:
     last: bool
     steps: Int[np.ndarray, " point"]
     metrics: dict[str, Shaped[np.ndarray, "run point"]]
+    statuses: list[Status] | None = None
 
     def __iter__(self) -> Iterator[Chunk]:
         for row, (config, seed) in enumerate(self.runs):
             label, settings = self.labels[config], self.settings[config]
             metrics = {name: curves[row] for name, curves in self.metrics.items()}
-            yield Chunk(config, seed, label, settings, self.step, self.last, self.steps, metrics)
+            status = self.statuses[row] if self.statuses else "running"
+            yield Chunk(
+                config, seed, label, settings, self.step, self.last, self.steps, metrics, status
+            )
 
 
 def describe_config(config: dict[str, Any]) -> str:

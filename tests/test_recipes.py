@@ -6,6 +6,7 @@ import eqxrl
 from eqxrl import recipes
 from eqxrl.agent import describe_agent
 from eqxrl.cli.main import AGENTS
+from eqxrl.report.networks import describe_networks
 from eqxrl.sweeps.variants import make_variants
 from tests.helpers import request
 
@@ -82,3 +83,26 @@ def test_a_missing_recipe_is_named():
         request(eqxrl.PPO, "recipe=acrobot")
     with pytest.raises(eqxrl.InputError, match="takes an agent's class and an env's name"):
         eqxrl.load_recipe("ppo", ENV)
+
+
+def test_a_run_records_its_recipe_through_a_resume(command, tmp_path):
+    small = "total_timesteps=64 num_envs=2 num_steps=16 hidden_sizes=[] eval_episodes=0"
+    (tmp_path / "policies").symlink_to("nowhere")  # so that it stops short of finishing
+    status, _, err = command(f"ppo env=cartpole-v1,Catch-bsuite {small} out={tmp_path}")
+    assert (status, "Network: mlp, no memory, hidden sizes [], tanh\n" in err) == (1, True)
+    (tmp_path / "policies").unlink()
+    assert command(f"resume {tmp_path}")[0] == 0
+    assert json.loads((tmp_path / "summary.json").read_text())["recipe"] == ["CartPole-v1", None]
+    assert [run.recipe for run in eqxrl.load_runs(tmp_path)] == ["CartPole-v1", None]
+    for words, name in {"recipe=none": None, f"recipe={ENV.lower()}": ENV}.items():
+        assert request(eqxrl.PPO, words).arguments["recipes"] == [name]
+
+
+def test_the_network_is_described_with_what_its_settings_imply():
+    def described(*words):
+        return describe_networks(settings("recipe=none", *words))
+
+    assert described() == "Network: mlp, no memory, hidden sizes [64,64], tanh"
+    assert described("memory=gru").startswith("Network: mlp, gru memory of 128, hidden sizes")
+    assert described("hidden_sizes=[1],[2],[3],[4],[5]").endswith("[3], tanh; and 2 more")
+    assert describe_networks([{"network": "<mine>"}]) == "Network: <mine>"

@@ -77,6 +77,7 @@ def wait_for(process, folder, pattern):
 def test_kills_and_signals_at_any_moment_change_no_bit(unbroken, environment, command, tmp_path):
     cold = environment | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     with started(cold, *WORDS, f"out={tmp_path}") as process:
+        assert process.stderr.readline().startswith("Network")
         assert process.stderr.readline().startswith("Compiling")
         status, _, err = command(f"resume {tmp_path}")
         assert (status, "another process is using it" in err) == (2, True)
@@ -223,7 +224,7 @@ def test_only_the_same_run_is_resumed(halfway, command):
     assert "uses <Match>, which only Python can supply" in command(f"resume {halfway}")[2]
 
     plan = halfway / "checkpoint/plan.json"
-    plan.write_text(plan.read_text().replace('"format": 1', '"format": 7'))
+    plan.write_text(plan.read_text().replace('"format": 2', '"format": 7'))
     status, _, err = command(f"resume {halfway}")
     assert (status, "plan.json is in format 7" in err) == (2, True)
 

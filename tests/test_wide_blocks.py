@@ -21,6 +21,7 @@ from eqxrl.report.to_wandb import _pooled
 from eqxrl.results import BlockChunk
 from eqxrl.storage.checkpoints import Checkpoints
 from eqxrl.storage.files import remove_drafts
+from eqxrl.storage.home import Home
 from tests.helpers import SMALL_AGENTS, assert_identical, python
 from tests.toy_envs import Match
 
@@ -111,12 +112,12 @@ def chunks(runs, returns):
     settings = [{"lr": 1, "gamma": 0.9}, {"lr": 2, "gamma": 0.9}]
     metrics = {"episode_return": np.float32(returns)}
     steps = np.arange(len(returns[0])) + 1
-    return BlockChunk(0, WIDE, runs, ["lr=1", "lr=2"], settings, 1, False, steps, metrics)
+    return BlockChunk("0", WIDE, runs, ["lr=1", "lr=2"], settings, 1, False, steps, metrics)
 
 
 def test_tensorboard_s_events_wait_only_so_long(tmp_path, monkeypatch):
     monkeypatch.setattr(to_tensorboard, "_FLUSH_SECONDS", np.inf)
-    with to_tensorboard.tensorboard_logger(tmp_path) as log:
+    with to_tensorboard.tensorboard_logger(Home(tmp_path)) as log:
         log(chunks([(0, 0)], [[5]]))
         assert not list(tmp_path.rglob("events.*"))
         monkeypatch.setattr(to_tensorboard, "_FLUSH_SECONDS", 0)
@@ -166,17 +167,17 @@ def most_allocated(work):
 
 
 def test_a_checkpoint_is_saved_checked_and_read_with_no_second_copy(tmp_path):
-    size, runs, store = 2**24, [(0, 0)], Checkpoints(tmp_path)
+    size, runs, store = 2**24, [(0, 0)], Checkpoints(Home(tmp_path))
     (tmp_path / "checkpoint").mkdir()
     state = {name: np.full(size, index, np.uint8) for index, name in enumerate("abcd")}
     tree = {"state": state, "curves": {}}
-    assert most_allocated(lambda: store.save(0, runs, 1, tree)) < size / 2
-    assert most_allocated(lambda: store.check(0, runs)) < 1.5 * size
-    assert most_allocated(lambda: store.latest(0, runs, tree)) < 4.5 * size
-    assert_identical(store.latest(0, runs, tree), (1, tree))
+    assert most_allocated(lambda: store.save("0", runs, 1, tree)) < size / 2
+    assert most_allocated(lambda: store.check("0", runs)) < 1.5 * size
+    assert most_allocated(lambda: store.latest("0", runs, tree)) < 4.5 * size
+    assert_identical(store.latest("0", runs, tree), (1, tree))
 
 
-def test_a_checkpoint_is_plain_safetensors_with_the_checksum_of_format_1(tmp_path):
+def test_a_checkpoint_is_plain_safetensors_with_the_checksum_of_format_2(tmp_path):
     (tmp_path / "checkpoint").mkdir()
     state = {
         "turned": np.arange(6, dtype=np.float32).reshape(2, 3).T,
@@ -184,14 +185,20 @@ def test_a_checkpoint_is_plain_safetensors_with_the_checksum_of_format_1(tmp_pat
         "empty": np.zeros((2, 0), np.int32),
         "half": jax.numpy.arange(3, dtype=jax.numpy.bfloat16),
     }
-    tree, store = {"state": state, "curves": {}}, Checkpoints(tmp_path)
-    store.save(0, [(0, 0)], 1, tree)
+    tree, store = {"state": state, "curves": {}}, Checkpoints(Home(tmp_path))
+    store.save("0", [(0, 0)], 1, tree)
     [path] = (tmp_path / "checkpoint").iterdir()
     with safetensors.safe_open(path, framework="numpy") as file:
         metadata = file.metadata()
-    parts = [f"state/{x}".encode() + np.asarray(state[x]).tobytes() for x in sorted(state)]
+    layouts = {
+        "empty": "int32 [2, 0]",
+        "half": "bfloat16 [3]",
+        "scalar": "bool []",
+        "turned": "float32 [3, 2]",
+    }
+    parts = [f"state/{x} {y}".encode() + np.asarray(state[x]).tobytes() for x, y in layouts.items()]
     assert int(metadata["crc32"], 16) == zlib.crc32(b"".join([metadata["eqxrl"].encode(), *parts]))
-    assert_identical(store.latest(0, [(0, 0)], tree), (1, tree))
+    assert_identical(store.latest("0", [(0, 0)], tree), (1, tree))
 
 
 def test_a_killed_write_s_draft_is_removed(tmp_path):

@@ -6,7 +6,7 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.cli.axes import axis_of
 from eqxrl.cli.distributed import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
-from eqxrl.cli.recipes import AUTO, choose_recipes, mention_displaced
+from eqxrl.cli.recipes import AUTO, choose_recipes, mention_displaced, recipe_name
 from eqxrl.coercion import split_commas
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Discrete
@@ -74,7 +74,7 @@ def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reque
         if arguments.get("trials"):
             raise InputError("trials: a list of configs under sweep leaves nothing to sample.")
         sweep = configs = cross([[spell(x, agent_class) for x in listed], configs], sampling[2])
-    recipes = _recipes(agent_class, values, fixed, configs)
+    recipes, names = _recipes(agent_class, values, fixed, configs)
     if all(recipe == recipes[0] for recipe in recipes):
         fixed = recipes[0] | fixed
     else:
@@ -93,7 +93,7 @@ def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reque
     shared = set.intersection(*map(set, configs))
     agent = _build(agent_class, fixed | {name: configs[0][name] for name in shared})
     eval_env = _eval_env(values, agent, configs)
-    return Request(agent, {**arguments, "sweep": sweep, "eval_env": eval_env})
+    return Request(agent, {**arguments, "sweep": sweep, "eval_env": eval_env, "recipes": names})
 
 
 def _with_seed_list(values: dict[str, Any]) -> dict[str, Any]:
@@ -123,18 +123,19 @@ def _split_axes(agent_class: type[AbstractAgent], values: dict[str, Any]) -> tup
 
 def _recipes(
     agent_class: type[AbstractAgent], values: dict[str, Any], fixed: Config, configs: list[Config]
-) -> list[Config]:
-    """What the recipe of each config's env adds to it."""
+) -> tuple[list[Config], list[str | None]]:
+    """What the recipe of each config's env adds to it, and that recipe's name."""
     command = CommandOptions(**given(CommandOptions, values))
     if not command.recipe:
-        return [{}]
+        return [{}], [None] * len(configs)
     envs = [_env_name(agent_class, fixed | config) for config in configs]
     always_given = set(fixed) | set.intersection(*map(set, configs))
     if command.config and "recipe" not in values:
         mention_displaced(agent_class, envs, always_given)
-        return [{}]
+        return [{}], [None] * len(configs)
     chosen = choose_recipes(agent_class, command.recipe, envs, always_given)
-    return [chosen[env] for env in envs]
+    names = {env: recipe_name(agent_class, command.recipe, env) for env in set(envs)}
+    return [chosen[env] for env in envs], [names[env] for env in envs]
 
 
 def _env_name(agent_class: type[AbstractAgent], values: Config) -> str:

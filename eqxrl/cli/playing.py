@@ -14,7 +14,7 @@ from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.report.numbers import counted, score
-from eqxrl.report.tables import print_table, summarise
+from eqxrl.report.tables import losses, print_table, summarise
 from eqxrl.results import Run, Runs, config_labels
 from eqxrl.settings import INT32_MAX, setting, settings_of
 from eqxrl.storage.policies import load_policy
@@ -68,8 +68,10 @@ class _Request(NamedTuple):
             return None
 
         runs = load_runs(self.path, like=like)
-        if all(run.status == "diverged" for run in runs.winner or runs):
-            raise InputError(f"{self.path}: every seed diverged, so there is no policy to play.")
+        statuses = {run.status for run in runs.winner or runs}
+        if "finished" not in statuses:
+            fate = " or ".join(sorted(statuses))
+            raise InputError(f"{self.path}: every seed {fate}, so there is no policy to play.")
         if runs.winner:
             print("Playing the search's winner, as trained on fresh seeds.")
         return runs.winner or runs
@@ -116,9 +118,9 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
                 for x in finished
             ]
             note = f"{label} IQM over {counted(len(means), 'seed')}: {summarise(means)}".strip()
-            if diverged := len(runs.seeds) - len(finished):
-                note += f" ({diverged} diverged)"
-            notes += [note] * (len(runs.seeds) > 1 or bool(diverged))
+            if lost := losses(runs[config, :]):
+                note += f" ({lost})"
+            notes += [note] * (len(runs.seeds) > 1 or bool(lost))
     header = ["policy", "env", "episodes", "mean return", "std", "min", "max"]
     print_table(header, rows, "\n".join(notes))
 

@@ -35,6 +35,12 @@ def choose_recipes(
     return {env: defaults | chosen.get(env, {}) for env in envs}
 
 
+def recipe_name(agent_class: type[AbstractAgent], choice: str, env: str) -> str | None:
+    """That of the recipe which `choose_recipes` gives this env, if it gives one."""
+    names = {name.lower(): name for name in recipes_of(agent_class)}
+    return names.get((env if choice.lower() == AUTO else choice).lower())
+
+
 def mention_displaced(agent_class: type[AbstractAgent], envs: list[str], given: set[str]) -> None:
     """A settings file takes a recipe's place, so it may train other than the same words typed."""
     for env, recipe in _own_recipes(agent_class, envs, given).items():

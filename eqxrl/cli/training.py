@@ -1,11 +1,15 @@
 """The commands that train: one per agent, and `resume`."""
 
+import contextlib
+import dataclasses
 import datetime
 import re
 import secrets
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.cli.arguments import entries_of, parse_words
@@ -15,13 +19,18 @@ from eqxrl.cli.configure import CommandOptions, configure, given, known_settings
 from eqxrl.cli.distributed import HostOptions, join
 from eqxrl.cli.gather import Values, canonical, from_file, gather
 from eqxrl.errors import InputError
+from eqxrl.report.networks import describe_networks
+from eqxrl.report.numbers import counted
 from eqxrl.report.tables import print_eval_env, print_results
-from eqxrl.results import Runs
+from eqxrl.results import Runs, config_labels
 from eqxrl.settings import settings_of
-from eqxrl.storage.run_folder import PLAN, SUMMARY, load_runs, read_record
+from eqxrl.storage.home import Home
+from eqxrl.storage.records import PLAN
+from eqxrl.storage.run_folder import can_go_on, load_runs, read_record
 from eqxrl.training import hosts
-from eqxrl.training.options import OutputOptions
-from eqxrl.training.run import run
+from eqxrl.training.job import Job
+from eqxrl.training.options import OutputOptions, ResumeOptions, RunOptions
+from eqxrl.training.run import make_job
 
 CHANGEABLE = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache"]
 
@@ -31,31 +40,53 @@ def train_command(agent_class: type[AbstractAgent], words: list[str]) -> None:
     _train(agent_class, values)
 
 
-def _train(agent_class: type[AbstractAgent], values: Values) -> None:
+def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None = None) -> None:
+    """`source` is the file that the values were stored in, if they were."""
     command = CommandOptions(**given(CommandOptions, values))
     join(HostOptions(**given(HostOptions, values)))
-    agent, arguments = configure(agent_class, values)
-    if arguments.get("resume") and not command.out:
+    with _blaming(source):
+        job = _job(*configure(agent_class, values))
+    resume = ResumeOptions(**given(ResumeOptions, values)).resume
+    if resume and not command.out:
         raise InputError("resume=true needs out, the folder of the run.")
     if advice := unused_card():
         print(advice, file=sys.stderr)
     use_compilation_cache(command.compilation_cache)
-    out = Path(command.out or hosts.lead_does(lambda: _new_folder(agent))).expanduser()
+    home = Home(Path(command.out or hosts.lead_does(lambda: _new_folder(job.agent))).expanduser())
+    if hosts.is_lead():
+        print(describe_networks([variant.settings for variant in job.variants]), file=sys.stderr)
     try:
-        runs = run(agent, out=out, progress=True, **arguments)
+        runs = job.run(home, resume=resume)
     except (KeyboardInterrupt, OSError) as error:
-        if not (out / PLAN).exists():
+        if not (home.path / PLAN).exists():
             raise
-        advice = f"To go on from the last checkpoint: resume {shlex.quote(str(out))}"
+        advice = f"To go on from the last checkpoint: resume {shlex.quote(str(home.path))}"
         if isinstance(error, OSError):
             raise OSError(f"{error}. {advice}") from None
         raise KeyboardInterrupt(advice) from None
-    if hosts.is_lead():
-        _report(runs, out)
+    _report(runs, home.path)
+
+
+def _job(agent: AbstractAgent, arguments: dict[str, Any]) -> Job:
+    options = RunOptions(**given(RunOptions, arguments))
+    output = OutputOptions(**given(OutputOptions, arguments))
+    sweep, trials = arguments["sweep"], arguments.get("trials")
+    job = make_job(agent, sweep, trials, options, arguments["eval_env"], output)
+    return dataclasses.replace(job, recipes=arguments["recipes"], progress=True)
+
+
+@contextlib.contextmanager
+def _blaming(source: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if source is None:
+            raise
+        raise InputError(f"{source}: {error}") from None
 
 
 def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
-    """Go on with a run from its last checkpoint.
+    """Go on with a run from its last checkpoint, and try again any config that failed.
 
     The settings below may change, and the folder keeps their new values. Those for several
     machines may change too.
@@ -65,7 +96,7 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
     folder = Path(words[0]).expanduser()
     record, changes = read_record(folder), _changes(words[1:])
     settings = record["settings"]
-    if (folder / SUMMARY).exists():
+    if not can_go_on(folder):
         print(f"{folder} had finished, so nothing was trained.", file=sys.stderr)
         return _report(load_runs(folder), folder)
     agent_class = next((x for x in agents if agent_name(x) == settings["agent"]), None)
@@ -79,10 +110,12 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
             f"{folder} uses {labels[0]}, which only Python can supply. Call eqxrl.run as before, "
             "with resume=True."
         )
-    stored = entries_of(settings | record.get("output", {}))
-    values = from_file(settings["agent"], known_settings(agent_class), stored)
+    given(OutputOptions, changes)  # so that a fault in what was typed is not put down to the plan
+    with _blaming(folder / PLAN):
+        stored = entries_of(settings | record.get("output", {}))
+        values = from_file(settings["agent"], known_settings(agent_class), stored)
     own = {"out": str(folder), "resume": True, "recipe": None}
-    return _train(agent_class, values | changes | own)
+    return _train(agent_class, values | changes | own, folder / PLAN)
 
 
 def _changes(words: list[str]) -> Values:
@@ -100,6 +133,28 @@ def _new_folder(agent: AbstractAgent) -> str:
 
 
 def _report(runs: Runs, out: Path) -> None:
-    print_results(f"{runs.agent.upper()} on {runs[0, 0].settings['env']}", runs)
-    print_eval_env(read_record(out)["settings"])
-    print(f"Saved in {out}")
+    """Print the results. If any run failed, say why and exit with status 1."""
+    failures = [*_failures(runs, "config"), *_failures(runs.winner, "winning config")]
+    if hosts.is_lead():
+        print_results(f"{runs.agent.upper()} on {runs[0, 0].settings['env']}", runs)
+        print_eval_env(read_record(out)["settings"])
+        print(f"Saved in {out}", flush=True)
+        for failure in failures:
+            print(f"error: {failure}", file=sys.stderr)
+        if can_go_on(out):
+            print(
+                "Train a failed config alone to see its traceback. To try it again: resume "
+                f"{shlex.quote(str(out))}",
+                file=sys.stderr,
+            )
+    if failures:
+        raise SystemExit(1)
+
+
+def _failures(runs: Runs | None, noun: str) -> Iterator[str]:
+    if runs is None:
+        return
+    for config, label in enumerate(config_labels(runs.configs)):
+        if failed := [run for run in runs[config, :] if run.status == "failed"]:
+            name = f"{noun} {config} {label}".strip()
+            yield f"{name} failed in {counted(len(failed), 'seed')}: {failed[0].error}"

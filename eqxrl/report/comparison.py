@@ -8,6 +8,7 @@ import numpy as np
 
 from eqxrl import stats
 from eqxrl.errors import InputError
+from eqxrl.report.numbers import counted
 from eqxrl.report.tables import TOO_FEW, print_groups, print_table, show_estimate
 from eqxrl.results import Run, Runs, describe_config, differences
 from eqxrl.sweeps.grid import ENV_PARAMS
@@ -42,7 +43,8 @@ def _joined(method: str, runs: list[Run], more: list[Run]) -> list[Run]:
         raise InputError(f"{method} has seed {min(twice)} in two folders with the same settings.")
     if len(runs[0].steps) != len(more[0].steps):
         raise InputError(f"The folders of {method} cannot be joined: their log_points differ.")
-    if is_evaluated(runs) != is_evaluated(more):
+    both_scored = all(any(run.status == "finished" for run in each) for each in (runs, more))
+    if both_scored and is_evaluated(runs) != is_evaluated(more):
         raise InputError(f"The folders of {method} cannot be joined: only some were evaluated.")
     return runs + more
 
@@ -91,11 +93,16 @@ def _print_aggregates(by_method: dict[str, Scores], tasks: list[str], basis: str
         )
     if len(tasks) < 2 or len(complete) < 2:  # the scale is relative, so one alone says nothing
         return
-    references = {}
-    for task in tasks:
-        seen = [x for found in complete.values() for x in found[task] if np.isfinite(x)] or [0]
-        # Where every seed has one score, each has the best.
-        references[task] = (min(seen) - (min(seen) == max(seen)), max(seen))
+    found_scales = {x: _scale([s for each in complete.values() for s in each[x]]) for x in tasks}
+    references = {task: scale for task, scale in found_scales.items() if scale}
+    if alike := [task for task in tasks if task not in references]:
+        print(
+            "Not in the normalised IQM, because every seed did alike there, which gives no scale: "
+            f"{', '.join(alike)}.\n"
+        )
+    if not references:
+        return
+    complete = {method: {x: found[x] for x in references} for method, found in complete.items()}
     estimates = {
         method: stats.iqm_interval(
             {x: np.maximum(v, 0) for x, v in stats.normalize(found, references).items()}
@@ -104,11 +111,21 @@ def _print_aggregates(by_method: dict[str, Scores], tasks: list[str], basis: str
     }
     note = (
         f"The {basis}, scaled so that each env's worst seed here is 0 and its best is 1. A "
-        "diverged seed is 0. The 95% intervals resample seeds within each env."
+        "seed that diverged or failed is 0. The 95% intervals resample seeds within each env."
     )
     rows = [[method, show_estimate(each, _share)] for method, each in estimates.items()]
-    print_table([f"over {len(tasks)} envs", "normalised IQM"], rows, _noted(note, estimates))
+    header = [f"over {counted(len(references), 'env')}", "normalised IQM"]
+    print_table(header, rows, _noted(note, estimates))
     print()
+
+
+def _scale(found: list[float]) -> tuple[float, float] | None:
+    """The scores that count as 0 and 1. Where all are equal, nothing says if they are any good."""
+    if len(set(found)) == 1:
+        return None
+    finite = [each for each in found if np.isfinite(each)]
+    worst, best = min(finite), max(finite)
+    return (worst, best) if worst < best else (best - max(1, abs(best)), best)
 
 
 def _print_improvements(by_method: dict[str, Scores], basis: str) -> None:

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from eqxrl import stats
 from eqxrl.report.numbers import compact, counted
+from eqxrl.report.tables import losses
 from eqxrl.results import Run, Runs, describe_config, differences
 from eqxrl.sweeps.ranking import rank, scores
 
@@ -92,10 +93,8 @@ def draw_curves(panels: Panels, file_format: str = "png") -> bytes:
 
 def _draw_rest(axes: Axes, groups: list[list[Run]]) -> None:
     """More curves than colours cannot be told apart, so these are only a backdrop."""
-    diverged = sum(run.status == "diverged" for runs in groups for run in runs)
-    label = f" {len(groups)} more" + (
-        f" ({counted(diverged, 'seed')} diverged)" if diverged else ""
-    )
+    lost = losses([run for runs in groups for run in runs])
+    label = f" {len(groups)} more" + (f" (of their seeds, {lost})" if lost else "")
     for index, runs in enumerate(groups):
         steps, curves = _curves(runs)
         value = stats.iqm(curves) if len(steps) else steps
@@ -103,10 +102,10 @@ def _draw_rest(axes: Axes, groups: list[list[Run]]) -> None:
 
 
 def _curves(runs: list[Run]) -> tuple[Int[np.ndarray, " point"], Float[np.ndarray, "seed point"]]:
-    """The curves of the seeds that did not diverge, from where each has ended an episode."""
+    """The curves of the seeds that finished, at the points where each has a finite return."""
     finished = [run for run in runs if run.status == "finished"]
     steps = runs[0].pooled(_MOST_POINTS)[0]
-    curves = [_hold_gaps(run.pooled(_MOST_POINTS)[1]) for run in finished]
+    curves = [_held_returns(run) for run in finished]
     curves = np.reshape(curves, (len(finished), len(steps)))
     known = np.isfinite(curves).all(axis=0) & bool(finished)
     return steps[known], curves[:, known]
@@ -124,15 +123,22 @@ def _draw_group(axes: Axes, label: str, runs: list[Run], colour: str, dashes: st
     elif len(curves) > 1:
         axes.plot(steps, curves.T, color=colour, alpha=0.3, linewidth=0.6)
         notes.append("too few for an interval")
-    if len(curves) < len(runs):
-        notes.append(f"{len(runs) - len(curves)} diverged")
+    if lost := losses(runs):
+        notes.append(lost)
+    if broken := sum(run.status == "finished" and _has_broken_returns(run) for run in runs):
+        notes.append(f"{broken} with returns that are not finite")
     text = f"{label} ({', '.join(notes)})" if label else ", ".join(notes)
     text = textwrap.fill(f" {text}", 72)  # the space, or a leading underscore would hide it
     marker = "o" if len(steps) == 1 else None
     axes.plot(steps, value, dashes, color=colour, linewidth=1.6, marker=marker, label=text)
 
 
-def _hold_gaps(curve: Float[np.ndarray, " point"]) -> Float[np.ndarray, " point"]:
-    """Where no episode ended, keep the last return that was seen."""
-    latest = np.maximum.accumulate(np.where(np.isnan(curve), 0, np.arange(len(curve))))
-    return curve[latest]
+def _has_broken_returns(run: Run) -> bool:
+    return not np.isfinite(run.metrics["episode_return"][run.metrics["episodes"] > 0]).all()
+
+
+def _held_returns(run: Run) -> Float[np.ndarray, " point"]:
+    """Where no episode ended, keep the last return that was seen. A NaN return is no such gap."""
+    curve = run.pooled(_MOST_POINTS)[1]
+    ended = run.pooled(_MOST_POINTS, "episodes")[1] > 0
+    return curve[np.maximum.accumulate(np.where(ended, np.arange(len(curve)), 0))]

@@ -45,7 +45,8 @@ class Progress:
 
     def skip(self, steps: int) -> None:
         """Count steps that were taken before a resume, and so are no part of the rate."""
-        self._done += steps
+        with self._lock:
+            self._done += steps
 
     def advance(self, steps: int, block: Hashable, returns: list[float]) -> None:
         """Count `steps` more, and take `returns` as the latest of the seeds in `block`."""

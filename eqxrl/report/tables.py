@@ -1,5 +1,6 @@
 """Tables of results, for standard output."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from eqxrl.results import INFO, Run, Runs, config_labels, describe_config
 from eqxrl.sweeps.ranking import rank
 
 TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
-_DIVERGED = "Diverged seeds are left out of these figures. A ranking gives them the worst score."
+_LEFT_OUT = "{} seeds are left out of these figures. A ranking gives them the worst score."
 _MOST_INFO_COLUMNS = 4
 
 
@@ -51,20 +52,24 @@ def print_results(title: str, runs: Runs) -> None:
 
 def print_groups(heading: str, groups: Sequence[tuple[str, list[Run]]], note: str = "") -> None:
     """A row for each labelled group of seeds."""
-    rows, sizes, any_diverged = [], [], False
+    rows, sizes = [], []
     for label, runs in groups:
         finished = [run for run in runs if run.status == "finished"]
-        diverged = f" ({len(runs) - len(finished)} diverged)" if len(finished) < len(runs) else ""
+        seeds = f"{len(runs)} ({lost})" if (lost := losses(runs)) else str(len(runs))
         training = summarise([run.last_tenth() for run in finished])
         evaluation = summarise([run.eval_return for run in finished])
-        rows.append(
-            [label, f"{len(runs)}{diverged}", f"{runs[0].steps[-1]:,}", training, evaluation]
-        )
+        rows.append([label, seeds, f"{runs[0].steps[-1]:,}", training, evaluation])
         sizes.append(len(finished))
-        any_diverged |= bool(diverged)
-    left_out = _DIVERGED if any_diverged else ""
+    statuses = sorted({run.status for _, runs in groups for run in runs} - {"finished"})
+    left_out = _LEFT_OUT.format(" and ".join(statuses).capitalize()) if statuses else ""
     header = [heading, "seeds", "steps", "return, last tenth", "greedy return"]
     print_table(header, rows, "\n".join(filter(None, [_interval_note(sizes), left_out, note])))
+
+
+def losses(runs: Sequence[Run]) -> str:
+    """The seeds that did not finish, as in `2 diverged, 1 failed`."""
+    counts = collections.Counter(run.status for run in runs if run.status != "finished")
+    return ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
 
 
 def _print_info(groups: Sequence[tuple[str, list[Run]]]) -> None:

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from jaxtyping import Float, Int, Shaped
 from eqxrl.report.loggers import Logger, points_of
 from eqxrl.report.numbers import counted
 from eqxrl.results import BlockChunk
+from eqxrl.storage.home import Home
 
 # Every open run of wandb's has threads and files of its own, and is slow to start and to finish.
 MOST_OPEN_RUNS = 32
@@ -27,22 +27,24 @@ class _Series(NamedTuple):
     label: str
     config: dict[str, Any]
     curves: dict[str, Shaped[np.ndarray, " point"]]
+    statuses: Sequence[str]
 
 
 @contextlib.contextmanager
-def wandb_logger(out: Path | None, run_id: str, **options: Any) -> Iterator[Logger]:
+def wandb_logger(home: Home | None, run_id: str, **options: Any) -> Iterator[Logger]:
     """`run_id` stays the same when a run is resumed, so that each series goes on."""
     import wandb
 
     open_runs: dict[str, Any] = {}
+    group = home.path.name if home else run_id
 
     def start(series: _Series) -> Any:
         return wandb.init(
             id=f"{run_id}-{series.id}",
             name=f"{series.label} {series.name}".strip(),
-            group=f"{out.name if out else run_id} {series.label}".strip()[:128],
+            group=f"{group} {series.label}".strip()[:128],
             config=series.config,
-            dir=out,
+            dir=home and home.path,
             reinit="create_new",
             resume="allow" if options["mode"] == "online" else None,
             settings=wandb.Settings(quiet=True, console="off"),
@@ -59,14 +61,14 @@ def wandb_logger(out: Path | None, run_id: str, **options: Any) -> Iterator[Logg
     def log(chunks: BlockChunk) -> None:
         if wide := chunks.width > MOST_OPEN_RUNS:
             announce_pooling()
-        if not chunks.steps.size:
+        if not (chunks.steps.size or chunks.last):
             return
         for series in [_pooled(chunks)] if wide else _apart(chunks):
             if series.id not in open_runs:
                 open_runs[series.id] = start(series)
             _log_points(open_runs[series.id], chunks.steps, series)
             if chunks.last:
-                open_runs.pop(series.id).finish()
+                _finish(open_runs.pop(series.id), series.statuses)
 
     try:
         yield log
@@ -82,10 +84,19 @@ def _log_points(run: Any, steps: Int[np.ndarray, " point"], series: _Series) -> 
             run.log(values, step=step, commit=True)
 
 
+def _finish(run: Any, statuses: Sequence[str]) -> None:
+    """Say how many of its seeds diverged or failed. If none finished, wandb shows it as failed."""
+    counts = {status: statuses.count(status) for status in ("diverged", "failed")}
+    run.summary.update(counts)
+    if tags := tuple(status for status in counts if counts[status]):
+        run.tags = (*(run.tags or ()), *tags)
+    run.finish(exit_code=0 if "finished" in statuses else 1)
+
+
 def _apart(chunks: BlockChunk) -> Iterator[_Series]:
     for chunk in chunks:
         key, config = f"{chunk.config}-{chunk.seed}", {**chunk.settings, "seed": chunk.seed}
-        yield _Series(key, f"seed={chunk.seed}", chunk.label, config, chunk.metrics)
+        yield _Series(key, f"seed={chunk.seed}", chunk.label, config, chunk.metrics, [chunk.status])
 
 
 def _pooled(chunks: BlockChunk) -> _Series:
@@ -105,8 +116,8 @@ def _pooled(chunks: BlockChunk) -> _Series:
     if others:
         shared["configs"] = {f"config{config}": chunks.labels[config] for config in configs}
     label = "" if others else chunks.labels[configs[0]]
-    name = f"block {chunks.number}, {counted(len(chunks.runs), 'run')}"
-    return _Series(f"block{chunks.number}", name, label, shared, curves)
+    name = f"block {chunks.name}, {counted(len(chunks.runs), 'run')}"
+    return _Series(f"block{chunks.name}", name, label, shared, curves, chunks.statuses or [])
 
 
 def _means(

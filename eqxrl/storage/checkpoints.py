@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, PyTree, Shaped
 
 from eqxrl.errors import InputError
 from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
+from eqxrl.storage.home import Home
 from eqxrl.trees import is_key, leaves_by_path, shape_mismatch
 
 CHECKPOINT = "checkpoint"
@@ -26,34 +27,38 @@ class Finished(NamedTuple):
 
 
 class Checkpoints:
-    """Each block keeps its latest two, so that one damaged file does not lose it all."""
+    """Each block keeps its latest two, so that one damaged file does not lose it all.
 
-    def __init__(self, run_folder: Path) -> None:
-        self._folder = run_folder / CHECKPOINT
+    Args:
+        begun_in: The format that the run began in. Checkpoints of format 1 do not name their run.
+    """
 
-    def save(self, block: int, runs: RunNames, iteration: int, tree: PyTree) -> None:
-        self._write(self._path(block, iteration), runs, _raw_arrays(tree), iteration=iteration)
-        self._drop(block, keep=2)
+    def __init__(self, home: Home, begun_in: int = FORMAT) -> None:
+        self._home, self._begun_in = home, begun_in
 
-    def latest_iteration(self, block: int) -> int:
-        return max(self._iterations(block), default=0)
+    def save(self, block: str, runs: RunNames, iteration: int, tree: PyTree) -> None:
+        self._write(block, runs, _raw_arrays(tree), iteration=iteration)
 
-    def check(self, block: int, runs: RunNames) -> None:
+    def latest_iteration(self, block: str) -> int:
+        return max(_iterations(self._home.path, block), default=0)
+
+    def check(self, block: str, runs: RunNames) -> None:
         """Name a damaged checkpoint now, and not when its block's turn comes."""
         if iteration := self.latest_iteration(block):
-            self._read(self._path(block, iteration), runs, keep=False)
+            self._read(_path(self._home.path, block, iteration), runs, keep=False)
 
-    def latest(self, block: int, runs: RunNames, like: PyTree) -> tuple[int, PyTree] | None:
+    def latest(self, block: str, runs: RunNames, like: PyTree) -> tuple[int, PyTree] | None:
         """The iteration and content of a block's latest checkpoint, if it has one.
 
         A curve that it lacks is taken from `like`.
         """
         if not (iteration := self.latest_iteration(block)):
             return None
-        path = self._path(block, iteration)
+        path = _path(self._home.path, block, iteration)
         arrays, manifest = self._read(path, runs)
         arrays = leaves_by_path({"curves": like["curves"]}) | arrays
-        if mismatch := shape_mismatch(arrays, jax.eval_shape(_raw_arrays, like)):
+        expected = jax.eval_shape(_raw_arrays, like)
+        if mismatch := shape_mismatch(arrays, expected) or _convert(arrays, like):
             raise InputError(f"{path} does not fit the agent, whose code has changed: {mismatch}.")
         leaves = [
             jax.random.wrap_key_data(arrays[name], impl=jax.random.key_impl(leaf))
@@ -63,44 +68,71 @@ class Checkpoints:
         ]
         return manifest["iteration"], jax.tree.unflatten(jax.tree.structure(like), leaves)
 
-    def save_finished(self, block: int, runs: RunNames, finished: Finished) -> None:
-        self._write(self._path(block), runs, leaves_by_path(finished), metrics=[*finished.metrics])
-        self._drop(block, keep=0)
+    def save_finished(
+        self, block: str, runs: RunNames, finished: Finished, policies: list[str]
+    ) -> None:
+        """`policies` are the checksums of the block's policy files."""
+        arrays = leaves_by_path(finished)
+        self._write(block, runs, arrays, metrics=[*finished.metrics], policies=policies)
 
-    def is_finished(self, block: int) -> bool:
-        return self._path(block).exists()
+    def is_finished(self, block: str) -> bool:
+        return _path(self._home.path, block).exists()
 
-    def finished(self, block: int, runs: RunNames) -> Finished:
-        arrays, manifest = self._read(self._path(block), runs)
+    def finished(self, block: str, runs: RunNames) -> tuple[Finished, list[str] | None]:
+        """With the checksums of its policies, which format 1 lacks."""
+        arrays, manifest = self._read(_path(self._home.path, block), runs)
         metrics = {name: arrays[f"metrics/{name}"] for name in manifest["metrics"]}
-        return Finished(metrics, arrays["finite"], arrays["eval_return"])
+        return Finished(metrics, arrays["finite"], arrays["eval_return"]), manifest.get("policies")
 
-    def _path(self, block: int, iteration: int | None = None) -> Path:
-        stage = "finished" if iteration is None else f"iteration{iteration}"
-        return self._folder / f"block{block}-{stage}.safetensors"
+    def _write(self, block: str, runs: RunNames, arrays: dict[str, Any], **facts: Any) -> None:
+        manifest = {"kind": "checkpoint", "format": FORMAT, "id": self._home.run_id, "runs": runs}
+        iteration = facts.get("iteration")
 
-    def _iterations(self, block: int) -> list[int]:
-        paths = self._folder.glob(f"block{block}-iteration*.safetensors")
-        matches = (re.fullmatch(r"block\d+-iteration(\d+)", path.stem) for path in paths)
-        return sorted((int(match[1]) for match in matches if match), reverse=True)
+        def write(folder: Path) -> None:
+            write_arrays(_path(folder, block, iteration), arrays, manifest | facts)
+            for older in _iterations(folder, block)[0 if iteration is None else 2 :]:
+                _path(folder, block, older).unlink()
 
-    def _drop(self, block: int, keep: int) -> None:
-        for iteration in self._iterations(block)[keep:]:
-            self._path(block, iteration).unlink()
-
-    def _write(self, path: Path, runs: RunNames, arrays: dict[str, Any], **facts: Any) -> None:
-        write_arrays(path, arrays, {"kind": "checkpoint", "format": FORMAT, "runs": runs, **facts})
+        self._home.write(write)
 
     def _read(
         self, path: Path, runs: RunNames, *, keep: bool = True
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         remedy = "Delete it, and those runs go on from the checkpoint before it, or start again."
         arrays, manifest = read_arrays(path, "checkpoint", FORMAT, remedy, keep=keep)
+        has_no_id = manifest["format"] == self._begun_in == 1
+        if not has_no_id and manifest.get("id") != self._home.run_id:
+            raise InputError(f"{path} is a checkpoint of another run. {remedy}")
         if manifest["runs"] != list(map(list, runs)):
             raise damaged(path, "it holds other runs than its name says", remedy)
+        if path.stem.endswith("finished") == ("iteration" in manifest):
+            raise damaged(path, "it holds another stage of training than its name says", remedy)
         return arrays, manifest
+
+
+def _path(folder: Path, block: str, iteration: int | None = None) -> Path:
+    stage = "finished" if iteration is None else f"iteration{iteration}"
+    return folder / CHECKPOINT / f"block{block}-{stage}.safetensors"
+
+
+def _iterations(folder: Path, block: str) -> list[int]:
+    paths = (folder / CHECKPOINT).glob(f"block{block}-iteration*.safetensors")
+    matches = (re.fullmatch(r"block\w+-iteration(\d+)", path.stem) for path in paths)
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
 def _raw_arrays(tree: PyTree) -> dict[str, Any]:
     leaves = leaves_by_path(tree)
     return {name: jax.random.key_data(x) if is_key(x) else x for name, x in leaves.items()}
+
+
+def _convert(arrays: dict[str, Any], like: PyTree) -> str | None:
+    """Give each array its dtype in `like`, or else words for one whose values would change."""
+    for name, leaf in leaves_by_path(like).items():
+        stored = arrays[name]
+        if not is_key(leaf) and stored.dtype != leaf.dtype:
+            with np.errstate(invalid="ignore", over="ignore"):
+                arrays[name] = stored.astype(leaf.dtype)
+            if not np.array_equal(arrays[name], stored, equal_nan=True):
+                return f"{name!r} is {stored.dtype}, not {leaf.dtype}"
+    return None

@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import yaml
@@ -15,82 +15,117 @@ import yaml
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.storage.checkpoints import CHECKPOINT
-from eqxrl.storage.files import FORMAT, read_json, remove_drafts, write_atomically, write_json
+from eqxrl.storage.files import FORMAT, make_folder, remove_drafts, write_atomically, write_json
+from eqxrl.storage.home import Home
+from eqxrl.storage.records import PLAN, SUMMARY
 from eqxrl.storage.run_folder import (
     CONFIG,
     CONTENTS,
-    PLAN,
     POLICIES,
-    SUMMARY,
+    can_go_on,
     describe_platform,
+    read_record,
 )
 
 # How file systems say that they lack flock. 524 is Linux's own ENOTSUPP, which Python cannot name.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, 524)
 
 
+class Identity(NamedTuple):
+    """What a run must keep when it is resumed.
+
+    Attributes:
+        fields: A digest of each field of the agent or env that is no setting.
+    """
+
+    settings: dict[str, Any]
+    built_in: bool
+    fields: dict[str, str]
+
+
 class Claim(contextlib.ExitStack):
     """Holds the folder's locks until it exits. The system frees those of a killed process."""
 
-    def __init__(self, folder: Path, config: dict[str, Any], built_in: bool, resume: bool) -> None:
+    def __init__(self, home: Home, identity: Identity, resume: bool) -> None:
         super().__init__()
-        self._folder, self._config, self._resume = folder, config, resume
-        self._built_in = built_in
+        self._home, self._identity, self._resume = home, identity, resume
+        self._warned: set[str] = set()
+
+    @property
+    def _folder(self) -> Path:
+        return self._home.path
 
     def check(self) -> bool:
         """Refuse a folder that cannot be used, and say whether it holds this run, finished."""
         with contextlib.ExitStack() as probes:
             for path in self._folder.glob(".lock*"):
                 probes.enter_context(self._lock(path))
-            record = self._record()
-            if finished := record is not None and (self._folder / SUMMARY).exists():
+            if finished := self._record() is not None and not can_go_on(self._folder):
                 shutil.rmtree(self._folder / CHECKPOINT, ignore_errors=True)
         return finished
 
-    def take(self, block_widths: list[int], output: dict[str, Any]) -> dict[str, Any]:
+    def take(
+        self, block_widths: list[int], recipe: str | list[str | None] | None, output: dict[str, Any]
+    ) -> dict[str, Any]:
         """Lock the folder and give the run's plan: the one there, or else a new one."""
+        folder = self._folder
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_folder(folder)
         except OSError as error:
-            raise InputError(f"out={self._folder}: {error.strerror}.") from None
-        if self.enter_context(self._lock(self._folder / ".lock")) is None:
-            logging.getLogger("eqxrl").warning(
-                f"{self._folder} is on a file system without locks. Take care that no other job "
+            raise InputError(f"out={folder}: {error.strerror}.") from None
+        if self.enter_context(self._lock(folder / ".lock")) is None:
+            self._warn(
+                f"{folder} is on a file system without locks. Take care that no other job "
                 "resumes it while this one runs."
             )
-        record, platform = self._record(), describe_platform()
-        if (self._folder / SUMMARY).exists():
+        begun, platform = self._record(), describe_platform()
+        if begun and not can_go_on(folder):
             raise self._taken(SUMMARY)
-        if record is None:
-            record = {"format": FORMAT, "id": secrets.token_hex(4), "settings": self._config}
-            record |= {"built_in": self._built_in, "block_widths": block_widths, **platform}
-            (self._folder / CHECKPOINT).mkdir(exist_ok=True)
-        elif record["versions"].items() - platform["versions"].items() or (
-            set(record["devices"]) != set(platform["devices"])
+        if begun and (
+            begun["versions"].items() - platform["versions"].items()
+            or set(begun["devices"]) != set(platform["devices"])
         ):
-            logging.getLogger("eqxrl").warning(
-                f"{self._folder} began on other devices or versions, so its results will not be "
+            self._warn(
+                f"{folder} began on other devices or versions, so its results will not be "
                 "bit-identical to those of an unbroken run."
             )
-        record["output"] = output
+        plan = {"format": FORMAT, "id": secrets.token_hex(4), **self._identity._asdict()}
+        plan |= {"recipe": recipe, "block_widths": block_widths, **platform}
+        plan |= (begun or {}) | {"output": output}
         for part in ("", CHECKPOINT, POLICIES):
-            remove_drafts(self._folder / part)
-        write_json(self._folder / PLAN, record)
-        write_config(self._folder, self._config | record["output"])
-        return record
+            remove_drafts(folder / part)
+        self._write(folder, plan)
+        return plan
 
-    def join(self, process: int) -> None:
-        """Each further process holds a lock too, in case it outlives the first."""
-        if process:
-            self.enter_context(self._lock(self._folder / f".lock{process}"))
+    def hold(self, plan: dict[str, Any], process: int) -> None:
+        """Keep to the folder that was taken, wherever it goes."""
+        lock = f".lock{process or ''}"
+        if process:  # each further process holds a lock too, in case it outlives the first
+            self.enter_context(self._lock(self._folder / lock))
+
+        def furnish(folder: Path) -> None:
+            make_folder(folder)
+            with contextlib.suppress(InputError):  # this job's own lock may still be there
+                self.enter_context(self._lock(folder / lock))
+            self._write(folder, plan)
+
+        self.enter_context(self._home.held(plan["id"], furnish))
+
+    def _write(self, folder: Path, plan: dict[str, Any]) -> None:
+        make_folder(folder / CHECKPOINT)
+        write_json(folder / PLAN, plan)
+        write_config(folder, self._identity.settings | plan["output"])
 
     def _lock(self, path: Path) -> Any:
         """A context that holds the lock, and gives `None` if the file system has no locks."""
         try:
             # A soft lock would outlive a killed job, and shut it out once it is requeued.
-            return filelock.FileLock(path, blocking=False, fallback_to_soft=False).acquire()
+            lock = filelock.FileLock(
+                path, blocking=False, fallback_to_soft=False, thread_local=False
+            )
+            return lock.acquire()
         except filelock.Timeout:
-            raise InputError(f"out={self._folder}: another process is using it.") from None
+            raise InputError(f"out={path.parent}: another process is using it.") from None
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
@@ -104,17 +139,16 @@ class Claim(contextlib.ExitStack):
             nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         except OSError as error:
             raise InputError(f"out={folder}: {error.strerror}.") from None
-        records = [folder / name for name in (SUMMARY, PLAN) if (folder / name).exists()]
-        if self._resume and records:
-            needed = ["settings"] if SUMMARY in held else ["settings", "id", "block_widths"]
-            record = read_json(records[0], FORMAT, [*needed, "built_in", "versions", "devices"])
+        if self._resume and (SUMMARY in held or (folder / PLAN).exists()):
+            record = read_record(folder)
             self._check_same(record["settings"])
-            if record["built_in"] != self._built_in:
+            if record["built_in"] != self._identity.built_in:
                 whose = "eqxrl's" if record["built_in"] else "your"
                 raise InputError(
-                    f"{folder} was begun by {whose} own {self._config['agent']}, and this is "
+                    f"{folder} was begun by {whose} own {record['settings']['agent']}, and this is "
                     "another of that name. Resume it with the program that began it."
                 )
+            self._check_fields(record.get("fields"))
             return record
         if self._resume and CONFIG in held:
             raise InputError(f"{folder} cannot be resumed: it has no {PLAN}.")
@@ -126,7 +160,8 @@ class Claim(contextlib.ExitStack):
 
     def _check_same(self, stored: dict[str, Any]) -> None:
         """A setting that a later version added is not in `stored`, and cannot be compared."""
-        pairs = [(x, stored.get(x), self._config.get(x)) for x in ("sweep", "eval_env", *stored)]
+        settings = self._identity.settings
+        pairs = [(x, stored.get(x), settings.get(x)) for x in ("sweep", "eval_env", *stored)]
         for name, then, now in pairs:
             if isinstance(then, dict) and isinstance(now, dict) and list(then) == list(now):
                 pairs += [(f"{name}.{key}", then[key], now[key]) for key in then]
@@ -137,10 +172,30 @@ class Claim(contextlib.ExitStack):
                     "only with its own settings."
                 )
         if "<lambda>" in repr(stored):
-            logging.getLogger("eqxrl").warning(
+            self._warn(
                 f"{self._folder} was begun with a lambda, which is taken to be unchanged. The "
                 "arguments of a functools.partial would be checked."
             )
+
+    def _check_fields(self, stored: dict[str, str] | None) -> None:
+        """As with settings, a field that only one side has cannot be compared."""
+        fields = self._identity.fields
+        if stored is None and fields:
+            self._warn(
+                f"{self._folder} has no record of fields that are not settings, so "
+                f"{next(iter(fields))} and any others are taken to be unchanged."
+            )
+        for name, digest in (stored or {}).items():
+            if fields.get(name, digest) != digest:
+                raise InputError(
+                    f"{self._folder} was begun with another value of {name}. A run can be resumed "
+                    "only with its own agent and env."
+                )
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:  # the folder is checked twice
+            self._warned.add(message)
+            logging.getLogger("eqxrl").warning(message)
 
     def _taken(self, name: str) -> InputError:
         unfinished = (self._folder / PLAN).exists() and not (self._folder / SUMMARY).exists()

@@ -1,6 +1,7 @@
 """Atomic writes, and files of named arrays with a versioned manifest."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -46,10 +47,33 @@ def _drafting(path: Path) -> Iterator[Path]:
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
         draft.replace(path)
+        sync_folder(path.parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def make_folder(folder: Path) -> None:
+    """Like `mkdir`, and the folder is still there after a power cut."""
+    if not folder.is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """A new name is on the disk only once its folder is. Not every system can do that."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # Windows opens no folder
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def remove_drafts(folder: Path) -> None:
@@ -89,17 +113,15 @@ def write_json(path: Path, data: dict[str, Any]) -> None:
     write_atomically(path, f"{text}\n".encode())
 
 
-def read_json(path: Path, newest: int, needed: list[str]) -> dict[str, Any]:
-    """A JSON object that has the `needed` keys, and a `format` of up to `newest`."""
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object in a format that this version reads."""
     content = read_bytes(path)
     try:
         data = json.loads(content, object_hook=_read_infinities)
         found = data["format"]
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, RecursionError, TypeError, ValueError) as error:
         raise damaged(path, error) from None
-    check_format(path, found, newest)
-    if missing := [key for key in needed if key not in data]:
-        raise damaged(path, KeyError(missing[0]))
+    check_format(path, found, FORMAT)
     return data
 
 
@@ -121,7 +143,8 @@ def write_arrays(path: Path, arrays: dict[str, Any], manifest: dict[str, Any]) -
     # safetensors silently garbles an array that is not contiguous.
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(manifest, allow_nan=False)
-    metadata = {"eqxrl": text, "crc32": _checksum(text, arrays, arrays.__getitem__)}
+    checksum = _checksum(text, manifest["format"], arrays, arrays.__getitem__)
+    metadata = {"eqxrl": text, "crc32": checksum}
     with _drafting(path) as draft:
         try:
             safetensors.numpy.save_file(arrays, draft, metadata)
@@ -145,22 +168,36 @@ def read_arrays(
         with safetensors.safe_open(path, framework="numpy", backend="pread") as file:
             metadata, names = file.metadata() or {}, file.keys()
             text = metadata.get("eqxrl", "{}")
+            manifest = json.loads(text)
+            if not isinstance(manifest, dict) or manifest.get("kind") != kind:
+                raise InputError(f"{path} is not an eqxrl {kind}. {remedy}".strip())
+            check_format(path, manifest.get("format"), newest)
             arrays = {name: file.get_tensor(name) for name in names} if keep else {}
-            checksum = _checksum(text, names, arrays.__getitem__ if keep else file.get_tensor)
-        manifest = json.loads(text)
-    except (safetensors.SafetensorError, OSError, ValueError) as error:
+            get = arrays.__getitem__ if keep else file.get_tensor
+            checksum = _checksum(text, manifest["format"], names, get)
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, OSError, TypeError, ValueError) as error:
         raise damaged(path, error, remedy) from None
-    if not isinstance(manifest, dict) or manifest.get("kind") != kind:
-        raise InputError(f"{path} is not an eqxrl {kind}. {remedy}".strip())
-    check_format(path, manifest.get("format"), newest)
     if metadata.get("crc32") != checksum:
         raise damaged(path, "its content does not match its checksum", remedy)
     return arrays, manifest
 
 
-def _checksum(manifest: str, names: Iterable[str], get: Callable[[str], np.ndarray]) -> str:
+def stored_checksum(path: Path) -> str:
+    """What tells a sound file of arrays from any other. Only its header is read."""
+    with safetensors.safe_open(path, framework="numpy", backend="pread") as file:
+        return file.metadata()["crc32"]
+
+
+def _checksum(
+    manifest: str, file_format: int, names: Iterable[str], get: Callable[[str], np.ndarray]
+) -> str:
     checksum = zlib.crc32(manifest.encode())
     for name in sorted(names):
-        checksum = zlib.crc32(name.encode(), checksum)
-        checksum = zlib.crc32(get(name).reshape(-1).view(np.uint8).data, checksum)
+        array = get(name)
+        layout = f" {array.dtype.name} {list(array.shape)}" if file_format > 1 else ""
+        checksum = zlib.crc32(f"{name}{layout}".encode(), checksum)
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
+        del array  # before the next is read
     return f"{checksum:08x}"

@@ -1,56 +1,174 @@
-"""A run folder's `metrics.csv`."""
+"""A run folder's `metrics.csv`, which is held against its summary when it is read."""
 
 import csv
 import io
+import logging
+import zlib
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Int, Shaped
 
-from eqxrl.results import Runs
+from eqxrl.results import COUNTS, FIRST_METRICS, Runs
 from eqxrl.storage.files import damaged, read_bytes
+from eqxrl.storage.records import SUMMARY
+from eqxrl.storage.spreadsheets import Table, read_table
 
-_FIRST_METRICS = ["episodes", "episode_return", "episode_length"]
+Curves = dict[str, Shaped[np.ndarray, " point"]]
+
+_WHOLE = ["config", "seed", "step", "episodes"]
+# In format 1, the steps that each env of an agent with replay took in one iteration.
+_FORMAT_1_REPLAY_STEPS = 50
 
 
 def metrics_csv(runs: Runs) -> str:
-    others = {name for run in runs for name in run.metrics} - set(_FIRST_METRICS)
-    text = io.StringIO()
-    names = [*_FIRST_METRICS, *sorted(others)]
+    text, curves = io.StringIO(), _columns(runs)
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["config", "seed", "step", *names])
-    for run in runs:
-        missing = np.full(len(run.steps), np.nan)
-        columns = [_cells(run.metrics.get(name, missing)) for name in names]
-        rows = zip(run.steps.tolist(), *columns, strict=True)
+    writer.writerow(["config", "seed", *curves[0]])
+    for run, columns in zip(runs, curves, strict=True):
+        rows = zip(*map(_cells, columns.values()), strict=True)
         writer.writerows((run.config, run.seed, *row) for row in rows)
     return text.getvalue()
+
+
+def metrics_checksums(runs: Runs) -> dict[str, str]:
+    """One for each column, of its values and not of their spelling."""
+    curves = _columns(runs)
+    return {x: _checksum(_typed(x, each[x]) for each in curves) for x in curves[0]}
+
+
+def _columns(runs: Runs) -> list[Curves]:
+    others = {name for run in runs for name in run.metrics} - set(FIRST_METRICS)
+    names, curves = [*FIRST_METRICS, *sorted(others)], []
+    for run in runs:
+        missing = np.full(len(run.steps), np.nan)
+        curves.append({"step": run.steps} | {x: run.metrics.get(x, missing) for x in names})
+    return curves
 
 
 def _cells(curve: Shaped[np.ndarray, " point"]) -> list[str]:
     return np.where(np.isnan(curve), "", curve.astype(str)).tolist()
 
 
-def read_metrics(path: Path) -> dict[tuple[int, int], dict[str, np.ndarray]]:
+def _checksum(curves: Iterable[Shaped[np.ndarray, " point"]]) -> str:
+    checksum = 0
+    for curve in curves:
+        values = np.where(np.isnan(curve), np.nan, curve.astype(float) + 0.0)  # one NaN, one zero
+        checksum = zlib.crc32(values.astype("<f8").tobytes(), checksum)
+    return f"{checksum:08x}"
+
+
+def read_metrics(path: Path, summary: dict[str, Any]) -> list[Curves]:
+    """The steps and metrics of each of the summary's runs."""
     content = read_bytes(path)
-    dtypes = {"step": np.int64, "episodes": np.int32}
     try:
-        header, *rows = filter(any, csv.reader(io.StringIO(content.decode("utf-8-sig"))))
-        needed = ["config", "seed", "step", *_FIRST_METRICS]
-        if header[: len(needed)] != needed:
-            raise ValueError(f"its header must begin with {','.join(needed)}")
-        by_run = defaultdict(list)
-        for row in rows:
-            if len(row) != len(header):
-                raise ValueError(f"a row has {len(row)} fields, and the header {len(header)}")
-            by_run[int(row[0]), int(row[1])].append([float(cell or "nan") for cell in row[2:]])
+        table = read_table(content, ["config", "seed", "step", *FIRST_METRICS])
+        columns = {
+            name: table.whole_numbers(name) if name in _WHOLE else table.numbers(name)
+            for name in table.columns
+        }
+        rows = _rows_of_runs(table, columns, summary)
+        del columns["config"], columns["seed"]
+        curves = [{x: _typed(x, column[own]) for x, column in columns.items()} for own in rows]
+        _check_values(curves, summary.get("metrics_checksums", {}))
     except (ValueError, csv.Error) as error:
         raise damaged(path, error) from None
-    return {
-        run: {
-            name: column.astype(dtypes.get(name, np.float32))
-            for name, column in zip(header[2:], np.array(table).T, strict=True)
-        }
-        for run, table in by_run.items()
-    }
+    if "metrics_checksums" not in summary and not _is_as_written(table, curves, rows):
+        logging.getLogger("eqxrl").warning(
+            f"{path} has been saved again by another program, which may have rounded its digits. "
+            f"Its {SUMMARY} has no checksums that would tell."
+        )
+    return curves
+
+
+def _typed(name: str, curve: Shaped[np.ndarray, " point"]) -> Shaped[np.ndarray, " point"]:
+    # A run that was trained before there was such a count has none.
+    is_count = name in COUNTS and np.isfinite(curve).all() and not (curve % 1).any()
+    if name in _WHOLE or is_count:
+        return curve.astype(np.int64)
+    with np.errstate(over="ignore"):
+        return curve.astype(np.float32)
+
+
+def _rows_of_runs(
+    table: Table, columns: dict[str, np.ndarray], summary: dict[str, Any]
+) -> list[Int[np.ndarray, " point"]]:
+    """For each run, its rows in the order of their steps."""
+    configs, seeds, steps = (columns[name].tolist() for name in ("config", "seed", "step"))
+    by_run = defaultdict(list)
+    for row in np.argsort(steps, kind="stable").tolist():
+        by_run[configs[row], seeds[row]].append(row)
+    found = []
+    for entry in summary["runs"]:
+        rows = np.array(by_run.pop((entry["config"], entry["seed"]), []), int)
+        if fault := _fault_in_steps(columns["step"][rows], entry, summary):
+            for row in map(int, rows):
+                if "e" in table.columns["step"][row].lower():
+                    fault += f", and {table.fault('step', row, 'so steps may have been rounded')}"
+                    break
+            raise ValueError(f"config {entry['config']}, seed {entry['seed']} {fault}")
+        found.append(rows)
+    for (config, seed), rows in by_run.items():
+        raise ValueError(
+            f"line {table.lines[rows[0]]} is of config {config}, seed {seed}, which {SUMMARY} "
+            "does not list"
+        )
+    return found
+
+
+def _fault_in_steps(
+    steps: Int[np.ndarray, " point"], entry: dict[str, Any], summary: dict[str, Any]
+) -> str | None:
+    if len(repeated := steps[1:][np.diff(steps) == 0]):
+        return f"has step {repeated[0]} in more than one row"
+    if entry["steps"] not in steps:
+        return f"lacks step {entry['steps']}"
+    if "points" in entry:
+        points, expected = entry["points"], steps  # the checksum vouches for their values
+    else:
+        expected = _steps_in_format_1(steps, entry, summary)
+        points = len(expected)
+    if len(steps) != points:
+        return f"has {len(steps)} rows, where {SUMMARY} calls for {points}"
+    if len(strange := steps[steps != expected]):
+        return f"has step {strange[0]}, at which it logged nothing"
+    return None
+
+
+def _steps_in_format_1(
+    found: Int[np.ndarray, " point"], entry: dict[str, Any], summary: dict[str, Any]
+) -> Int[np.ndarray, " point"]:
+    """That format has no count of points. They are spread evenly over whole iterations."""
+    settings, iteration = entry["settings"], int(np.gcd.reduce(found))
+    sizes = [settings.get("num_envs"), settings.get("num_steps", _FORMAT_1_REPLAY_STEPS)]
+    if summary["built_in"] and all(type(size) is int and size > 0 for size in sizes):
+        iteration = sizes[0] * sizes[1]
+    iterations = entry["steps"] // iteration
+    points = max(1, min(iterations, summary["settings"]["log_points"]))
+    return np.arange(1, points + 1) * iterations // points * iteration
+
+
+def _check_values(curves: list[Curves], checksums: dict[str, str]) -> None:
+    if lost := [name for name in checksums if name not in curves[0]]:
+        raise ValueError(f"it lacks the column {lost[0]}")
+    changed = [x for x in checksums if _checksum(each[x] for each in curves) != checksums[x]]
+    if changed:
+        raise ValueError(
+            f"its values of {', '.join(changed)} are not those that were written, as when a "
+            "spreadsheet has rounded their digits. Restore the file, or to read it as it is, "
+            f"remove metrics_checksums from {SUMMARY}"
+        )
+
+
+def _is_as_written(
+    table: Table, curves: list[Curves], rows: list[Int[np.ndarray, " point"]]
+) -> bool:
+    """Spreadsheets spell numbers in their own way, such as 200 for 200.0."""
+    return all(
+        [table.columns[name][row] for row in own] == _cells(curve)
+        for each, own in zip(curves, rows, strict=True)
+        for name, curve in each.items()
+    )

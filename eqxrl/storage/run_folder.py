@@ -3,9 +3,12 @@
 import functools
 import importlib.metadata
 import inspect
+import logging
 import os
 import platform
+import secrets
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,15 +19,24 @@ from eqxrl.errors import InputError
 from eqxrl.extras import is_installed
 from eqxrl.policy import Policy
 from eqxrl.results import Run, Runs
-from eqxrl.storage.checkpoints import CHECKPOINT
-from eqxrl.storage.files import FORMAT, damaged, read_json, write_atomically, write_json
-from eqxrl.storage.metrics import metrics_csv, read_metrics
+from eqxrl.settings import show
+from eqxrl.storage.checkpoints import CHECKPOINT, RunNames
+from eqxrl.storage.files import (
+    FORMAT,
+    make_folder,
+    read_arrays,
+    stored_checksum,
+    write_atomically,
+    write_json,
+)
+from eqxrl.storage.home import Home
+from eqxrl.storage.metrics import Curves, metrics_checksums, metrics_csv, read_metrics
 from eqxrl.storage.policies import load_policy, save_policies
+from eqxrl.storage.records import PLAN, SUMMARY, read_plan, read_summary, recipe_of
 
-CONFIG, METRICS, SUMMARY, CURVES = "config.yaml", "metrics.csv", "summary.json", "curves.png"
+CONFIG, METRICS, CURVES = "config.yaml", "metrics.csv", "curves.png"
 POLICIES, WINNER = "policies", "winner"
 CONTENTS = (CONFIG, METRICS, SUMMARY, CURVES, POLICIES, WINNER)
-PLAN = f"{CHECKPOINT}/plan.json"
 
 _PACKAGES = ("eqxrl", "jax", "jaxlib", "equinox", "optax", "distrax", "gymnax")
 
@@ -39,61 +51,137 @@ def describe_platform() -> dict[str, Any]:
     }
 
 
+class Training(NamedTuple):
+    """What training has given.
+
+    Attributes:
+        policies: The checksum of each policy file, by config and seed.
+        resumable: Whether an exception stopped some runs, which a resume would try again.
+    """
+
+    runs: Runs
+    timing: dict[str, float]
+    policies: dict[tuple[int, int], str]
+    resumable: bool
+
+
 class RunFolder(NamedTuple):
-    path: Path
+    """The folder of a job that is under way, with the content of its `plan.json`."""
 
-    def write_policies(self, runs: list[tuple[int, int]], batch: Policy) -> None:
-        (self.path / POLICIES).mkdir(exist_ok=True)
-        save_policies([self.path / _policy_path(*run) for run in runs], batch)
+    home: Home
+    plan: dict[str, Any]
 
-    def has_policies(self, runs: list[tuple[int, int]]) -> bool:
-        return all((self.path / _policy_path(*run)).exists() for run in runs)
+    def write_policies(self, runs: RunNames, batch: Policy) -> list[str]:
+        """Gives their checksums."""
 
-    def read_policy(self, config: int, seed: int, like: Any) -> Policy:
-        return load_policy(self.path / _policy_path(config, seed), like=like)
+        def write(folder: Path) -> list[str]:
+            make_folder(folder / POLICIES)
+            paths = [folder / _policy_path(*run) for run in runs]
+            save_policies(paths, batch)
+            return list(map(stored_checksum, paths))
 
-    def write_results(self, runs: Runs, plot: bytes, timing: dict[str, float]) -> None:
+        return self.home.write(write)
+
+    def has_policies(self, runs: RunNames) -> bool:
+        folder = self.home.path
+        return all((folder / _policy_path(*run)).exists() for run in runs)
+
+    def check_policies(self, runs: RunNames, expected: list[str] | None) -> list[str]:
+        """Name one that is damaged or another run's, and give their checksums."""
+        remedy, folder = "Delete it, and its block is trained again.", self.home.path
+        checksums = []
+        for at, run in enumerate(runs):
+            path = folder / _policy_path(*run)
+            read_arrays(path, "policy", FORMAT, remedy, keep=False)
+            checksums.append(stored_checksum(path))
+            if expected and checksums[at] != expected[at]:
+                raise InputError(f"{path} is not the policy that this run wrote. {remedy}")
+        return checksums
+
+    def read_policy(self, config: int, seed: int, checksum: str, like: Any) -> Policy:
+        return _read_policy(self.home.path / _policy_path(config, seed), checksum, like)
+
+    def make_way_for_winner(self, settings: dict[str, Any]) -> None:
+        """A config that failed, and has been tried again, may beat the one that had won."""
+        winner = self.home.path / WINNER
+        if (winner / SUMMARY).exists() or (winner / PLAN).exists():
+            earlier = read_record(winner)["settings"]
+            if show(earlier.get("sweep")) != show(settings.get("sweep")):
+                aside = f"{WINNER}-earlier-{secrets.token_hex(2)}"
+                self.home.write(lambda folder: (folder / WINNER).rename(folder / aside))
+
+    def write_results(self, training: Training, plot: bytes) -> None:
         """The summary comes last and marks the run as done. Only then does the checkpoint go."""
-        plan = read_json(self.path / PLAN, FORMAT, ["settings", "built_in", "block_widths"])
-        write_atomically(self.path / METRICS, metrics_csv(runs).encode())
-        write_atomically(self.path / CURVES, plot)
-        summary = {
+        metrics, summary = metrics_csv(training.runs).encode(), self._summary(training)
+
+        def write(folder: Path) -> None:
+            resumable = training.resumable or (folder / WINNER / PLAN).exists()
+            write_atomically(folder / METRICS, metrics)
+            write_atomically(folder / CURVES, plot)
+            write_json(folder / SUMMARY, summary | {"resumable": resumable})
+            if not resumable:
+                shutil.rmtree(folder / CHECKPOINT, ignore_errors=True)
+
+        self.home.write(write)
+
+    def _summary(self, training: Training) -> dict[str, Any]:
+        runs = training.runs
+        return {
             "format": FORMAT,
             "agent": runs.agent,
-            "built_in": plan["built_in"],
-            "settings": plan["settings"],
+            **{name: self.plan[name] for name in ("built_in", "recipe", "settings", "fields")},
             **describe_platform(),
-            "timing": timing,
+            "timing": training.timing,
             "configs": runs.configs,
-            "block_widths": plan["block_widths"],
+            "block_widths": self.plan["block_widths"],
             "winner": WINNER if runs.winner else None,
-            "runs": [
-                {
-                    "config": run.config,
-                    "seed": run.seed,
-                    "settings": run.settings,
-                    "steps": int(run.steps[-1]),
-                    "status": run.status,
-                    "eval_return": run.eval_return,
-                    "policy": _policy_path(run.config, run.seed),
-                }
-                for run in runs
-            ],
+            "metrics_checksums": metrics_checksums(runs),
+            "runs": [_entry(run, training.policies.get((run.config, run.seed))) for run in runs],
         }
-        write_json(self.path / SUMMARY, summary)
-        shutil.rmtree(self.path / CHECKPOINT, ignore_errors=True)
+
+
+def _entry(run: Run, policy_checksum: str | None) -> dict[str, Any]:
+    return {
+        "config": run.config,
+        "seed": run.seed,
+        "settings": run.settings,
+        "steps": int(run.steps[-1]),
+        "points": len(run.steps),
+        "status": run.status,
+        "error": run.error,
+        "eval_return": run.eval_return,
+        "policy": policy_checksum and _policy_path(run.config, run.seed),
+        "policy_checksum": policy_checksum,
+    }
 
 
 def _policy_path(config: int, seed: int) -> str:
     return f"{POLICIES}/config{config}-seed{seed}.safetensors"
 
 
+def _read_policy(path: Path, checksum: str | None, like: Any) -> Policy:
+    policy = load_policy(path, like=like)
+    if checksum and stored_checksum(path) != checksum:  # no error, since a user may replace one
+        logging.getLogger("eqxrl").warning(
+            f"{path} is not the policy that this run wrote, so the run's figures are not its own."
+        )
+    return policy
+
+
+def can_go_on(folder: Path) -> bool:
+    """Whether there is anything left to train: the run is unfinished, or some of it failed."""
+    if not (folder / PLAN).exists():
+        return False
+    return not (folder / SUMMARY).exists() or read_summary(folder).get("resumable", False)
+
+
 def read_record(folder: Path) -> dict[str, Any]:
-    """The summary of a finished run or the plan of an unfinished one. Both have its `settings`."""
-    for name in (SUMMARY, PLAN):
-        if (folder / name).exists():
-            return read_json(folder / name, FORMAT, ["settings"])
-    raise InputError(f"{folder} is not a run folder: it has neither {SUMMARY} nor {PLAN}.")
+    """The plan of a run that can go on, or else its summary. Both have its `settings`."""
+    if can_go_on(folder):
+        return read_plan(folder)
+    if not (folder / SUMMARY).exists():
+        raise InputError(f"{folder} is not a run folder: it has neither {SUMMARY} nor {PLAN}.")
+    return read_summary(folder)
 
 
 def load_runs(folder: str | os.PathLike[str], *, like: Any = None) -> Runs:
@@ -105,32 +193,43 @@ def load_runs(folder: str | os.PathLike[str], *, like: Any = None) -> Runs:
             Only the policies need it.
     """
     folder = Path(folder)
-    summary = read_record(folder)
     if not (folder / SUMMARY).exists():
+        read_record(folder)
         raise InputError(f"{folder} holds a run that has not finished. Resume it first.")
-    try:
-        curves = read_metrics(folder / METRICS)
-        entries = [_read_run(folder, entry, curves, like) for entry in summary["runs"]]
-        runs = Runs(summary["agent"], summary["configs"], entries)
-        runs.winner = load_runs(folder / WINNER, like=like) if summary["winner"] else None
-    except InputError:
-        raise
-    except (IndexError, KeyError, TypeError, ValueError) as error:
-        raise damaged(folder / SUMMARY, error) from None
+    summary = read_summary(folder)
+    pairs = zip(summary["runs"], read_metrics(folder / METRICS, summary), strict=True)
+    entries = [
+        _read_run(entry, curves, _policy_getter(folder, entry, like), summary)
+        for entry, curves in pairs
+    ]
+    runs = Runs(summary["agent"], summary["configs"], entries)
+    runs.winner = load_runs(folder / WINNER, like=like) if summary["winner"] else None
     return runs
 
 
-def _read_run(folder: Path, entry: dict[str, Any], curves: dict[Any, Any], like: Any) -> Run:
-    config, seed, settings = entry["config"], entry["seed"], entry["settings"]
-    metrics = dict(curves.get((config, seed), {}))
-    steps = metrics.pop("step", [None])
-    if steps[-1] != entry["steps"]:
-        raise damaged(folder / METRICS, f"config {config}, seed {seed} lacks step {entry['steps']}")
-    path = folder / entry["policy"]
-
+def _policy_getter(folder: Path, entry: dict[str, Any], like: Any) -> Callable[[], Policy] | None:
     def get_policy() -> Policy:
-        return load_policy(path, like=like(settings) if inspect.isroutine(like) else like)
+        agent = like(entry["settings"]) if inspect.isroutine(like) else like
+        return _read_policy(folder / entry["policy"], entry.get("policy_checksum"), agent)
 
+    return None if entry["policy"] is None else get_policy
+
+
+def _read_run(
+    entry: dict[str, Any],
+    curves: Curves,
+    get_policy: Callable[[], Policy] | None,
+    summary: dict[str, Any],
+) -> Run:
     return Run(
-        config, seed, settings, entry["status"], entry["eval_return"], steps, metrics, get_policy
+        entry["config"],
+        entry["seed"],
+        entry["settings"],
+        entry["status"],
+        entry["eval_return"],
+        curves["step"],
+        {name: curve for name, curve in curves.items() if name != "step"},
+        get_policy,
+        entry.get("error"),
+        recipe_of(summary, entry["config"]),
     )

@@ -14,12 +14,14 @@ def is_evaluated(runs: Sequence[Run]) -> bool:
 
 
 def scores(runs: Sequence[Run], *, greedy: bool) -> list[float]:
-    """Each run's greedy return, or that of its last tenth. One that has none is the worst."""
-    found = [
-        None if run.status == "diverged" else run.eval_return if greedy else run.last_tenth()
-        for run in runs
-    ]
-    return [-math.inf if each is None or math.isnan(each) else each for each in found]
+    """Each run's greedy return, or that of its last tenth. With no finite one it is the worst."""
+    return [_or_worst(run, run.eval_return if greedy else run.last_tenth()) for run in runs]
+
+
+def _or_worst(run: Run, score: float | None) -> float:
+    if run.status != "finished" or score is None or not math.isfinite(score):
+        return -math.inf
+    return score
 
 
 def rank(runs: Runs, *, scored_on_one_env: bool = False) -> list[list[int]]:
@@ -29,11 +31,12 @@ def rank(runs: Runs, *, scored_on_one_env: bool = False) -> list[list[int]]:
         task = "" if scored_on_one_env else task_of(runs[config, 0])
         by_task.setdefault(task, []).append(config)
 
-    def merit(config: int) -> tuple[float, float]:
+    def merit(config: int) -> tuple[float, float, bool]:
+        seeds = runs[config, :]
         # Many configs may reach the highest return. The one that learned fastest then wins.
-        areas = [run.pooled(1)[1][0] for run in runs[config, :]]
-        area = float(stats.iqm([-math.inf if math.isnan(x) else x for x in areas]))
-        return float(stats.iqm(scores(runs[config, :], greedy=greedy))), area
+        area = float(stats.iqm([_or_worst(run, run.pooled(1)[1][0]) for run in seeds]))
+        trained = any(run.status != "failed" for run in seeds)
+        return float(stats.iqm(scores(seeds, greedy=greedy))), area, trained
 
     return [sorted(configs, key=merit, reverse=True) for configs in by_task.values()]
 

@@ -1,5 +1,6 @@
 """Train one block from Python, chunk by chunk, with evaluation and checkpoints in between."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from eqxrl.policy import Policy
 from eqxrl.storage.checkpoints import Checkpoints, Finished
 from eqxrl.training.block import Lanes, Program
 from eqxrl.training.curves import point_ends
+from eqxrl.training.failures import config_at_fault
 from eqxrl.training.placement import Block
 from eqxrl.training.plan import Plan
 
@@ -34,10 +36,11 @@ class BlockTrainer:
         points, self._eval_points = len(self._ends), plan.options.eval_points
         self._scored = point_ends(points, self._eval_points) - 1 if self._eval_points else []
 
-        self._carry = program.start(lanes)
+        with config_at_fault():
+            self._carry = jax.block_until_ready(program.start(lanes))
         self._scores = np.full((np.size(lanes.seeds), points), np.nan, np.float32)
         self.done = 0
-        if store and (saved := store.latest(block.number, block.runs, self._arrays())):
+        if store and (saved := self._latest(store)):
             self.done, arrays = saved
             self._scores = np.array(arrays["eval_returns"])
             curves = self._carry.curves.with_columns(arrays["curves"])
@@ -53,12 +56,15 @@ class BlockTrainer:
         while self.done < stops[-1]:
             first, began = self.done, time.perf_counter()
             last = int(min(first + size, next(stop for stop in stops if stop > first)))
-            carry = self._program.advance(self._lanes, self._carry, np.int32(first), np.int32(last))
-            self._carry, self.done = jax.block_until_ready(carry), last
+            with config_at_fault():
+                span = np.int32(first), np.int32(last)
+                carry = self._program.advance(self._lanes, self._carry, *span)
+                self._carry, self.done = jax.block_until_ready(carry), last
             fitting = int((last - first) * _CHUNK_SECONDS / (time.perf_counter() - began))
             size = max(1, min(fitting, 8 * size))
             if last in stops[:-1]:
-                outcome = self._program.score(self._lanes, carry)
+                with config_at_fault():
+                    outcome = jax.block_until_ready(self._program.score(self._lanes, carry))
                 self._scores[:, np.searchsorted(self._ends, last)] = outcome.eval_return
             yield last - first
 
@@ -66,8 +72,16 @@ class BlockTrainer:
         """Write a checkpoint, unless the last is that many seconds old or holds the same."""
         due = time.monotonic() - self._saved_when >= unless_within
         if self._store and due and self.done > self._saved_at:
-            self._store.save(self.block.number, self.block.runs, self.done, self._arrays())
+            self._store.save(self.block.name, self.block.runs, self.done, self._arrays())
             self._saved_at, self._saved_when = self.done, time.monotonic()
+
+    @contextlib.contextmanager
+    def saved_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.save()
+            raise
 
     def metrics(self) -> dict[str, Shaped[np.ndarray, "run point"]]:
         """The curves so far, the unfinished point included."""
@@ -79,10 +93,21 @@ class BlockTrainer:
 
     def finish(self) -> tuple[Finished, Policy]:
         """The block's results, and its policies as one batch on the host."""
-        outcome = jax.device_get(self._program.score(self._lanes, self._carry))
+        with config_at_fault():
+            outcome = jax.device_get(self._program.score(self._lanes, self._carry))
         count = len(self.block.runs)
         finished = Finished(self.metrics(), outcome.finite[:count], outcome.eval_return[:count])
         return finished, outcome.policy
+
+    def _latest(self, store: Checkpoints) -> tuple[int, dict[str, Any]] | None:
+        """Its latest checkpoint, or else its rows in that of the block that it was split from."""
+        source = next((x for x in self.block.lineage() if store.latest_iteration(x.name)), None)
+        saved = source and store.latest(source.name, source.runs, self._arrays())
+        if not (source and saved) or source is self.block:
+            return saved or None
+        first = source.runs.index(self.block.runs[0])
+        rows = np.resize(first + np.arange(len(self.block.runs)), len(self._scores))
+        return saved[0], jax.tree.map(lambda leaf: leaf[rows], saved[1])
 
     def _arrays(self) -> dict[str, Any]:
         state, curves = self._carry

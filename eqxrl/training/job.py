@@ -6,7 +6,6 @@ import importlib
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,13 +18,17 @@ from eqxrl.report.to_tensorboard import tensorboard_logger
 from eqxrl.report.to_wandb import wandb_logger
 from eqxrl.results import Chunk, Runs
 from eqxrl.settings import plain, values_of
-from eqxrl.storage.claim import Claim
-from eqxrl.storage.run_folder import PLAN, WINNER, RunFolder, load_runs
+from eqxrl.storage.claim import Claim, Identity
+from eqxrl.storage.fingerprints import fingerprint
+from eqxrl.storage.home import Home
+from eqxrl.storage.records import PLAN, recipe_of
+from eqxrl.storage.run_folder import WINNER, RunFolder, Training, load_runs
 from eqxrl.sweeps.ranking import rank
 from eqxrl.sweeps.variants import Variant, describe_sweep
 from eqxrl.training import hosts
 from eqxrl.training.monitor import Monitor
 from eqxrl.training.options import OutputOptions, RunOptions
+from eqxrl.training.outcomes import Outcomes
 from eqxrl.training.placement import describe_devices
 from eqxrl.training.plan import Plan
 from eqxrl.training.schedule import Schedule
@@ -33,32 +36,45 @@ from eqxrl.training.schedule import Schedule
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A sweep whose settings have been checked."""
+    """A sweep whose settings have been checked.
+
+    Attributes:
+        recipes: For each config, the name of the recipe that it took settings from, if any.
+        is_winner: Whether it trains a search's winner again.
+    """
 
     agent: AbstractAgent
     variants: list[Variant]
     options: RunOptions
     eval_env: AbstractEnv | None
     output: OutputOptions
-    callback: Callable[[Chunk], object] | None
-    progress: bool
+    recipes: list[str | None]
+    callback: Callable[[Chunk], object] | None = None
+    progress: bool = False
+    is_winner: bool = False
 
-    def run(self, out: Path | None, *, resume: bool) -> Runs:
+    def run(self, home: Home | None, *, resume: bool) -> Runs:
         began = time.perf_counter()
-        if out is None:
-            return self._train(self._plan(), None, secrets.token_hex(4), began)[0]
-        claim = Claim(out, self._config(), is_built_in(type(self.agent)), resume)
-        folder = RunFolder(out)
+        if home is None:
+            return self._train(self._plan(), None, began).runs
+        fields = fingerprint([variant.agent for variant in self.variants], self.eval_env)
+        claim = Claim(home, Identity(self._config(), is_built_in(type(self.agent)), fields), resume)
         if hosts.lead_does(claim.check):
-            return load_runs(out, like=self._agent_with)
+            return load_runs(home.path, like=self._agent_with)
         plan = self._plan()
+        recipe = self.recipes[0] if len(set(self.recipes)) == 1 else self.recipes
         with claim:
-            record = hosts.lead_does(lambda: claim.take(plan.widths, values_of(self.output)))
-            hosts.Round().gather(lambda: claim.join(jax.process_index()))
-            plan.keep_widths(record["block_widths"], out / PLAN)
-            runs, timing = self._train(plan, folder, record["id"], began)
-            hosts.lead_does(lambda: self._write(folder, runs, timing))
-        return runs
+            record = hosts.lead_does(
+                lambda: claim.take(plan.widths, recipe, values_of(self.output))
+            )
+            hosts.Round().gather(lambda: claim.hold(record, jax.process_index()))
+            plan.keep_widths(record["block_widths"], home.path / PLAN)
+            # A resumed run keeps the recipes that it began with.
+            recipes = [recipe_of(record, config) for config in range(len(self.variants))]
+            folder = RunFolder(home, record)
+            training = dataclasses.replace(self, recipes=recipes)._train(plan, folder, began)
+            hosts.lead_does(lambda: self._write(folder, training))
+        return training.runs
 
     def _agent_with(self, settings: dict[str, Any]) -> AbstractAgent:
         return next((x.agent for x in self.variants if x.settings == settings), self.agent)
@@ -75,17 +91,15 @@ class Job:
             config |= {"eval_env": env.name, "eval_env_params": plain(env.params)}
         return config | values_of(self.options)
 
-    def _train(
-        self, plan: Plan, folder: RunFolder | None, run_id: str, began: float
-    ) -> tuple[Runs, dict[str, float]]:
+    def _train(self, plan: Plan, folder: RunFolder | None, began: float) -> Training:
         blocks = plan.blocks()[jax.process_index() :: jax.process_count()]
         shown = self.progress and hosts.is_lead()
-        out, output = folder and folder.path, self.output
+        outcomes = Outcomes(plan, folder, self.recipes)
         with contextlib.ExitStack() as stack:
             display = Progress(self._title(), sum(map(plan.steps, blocks)), enabled=shown)
-            loggers = [stack.enter_context(logger) for logger in self._loggers(out, run_id)]
+            loggers = [stack.enter_context(logger) for logger in self._loggers(folder)]
             monitor = Monitor(plan, stack.enter_context(display), loggers, self.callback)
-            schedule = Schedule(plan, folder, monitor, float(output.checkpoint_seconds))
+            schedule = Schedule(plan, outcomes, monitor, float(self.output.checkpoint_seconds))
             training = hosts.Round()
 
             def meanwhile() -> None:
@@ -94,42 +108,57 @@ class Job:
                     importlib.import_module("eqxrl.report.plots")
                     importlib.import_module("scipy.stats")
 
-            def train_share() -> int:
+            def train_share() -> tuple[int, dict[str, str]]:
                 schedule.train(blocks, meanwhile)
-                return display.steps_trained
+                return display.steps_trained, outcomes.errors
 
-            steps = sum(training.gather(train_share))
+            shares = training.gather(train_share)
         compiled = schedule.began or began
-        seconds = time.perf_counter() - compiled
+        steps, seconds = sum(steps for steps, _ in shares), time.perf_counter() - compiled
         timing = {
             "compile_seconds": compiled - began,
             "train_seconds": seconds,
             "steps": steps,
             "steps_per_second": steps / seconds,
         }
+        outcomes.errors = {name: text for _, errors in shares for name, text in errors.items()}
         configs = [variant.config for variant in self.variants]
-        runs = Runs(agent_name(type(self.agent)), configs, schedule.runs())
+        runs = Runs(agent_name(type(self.agent)), configs, outcomes.runs())
+        stopped = [run for run in runs if run._get_policy is None]
+        if len(stopped) == len(runs) and not self.is_winner:
+            raise schedule.first_error or RuntimeError(stopped[0].error)
         if self.options.winner_seeds:
-            runs.winner = self._winners(runs).run(out and out / WINNER, resume=True)
-        return runs, timing
+            runs.winner = self._train_winners(runs, folder)
+            hosts.Round().gather(lambda: len(outcomes.store_again()))
+        return Training(runs, timing, outcomes.checksums, resumable=bool(stopped))
 
-    def _loggers(self, out: Path | None, run_id: str) -> Iterator[Any]:
-        output = self.output
-        if output.tensorboard and out:
-            yield tensorboard_logger(out)
+    def _loggers(self, folder: RunFolder | None) -> Iterator[Any]:
+        output, home = self.output, folder and folder.home
+        if output.tensorboard and home:
+            yield tensorboard_logger(home)
         if output.wandb_mode != "disabled":
             names = {"project": output.wandb_project, "entity": output.wandb_entity}
-            yield wandb_logger(out, run_id, mode=output.wandb_mode, **names)
+            run_id = folder.plan["id"] if folder else secrets.token_hex(4)
+            yield wandb_logger(home, run_id, mode=output.wandb_mode, **names)
 
-    def _winners(self, runs: Runs) -> "Job":
+    def _train_winners(self, runs: Runs, folder: RunFolder | None) -> Runs | None:
         """The best score of many is partly luck, so the winner is judged on seeds of its own."""
         fresh = {"seeds": self.options.winner_seeds, "seed": max(runs.seeds) + 1, "winner_seeds": 0}
-        rankings = rank(runs, scored_on_one_env=self.eval_env is not None)
-        return dataclasses.replace(
+        firsts = [ranking[0] for ranking in rank(runs, scored_on_one_env=self.eval_env is not None)]
+        best = [x for x in firsts if any(run.status != "failed" for run in runs[x, :])]
+        if not best:
+            return None
+        job = dataclasses.replace(
             self,
-            variants=[self.variants[ranking[0]] for ranking in rankings],
+            variants=[self.variants[config] for config in best],
             options=dataclasses.replace(self.options, **fresh),
+            recipes=[self.recipes[config] for config in best],
+            is_winner=True,
         )
+        if folder is None:
+            return job.run(None, resume=False)
+        hosts.lead_does(lambda: folder.make_way_for_winner(job._config()))
+        return job.run(Home(folder.home.path / WINNER, folder.home), resume=True)
 
     def _title(self) -> str:
         envs = ", ".join(dict.fromkeys(variant.settings["env"] for variant in self.variants))
@@ -142,8 +171,8 @@ class Job:
             title += f", {' of '.join(sizes)},"
         return f"{title} for {describe_devices()}"
 
-    def _write(self, folder: RunFolder, runs: Runs, timing: dict[str, float]) -> None:
+    def _write(self, folder: RunFolder, training: Training) -> None:
         from eqxrl.report.plots import draw_curves, panels_of
 
-        plot = draw_curves(panels_of(type(self.agent).__name__, runs))
-        folder.write_results(runs, plot, timing)
+        plot = draw_curves(panels_of(type(self.agent).__name__, training.runs))
+        folder.write_results(training, plot)

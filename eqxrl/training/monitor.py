@@ -1,21 +1,30 @@
 """Pass what blocks have done to the progress display, the loggers and the callback."""
 
+import dataclasses
+import json
 import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float, Shaped
 
+from eqxrl.agent import AbstractAgent
 from eqxrl.report.loggers import Logger
 from eqxrl.report.progress import Progress
-from eqxrl.results import BlockChunk, Chunk, config_labels
+from eqxrl.results import FIRST_METRICS, BlockChunk, Chunk, Status, config_labels
 from eqxrl.training.curves import point_steps
 from eqxrl.training.placement import Block
 from eqxrl.training.plan import Plan
 
+Metrics = dict[str, Shaped[np.ndarray, "run point"]]
+
 
 class Monitor:
-    """Any thread may call it, and loggers and the callback still run one at a time."""
+    """Any thread may call it, and loggers and the callback still run one at a time.
+
+    Attributes:
+        labels: What tells each config from the others.
+    """
 
     def __init__(
         self,
@@ -27,51 +36,92 @@ class Monitor:
         self._plan, self._display = plan, display
         self._loggers, self._callback = loggers, callback
         self._settings = [variant.settings for variant in plan.variants]
-        self._labels = config_labels([variant.config for variant in plan.variants])
-        self._points_told: dict[int, int] = {}
+        # Parsing is several times quicker than a deep copy, and a wide block needs thousands.
+        self._settings_as_text = list(map(json.dumps, self._settings)) if callback else []
+        self.labels = config_labels([variant.config for variant in plan.variants])
+        self._counted: dict[str, int] = {}
+        self._told: dict[str, int] = {}
         self._lock = threading.Lock()
 
-    def skip(self, block: Block, iterations: int) -> None:
-        """Count the iterations that an earlier process ran."""
-        self._display.skip(self._plan.steps(block, iterations))
+    def skip(self, block: Block, done: int) -> None:
+        """Put a block's progress at `done` iterations, which it did not just run."""
+        self._display.skip(self._count(block, done))
 
-    def observe(
-        self, block: Block, done: int, new: int, metrics: dict[str, Shaped[np.ndarray, "run point"]]
+    def observe(self, block: Block, done: int, metrics: Metrics) -> None:
+        """Report that a block has run `done` iterations. The last of all wait for `end`."""
+        self._display.advance(self._count(block, done), block.name, _latest(metrics).tolist())
+        if self._last_told(block) < done < self._agent(block).iterations:
+            self._tell(block, done, metrics, None)
+
+    def end(self, block: Block, metrics: Metrics, statuses: list[Status]) -> None:
+        iterations = self._agent(block).iterations
+        if self._counted.get(block.name) != iterations:
+            self.skip(block, iterations)
+            self.observe(block, iterations, metrics)
+        if self._last_told(block) < iterations:
+            self._tell(block, iterations, metrics, statuses)
+
+    def fail(self, block: Block) -> None:
+        """Its last chunk has no new point."""
+        self.skip(block, self._agent(block).iterations)
+        no_points = np.zeros((len(block.runs), 0), np.float32)
+        metrics: Metrics = dict.fromkeys(FIRST_METRICS, no_points)
+        statuses: list[Status] = ["failed" for _ in block.runs]
+        self._tell(block, self._last_told(block), metrics, statuses)
+
+    def _agent(self, block: Block) -> AbstractAgent:
+        return self._plan.variants[block.runs[0][0]].agent
+
+    def _count(self, block: Block, done: int) -> int:
+        """The env steps since this block was last counted."""
+        before, self._counted[block.name] = self._counted.get(block.name, 0), done
+        return self._plan.steps(block, done - before)
+
+    def _last_told(self, block: Block) -> int:
+        """Half of a block that failed goes over some iterations again, which are not told twice."""
+        return max(self._told.get(each.name, 0) for each in block.lineage())
+
+    def _tell(
+        self, block: Block, done: int, metrics: Metrics, statuses: list[Status] | None
     ) -> None:
-        """Report that a block has run `done` iterations, the last `new` of them just now."""
-        returns = _latest(metrics["episode_return"]).tolist()
-        self._display.advance(self._plan.steps(block, new), block.number, returns)
-        if not (self._loggers or self._callback) or not done:
+        if not (self._loggers or self._callback):
             return
-        config = block.runs[0][0]
-        agent = self._plan.variants[config].agent
-        step = done * agent.steps_per_iteration
+        agent = self._agent(block)
+        before, step = (x * agent.steps_per_iteration for x in (self._last_told(block), done))
+        self._told[block.name] = done
         steps = point_steps(agent, self._plan.options.log_points)
-        points = slice(
-            self._points_told.get(block.number, 0), np.searchsorted(steps, step, "right")
-        )
-        self._points_told[block.number] = int(points.stop)
+        points = slice(*np.searchsorted(steps, [before, step], "right"))
         chunks = BlockChunk(
-            block.number,
-            self._plan.widths[config],
+            block.name,
+            self._plan.widths[block.runs[0][0]],
             block.runs,
-            self._labels,
+            self.labels,
             self._settings,
             step,
-            done == agent.iterations,
+            statuses is not None,
             steps[points],
             {name: curves[:, points] for name, curves in metrics.items()},
+            statuses,
         )
         with self._lock:
             for logger in self._loggers:
                 logger(chunks)
             if self._callback:
                 for chunk in chunks:
-                    self._callback(chunk)
+                    self._callback(self._copy(chunk))
+
+    def _copy(self, chunk: Chunk) -> Chunk:
+        return dataclasses.replace(
+            chunk,
+            settings=json.loads(self._settings_as_text[chunk.config]),
+            steps=chunk.steps.copy(),
+            metrics={name: curve.copy() for name, curve in chunk.metrics.items()},
+        )
 
 
-def _latest(curves: Float[np.ndarray, "run point"]) -> Float[np.ndarray, " known"]:
-    """The last value of each curve that has any."""
-    from_the_end = np.argmax(~np.isnan(curves[:, ::-1]), axis=1)
-    latest = curves[np.arange(len(curves)), -1 - from_the_end]
+def _latest(metrics: Metrics) -> Float[np.ndarray, " known"]:
+    """The last return of each run that has ended an episode."""
+    ended = metrics["episodes"] > 0
+    from_the_end = np.argmax(ended[:, ::-1], axis=1)
+    latest = metrics["episode_return"][np.arange(len(ended)), -1 - from_the_end]
     return latest[~np.isnan(latest)]

@@ -17,10 +17,28 @@ _CPU_CACHE_BYTES = 2**21
 
 
 class Block(NamedTuple):
-    """Runs that one call of a compiled program trains side by side, each as (config, seed)."""
+    """Runs that one call of a compiled program trains side by side, each as (config, seed).
 
-    number: int
+    Attributes:
+        name: Its number, and for a half of a block, that block's name with `a` or `b`.
+    """
+
+    name: str
     runs: list[tuple[int, int]]
+    half_of: "Block | None" = None
+
+    def halves(self) -> list["Block"]:
+        """Each with half of its configs. A block of one config has none."""
+        configs = list(dict.fromkeys(config for config, _ in self.runs))
+        if len(configs) == 1:
+            return []
+        cut = [config for config, _ in self.runs].index(configs[len(configs) // 2])
+        parts = {"a": self.runs[:cut], "b": self.runs[cut:]}
+        return [Block(self.name + letter, runs, self) for letter, runs in parts.items()]
+
+    def lineage(self) -> list["Block"]:
+        """This block, and then each that it was split from."""
+        return [self, *(self.half_of.lineage() if self.half_of else [])]
 
 
 def workers(needs: Sequence[Needs], widths: Sequence[int]) -> list[SingleDeviceSharding]:

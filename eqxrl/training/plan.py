@@ -1,10 +1,11 @@
 """Everything that a sweep will train, checked and cut into blocks before any of it starts."""
 
+import functools
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -16,19 +17,26 @@ from eqxrl.sweeps.grid import ENV_PARAMS
 from eqxrl.sweeps.variants import Variant, program_of
 from eqxrl.training import memory, placement
 from eqxrl.training.block import Lanes, Program
+from eqxrl.training.failures import ConfigError, config_at_fault
 from eqxrl.training.options import RunOptions
 from eqxrl.training.placement import Block
 from eqxrl.trees import leaves_by_path
+
+Result = TypeVar("Result")
 
 _SIZES = ("num_envs", "num_steps", "buffer_size", "batch_size", "hidden_sizes")
 
 
 class Group(NamedTuple):
-    """Configs that differ only in traced values, and so share a compiled program."""
+    """Configs that differ only in traced values, and so share a compiled program.
+
+    Attributes:
+        needs: `None` if they cannot be traced.
+    """
 
     configs: list[int]
     swept: tuple[bool, ...]
-    needs: memory.Needs
+    needs: memory.Needs | None
 
 
 class Plan:
@@ -36,12 +44,14 @@ class Plan:
     Attributes:
         widths: For each config, the width of its blocks. Results depend on it, so a resumed run
             keeps the widths that it began with.
+        errors: What tracing a group raised, by its first config. Such a group fails alone.
     """
 
     def __init__(
         self, variants: list[Variant], options: RunOptions, eval_env: AbstractEnv | None
     ) -> None:
         self.variants, self.options, self.eval_env = variants, options, eval_env
+        self.errors: dict[int, Exception] = {}
         by_program = defaultdict(list)
         for config, variant in enumerate(variants):
             by_program[program_of(variant.agent)].append(config)
@@ -65,11 +75,11 @@ class Plan:
             runs = [(config, seed) for config in group.configs for seed in self.options.seed_list]
             width = self.widths[group.configs[0]]
             parts += [runs[at : at + width] for at in range(0, len(runs), width)]
-        return [Block(number, runs) for number, runs in enumerate(parts)]
+        return [Block(str(number), runs) for number, runs in enumerate(parts)]
 
     def workers(self) -> Sequence[jax.sharding.Sharding]:
-        widths = [self.widths[group.configs[0]] for group in self._groups]
-        return placement.workers([group.needs for group in self._groups], widths)
+        needs = {group.configs[0]: group.needs for group in self._groups if group.needs}
+        return placement.workers(list(needs.values()), [self.widths[first] for first in needs])
 
     def lanes(self, runs: list[tuple[int, int]], place: jax.sharding.Sharding) -> Lanes:
         """A short block repeats its runs, so that it needs no program of its own."""
@@ -91,13 +101,15 @@ class Plan:
 
     def _width(self, group: Group) -> int:
         runs = len(group.configs) * len(self.options.seed_list)
-        return min(runs, self.options.block_width or placement.block_width(runs, group.needs))
+        fitting = placement.block_width(runs, group.needs) if group.needs else 1
+        return min(runs, self.options.block_width or fitting)
 
     def _group(self, configs: list[int]) -> Group:
         variants = [self.variants[config] for config in configs]
         columns = zip(*(jax.tree.leaves(each.agent) for each in variants), strict=True)
         swept = tuple(bool((np.stack(column) != column[0]).any()) for column in columns)
-        needs = memory.needs_of(variants[0].agent)
+        if (needs := self._traced(configs, lambda: memory.needs_of(variants[0].agent))) is None:
+            return Group(configs, swept, None)
         paths = leaves_by_path(variants[0].agent)
         for path, own, read in zip(paths, swept, needs.reads, strict=True):
             if own and not read:
@@ -105,9 +117,23 @@ class Plan:
                 logging.getLogger("eqxrl").warning(f"{name} is swept, but nothing reads it.")
         return Group(configs, swept, needs)
 
+    def _traced(self, configs: list[int], trace: Callable[[], Result]) -> Result | None:
+        """Bad input is refused for the whole sweep. Any other error fails only these configs."""
+        try:
+            with config_at_fault():
+                return trace()
+        except ConfigError as error:
+            self.errors[configs[0]] = error.original
+        return None
+
+    def _trace_first(self, group: Group) -> Program:
+        return self.trace(self.lanes([(group.configs[0], 0)], self.workers()[0]))
+
     def _check_memory(self) -> None:
         available, points = memory.device_memory(), 0
         for group in self._groups:
+            if group.needs is None:
+                continue
             variant, width = self.variants[group.configs[0]], self.widths[group.configs[0]]
             sizes = [f"{x}={show(variant.settings[x])}" for x in _SIZES if x in variant.settings]
             advice = f"Its sizes are {' '.join(sizes)}." if sizes else "Make it smaller."
@@ -115,11 +141,15 @@ class Plan:
             block = f"block_width={width}"
             memory.check_fits(block, width * group.needs.at_least, available, "Lower it.")
 
-            program = self.trace(self.lanes([(group.configs[0], 0)], self.workers()[0]))
+            program = self._traced(group.configs, functools.partial(self._trace_first, group))
+            if program is None:
+                continue
             scoring = f"eval_episodes={self.options.eval_episodes}"
             memory.check_fits(scoring, memory.largest_array(program.score), available, "Lower it.")
             curves = jax.tree.leaves(program.start.out_info.curves)
             runs = len(group.configs) * len(self.options.seed_list)
             points += runs * sum(map(memory.size_of, curves)) // width
+        if len(self.errors) == len(self._groups):
+            raise next(iter(self.errors.values()))
         curves = f"Keeping log_points={self.options.log_points} for every run"
         memory.check_fits(curves, points, memory.host_memory(), "Lower it.")

@@ -14,6 +14,7 @@ from eqxrl.errors import InputError
 from eqxrl.report.loggers import check_loggers
 from eqxrl.results import Chunk, Runs
 from eqxrl.settings import show
+from eqxrl.storage.home import Home
 from eqxrl.sweeps.grid import Sweep, expand
 from eqxrl.sweeps.variants import make_variants
 from eqxrl.training.job import Job
@@ -45,6 +46,9 @@ def run(
     progress: bool = False,
 ) -> Runs:
     """Train every seed of every config. Ctrl-C and SIGTERM raise `KeyboardInterrupt`.
+
+    A config that raises an exception stops no other: it is logged, and its runs have the status
+    `failed`. Only if every run fails is the exception raised.
 
     Args:
         agent: The algorithm, its env and its settings.
@@ -79,20 +83,33 @@ def run(
     wandb = (wandb_mode, wandb_project, wandb_entity)
     output = OutputOptions(checkpoint_seconds, tensorboard, *wandb)
     resume = ResumeOptions(resume).resume
-    trials, count = SearchOptions(trials).trials, len(options.seed_list)
-    variants = make_variants(agent, expand(sweep, agent, trials, options.seed, count))
-    if trials and options.winner_seeds is None:
-        options = dataclasses.replace(options, winner_seeds=options.seeds_after_search)
     if out is None:
         if resume or output.tensorboard or jax.process_count() > 1:
             raise InputError("Resuming, TensorBoard and several processes need out, a run folder.")
         if not options.eval_points:
             options = dataclasses.replace(options, eval_episodes=0)
-    if eval_env is not None and not options.eval_episodes:
-        raise InputError("eval_env would have no effect, because nothing is evaluated.")
     if callback is not None and not callable(callback):
         raise InputError(f"callback={show(callback)}: must be callable as callback(chunk).")
+    job = make_job(agent, sweep, trials, options, eval_env, output)
+    job = dataclasses.replace(job, callback=callback, progress=progress)
+    return job.run(None if out is None else Home(Path(out)), resume=resume)
+
+
+def make_job(
+    agent: AbstractAgent,
+    sweep: Sweep,
+    trials: int | None,
+    options: RunOptions,
+    eval_env: Any,
+    output: OutputOptions,
+) -> Job:
+    """Expand the sweep and check the rest, for `run` and the commands alike."""
+    trials, count = SearchOptions(trials).trials, len(options.seed_list)
+    variants = make_variants(agent, expand(sweep, agent, trials, options.seed, count))
+    if trials and options.winner_seeds is None:
+        options = dataclasses.replace(options, winner_seeds=options.seeds_after_search)
+    if eval_env is not None and not options.eval_episodes:
+        raise InputError("eval_env would have no effect, because nothing is evaluated.")
     check_loggers(output.tensorboard, output.wandb_mode)
     eval_env = None if eval_env is None else make_env(eval_env)
-    job = Job(agent, variants, options, eval_env, output, callback, progress)
-    return job.run(None if out is None else Path(out), resume=resume)
+    return Job(agent, variants, options, eval_env, output, recipes=[None] * len(variants))

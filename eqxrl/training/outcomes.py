@@ -1,0 +1,149 @@
+"""Keep what each block came to, in memory and in the run folder, and make runs of it."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from eqxrl.policy import Policy
+from eqxrl.results import COUNTS, FIRST_METRICS, Run, Status
+from eqxrl.settings import plain
+from eqxrl.storage.checkpoints import Checkpoints, Finished
+from eqxrl.storage.run_folder import RunFolder
+from eqxrl.training.curves import point_steps
+from eqxrl.training.placement import Block
+from eqxrl.training.plan import Plan
+
+
+class _Outcome(NamedTuple):
+    """`policies` are in memory only if this process trained them."""
+
+    block: Block
+    finished: Finished
+    policies: Policy | None
+
+
+class Outcomes:
+    """
+    Attributes:
+        errors: For each block that an exception stopped, by name, what it said.
+        checksums: Those of the policy files, by config and seed.
+    """
+
+    def __init__(self, plan: Plan, folder: RunFolder | None, recipes: list[str | None]) -> None:
+        self._plan, self._folder, self._recipes = plan, folder, recipes
+        self.store = folder and Checkpoints(folder.home, folder.plan["format"])
+        self._kept: dict[str, _Outcome] = {}
+        self.errors: dict[str, str] = {}
+        self.checksums: dict[tuple[int, int], str] = {}
+
+    def add(self, block: Block, finished: Finished, policies: Policy) -> None:
+        if self._folder and self.store:
+            checksums = self._folder.write_policies(block.runs, policies)
+            self.store.save_finished(block.name, block.runs, finished, checksums)
+            self.checksums |= zip(block.runs, checksums, strict=True)
+        self._kept[block.name] = _Outcome(block, finished, policies)
+
+    def take_up(self, block: Block) -> Finished | None:
+        """What another process made of this block, if it finished it."""
+        if not (self._folder and self.store and self._is_stored(block)):
+            return None
+        finished, expected = self.store.finished(block.name, block.runs)
+        checksums = self._folder.check_policies(block.runs, expected)
+        self.checksums |= zip(block.runs, checksums, strict=True)
+        self._kept[block.name] = _Outcome(block, finished, None)
+        return finished
+
+    def store_again(self) -> list[Block]:
+        """Write what has gone from the folder, and give the blocks that are not in memory."""
+        lost = []
+        for block, finished, policies in list(self._kept.values()) if self._folder else []:
+            if self._is_stored(block):
+                continue
+            if policies is None:
+                lost.append(block)
+            else:
+                self.add(block, finished, policies)
+        return lost
+
+    def runs(self) -> list[Run]:
+        """Every run of the plan, those that other processes trained included."""
+        blocks = [part for block in self._plan.blocks() for part in self._parts(block)]
+        runs = [run for x in blocks if x.name not in self.errors for run in self._finished_runs(x)]
+        names = dict.fromkeys(name for run in runs for name in run.metrics)
+        runs += [
+            run for x in blocks if x.name in self.errors for run in self._failed_runs(x, names)
+        ]
+        by_name = {(run.config, run.seed): run for run in runs}
+        configs, seeds = range(len(self._plan.variants)), self._plan.options.seed_list
+        return [by_name[config, seed] for config in configs for seed in seeds]
+
+    def _is_stored(self, block: Block) -> bool:
+        assert self._folder
+        assert self.store
+        return self.store.is_finished(block.name) and self._folder.has_policies(block.runs)
+
+    def _parts(self, block: Block) -> Iterator[Block]:
+        """The block, or what it was split into when it failed."""
+        if block.name in self.errors and (halves := block.halves()):
+            for half in halves:
+                yield from self._parts(half)
+        else:
+            yield block
+
+    def _finished_runs(self, block: Block) -> Iterator[Run]:
+        if block.name not in self._kept and self.take_up(block) is None:
+            raise FileNotFoundError(f"What another process wrote of block {block.name} has gone")
+        _, finished, policies = self._kept[block.name]
+        steps = self._steps(block)
+        for lane, status in enumerate(statuses_of(finished)):
+            (config, seed), score = block.runs[lane], finished.eval_return[lane]
+            yield Run(
+                config,
+                seed,
+                self._plan.variants[config].settings,
+                status,
+                plain(score) if math.isfinite(score) else None,
+                steps.copy(),
+                {name: curves[lane] for name, curves in finished.metrics.items()},
+                self._policy_getter(block, lane, policies),
+                recipe=self._recipes[config],
+            )
+
+    def _failed_runs(self, block: Block, names: dict[str, None]) -> Iterator[Run]:
+        """They have the steps that were planned and the metrics of the others, with no values."""
+        steps = self._steps(block)
+        for config, seed in block.runs:
+            metrics = {
+                name: np.zeros_like(steps) if name in COUNTS else np.full(len(steps), np.nan, "f4")
+                for name in (*FIRST_METRICS, *names)
+            }
+            settings, error = self._plan.variants[config].settings, self.errors[block.name]
+            recipe = self._recipes[config]
+            yield Run(
+                config, seed, settings, "failed", None, steps.copy(), metrics, None, error, recipe
+            )
+
+    def _steps(self, block: Block) -> Int[np.ndarray, " point"]:
+        agent = self._plan.variants[block.runs[0][0]].agent
+        return point_steps(agent, self._plan.options.log_points)
+
+    def _policy_getter(self, block: Block, lane: int, batch: Policy | None) -> Callable[[], Policy]:
+        if batch is not None:
+            return functools.partial(_policy_at, batch, lane)
+        assert self._folder
+        run = block.runs[lane]
+        agent = self._plan.variants[run[0]].agent
+        return functools.partial(self._folder.read_policy, *run, self.checksums[run], agent)
+
+
+def statuses_of(finished: Finished) -> list[Status]:
+    return ["finished" if finite else "diverged" for finite in finished.finite]
+
+
+def _policy_at(batch: Policy, lane: int) -> Policy:
+    return jax.device_put(jax.tree.map(lambda leaf: leaf[lane], batch))
