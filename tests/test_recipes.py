@@ -106,3 +106,9 @@ def test_the_network_is_described_with_what_its_settings_imply():
     assert described("memory=gru").startswith("Network: mlp, gru memory of 128, hidden sizes")
     assert described("hidden_sizes=[1],[2],[3],[4],[5]").endswith("[3], tanh; and 2 more")
     assert describe_networks([{"network": "<mine>"}]) == "Network: <mine>"
+
+
+def test_each_trial_has_a_recipe_s_name_though_rounding_merges_some():
+    words = ["env_params.max_steps_in_episode=uniform(5,7)", "trials=16"]
+    assert request(eqxrl.PPO, *words).arguments["recipes"] == ["CartPole-v1"] * 3
+    assert len(settings(*words)) == 3

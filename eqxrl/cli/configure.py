@@ -8,7 +8,7 @@ from eqxrl.cli.distributed import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
 from eqxrl.cli.recipes import AUTO, choose_recipes, mention_displaced, recipe_name
 from eqxrl.coercion import split_commas
-from eqxrl.envs.registry import make_env
+from eqxrl.envs.registry import full_name, make_env
 from eqxrl.envs.spaces import Discrete
 from eqxrl.errors import InputError
 from eqxrl.settings import setting, settings_of, show
@@ -69,7 +69,7 @@ def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reque
     fixed, axes = _split_axes(agent_class, values)
     options = RunOptions(**given(RunOptions, values))
     sampling = (arguments.get("trials"), options.seed, len(options.seed_list))
-    configs, sweep = expand(axes, agent_class, *sampling), axes
+    configs, sweep = expand(axes, agent_class, *sampling, _env_name(agent_class, fixed)), axes
     if listed := values.get(SWEEP):
         if arguments.get("trials"):
             raise InputError("trials: a list of configs under sweep leaves nothing to sample.")
@@ -140,7 +140,7 @@ def _recipes(
 
 def _env_name(agent_class: type[AbstractAgent], values: Config) -> str:
     usual = "CartPole-v1" if Discrete in agent_class.acts_in else "Pendulum-v1"
-    return settings_of(EnvOptions)["env"](values.get("env")) or usual
+    return full_name(settings_of(EnvOptions)["env"](values.get("env")) or usual)
 
 
 def _build(agent_class: type[AbstractAgent], values: Config) -> AbstractAgent:
