@@ -10,13 +10,13 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import equinox as eqx
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
 
-from eqxrl.blocks.rollout import Episodes
+from eqxrl.blocks.transitions import Episodes
 from eqxrl.coercion import Limits
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
 from eqxrl.errors import InputError, unknown_name
-from eqxrl.nn.factory import refuse_instance
+from eqxrl.nn.factory import entries_read, refuse_instance
 from eqxrl.policy import Policy
 from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, values_of
 
@@ -53,6 +53,11 @@ _COMMON_SETTINGS = {
     "hidden_sizes": Description("Widths of the hidden layers.", _COUNT),
     "activation": Description("Nonlinearity of the hidden layers."),
     "normalize_obs": Description("Standardise observations by their running moments."),
+    "actor_obs": Description(
+        "Entries of a dict observation that the policy reads, or all; null is all but "
+        "privileged_state."
+    ),
+    "critic_obs": Description("Entries that the critic reads; null is all."),
     "bootstrap_truncation": Description(
         "Bootstrap through a time limit; false treats it as terminal, as PureJaxRL does."
     ),
@@ -123,6 +128,8 @@ class AbstractAgent(eqx.Module, Generic[State]):
                 f"total_timesteps={self.total_timesteps}: must cover at least one iteration of "
                 f"{self.steps_per_iteration} steps, and at most {INT32_MAX} iterations."
             )
+        if any(getattr(self, name, None) is not None for name in ("actor_obs", "critic_obs")):
+            entries_read(self)  # which refuses a misspelt one
         warm_up = getattr(self, "learning_starts", None)
         if isinstance(warm_up, int) and self.iterations * self.steps_per_iteration <= warm_up:
             logging.getLogger("eqxrl").warning(

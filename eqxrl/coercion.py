@@ -16,7 +16,7 @@ _BOOLEANS = {
     **dict.fromkeys(["true", "yes", "on", "1"], True),
     **dict.fromkeys(["false", "no", "off", "0"], False),
 }
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FLOAT32_MAX = float(str(np.finfo(np.float32).max))  # as a file spells it, which is a little more
 _INT64_MAX = 2**63 - 1
 
 
@@ -66,7 +66,7 @@ def kinds_of(annotation: Any, limits: Limits) -> list[Kind]:
     if origin is Literal:
         allowed = ", ".join(map(str, arguments))
         return [Kind(allowed, lambda value: _choice(value, arguments), is_choice=True)]
-    if origin is tuple and arguments[1:] == (...,) and arguments[0] in (int, float):
+    if origin is tuple and arguments[1:] == (...,) and arguments[0] in (int, float, str):
         [item] = kinds_of(arguments[0], limits)
         allowed = f"a list in brackets, each entry {item.allowed}"
         return [Kind(allowed, lambda value: tuple(map(item.parse, _items(value))), item.traced)]
@@ -131,7 +131,7 @@ def _choice(value: Any, choices: tuple[Any, ...]) -> Any:
 def _items(value: Any) -> list[Any]:
     if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "()"):
         inside = value.strip()[1:-1].strip().removesuffix(",")
-        return inside.split(",") if inside else []
+        return [item.strip() for item in inside.split(",")] if inside else []
     if isinstance(value, list | tuple) or np.ndim(value) == 1:
         return list(value)
     raise ValueError(value)

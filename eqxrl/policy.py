@@ -1,5 +1,6 @@
 """A trained network with all that it needs in order to act."""
 
+import functools
 from collections import OrderedDict
 from typing import Any
 
@@ -18,8 +19,10 @@ from eqxrl.blocks.actions import (
 )
 from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.blocks.normalizers import ObservationNormalizer
-from eqxrl.envs.spaces import Discrete, Space, spaces_by_path
+from eqxrl.envs.entries import Entries, blanked, is_needed, needed_spaces, resolve
+from eqxrl.envs.spaces import Discrete, Space, spaces_by_path, zeros_of
 from eqxrl.errors import InputError
+from eqxrl.nn.restricted import acting_part
 from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
 
 
@@ -36,11 +39,14 @@ class Policy(eqx.Module):
             deviation of the noise on a continuous action.
         squashed: Continuous actions are instead in [-1, 1], which spans the box. Those from a
             distribution get there through `tanh`.
+        actor_obs: The entries of a dict observation that it acts on, if not those that the network
+            was built to read. It needs no others, and the network sees zeros in their place.
     """
 
     _network: Packed
     _observation_paths: tuple[str, ...] = eqx.field(static=True)
     _observation_spaces: tuple[Space, ...]
+    _actor_obs: tuple[str, ...] | None = eqx.field(static=True)
     action_space: Space
     normalizer: ObservationNormalizer
     exploration: Float[Array, "..."]
@@ -55,9 +61,12 @@ class Policy(eqx.Module):
         normalizer: ObservationNormalizer | None = None,
         exploration: Float[ArrayLike, ""] = 0.0,
         squashed: bool = False,
+        actor_obs: Entries = None,
     ) -> None:
         spaces = spaces_by_path(observation_space)
-        self._network = network if isinstance(network, Packed) else Packed(network)
+        network, entries = acting_part(network.unpack() if isinstance(network, Packed) else network)
+        self._network = Packed(network)
+        self._actor_obs = resolve("actor_obs", actor_obs, spaces) if actor_obs else entries
         self._observation_paths = tuple(spaces)
         self._observation_spaces = tuple(spaces.values())
         self.action_space = action_space
@@ -70,8 +79,8 @@ class Policy(eqx.Module):
 
     @property
     def observation_space(self) -> PyTree[Space]:
-        """An observation's space or, where it has several leaves, the space of each by its path."""
-        spaces = OrderedDict(zip(self._observation_paths, self._observation_spaces, strict=True))
+        """An observation's space or, for a dict, that of each leaf which it needs, by its path."""
+        spaces = needed_spaces(trained_spaces(self), self._actor_obs)
         return spaces[""] if self._observation_paths == ("",) else spaces
 
     def __call__(
@@ -90,6 +99,24 @@ class Policy(eqx.Module):
         return initial_memory(self.network)
 
 
+def trained_spaces(policy: Policy) -> dict[str, Space]:
+    """The space of every leaf in training, whether or not the actor reads it."""
+    return OrderedDict(zip(policy._observation_paths, policy._observation_spaces, strict=True))
+
+
+def nest(leaves: dict[str, Any]) -> PyTree:
+    """Leaves by path as an observation of dicts, which keep the leaves in order."""
+    if "" in leaves:
+        return leaves[""]
+    tree: dict[str, Any] = OrderedDict()
+    for path, leaf in leaves.items():
+        *outer, name = path.split("/")
+        functools.reduce(lambda node, x: node.setdefault(x, OrderedDict()), outer, tree)[name] = (
+            leaf
+        )
+    return tree
+
+
 def check_single(policy: Policy) -> None:
     """Refuse the batch of policies that a vmapped `train` returns."""
     if policy.exploration.ndim:
@@ -104,14 +131,32 @@ def check_observation(policy: Policy, obs: PyTree) -> None:
     check_single(policy)
     found = leaves_by_path(obs, lambda node: isinstance(node, Space))
     expected = spaces_by_path(policy.observation_space)
+    unread = trained_spaces(policy).keys() - expected.keys()
+    found = {path: leaf for path, leaf in found.items() if path not in unread}
     mismatch = shape_mismatch(found, expected)
-    if mismatch is None and list(found) != list(expected):
+    if mismatch is None and not unread and list(found) != list(expected):
         mismatch = f"its entries come in the order {list(found)}, not {list(expected)}"
     if mismatch:
         raise InputError(
             f"The observation does not suit the policy: {mismatch}. A policy takes one "
             "observation of the env it was trained on; use jax.vmap for a batch."
         )
+
+
+def _network_input(policy: Policy, obs: PyTree[Array]) -> PyTree[Array]:
+    """A whole observation, standardised, with zeros where the actor does not read."""
+    if policy._actor_obs is None:
+        return policy.normalizer(obs)
+    given, spaces = leaves_by_path(obs), trained_spaces(policy)
+    leaves = {
+        path: given[path] if is_needed(path, policy._actor_obs) else zeros_of(space)
+        for path, space in spaces.items()
+    }
+    if list(given) == list(spaces):  # it may be of a class that the network relies on
+        obs = jax.tree.unflatten(jax.tree.structure(obs), leaves.values())
+    else:
+        obs = nest(leaves)
+    return blanked(policy.normalizer(obs), policy._actor_obs)
 
 
 @jax.jit
@@ -124,7 +169,7 @@ def _act(
         memory = initial
     elif mismatch := shape_mismatch(leaves_by_path(memory), leaves_by_path(initial)):
         raise InputError(f"The memory does not suit the policy: {mismatch}. A key goes in as key=.")
-    output, memory = forward(policy._network, policy.normalizer(obs), memory)
+    output, memory = forward(policy._network, _network_input(policy, obs), memory)
     output = output[0] if isinstance(output, tuple) else output
     if isinstance(output, distrax.Distribution):
         distribution = mask_distribution(output, obs, space)

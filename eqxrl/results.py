@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
+from eqxrl.envs.guard import is_hopeless
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.settings import show
@@ -16,7 +17,8 @@ from eqxrl.settings import show
 INFO = "info/"
 FIRST_METRICS: tuple[str, ...] = ("episodes", "episode_return", "episode_length")
 """The metrics that every run has."""
-COUNTS = ("episodes", "invalid_steps")
+INVALID = "invalid_steps"
+COUNTS = ("episodes", INVALID)
 """The metrics that are whole numbers."""
 
 Status = Literal["finished", "diverged", "failed"]
@@ -76,13 +78,15 @@ class Run:
     def last_tenth(self, metric: str = "episode_return") -> float:
         """A metric's mean in the last tenth of training, which spans at least a point.
 
-        It is not finite if a return there is not. Only where a sound run had nothing to measure,
-        as when no episode ended, does the latest tenth that had something stand in.
+        It is not finite if a return there is not, or if most steps there were invalid. Only where
+        a sound run had nothing to measure, as when no episode ended, does an earlier one stand in.
         """
         means = self.pooled(10, metric)[1]
         telling = _sums(self._weights(metric), 10) > 0
-        if _is_of_episodes(metric) and "invalid_steps" in self.metrics:
-            telling |= _sums(self.metrics["invalid_steps"], 10) > 0  # their episodes are left out
+        if INVALID in self.metrics:
+            steps = np.diff(self.steps, prepend=0)
+            if is_hopeless(_sums(self.metrics[INVALID], 10)[-1], _sums(steps, 10)[-1]):
+                return np.nan
         if metric == "eval_return" and np.isnan(self.metrics[metric][-1]):
             return np.nan  # the last point is always scored, so this is no gap
         if self.status != "finished" or not telling.any():
@@ -90,13 +94,11 @@ class Run:
         return float(means[telling][-1])
 
     def _weights(self, metric: str) -> Float[np.ndarray, " point"]:
-        if _is_of_episodes(metric):
+        if metric.startswith(INFO):  # an invalid step's is left out
+            return (self.metrics["episodes"] - self.metrics.get(INVALID, 0)).astype(float)
+        if metric in ("episode_return", "episode_length"):
             return self.metrics["episodes"].astype(float)
         return (~np.isnan(self.metrics[metric])).astype(float)
-
-
-def _is_of_episodes(metric: str) -> bool:
-    return metric in ("episode_return", "episode_length") or metric.startswith(INFO)
 
 
 def _edges(points: int, parts: int) -> Int[np.ndarray, " edge"]:

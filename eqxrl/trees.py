@@ -1,13 +1,18 @@
 """Pytree helpers that keep compiled loops free of retracing."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
 Tree = TypeVar("Tree")
+
+_FEW = 8
 
 
 class Packed(eqx.Module, Generic[Tree]):
@@ -20,8 +25,8 @@ class Packed(eqx.Module, Generic[Tree]):
     others: tuple[Any, ...] = eqx.field(static=True)
     structure: Any = eqx.field(static=True)
 
-    def __init__(self, tree: Tree) -> None:
-        self.arrays, others = eqx.partition(tree, _is_array_or_shape)
+    def __init__(self, tree: Tree, is_traced: Callable[[Any], bool] | None = None) -> None:
+        self.arrays, others = eqx.partition(tree, is_traced or _is_array_or_shape)
         leaves, self.structure = jax.tree.flatten(others)
         self.others = tuple(leaves)
 
@@ -35,6 +40,19 @@ class Packed(eqx.Module, Generic[Tree]):
 
 def _is_array_or_shape(leaf: Any) -> bool:
     return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def for_jit(module: Tree) -> Packed[Tree]:
+    """An agent or env as an argument of `jax.jit`, though a field holds a module with functions."""
+    return Packed(module, lambda leaf: _is_array_or_shape(leaf) or isinstance(leaf, float))
+
+
+def traced_values(module: PyTree) -> dict[str, np.ndarray]:
+    """What `for_jit` leaves traced, by path."""
+    leaves = leaves_by_path(for_jit(module).arrays)
+    return {
+        path: np.asarray(jax.random.key_data(x) if is_key(x) else x) for path, x in leaves.items()
+    }
 
 
 def is_key(leaf: Any) -> bool:
@@ -54,6 +72,42 @@ def cast_like(tree: Tree, like: PyTree) -> Tree:
         return jax.lax.convert_element_type(leaf, jnp.result_type(model))
 
     return jax.tree.map(cast, tree, like)
+
+
+def loses_values(dtype: Any, cast_to: Any) -> bool:
+    """Whether a cast drops fractions or wraps. Rounding a float to a narrower one is a choice."""
+    if jnp.issubdtype(cast_to, jax.dtypes.prng_key):
+        return False
+    if jnp.issubdtype(cast_to, jnp.inexact):
+        return jnp.dtype(dtype).kind == "c" != jnp.dtype(cast_to).kind
+    return jnp.promote_types(dtype, cast_to) != cast_to
+
+
+def widened(state: Tree, shapes_after: Callable[[Tree], PyTree]) -> Tree:
+    """`state` in dtypes that hold what its steps give: a sum that starts at 0 becomes a float."""
+
+    def widen(leaf: Any, later: Any) -> Any:
+        dtype = jax.typeof(leaf).dtype
+        if not loses_values(later.dtype, dtype):
+            return leaf
+        return jnp.asarray(leaf, jnp.promote_types(dtype, later.dtype))
+
+    while True:  # a widened leaf may widen another a step later
+        wider = jax.tree.map(widen, state, shapes_after(state))
+        if all(x is y for x, y in zip(*map(jax.tree.leaves, (state, wider)), strict=True)):
+            return state
+        state = wider
+
+
+def all_finite(tree: PyTree) -> Bool[Array, ""]:
+    """Whether no leaf holds NaN or infinity."""
+    checks = [jnp.bool(True)]
+    for leaf in jax.tree.leaves(tree):
+        if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact):
+            finite = jnp.isfinite(leaf).ravel()
+            # A reduction is a kernel of its own, while a few ANDs fuse with their neighbours.
+            checks += jnp.unstack(finite) if 0 < finite.size <= _FEW else [finite.all()]
+    return functools.reduce(jnp.logical_and, checks)
 
 
 def select(condition: Bool[Array, ""], if_true: Tree, if_false: Tree) -> Tree:

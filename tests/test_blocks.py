@@ -161,15 +161,17 @@ def test_a_pool_gives_each_start_once_and_resets_only_when_it_runs_out():
         def reset(self, key):
             start = jax.random.uniform(key)
             jax.debug.callback(resets.append, start)
-            return start
+            return start, ()
 
     def hand_out(key):
         def step(pool, key):
             needed = jax.random.bernoulli(key, 0.1, (8,))
-            pool, starts = pool.hand_out(Numbered(), needed, key)
+            pool, (starts, _) = pool.hand_out(Numbered(), needed, key)
             return pool, jnp.where(needed, starts, jnp.nan)
 
-        return jax.lax.scan(step, StartPool.empty(jnp.zeros(8)), jax.random.split(key, 100))[1]
+        return jax.lax.scan(step, StartPool.empty((jnp.zeros(8), ())), jax.random.split(key, 100))[
+            1
+        ]
 
     starts = np.asarray(jax.jit(jax.vmap(hand_out))(jax.random.split(KEY)))
     jax.effects_barrier()

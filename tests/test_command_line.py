@@ -22,7 +22,8 @@ def trained(tmp_path_factory):
 
 def test_progress_goes_to_stderr_and_results_to_stdout(trained):
     done, folder = trained
-    recipe, notice, *lines = done.stderr.splitlines()
+    recipe, network, notice, *lines = done.stderr.splitlines()
+    assert network.startswith("Network: mlp, no memory, hidden sizes [")
     assert recipe.startswith("Recipe for CartPole-v1 (recipe=none drops it): ")
     device = "the CPU" if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
     assert re.fullmatch(rf"Compiling PPO on CartPole-v1 for (\d+ x )?{device}\.\.\.", notice)
@@ -52,7 +53,7 @@ def test_the_compilation_cache_serves_other_seeds_and_rates_and_can_be_turned_of
         done = python(
             "-m", "eqxrl", "dqn", "recipe=none", *small, *words, cwd=tmp_path, env=environment
         )
-        assert len(done.stderr.splitlines()) == 2  # the notice and 100%: no warning
+        assert len(done.stderr.splitlines()) == 3  # the network, the notice and 100%: no warning
         return {path.name for path in tmp_path.rglob("*-cache")}
 
     assert not cached_after("compilation_cache=false", JAX_COMPILATION_CACHE_DIR=str(tmp_path))

@@ -81,7 +81,7 @@ def test_schedules_past_two_to_the_31_steps():
     agent = small_dqn(Match(), total_timesteps=1.6e10, num_envs=16, epsilon_anneal_time=1.6e10)
     plan = plan_at(agent, 10_000_000)  # halfway
     assert plan.epsilon[0] == pytest.approx(0.525)
-    assert plan.lr[0, 0] == pytest.approx(0.005, rel=1e-4)
+    assert plan.annealed_lr[0, 0] == pytest.approx(0.005, rel=1e-4)
     assert (plan.replay.updates.sum(), plan.syncs.sum()) == (80, 8)
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import eqxrl
+from tests.fixtures import privileged
 from tests.fixtures.write import behaviour, curves
-from tests.helpers import ROOT, request
+from tests.helpers import KEY, ROOT, request
 
 
 def stored(pattern):
@@ -49,3 +50,17 @@ def test_a_checkpoint_is_resumed(path, command, tmp_path):
     assert (run.status, run.steps[-1]) == ("finished", 1600)
     # These were trained with other compiler flags, so only the checkpoint can give the same bits.
     np.testing.assert_equal({name: curves(run.metrics, points=2)[name] for name in then}, then)
+
+
+def test_format_1_goes_on_reading_the_privileged_state(tmp_path):
+    stored = ROOT / "tests/fixtures/format-1/privileged"
+    policy = eqxrl.load_policy(stored / "policy.safetensors")
+    assert eqxrl.evaluate(policy, privileged.Told(), KEY).mean() == 1
+
+    folder = shutil.copytree(stored / "unfinished", tmp_path / "run")
+    for name, value in {"actor_obs": "state", "reward_scale": 2}.items():
+        with pytest.raises(eqxrl.InputError, match=f"begun before {name} was a setting"):
+            privileged.run(folder, {name: value}, resume=True)
+    for _ in ("trained", "found finished"):
+        [run] = privileged.run(folder, resume=True)
+        assert (run.eval_return, run.settings["actor_obs"]) == (1, "all")

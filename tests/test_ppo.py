@@ -130,3 +130,12 @@ def test_default_widths_follow_the_action_space():
 def test_learns_cartpole():
     result = eqxrl.train(eqxrl.PPO("CartPole-v1", total_timesteps=60_000, lr=1e-3), KEY)
     assert np.nanmean(result.metrics["episode_return"][-30:]) > 120  # at random: 22
+
+
+def test_a_minibatch_of_one_keeps_its_advantage():
+    advantage, invalid = jnp.array([3.0, 7.0, 0.0]), jnp.array([False, False, True])
+    assert ppo.standardized(advantage[:1], invalid[:1]) == 3
+    assert ppo.standardized(advantage[1:], invalid[1:])[0] == 7
+    np.testing.assert_allclose(ppo.standardized(advantage, invalid)[:2], [-1, 1])
+    agent = small_ppo(Match(), total_timesteps=1280, num_minibatches=128, update_epochs=1)
+    assert eqxrl.train(agent, KEY).metrics["episode_return"][-1] > 0.95

@@ -30,6 +30,7 @@ def arguments(name, function):
 
 def members(name, cls):
     fields = [x.name for x in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    fields += getattr(cls, "_fields", ())
     yield from (f"{name}.{x}" for x in [*fields, *inspect.get_annotations(cls)] if x[0] != "_")
     for attribute, value in vars(cls).items():
         is_callable = isinstance(value, staticmethod) or hasattr(value, "__wrapped__")
@@ -63,7 +64,8 @@ def surface():
 
 def test_the_surface_is_the_pinned_one():
     pinned, found = set(PINNED.read_text().splitlines()), set(surface())
-    assert pinned - found == set(), "programs may use these"
+    now_optional = {line.replace("=)", ")") for line in found}
+    assert pinned - found - now_optional == set(), "programs may use these"
     assert found - pinned == set(), f"add these to {PINNED.name}"
 
 

@@ -32,9 +32,9 @@ def test_late_returns_that_are_not_finite_have_no_stand_in_and_rank_last(late):
 def test_an_earlier_tenth_stands_in_only_where_a_sound_run_had_nothing_to_measure():
     quiet = ([3, 7, nan], [1, 1, 0])
     assert run(*quiet, invalid_steps=[1, 0, 0]).last_tenth() == 7
+    assert np.isnan(run([-9, -5, 0], invalid_steps=[0, 0, 1]).last_tenth())
     assert list(_curves([run(*quiet)])[1][0]) == [3, 7, 7]
     assert run(*quiet, loss=[1, 2, nan]).last_tenth("loss") == 2
-    assert np.isnan(run(*quiet, invalid_steps=[0, 0, 5]).last_tenth())
     assert np.isnan(run(*quiet, status="diverged").last_tenth())
     assert np.isnan(run(*quiet, status="diverged", loss=[1, 2, nan]).last_tenth("loss"))
     assert np.isnan(run(*quiet, eval_return=[1, 2, nan]).last_tenth("eval_return"))

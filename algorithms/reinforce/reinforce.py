@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
@@ -52,12 +51,12 @@ class Reinforce(eqxrl.AbstractAgent[State]):
         )
         # Where the rollout or a time limit cuts an episode short, the baseline values the rest.
         next_value = jax.vmap(jax.vmap(lambda obs: network(obs)[1]))(rollout.next_obs)
-        ends = {"terminal": rollout.terminated, "ended": rollout.ended}
+        ends = {"terminal": rollout.terminated, "ended": rollout.ended, "invalid": rollout.invalid}
         returns = blocks.lambda_returns(
             rollout.reward, next_value, **ends, gamma=self.gamma, trace_lambda=1.0
         )
-        samples = blocks.flatten((rollout.obs, rollout.action, returns))
-        learner, metrics = state.learner.update(lambda net: self._loss(net, samples), self.lr)
+        samples = blocks.flatten((rollout.obs, rollout.action, returns, rollout.invalid))
+        learner, metrics = state.learner.update(lambda net: self._loss(net, *samples), self.lr)
         return State(learner, collector), eqxrl.Report(episodes, metrics)
 
     def policy(self, state: State) -> eqxrl.Policy:
@@ -65,14 +64,14 @@ class Reinforce(eqxrl.AbstractAgent[State]):
             state.learner.network, self.env.observation_space, self.env.action_space
         )
 
-    def _loss(self, network: Any, samples: Any) -> tuple[Array, dict[str, Array]]:
+    def _loss(self, network: Any, obs: Any, action: Array, target: Array, invalid: Array) -> Any:
         def one(obs: PyTree[Array], action: Array, target: Array) -> Any:
             distribution, value = network(obs)
             distribution = blocks.mask_distribution(distribution, obs, self.env.action_space)
             score = distribution.log_prob(action) * jax.lax.stop_gradient(target - value)
             return 0.5 * (target - value) ** 2 - score, distribution.entropy()
 
-        loss, entropy = map(jnp.mean, jax.vmap(one)(*samples))
+        loss, entropy = (blocks.valid_mean(x, invalid) for x in jax.vmap(one)(obs, action, target))
         return loss - self.ent_coef * entropy, {"entropy": entropy}
 
 

@@ -13,7 +13,6 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from eqxrl import AbstractAgent, Discrete, Policy, Report, blocks, nn, setting
 
 VECTOR_STEPS = 50  # per iteration: enough to draw randomness in bulk, few enough for fine curves
-METRICS = ["loss", "mean_q", "grad_norm"]
 
 
 class DQNState(NamedTuple):
@@ -30,7 +29,7 @@ class Plan(NamedTuple):
     exploration: Float[Array, "*step env 2"]
     chance: PyTree
     replay: blocks.ReplayPlan
-    lr: Float[Array, "*step update"]
+    annealed_lr: Float[Array, "*step update"]
     syncs: Int[Array, "*step"]
 
 
@@ -63,7 +62,9 @@ class DQN(AbstractAgent[DQNState]):
         False, "Scale the rate by 1 - updates / vector steps in all, which need not reach 0."
     )
     gamma: float = 0.99
+    reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
     max_grad_norm: float = math.inf
+    actor_obs: nn.Entries = None
     normalize_obs: bool = False
     bootstrap_truncation: bool = True
     hidden_sizes: tuple[int, ...] | None = setting(
@@ -94,7 +95,8 @@ class DQN(AbstractAgent[DQNState]):
         collector = blocks.Collector.init(
             self.env, env_key, self.num_envs, normalize_obs=self.normalize_obs
         )
-        replay = blocks.Replay.init(collector.envs.blank_transition(self.env), self.buffer_size)
+        blank = collector.envs.blank_transition(self.env)
+        replay = blocks.Replay.init(blank, self.buffer_size, action_space=self.env.action_space)
         return DQNState(learner, learner.target_network(), replay, collector)
 
     def step(
@@ -129,15 +131,13 @@ class DQN(AbstractAgent[DQNState]):
             exploration=blocks.draw_exploration(explore_key, (VECTOR_STEPS, self.num_envs)),
             chance=state.collector.envs.draw_chance(self.env, env_key, VECTOR_STEPS),
             replay=replay,
-            lr=self._learning_rates(steps, most_updates=replay.indices.shape[1]),
+            annealed_lr=self._annealed_rates(steps, most_updates=replay.indices.shape[1]),
             syncs=clock.events(self.target_update_interval),
         )
 
-    def _learning_rates(
+    def _annealed_rates(
         self, steps: Float[Array, " step"], most_updates: int
     ) -> Float[Array, "step update"]:
-        if not self.anneal_lr:
-            return jnp.full((len(steps), most_updates), self.lr)
         skipped = self.learning_starts // self.training_interval
         earlier = jnp.maximum(steps // self.training_interval - skipped, 0)
         # PureJaxRL divides by the vector steps. With several updates in each, that turns negative.
@@ -160,22 +160,24 @@ class DQN(AbstractAgent[DQNState]):
                 plan.replay.indices[index], plan.replay.position, self.n_step, self.gamma
             )
             # Replay holds raw observations, so that old ones follow the current statistics.
-            batch = state.collector.normalize(batch)
+            batch = state.collector.normalize(
+                batch._replace(reward=batch.reward * self.reward_scale)
+            )
             return learner.update(
                 lambda network: self._loss(network, state.target_network, batch, discount),
-                plan.lr[index],
+                plan.annealed_lr[index] if self.anneal_lr else self.lr,
                 self.max_grad_norm,
             )
 
         learner, metrics = blocks.repeat(
-            plan.replay.updates, update, state.learner, METRICS, at_most=len(plan.replay.indices)
+            plan.replay.updates, update, state.learner, at_most=len(plan.replay.indices)
         )
 
         def sync(_: Int[Array, ""], target_network: Any) -> Any:
             return blocks.move_towards(target_network, learner.network, self.tau), {}
 
         most = math.ceil(self.num_envs / self.target_update_interval)
-        target_network, _ = blocks.repeat(plan.syncs, sync, state.target_network, [], at_most=most)
+        target_network, _ = blocks.repeat(plan.syncs, sync, state.target_network, at_most=most)
         return state._replace(learner=learner, target_network=target_network), metrics
 
     def _loss(

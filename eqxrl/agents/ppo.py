@@ -49,6 +49,7 @@ class Batch(NamedTuple):
     value: Float[Array, "*row"]
     advantage: Float[Array, "*row"]
     ended: Bool[Array, "*row"]
+    invalid: Bool[Array, "*row"]
     memory: PyTree[Array] = None
 
 
@@ -67,6 +68,7 @@ class PPO(AbstractAgent[PPOState]):
     lr: float = 2.5e-4
     anneal_lr: bool = True
     gamma: float = 0.99
+    reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
     gae_lambda: float = setting(0.95, "Decay of the advantage trace.", at_least=0, at_most=1)
     objective: Literal["clip", "dpo"] = setting("clip", "The clipped surrogate, or DPO's drift.")
     clip_eps: float = setting(0.2, "Clip range of the probability ratio and the value.", above=0)
@@ -75,6 +77,8 @@ class PPO(AbstractAgent[PPOState]):
     ent_coef: float = setting(0.01, "Weight of the entropy bonus.", at_least=0)
     vf_coef: float = setting(0.5, "Weight of the value loss.", at_least=0)
     max_grad_norm: float = 0.5
+    actor_obs: nn.Entries = None
+    critic_obs: nn.Entries = None
     normalize_obs: bool = False
     normalize_reward: bool = setting(False, "Scale rewards by the spread of discounted returns.")
     bootstrap_truncation: bool = True
@@ -140,7 +144,9 @@ class PPO(AbstractAgent[PPOState]):
         )
         learner, metrics = self._learn(state.learner, batch, indices, iteration)
         targets = batch.value + batch.advantage
-        metrics["explained_variance"] = blocks.explained_variance(batch.value, targets)
+        metrics["explained_variance"] = blocks.explained_variance(
+            batch.value, targets, batch.invalid
+        )
         return state._replace(learner=learner), Report(episodes, metrics)
 
     def policy(self, state: PPOState) -> Policy:
@@ -179,8 +185,9 @@ class PPO(AbstractAgent[PPOState]):
             pieces=self.num_minibatches,  # so that judging takes no more memory than an update
         )
         if self.normalize_reward:
-            scaler, reward = scaler.scale(rollout.transition.reward, episodes.ended, self.gamma)
-            rollout = rollout._replace(transition=rollout.transition._replace(reward=reward))
+            steps = rollout.transition
+            scaler, reward = scaler.scale(steps.reward, steps.ended, self.gamma, steps.invalid)
+            rollout = rollout._replace(transition=steps._replace(reward=reward))
         return PPOState(state.learner, collector, scaler), rollout, episodes
 
     def _judge(self, network: Any, batch: blocks.Transition) -> Judged:
@@ -203,15 +210,18 @@ class PPO(AbstractAgent[PPOState]):
         last_value = _values(state.learner.network, state.collector.obs, state.collector.memory)
         next_value = jnp.concatenate([value[1:], last_value[None]])
         advantage = blocks.gae(
-            steps.reward,
+            steps.reward * self.reward_scale,
             value,
             jnp.where(steps.truncated, final_value, next_value),
             terminal=steps.terminated if self.bootstrap_truncation else steps.ended,
             ended=steps.ended,
             gamma=self.gamma,
             trace_lambda=self.gae_lambda,
+            invalid=steps.invalid,
         )
-        batch = Batch(steps.obs, steps.action, log_prob, value, advantage, steps.ended)
+        batch = Batch(
+            steps.obs, steps.action, log_prob, value, advantage, steps.ended, steps.invalid
+        )
         if steps.memory is None:
             return blocks.flatten(batch)
         by_env = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch)
@@ -239,23 +249,23 @@ class PPO(AbstractAgent[PPOState]):
             return blocks.unroll(network, self._read, row.obs, row.memory, row.ended, row.action)
 
         log_prob, entropy, value = jax.vmap(evaluate)(batch)
-        log_ratio = log_prob - batch.log_prob
+        log_ratio, invalid = log_prob - batch.log_prob, batch.invalid
         ratio = jnp.exp(log_ratio)
-        advantage = (batch.advantage - batch.advantage.mean()) / (batch.advantage.std() + 1e-8)
+        advantage = standardized(batch.advantage, invalid)
         target = batch.value + batch.advantage
 
         if self.objective == "dpo":
-            policy_loss = drift_loss(log_ratio, advantage, self.dpo_alpha, self.dpo_beta)
+            policy_loss = drift_loss(log_ratio, advantage, self.dpo_alpha, self.dpo_beta, invalid)
         else:
-            policy_loss = clipped_surrogate_loss(ratio, advantage, self.clip_eps)
-        value_loss = clipped_value_loss(value, batch.value, target, self.clip_eps)
-        loss = policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy.mean()
-        return loss, {
+            policy_loss = clipped_surrogate_loss(ratio, advantage, self.clip_eps, invalid)
+        value_loss = clipped_value_loss(value, batch.value, target, self.clip_eps, invalid)
+        entropy = blocks.valid_mean(entropy, invalid)
+        return policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy, {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
-            "entropy": entropy.mean(),
-            "approx_kl": jnp.mean(ratio - 1 - log_ratio),
-            "clip_fraction": jnp.mean(jnp.abs(ratio - 1) > self.clip_eps),
+            "entropy": entropy,
+            "approx_kl": blocks.valid_mean(ratio - 1 - log_ratio, invalid),
+            "clip_fraction": blocks.valid_mean(jnp.abs(ratio - 1) > self.clip_eps, invalid),
         }
 
     def _legal(self, distribution: Any, obs: PyTree[Array]) -> distrax.Distribution:
@@ -279,15 +289,25 @@ def adam(lr: Any) -> optax.GradientTransformation:
     return optax.adam(lr, eps=1e-5)
 
 
+def standardized(
+    advantage: Float[Array, "*sample"], invalid: Bool[Array, "*sample"]
+) -> Float[Array, "*sample"]:
+    """`(A − mean) / std`. A lone advantage stays as it is, since it would come to 0."""
+    centred = advantage - blocks.valid_mean(advantage, invalid)
+    spread = jnp.sqrt(blocks.valid_mean(centred**2, invalid))
+    return jnp.where(jnp.sum(~invalid) > 1, centred / (spread + 1e-8), advantage)
+
+
 def clipped_surrogate_loss(
     ratio: Float[Array, "*sample"],
     advantage: Float[Array, "*sample"],
     clip_eps: Float[ArrayLike, ""],
+    invalid: Bool[ArrayLike, "..."] = False,
 ) -> Float[Array, ""]:
     """`−mean(min(r·A, clip(r, 1 − ε, 1 + ε)·A))`"""
     chex.assert_equal_shape([ratio, advantage])
     clipped = jnp.clip(ratio, 1 - clip_eps, 1 + clip_eps)
-    return -jnp.minimum(ratio * advantage, clipped * advantage).mean()
+    return -blocks.valid_mean(jnp.minimum(ratio * advantage, clipped * advantage), invalid)
 
 
 def drift_loss(
@@ -295,6 +315,7 @@ def drift_loss(
     advantage: Float[Array, "*sample"],
     alpha: Float[ArrayLike, ""],
     beta: Float[ArrayLike, ""],
+    invalid: Bool[ArrayLike, "..."] = False,
 ) -> Float[Array, ""]:
     """`−mean(r·A − relu(x − c·tanh(x/c)))` (Lu et al. 2022).
 
@@ -303,7 +324,8 @@ def drift_loss(
     chex.assert_equal_shape([log_ratio, advantage])
     ratio, good = jnp.exp(log_ratio), advantage >= 0
     gain, scale = jnp.where(good, ratio - 1, log_ratio) * advantage, jnp.where(good, alpha, beta)
-    return -jnp.mean(ratio * advantage - jax.nn.relu(gain - scale * jnp.tanh(gain / scale)))
+    drift = jax.nn.relu(gain - scale * jnp.tanh(gain / scale))
+    return -blocks.valid_mean(ratio * advantage - drift, invalid)
 
 
 def clipped_value_loss(
@@ -311,8 +333,10 @@ def clipped_value_loss(
     old_value: Float[Array, "*sample"],
     target: Float[Array, "*sample"],
     clip_eps: Float[ArrayLike, ""],
+    invalid: Bool[ArrayLike, "..."] = False,
 ) -> Float[Array, ""]:
     """`½·mean(max((V − target)², (clip(V, V_old − ε, V_old + ε) − target)²))`"""
     chex.assert_equal_shape([value, old_value, target])
     clipped = jnp.clip(value, old_value - clip_eps, old_value + clip_eps)
-    return 0.5 * jnp.maximum((value - target) ** 2, (clipped - target) ** 2).mean()
+    error = jnp.maximum((value - target) ** 2, (clipped - target) ** 2)
+    return 0.5 * blocks.valid_mean(error, invalid)

@@ -7,7 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl import AbstractAgent, Discrete, InputError, Policy, Report, blocks, nn, setting
 
@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     obs: PyTree[Array]
     action: Int[Array, "*sample"]
     target: Float[Array, "*sample"]
+    invalid: Bool[ArrayLike, "..."] = False
 
 
 class PQN(AbstractAgent[PQNState]):
@@ -47,6 +48,7 @@ class PQN(AbstractAgent[PQNState]):
     anneal_lr: bool = True
     gamma: float = 0.99
     max_grad_norm: float = 10.0
+    actor_obs: nn.Entries = None
     normalize_obs: bool = False
     bootstrap_truncation: bool = True
     hidden_sizes: tuple[int, ...] | None = setting(
@@ -105,7 +107,7 @@ class PQN(AbstractAgent[PQNState]):
             pieces=self.num_minibatches,  # so that judging takes no more memory than an update
         )
         targets = self._targets(rollout, next_value)
-        batch = blocks.flatten(Batch(rollout.obs, rollout.action, targets))
+        batch = blocks.flatten(Batch(rollout.obs, rollout.action, targets, rollout.invalid))
 
         def update(learner: blocks.Learner, rows: Int[Array, " sample"]) -> Any:
             minibatch = blocks.take(batch, rows)
@@ -143,10 +145,12 @@ class PQN(AbstractAgent[PQNState]):
             ended=rollout.ended,
             gamma=self.gamma,
             trace_lambda=self.q_lambda,
+            invalid=rollout.invalid,
         )
 
     def _loss(self, network: Any, batch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:
         """`½·mean((Q(s, a) − G)²)`"""
         q_value = blocks.value_of(jax.vmap(network)(batch.obs), batch.action)
         chex.assert_equal_shape([q_value, batch.target])
-        return 0.5 * jnp.mean((q_value - batch.target) ** 2), {"mean_q": q_value.mean()}
+        loss = 0.5 * blocks.valid_mean((q_value - batch.target) ** 2, batch.invalid)
+        return loss, {"mean_q": blocks.valid_mean(q_value, batch.invalid)}

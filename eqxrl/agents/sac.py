@@ -12,7 +12,6 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from eqxrl import AbstractAgent, Box, Policy, Report, blocks, nn, setting
 
 VECTOR_STEPS = 50  # per iteration: enough to draw randomness in bulk, few enough for fine curves
-METRICS = ["critic_loss", "actor_loss", "mean_q", "entropy", "temperature", "critic_grad_norm"]
 
 
 class Learners(NamedTuple):
@@ -51,7 +50,10 @@ class SAC(AbstractAgent[SACState]):
     lr: float = 3e-4
     anneal_lr: bool = False
     gamma: float = 0.99
+    reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
     max_grad_norm: float = math.inf
+    actor_obs: nn.Entries = None
+    critic_obs: nn.Entries = None
     normalize_obs: bool = False
     bootstrap_truncation: bool = True
     hidden_sizes: tuple[int, ...] | None = setting(
@@ -109,7 +111,7 @@ class SAC(AbstractAgent[SACState]):
                 return self._update(learners, batch, lr, jax.random.fold_in(learn_key, index))
 
             learners, metrics = blocks.repeat(
-                plan.updates, update, state.learners, METRICS, at_most=len(plan.indices)
+                plan.updates, update, state.learners, at_most=len(plan.indices)
             )
             return SACState(learners, replay, collector), (episodes, metrics)
 
@@ -157,12 +159,8 @@ class SAC(AbstractAgent[SACState]):
         )
         target_critics = blocks.move_towards(learners.target_critics, critics.network, self.tau)
         metrics = {
-            "critic_loss": of_critics["loss"],
-            "critic_grad_norm": of_critics["grad_norm"],
-            "mean_q": of_critics["mean_q"],
-            "actor_loss": of_actor["loss"],
-            "entropy": of_actor["entropy"],
             "temperature": temperature,
+            **blocks.name_metrics(critic=of_critics, actor=of_actor),
         }
         return Learners(actor, critics, target_critics, log_temperature), metrics
 
@@ -178,7 +176,7 @@ class SAC(AbstractAgent[SACState]):
         values = blocks.critic_values(learners.target_critics.unpack(), batch.next_obs, action)
         next_value = jnp.minimum(*values) - temperature * log_prob
         terminal = batch.terminated if self.bootstrap_truncation else batch.ended
-        return blocks.td_target(batch.reward, next_value, terminal, self.gamma)
+        return blocks.td_target(batch.reward * self.reward_scale, next_value, terminal, self.gamma)
 
     def _actor_loss(
         self,

@@ -12,7 +12,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 from eqxrl import AbstractAgent, Box, Policy, Report, blocks, nn, setting
 
 VECTOR_STEPS = 50  # per iteration: enough to draw randomness in bulk, few enough for fine curves
-METRICS = ["critic_loss", "actor_loss", "mean_q", "critic_grad_norm"]
 
 
 class Learners(NamedTuple):
@@ -53,7 +52,10 @@ class TD3(AbstractAgent[TD3State]):
     lr: float = 1e-3
     anneal_lr: bool = False
     gamma: float = 0.99
+    reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
     max_grad_norm: float = math.inf
+    actor_obs: nn.Entries = None
+    critic_obs: nn.Entries = None
     normalize_obs: bool = False
     bootstrap_truncation: bool = True
     hidden_sizes: tuple[int, ...] | None = setting(
@@ -112,7 +114,7 @@ class TD3(AbstractAgent[TD3State]):
                 return self._update(learners, batch, due, lr, jax.random.fold_in(learn_key, index))
 
             learners, metrics = blocks.repeat(
-                plan.updates, update, state.learners, METRICS, at_most=len(plan.indices)
+                plan.updates, update, state.learners, at_most=len(plan.indices)
             )
             return TD3State(learners, replay, collector), (episodes, metrics)
 
@@ -164,14 +166,10 @@ class TD3(AbstractAgent[TD3State]):
 
         delayed = (learners.actor, learners.target_actor, learners.target_critics)
         (actor, *targets), of_actor = blocks.repeat(
-            actor_is_due.astype(jnp.int32), update_actor, delayed, ["loss"], at_most=1
+            actor_is_due.astype(jnp.int32), update_actor, delayed, at_most=1
         )
-        return Learners(actor, critics, *targets), {
-            "critic_loss": of_critics["loss"],
-            "critic_grad_norm": of_critics["grad_norm"],
-            "mean_q": of_critics["mean_q"],
-            "actor_loss": of_actor["loss"],
-        }
+        metrics = blocks.name_metrics(critic=of_critics, actor=of_actor)
+        return Learners(actor, critics, *targets), metrics
 
     def _target(
         self, learners: Learners, batch: blocks.Transition, key: PRNGKeyArray
@@ -181,7 +179,8 @@ class TD3(AbstractAgent[TD3State]):
         action = _with_noise(action, key, self.target_noise, self.target_noise_clip)
         values = blocks.critic_values(learners.target_critics.unpack(), batch.next_obs, action)
         terminal = batch.terminated if self.bootstrap_truncation else batch.ended
-        return blocks.td_target(batch.reward, jnp.minimum(*values), terminal, self.gamma)
+        reward = batch.reward * self.reward_scale
+        return blocks.td_target(reward, jnp.minimum(*values), terminal, self.gamma)
 
 
 def _with_noise(

@@ -15,14 +15,15 @@ from eqxrl.blocks.actions import (
 from eqxrl.blocks.clock import Clock
 from eqxrl.blocks.collector import Collector
 from eqxrl.blocks.critics import critic_loss, critic_values
-from eqxrl.blocks.learner import Learner, move_towards
+from eqxrl.blocks.learner import Learner, move_towards, name_metrics
 from eqxrl.blocks.loops import repeat, scan, when
 from eqxrl.blocks.memory import forward, unroll
-from eqxrl.blocks.minibatches import flatten, minibatch_indices, take
+from eqxrl.blocks.minibatches import flatten, minibatch_indices, take, valid_mean
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
 from eqxrl.blocks.replay import Replay, ReplayPlan
 from eqxrl.blocks.returns import explained_variance, gae, lambda_returns, td_target
-from eqxrl.blocks.rollout import EnvBatch, Episodes, Transition
+from eqxrl.blocks.rollout import EnvBatch
+from eqxrl.blocks.transitions import Episodes, Transition
 
 __all__ = [
     "Clock",
@@ -51,6 +52,7 @@ __all__ = [
     "mask_distribution",
     "minibatch_indices",
     "move_towards",
+    "name_metrics",
     "repeat",
     "sample_with_noise",
     "scan",
@@ -58,6 +60,7 @@ __all__ = [
     "td_target",
     "uniform_like",
     "unroll",
+    "valid_mean",
     "value_of",
     "when",
 ]

@@ -13,7 +13,8 @@ from eqxrl.blocks.loops import scan
 from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.blocks.minibatches import flatten
 from eqxrl.blocks.normalizers import ObservationNormalizer
-from eqxrl.blocks.rollout import EnvBatch, Episodes, Transition
+from eqxrl.blocks.rollout import EnvBatch
+from eqxrl.blocks.transitions import Episodes, Transition
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.trees import select
 

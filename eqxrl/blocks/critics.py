@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from eqxrl.blocks.rollout import Transition
+from eqxrl.blocks.transitions import Transition
 
 
 def critic_values(

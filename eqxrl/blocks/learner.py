@@ -89,6 +89,19 @@ class Learner(eqx.Module):
         return learner, {"loss": value, **metrics, "grad_norm": grad_norm}
 
 
+def name_metrics(**by_learner: Metrics) -> Metrics:
+    """The metrics of several updates as one dict: `critic=` gives `critic_loss`, and so on.
+
+    A loss's own metrics keep their names, unless two losses share one.
+    """
+    names = [name for metrics in by_learner.values() for name in metrics]
+    joined = {}
+    for learner, metrics in by_learner.items():
+        for name, value in metrics.items():
+            joined[f"{learner}_{name}" if names.count(name) > 1 else name] = value
+    return joined
+
+
 def move_towards(target: Network, online: Network, tau: Float[ArrayLike, ""]) -> Network:
     """Sync a target network: `τ·online + (1 − τ)·target` for its float arrays."""
 

@@ -14,10 +14,10 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from eqxrl.blocks.rows import RowLayout
-from eqxrl.trees import cast_like, select
+from eqxrl.trees import cast_like, select, widened
 
 State = TypeVar("State")
-Metrics = dict[str, Float[Array, ""]]
+Metrics = dict[str, Any]
 
 
 def scan(
@@ -44,6 +44,7 @@ def scan(
     # Where XLA can foresee an index, the host copies that row, which cuts the graph in two.
     first = jax.lax.optimization_barrier(jnp.int32(0))
     state = jax.tree.map(_promoted, state, step.eval_shape(state, read(first))[0])
+    state = widened(state, lambda state: step.eval_shape(state, read(first))[0])
     layout = RowLayout(step.eval_shape(state, read(first))[1])
     state, _, tables = jax.lax.scan(advance, (state, first, layout.empty(length)), length=length)[0]
     return state, layout.stacked(tables)
@@ -62,8 +63,11 @@ def when(condition: Bool[Array, ""], change: Callable[[State], State], state: St
     Under `vmap`, `lax.cond` always runs both branches. This runs `change` only if a seed needs it.
     """
 
+    traced = jax.jit(lambda state: change(state))  # a fresh function: `change` may hold tracers
+    state = widened(state, traced.eval_shape)
+
     def change_where_needed(state: State) -> State:
-        return select(condition, cast_like(change(state), state), state)
+        return select(condition, cast_like(traced(state), state), state)
 
     return jax.lax.cond(_in_any_lane(condition), change_where_needed, lambda same: same, state)
 
@@ -82,11 +86,11 @@ def repeat(
     count: Int[Array, ""],
     update: Callable[[Int[Array, ""], State], tuple[State, Metrics]],
     state: State,
-    names: Sequence[str],
+    names: Sequence[str] | None = None,
     *,
     at_most: int | None = None,
 ) -> tuple[State, Metrics]:
-    """Apply `update(index, state)` `count` times, and average the metrics of these `names`.
+    """Apply `update(index, state)` `count` times, and average its metrics, or those `names`.
 
     During warm-up the count is 0. A metric is then NaN, which means missing, as it does when
     `update` gives it.
@@ -94,10 +98,14 @@ def repeat(
     Give `at_most`, the largest `count` that there can be. Without it the loop has a traced length,
     which a GPU waits for and which `jax.grad` cannot pass.
     """
+    traced = jax.jit(lambda index, state: update(index, state))
+    state = widened(state, lambda state: traced.eval_shape(jnp.int32(0), state)[0])
+    names = list(traced.eval_shape(jnp.int32(0), state)[1] if names is None else names)
 
     def run(index: Int[Array, ""], state: State) -> tuple[State, Float[Array, " metric"]]:
-        new_state, metrics = update(index, state)
-        return cast_like(new_state, state), jnp.array([metrics[x] for x in names], jnp.float32)
+        new_state, metrics = traced(jax.lax.convert_element_type(index, jnp.int32), state)
+        means = [jnp.nanmean(metrics[x]) if jnp.ndim(metrics[x]) else metrics[x] for x in names]
+        return cast_like(new_state, state), jnp.array(means, jnp.float32)
 
     def skip(_: Int[Array, ""], state: State) -> tuple[State, Float[Array, " metric"]]:
         return state, jnp.full(len(names), jnp.nan, jnp.float32)

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
-from eqxrl.trees import Packed, cast_like, select
+from eqxrl.errors import InputError
+from eqxrl.trees import Packed, cast_like, loses_values, select
 
 
 def _module(network: Any) -> Any:
@@ -31,6 +33,13 @@ def forward(network: Any, obs: PyTree[Array], memory: PyTree[Array]) -> tuple[An
     if memory is None:
         return network(obs), None
     *output, next_memory = network(obs, memory)
+    for later, first in zip(*map(jax.tree.leaves, (next_memory, memory)), strict=False):
+        later, first = (jax.typeof(leaf).dtype for leaf in (later, first))
+        if loses_values(later, first) and not jnp.issubdtype(later, jnp.integer):
+            raise InputError(
+                f"The network's memory starts as {first}, which cannot hold the {later} that it "
+                f"gives. Make initial_memory give {later}."
+            )
     return output[0] if len(output) == 1 else tuple(output), cast_like(next_memory, memory)
 
 

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Shaped
 
 Batch = TypeVar("Batch")
 
@@ -41,3 +41,17 @@ def take(batch: Batch, indices: Int[Array, " sample"]) -> Batch:
         return leaf.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     return jax.tree.map(rows, batch)
+
+
+def stand_ins(invalid: Bool[Array, " sample"]) -> Int[Array, " sample"]:
+    """The index of each row, or for an invalid one that of the first valid row, if there is any."""
+    rows = jnp.arange(len(invalid), dtype=jnp.int32)
+    return jnp.where(invalid, jnp.where(invalid, len(rows) - 1, rows).min(), rows)
+
+
+def valid_mean(
+    values: Shaped[Array, "*sample"], invalid: Bool[ArrayLike, "..."]
+) -> Float[Array, ""]:
+    """The mean over the samples that are not `invalid`, or 0 if all are."""
+    valid = jnp.broadcast_to(jnp.logical_not(invalid), values.shape)
+    return jnp.where(valid, values, 0).sum() / jnp.maximum(valid.sum(dtype=jnp.float32), 1)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Shaped
 
 from eqxrl.blocks.loops import scan
+from eqxrl.blocks.minibatches import valid_mean
 from eqxrl.envs.spaces import Box, Space, spaces_by_path
 
 
@@ -25,15 +26,22 @@ class RunningMoments(eqx.Module):
         zeros = jnp.zeros(shape, jnp.float32)
         return RunningMoments(zeros, zeros + 1, jnp.float32(1e-4))
 
-    def update(self, batch: Shaped[Array, "sample ..."]) -> "RunningMoments":
+    def update(
+        self, batch: Shaped[Array, "sample ..."], where: Bool[Array, " sample"] | None = None
+    ) -> "RunningMoments":
         """Merge in a batch, by the pairwise rule of Chan, Golub and LeVeque."""
         chex.assert_shape(batch, (None, *self.mean.shape))
         batch = batch.astype(jnp.float32)
-        count = self.count + len(batch)
+        if where is None:
+            size, mean, variance = len(batch), batch.mean(axis=0), batch.var(axis=0)
+        else:
+            size, mean = where.sum(dtype=jnp.float32), valid_mean(batch, ~where)
+            variance = valid_mean((batch - mean) ** 2, ~where)
+        count = self.count + size
         # Each share has its own quotient: one minus the other would round the prior's away.
-        old_share, new_share = self.count / count, len(batch) / count
-        shift = batch.mean(axis=0) - self.mean
-        spread = batch.var(axis=0) + old_share * shift**2
+        old_share, new_share = self.count / count, size / count
+        shift = mean - self.mean
+        spread = variance + old_share * shift**2
         return RunningMoments(
             self.mean + new_share * shift,
             self.variance + new_share * (spread - self.variance),
@@ -92,14 +100,18 @@ class RewardNormalizer(eqx.Module):
         rewards: Float[Array, "step env"],
         ended: Bool[Array, "step env"],
         gamma: Float[ArrayLike, ""],
+        invalid: Bool[ArrayLike, "..."] = False,
     ) -> tuple["RewardNormalizer", Float[Array, "step env"]]:
-        """Scale a rollout, each step by the moments of `R = R·γ·(1 − ended) + r` up to then."""
+        """Scale a rollout, each step by the moments of `R = R·γ·(1 − ended) + r` up to then.
+
+        An `invalid` step stays out of the moments.
+        """
         chex.assert_equal_shape([rewards, ended])
 
         def scale_step(before: RewardNormalizer, step: Any) -> tuple[RewardNormalizer, Array]:
-            reward, ended = step
+            reward, ended, invalid = step
             discounted = jnp.where(ended, 0.0, gamma * before.discounted_return) + reward
-            moments = before.moments.update(discounted)
+            moments = before.moments.update(discounted, where=~invalid)
             return RewardNormalizer(moments, discounted), reward / moments.std
 
-        return scan(scale_step, self, (rewards, ended))
+        return scan(scale_step, self, (rewards, ended, jnp.broadcast_to(invalid, ended.shape)))

@@ -1,7 +1,7 @@
 """Uniform replay."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.clock import Clock
-from eqxrl.blocks.minibatches import take
-from eqxrl.blocks.rollout import Transition
+from eqxrl.blocks.minibatches import stand_ins, take
+from eqxrl.blocks.transitions import Transition
+from eqxrl.envs.spaces import Discrete, Space
 from eqxrl.errors import InputError
 
 
@@ -26,21 +27,30 @@ class ReplayPlan(NamedTuple):
 class Replay(eqx.Module):
     """A ring of the latest vector steps. Its position comes from a `Clock`, not from a counter.
 
-    Each slot holds a whole transition, so no sample straddles the write head or a reset.
+    Each slot holds a whole transition, so no sample straddles the write head or a reset. An
+    invalid transition uses up its slot, and another of the batch is taken in its place.
     """
 
     slots: PyTree[Shaped[Array, "..."]]
     _rows: int = eqx.field(static=True)
     _num_envs: int = eqx.field(static=True)
+    _action_dtype: np.dtype | None = eqx.field(static=True, default=None)
 
     @staticmethod
-    def init(example: PyTree, capacity: int) -> "Replay":
-        """An empty ring for batches like `example`; `capacity` rounds down to whole batches."""
+    def init(example: PyTree, capacity: int, *, action_space: Space | None = None) -> "Replay":
+        """An empty ring for batches like `example`; `capacity` rounds down to whole batches.
+
+        Given a `Discrete` space, it holds a `Transition`'s action in the fewest bytes that fit.
+        """
+        action_dtype = None
+        if isinstance(action_space, Discrete):
+            action_dtype, narrow = example.action.dtype, np.min_scalar_type(-action_space.n)
+            example = example._replace(action=example.action.astype(narrow))
         num_envs = jax.tree.leaves(example)[0].shape[0]
         if not (rows := capacity // num_envs):
             raise InputError(f"buffer_size={capacity}: must be at least num_envs={num_envs}.")
         slots = jax.tree.map(lambda x: jnp.zeros((rows * num_envs, *x.shape[1:]), x.dtype), example)
-        return Replay(slots, rows, num_envs)
+        return Replay(slots, rows, num_envs, action_dtype)
 
     def plan(
         self,
@@ -70,12 +80,14 @@ class Replay(eqx.Module):
         def write(slots: Array, new: Array) -> Array:
             return jax.lax.dynamic_update_slice_in_dim(slots, new, position, axis=0)
 
+        if self._action_dtype is not None:
+            batch = batch._replace(action=batch.action.astype(self.slots.action.dtype))
         # Without the barrier XLA may fuse a write into a later read too, and so copy the ring.
         slots = jax.lax.optimization_barrier(jax.tree.map(write, self.slots, batch))
-        return Replay(slots, self._rows, self._num_envs)
+        return Replay(slots, self._rows, self._num_envs, self._action_dtype)
 
     def take(self, indices: Int[Array, " sample"]) -> PyTree[Shaped[Array, "sample ..."]]:
-        return take(self.slots, jnp.asarray(indices, jnp.int32))
+        return self._read(self._valid(indices))
 
     def take_n_steps(
         self,
@@ -86,17 +98,34 @@ class Replay(eqx.Module):
     ) -> tuple[Transition, Float[ArrayLike, "..."]]:
         """`Transition`s that each span up to `n` steps, and the discount over each span.
 
-        A span stops at its episode's end, and at the latest step, which is at `position`.
+        A span stops at its episode's end, before an invalid step, and at the latest step, which
+        is at `position`.
         """
         if n == 1:
             return self.take(indices), gamma
-        row, env = jnp.divmod(jnp.asarray(indices, jnp.int32), self._num_envs)
+        indices = self._valid(indices)
+        row, env = jnp.divmod(indices, self._num_envs)
         ahead = jnp.arange(min(n, self._rows))[:, None]
         slots = (row + ahead) % self._rows * self._num_envs + env
-        ended = self.take(slots.ravel()).ended.reshape(slots.shape)
+        ended = jnp.logical_or(self.slots.terminated[slots], self.slots.truncated[slots])
         written = ahead <= (position // self._num_envs - row) % self._rows
         counted = written & (jnp.cumsum(ended, axis=0) == ended)  # no end before this step
+        counted &= ~self.slots.invalid[slots] | (ahead == 0)
         reward = jnp.where(counted, gamma**ahead * self.slots.reward[slots], 0).sum(axis=0)
         length = counted.sum(axis=0)
-        first, last = self.take(indices), self.take(slots[length - 1, jnp.arange(len(indices))])
+        first = self._read(indices)
+        last = self._read(slots[length - 1, jnp.arange(len(indices))])
         return last._replace(obs=first.obs, action=first.action, reward=reward), gamma**length
+
+    def _read(self, indices: Int[Array, " sample"]) -> Any:
+        batch = take(self.slots, indices)
+        if self._action_dtype is None:
+            return batch
+        return batch._replace(action=batch.action.astype(self._action_dtype))
+
+    def _valid(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
+        indices = jnp.asarray(indices, jnp.int32)
+        for part in jax.tree.leaves(self.slots, lambda node: isinstance(node, Transition)):
+            if isinstance(part, Transition) and getattr(part.invalid, "ndim", None) == 1:
+                return take(indices, stand_ins(take(part.invalid, indices)))
+        return indices

@@ -5,6 +5,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from eqxrl.blocks.minibatches import valid_mean
+
 
 def td_target(
     reward: Float[Array, "*batch"],
@@ -26,14 +28,16 @@ def gae(
     ended: Bool[Array, "step *env"],
     gamma: Float[ArrayLike, ""],
     trace_lambda: Float[ArrayLike, ""],
+    invalid: Bool[ArrayLike, "..."] = False,
 ) -> Float[Array, "step *env"]:
     """Generalised advantage estimates (Schulman et al. 2016).
 
     `A_t = δ_t + γλ·A_{t+1}` within an episode, where `δ_t = r_t + γ·V(s′_t) − V(s_t)`.
-    `terminal` stops the bootstrap; `ended`, which covers truncation too, stops the trace.
+    `terminal` stops the bootstrap; `ended`, which covers truncation too, stops the trace. An
+    `invalid` step has no `δ`, so the one before it bootstraps as if the episode had been cut there.
     """
     chex.assert_equal_shape([reward, value, next_value, terminal, ended])
-    errors = td_target(reward, next_value, terminal, gamma) - value
+    errors = jnp.where(invalid, 0, td_target(reward, next_value, terminal, gamma) - value)
     decays = jnp.where(ended, 0.0, gamma * trace_lambda).astype(errors.dtype)
     return _discounted_sums(errors, decays)
 
@@ -61,20 +65,26 @@ def lambda_returns(
     ended: Bool[Array, "step *env"],
     gamma: Float[ArrayLike, ""],
     trace_lambda: Float[ArrayLike, ""],
+    invalid: Bool[ArrayLike, "..."] = False,
 ) -> Float[Array, "step *env"]:
     """`G_t = r_t + γ·((1 − λ)·V(s′_t) + λ·G_{t+1})`, and one step at an episode's or rollout's end.
 
     That is a value plus its advantage. The first value of an episode cancels, so 0 will do.
     """
     value = jnp.roll(jnp.where(ended, 0.0, next_value), 1, axis=0).at[0].set(0)
-    ends = {"terminal": terminal, "ended": ended}
+    ends = {"terminal": terminal, "ended": ended, "invalid": invalid}
     return value + gae(reward, value, next_value, **ends, gamma=gamma, trace_lambda=trace_lambda)
 
 
 def explained_variance(
-    prediction: Float[Array, "*batch"], target: Float[Array, "*batch"]
+    prediction: Float[Array, "*batch"],
+    target: Float[Array, "*batch"],
+    invalid: Bool[ArrayLike, "..."] = False,
 ) -> Float[Array, ""]:
     """`1 − Var(target − prediction) / Var(target)`, or NaN for a constant target."""
     chex.assert_equal_shape([prediction, target])
-    variance = target.var()
-    return jnp.where(variance > 0, 1 - (target - prediction).var() / variance, jnp.nan)
+    variance, left = (
+        valid_mean((x - valid_mean(x, invalid)) ** 2, invalid)
+        for x in (target, target - prediction)
+    )
+    return jnp.where(variance > 0, 1 - left / variance, jnp.nan)

@@ -6,44 +6,19 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.randomness import draw
-from eqxrl.blocks.starts import StartPool
+from eqxrl.blocks.starts import StartPool, finite_starts
+from eqxrl.blocks.transitions import Episodes, Transition
+from eqxrl.envs.guard import flagged_step, made_harmless
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.envs.stepping import reset_env, step_env
+from eqxrl.envs.stepping import reset_env
 from eqxrl.trees import cast_like, select
 
 # Starts of up to this many numbers are drawn for a whole rollout at once. Larger ones would cost
 # too much memory traffic or time, and come from a pool. Checkpoints hold the pool, if there is one.
 _LARGEST_START_DRAWN_AHEAD = 64
-
-
-class Transition(NamedTuple):
-    """One step of each env, or with a leading axis a rollout of them."""
-
-    obs: PyTree[Array]
-    action: Shaped[Array, "..."]
-    reward: Float[Array, "..."]
-    next_obs: PyTree[Array]
-    """What the action led to. At an episode's end, its final observation."""
-    terminated: Bool[Array, "..."]
-    truncated: Bool[Array, "..."]
-    memory: PyTree[Array] = None
-    """What a recurrent network remembered before it saw `obs`."""
-
-    @property
-    def ended(self) -> Bool[Array, "..."]:
-        return self.terminated | self.truncated
-
-
-class Episodes(NamedTuple):
-    """Where episodes ended, with their raw returns, lengths and `info`, which count only there."""
-
-    ended: Bool[Array, "..."]
-    returns: Float[Array, "..."]
-    lengths: Int[Array, "..."]
-    info: PyTree[Array] = None
 
 
 class _Chance(NamedTuple):
@@ -71,7 +46,7 @@ class EnvBatch(eqx.Module):
 
     @staticmethod
     def reset(env: AbstractEnv, key: PRNGKeyArray, num_envs: int) -> "EnvBatch":
-        obs, state = jax.vmap(lambda key: reset_env(env, key))(jax.random.split(key, num_envs))
+        obs, state = finite_starts(lambda key: reset_env(env, key), jax.random.split(key, num_envs))
         start_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((obs, state)))
         costly = env.costly_reset or start_size > _LARGEST_START_DRAWN_AHEAD
         pool = StartPool.empty((obs, state)) if costly else None
@@ -94,7 +69,7 @@ class EnvBatch(eqx.Module):
         step_keys, reset_keys = draw(jax.random.split, key, (2, num_steps, num_envs))
         if self.pool is not None:
             return _Chance(step_keys, reset_keys[:, 0])
-        starts = jax.vmap(env.reset)(reset_keys.ravel())
+        starts = finite_starts(env.reset, reset_keys.ravel())
         starts = jax.tree.map(lambda x: x.reshape(num_steps, num_envs, *x.shape[1:]), starts)
         return _Chance(step_keys, cast_like(starts, (self.obs, self.state)))
 
@@ -102,22 +77,24 @@ class EnvBatch(eqx.Module):
         self, env: AbstractEnv, action: Shaped[Array, "env ..."], chance: PyTree
     ) -> tuple["EnvBatch", Transition, Episodes]:
         """Step every env with one step's `chance`, and restart those whose episode ended."""
-        stepped = jax.vmap(step_env, (None, 0, 0, 0))(env, self.state, action, chance.step_keys)
+        stepped = jax.vmap(flagged_step, (None, 0, 0, 0))(env, self.state, action, chance.step_keys)
         # Without the barrier, XLA repeats the step in each of the kernels that read from it.
-        stepped = jax.lax.optimization_barrier(stepped)
+        stepped = made_harmless(jax.lax.optimization_barrier(stepped))
         reached = cast_like((stepped.obs, stepped.state), (self.obs, self.state))
-        flags = (stepped.terminated, stepped.truncated)
-        transition = Transition(self.obs, action, stepped.reward, reached[0], *flags)
+        outcome = (stepped.reward, reached[0], stepped.terminated, stepped.truncated)
+        transition = Transition(self.obs, action, *outcome, invalid=stepped.invalid)
         ended = transition.ended
 
-        def go_on(ended: Bool[Array, ""], reached: Any, start: Any) -> Any:
-            return select(ended, cast_like(env.restart(reached[1], start), reached), reached)
+        def go_on(ended: Array, invalid: Array, reached: Any, start: Any) -> Any:
+            restarted = cast_like(env.restart(reached[1], start), reached)
+            return select(ended, select(invalid, cast_like(start, reached), restarted), reached)
 
         pool, starts = self.pool, chance.starts_or_key
         if pool is not None:
             pool, starts = pool.hand_out(env, ended, chance.starts_or_key)
-        obs, state = jax.vmap(go_on)(ended, reached, starts)
+        obs, state = jax.vmap(go_on)(ended, stepped.invalid, reached, starts)
 
-        episodes = Episodes(ended, self.returns + stepped.reward, self.lengths + 1, stepped.info)
-        returns, lengths = (jnp.where(ended, 0, total) for total in episodes[1:3])
+        totals = (self.returns + stepped.reward, self.lengths + 1)
+        episodes = Episodes(ended, *totals, stepped.info, invalid=stepped.invalid)
+        returns, lengths = (jnp.where(ended, 0, total) for total in totals)
         return EnvBatch(obs, state, returns, lengths, pool), transition, episodes

@@ -1,5 +1,6 @@
 """Where new episodes come from, without a reset computed for every env at every step."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,8 +8,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.loops import when
-from eqxrl.blocks.minibatches import take
+from eqxrl.blocks.minibatches import stand_ins, take
+from eqxrl.envs.guard import with_doubtful
 from eqxrl.envs.interface import AbstractEnv
+from eqxrl.trees import all_finite
+
+
+def finite_starts(reset: Callable[[PRNGKeyArray], Any], keys: Array) -> PyTree[Array]:
+    """A start for each key, with a sound one in place of any whose observation is not finite."""
+    starts, doubtful = with_doubtful(lambda keys: jax.vmap(reset)(keys), keys)
+    return take(starts, stand_ins(~jax.vmap(all_finite)(doubtful))) if doubtful else starts
 
 
 class StartPool(NamedTuple):
@@ -34,7 +43,7 @@ class StartPool(NamedTuple):
         def refill(pool: StartPool) -> Any:
             # Tied to the pool's own state, or XLA could hoist the resets out and always run them.
             keys = jax.random.split(jax.random.fold_in(key, pool.used), size)
-            return StartPool(jax.vmap(env.reset)(keys), jnp.int32(0))
+            return StartPool(finite_starts(env.reset, keys), jnp.int32(0))
 
         pool = when(self.used + rank[-1] > size, refill, self)
         starts = take(pool.starts, jnp.maximum(pool.used + rank - 1, 0))

@@ -12,20 +12,31 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 from eqxrl.envs.spaces import Box, Space
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import declare_settings, settings_of
+from eqxrl.tuples import Extensible
 
 
-class EnvStep(NamedTuple):
-    """What one action led to, before any reset."""
-
+class _EnvStepItems(NamedTuple):
     obs: PyTree[ArrayLike]
     state: PyTree[ArrayLike]
     reward: Shaped[ArrayLike, "..."]
     terminated: Shaped[ArrayLike, "..."]
-    """The episode reached an end of its own: nothing follows, so nothing is bootstrapped."""
     truncated: Shaped[ArrayLike, "..."]
-    """The episode was cut short, as by a time limit. `terminated` wins where both are set."""
     info: PyTree = None
-    """A dict. At an episode's last step, each scalar in it is logged as the metric `info/NAME`."""
+
+
+class EnvStep(Extensible, _EnvStepItems):  # pyright: ignore[reportIncompatibleMethodOverride]
+    """What one action led to, before any reset: `obs, state, reward, terminated, truncated, info`.
+
+    Attributes:
+        terminated: The episode reached an end of its own, so nothing is bootstrapped.
+        truncated: The episode was cut short, as by a time limit. `terminated` wins over it.
+        info: An optional dict. At an episode's last step, each scalar in it is logged as the
+            metric `info/NAME`.
+        invalid: Optional, and by keyword: the simulator failed, though `obs` and `reward` may look
+            sound. The step is then treated like one that gives NaN.
+    """
+
+    invalid: Shaped[ArrayLike, "..."] | None = None
 
 
 class AbstractEnv(eqx.Module):
@@ -71,6 +82,7 @@ class AbstractEnv(eqx.Module):
         """The observation and state that follow an episode which ended in `state`.
 
         `fresh` comes from `reset`. Override this to carry something over, such as a curriculum.
+        After an invalid step, whose state cannot be trusted, `fresh` is taken as it is.
         """
         return fresh
 

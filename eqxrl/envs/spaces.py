@@ -100,7 +100,7 @@ class Box(eqx.Module):
         return jnp.clip(low / 2 + high / 2, self.low, self.high)
 
 
-def _bound(values: Any, dtype: Any, xp: Any) -> Float[ArrayLike, "..."]:
+def _bound(values: Any, dtype: Any, xp: Any) -> Float[np.ndarray, "..."]:
     with np.errstate(over="ignore"):  # the largest float64 becomes infinite, as it should
         values = xp.asarray(values, np.float32)
     largest = np.finfo(np.float16).max if np.dtype(dtype) == np.float16 else _AS_GOOD_AS_INFINITE
@@ -126,7 +126,11 @@ def logits_shape(space: Discrete | MultiDiscrete) -> tuple[int, ...]:
 
 def zeros_of(space: PyTree[Space]) -> PyTree[Array]:
     """An element of the right structure, shapes and dtypes, for tracing and for buffers."""
-    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), space, is_leaf=_is_space)
+
+    def element(leaf: Space) -> Array:
+        return jnp.full(leaf.shape, start_of(leaf), leaf.dtype)
+
+    return jax.tree.map(element, space, is_leaf=_is_space)
 
 
 def describe_space(space: Space, *, bounds: bool = True) -> str:

@@ -53,7 +53,7 @@ def step_env(
         raise InputError(
             f"env={env.name}: step must return EnvStep(obs, state, reward, terminated, truncated)."
         )
-    step = EnvStep(*step)
+    step = EnvStep(*step, invalid=getattr(step, "invalid", None))
 
     def scalar(name: str, dtype: Any) -> Shaped[Array, ""]:
         value = jnp.asarray(getattr(step, name), dtype)
@@ -65,6 +65,7 @@ def step_env(
         reward=scalar("reward", jnp.float32),
         terminated=scalar("terminated", bool),
         truncated=scalar("truncated", bool),
+        invalid=None if step.invalid is None else scalar("invalid", bool),
         info={
             name: jnp.asarray(value, jnp.float32)
             for name, value in leaves_by_path(step.info).items()

@@ -1,5 +1,6 @@
 """The default networks and their layers. All are unbatched."""
 
+from eqxrl.envs.entries import Entries
 from eqxrl.nn.actor_critics import ActorCritic, Memory, RecurrentActorCritic
 from eqxrl.nn.cells import GRU, LSTM
 from eqxrl.nn.continuous import QActorCritic
@@ -18,6 +19,7 @@ __all__ = [
     "ActorCritic",
     "ConvTorso",
     "Dense",
+    "Entries",
     "FlatTorso",
     "LayerNormQNetwork",
     "Memory",

@@ -54,7 +54,10 @@ class _Actions(eqx.Module):
 
 
 class ActorCritic(eqx.Module):
-    """Separate towers with orthogonal initial weights: `obs -> (distribution, value)`."""
+    """Separate towers with orthogonal initial weights: `obs -> (distribution, value)`.
+
+    Each reads the whole observation, or the entries that are listed for it.
+    """
 
     actor_torso: FlatTorso | ConvTorso
     actor: MLP
@@ -72,10 +75,12 @@ class ActorCritic(eqx.Module):
         torso: Torso = "mlp",
         hidden_sizes: Sequence[int] = (64, 64),
         activation: Activation = "tanh",
+        actor_obs: Sequence[str] | None = None,
+        critic_obs: Sequence[str] | None = None,
     ) -> None:
-        def tower(key: PRNGKeyArray, size: int, gain: float) -> tuple[FlatTorso | ConvTorso, MLP]:
+        def tower(key: PRNGKeyArray, entries: Any, size: int, gain: float) -> tuple[Any, MLP]:
             torso_key, mlp_key = jax.random.split(key)
-            features = make_torso(torso, observation_space, activation, _HIDDEN, torso_key)
+            features = make_torso(torso, observation_space, activation, _HIDDEN, torso_key, entries)
             sizes, last = [features.out_size, *hidden_sizes, size], orthogonal(gain)
             return features, MLP(
                 sizes, activation, key=mlp_key, hidden_init=_HIDDEN, final_init=last
@@ -83,9 +88,15 @@ class ActorCritic(eqx.Module):
 
         actor_key, critic_key = jax.random.split(key)
         self.actions = _Actions(action_space)
-        self.actor_torso, self.actor = tower(actor_key, self.actions.size, gain=0.01)
-        self.critic_torso, self.critic = tower(critic_key, 1, gain=1.0)
-        self.architecture = record(torso=torso, hidden_sizes=hidden_sizes, activation=activation)
+        self.actor_torso, self.actor = tower(actor_key, actor_obs, self.actions.size, gain=0.01)
+        self.critic_torso, self.critic = tower(critic_key, critic_obs, 1, gain=1.0)
+        self.architecture = record(
+            torso=torso,
+            hidden_sizes=hidden_sizes,
+            activation=activation,
+            actor_obs=actor_obs,
+            critic_obs=critic_obs,
+        )
 
     def __call__(self, obs: PyTree[Array]) -> tuple[distrax.Distribution, Float[Array, ""]]:
         [value] = self.critic(self.critic_torso(obs))

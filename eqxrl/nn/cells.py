@@ -50,7 +50,9 @@ class _AbstractGatedCell(AbstractCell):
 def _layers(size: int, gates: int, key: PRNGKeyArray) -> tuple[Dense, Dense]:
     def each_orthogonal(key: PRNGKeyArray, *_: object) -> Array:
         return jnp.hstack(
-            jax.vmap(lambda x: orthogonal()(x, (size, size)))(jax.random.split(key, gates))
+            jax.vmap(lambda x: orthogonal()(x, (size, size), jnp.float32))(
+                jax.random.split(key, gates)
+            )
         )
 
     input_key, memory_key = jax.random.split(key)

@@ -38,14 +38,19 @@ class Actor(eqx.Module):
         hidden_sizes: Sequence[int] = (256, 256),
         activation: Activation = "relu",
         gaussian: bool = False,
+        actor_obs: Sequence[str] | None = None,
     ) -> None:
         torso_key, head_key = jax.random.split(key)
         self.shape, self.gaussian = action_space.shape, gaussian
-        self.torso = make_torso(torso, observation_space, activation, _INIT, torso_key)
+        self.torso = make_torso(torso, observation_space, activation, _INIT, torso_key, actor_obs)
         sizes = [self.torso.out_size, *hidden_sizes, math.prod(self.shape) * (1 + gaussian)]
         self.head = MLP(sizes, activation, key=head_key, hidden_init=_INIT, final_init=_INIT)
         self.architecture = record(
-            torso=torso, hidden_sizes=hidden_sizes, activation=activation, gaussian=gaussian
+            torso=torso,
+            hidden_sizes=hidden_sizes,
+            activation=activation,
+            gaussian=gaussian,
+            actor_obs=actor_obs,
         )
 
     def __call__(self, obs: PyTree[Array]) -> distrax.Distribution | Float[Array, "..."]:
@@ -72,9 +77,10 @@ class Critic(eqx.Module):
         torso: Torso = "mlp",
         hidden_sizes: Sequence[int] = (256, 256),
         activation: Activation = "relu",
+        critic_obs: Sequence[str] | None = None,
     ) -> None:
         torso_key, head_key = jax.random.split(key)
-        self.torso = make_torso(torso, observation_space, activation, _INIT, torso_key)
+        self.torso = make_torso(torso, observation_space, activation, _INIT, torso_key, critic_obs)
         sizes = [self.torso.out_size + math.prod(action_space.shape), *hidden_sizes, 1]
         self.head = MLP(sizes, activation, key=head_key, hidden_init=_INIT, final_init=_INIT)
 
@@ -98,10 +104,19 @@ class QActorCritic(eqx.Module):
         hidden_sizes: Sequence[int] = (256, 256),
         activation: Activation = "relu",
         gaussian: bool = False,
+        actor_obs: Sequence[str] | None = None,
+        critic_obs: Sequence[str] | None = None,
     ) -> None:
         settings: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
         actor_key, critic_key = jax.random.split(key)
         self.actor = Actor(
-            observation_space, action_space, key=actor_key, gaussian=gaussian, **settings
+            observation_space,
+            action_space,
+            key=actor_key,
+            gaussian=gaussian,
+            actor_obs=actor_obs,
+            **settings,
         )
-        self.critic = Critic(observation_space, action_space, key=critic_key, **settings)
+        self.critic = Critic(
+            observation_space, action_space, key=critic_key, critic_obs=critic_obs, **settings
+        )

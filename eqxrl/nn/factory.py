@@ -8,14 +8,18 @@ import equinox as eqx
 import jax
 from jaxtyping import PRNGKeyArray
 
+from eqxrl.envs.entries import resolve
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.errors import InputError
 from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic
 from eqxrl.nn.continuous import QActorCritic
 from eqxrl.nn.outputs import check_actor_and_critic, check_actor_critic, check_q_network
 from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
-from eqxrl.settings import show
+from eqxrl.nn.restricted import RestrictedPair, asymmetric, restricted
+from eqxrl.settings import settings_of, show
 from eqxrl.trees import is_key
+
+_READERS = ("actor_obs", "critic_obs")
 
 
 def refuse_instance(network: Any) -> None:
@@ -49,11 +53,20 @@ def check_factory(agent: Any, *names: str) -> None:
 def architecture(agent: Any, **usual: Any) -> dict[str, Any]:
     """The agent's values of these settings, or the `usual` ones where it has `None`.
 
-    Beside a factory in `agent.network` there are none.
+    Beside a factory in `agent.network` there are none. In either case, the agent's `actor_obs` and
+    `critic_obs` are added where they leave out some of the observation.
     """
     if callable(agent.network):
-        return {}
-    return {x: usual[x] if getattr(agent, x) is None else getattr(agent, x) for x in usual}
+        return entries_read(agent)
+    sizes = {x: usual[x] if getattr(agent, x) is None else getattr(agent, x) for x in usual}
+    return sizes | entries_read(agent)
+
+
+def entries_read(agent: Any) -> dict[str, tuple[str, ...]]:
+    names = [name for name in _READERS if name in settings_of(agent)]
+    space = agent.env.observation_space if names else None
+    resolved = {name: resolve(name, getattr(agent, name), space) for name in names}
+    return {name: entries for name, entries in resolved.items() if entries is not None}
 
 
 def build_network(
@@ -65,9 +78,15 @@ def build_network(
 ) -> Any:
     """Call the factory `network`, or `default` with the torso that `network` names.
 
-    A factory's network must give outputs like those of `default`.
+    A factory's network must give outputs like those of `default`. It sees zeros in place of the
+    entries that `actor_obs` or `critic_obs`, among the settings, leave out.
     """
     spaces = (env.observation_space, env.action_space)
+    actor_obs, critic_obs = (settings.get(name) for name in _READERS)
+    if isinstance(network, str) and default is RecurrentActorCritic:  # its heads share a memory
+        sizes = {name: value for name, value in settings.items() if name not in _READERS}
+        sizes["torso"] = network
+        return asymmetric(default(*spaces, key=key, **sizes), actor_obs, critic_obs)
     if isinstance(network, str):
         return default(*spaces, key=key, torso=network, **settings)
     module = network(*spaces, key=key)
@@ -79,8 +98,15 @@ def build_network(
         raise InputError(f"network={show(network)}: must be deterministic, but holds a PRNG key.")
     if default in (ActorCritic, RecurrentActorCritic):
         check_actor_critic(module, env)
-    elif default in (QNetwork, LayerNormQNetwork):
-        check_q_network(module, env)
-    elif default is QActorCritic:
+        return asymmetric(module, actor_obs, critic_obs)
+    if default is QActorCritic:
         check_actor_and_critic(module, env, gaussian=settings.get("gaussian", False))
-    return module
+        if actor_obs is None and critic_obs is None:
+            return module
+        parts: Any = module
+        return RestrictedPair(
+            restricted(parts.actor, actor_obs), restricted(parts.critic, critic_obs)
+        )
+    if default in (QNetwork, LayerNormQNetwork):
+        check_q_network(module, env)
+    return restricted(module, actor_obs)

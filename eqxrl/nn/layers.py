@@ -25,8 +25,10 @@ Architecture = tuple[tuple[str, Any], ...]
 
 def record(**arguments: Any) -> Architecture:
     """The arguments that rebuild a default network when a policy is loaded, made hashable."""
-    sizes = {"hidden_sizes": tuple(arguments["hidden_sizes"])}
-    return tuple((arguments | sizes).items())
+    given = {name: value for name, value in arguments.items() if value is not None}
+    for name in given.keys() & {"hidden_sizes", "actor_obs", "critic_obs"}:
+        given[name] = tuple(given[name])
+    return tuple(given.items())
 
 
 def activation_function(name: str) -> Callable[[Array], Array]:

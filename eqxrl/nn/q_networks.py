@@ -32,13 +32,20 @@ class QNetwork(eqx.Module):
         hidden_sizes: Sequence[int] = (120, 84),
         activation: Activation = "relu",
         dueling: bool = False,
+        actor_obs: Sequence[str] | None = None,
     ) -> None:
         torso_key, head_key = jax.random.split(key)
-        self.torso = make_torso(torso, observation_space, activation, LECUN_NORMAL, torso_key)
+        self.torso = make_torso(
+            torso, observation_space, activation, LECUN_NORMAL, torso_key, actor_obs
+        )
         sizes = [self.torso.out_size, *hidden_sizes, action_space.n + dueling]
         self.head, self.dueling = MLP(sizes, activation, key=head_key), dueling
         self.architecture = record(
-            torso=torso, hidden_sizes=hidden_sizes, activation=activation, dueling=dueling
+            torso=torso,
+            hidden_sizes=hidden_sizes,
+            activation=activation,
+            dueling=dueling,
+            actor_obs=actor_obs,
         )
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " action"]:
@@ -68,15 +75,25 @@ class LayerNormQNetwork(eqx.Module):
         torso: Torso = "mlp",
         hidden_sizes: Sequence[int] = (256, 256),
         activation: Activation = "relu",
+        actor_obs: Sequence[str] | None = None,
     ) -> None:
         torso_key, head_key = jax.random.split(key)
         init = jax.nn.initializers.he_normal() if torso == "conv" else LECUN_NORMAL
         self.torso = make_torso(
-            torso, observation_space, activation, init, torso_key, layer_norm=True, scale=1 / 255
+            torso,
+            observation_space,
+            activation,
+            init,
+            torso_key,
+            actor_obs,
+            layer_norm=True,
+            scale=1 / 255,
         )
         sizes = [self.torso.out_size, *hidden_sizes, action_space.n]
         self.head = MLP(sizes, activation, key=head_key, hidden_init=init, layer_norm=True)
-        self.architecture = record(torso=torso, hidden_sizes=hidden_sizes, activation=activation)
+        self.architecture = record(
+            torso=torso, hidden_sizes=hidden_sizes, activation=activation, actor_obs=actor_obs
+        )
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " action"]:
         return self.head(self.torso(obs))

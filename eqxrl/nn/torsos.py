@@ -1,6 +1,9 @@
 """Torsos turn an observation, which may be any pytree, into a vector of `out_size` floats."""
 
+import itertools
 import math
+from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import equinox as eqx
@@ -9,7 +12,8 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from eqxrl.envs.spaces import Box, Discrete, Space, spaces_by_path
+from eqxrl.envs.entries import is_among
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space, spaces_by_path, start_of
 from eqxrl.errors import InputError, match_name
 from eqxrl.nn.layers import LECUN_NORMAL, Activation, Dense, LayerNorm, activation_function
 
@@ -18,27 +22,38 @@ Torso = Literal["mlp", "conv"]
 
 
 class FlatTorso(eqx.Module):
-    """Flattens and joins the leaves of an observation. Discrete ones are encoded one-hot."""
+    """Flattens and joins the leaves of an observation, or those of its `entries`.
 
-    _one_hot_sizes: tuple[int | None, ...] = eqx.field(static=True)
+    Discrete ones are encoded one-hot.
+    """
+
+    _reads: tuple[bool, ...] = eqx.field(static=True)
+    _discrete_spaces: tuple[Discrete | MultiDiscrete | None, ...] = eqx.field(static=True)
     out_size: int = eqx.field(static=True)
 
-    def __init__(self, observation_space: PyTree[Space]) -> None:
-        spaces = spaces_by_path(observation_space).values()
-        self._one_hot_sizes = tuple(map(_categories, spaces))
-        self.out_size = sum(math.prod(space.shape) * (_categories(space) or 1) for space in spaces)
+    def __init__(
+        self, observation_space: PyTree[Space], entries: Sequence[str] | None = None
+    ) -> None:
+        by_path = spaces_by_path(observation_space)
+        self._reads = tuple(is_among(path, entries) for path in by_path)
+        spaces = list(itertools.compress(by_path.values(), self._reads))
+        self._discrete_spaces = tuple(None if isinstance(x, Box) else x for x in spaces)
+        self.out_size = sum(math.prod(space.shape) * _categories(space) for space in spaces)
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " feature"]:
-        parts = [
-            leaf if categories is None else jax.nn.one_hot(leaf, categories)
-            for leaf, categories in zip(jax.tree.leaves(obs), self._one_hot_sizes, strict=True)
-        ]
-        return jnp.concatenate([jnp.ravel(part).astype(jnp.float32) for part in parts])
+        leaves = zip(jax.tree.leaves(obs), self._reads, strict=True)
+        read = [leaf for leaf, is_read in leaves if is_read]
+        parts = []
+        for leaf, space in zip(read, self._discrete_spaces, strict=True):
+            if space is not None:
+                leaf = jax.nn.one_hot(leaf - start_of(space), _categories(space))
+            parts.append(jnp.ravel(leaf).astype(jnp.float32))
+        return jnp.concatenate(parts)
 
 
-def _categories(space: Space) -> int | None:
+def _categories(space: Space) -> int:
     if isinstance(space, Box):
-        return None
+        return 1
     return space.n if isinstance(space, Discrete) else max(space.nvec)
 
 
@@ -46,7 +61,7 @@ class ConvTorso(eqx.Module):
     """MinAtar's torso: one unpadded convolution over a `[height, width, channel]` image.
 
     The image is multiplied by `scale` first, and `layer_norm` normalises over the filters.
-    Any other leaves of the observation are flattened and appended.
+    Any other leaves of the observation, or of its `entries`, are flattened and appended.
     """
 
     filters: Dense
@@ -69,20 +84,21 @@ class ConvTorso(eqx.Module):
         init: Initializer = LECUN_NORMAL,
         layer_norm: bool = False,
         scale: float = 1.0,
+        entries: Sequence[str] | None = None,
     ) -> None:
         self.norm, self.scale = LayerNorm(num_filters) if layer_norm else None, scale
-        spaces = list(spaces_by_path(observation_space).values())
-        shapes = [space.shape for space in spaces]
-        images = [i for i, s in enumerate(shapes) if len(s) == 3 and min(s[:2]) >= kernel_size]
+        spaces = OrderedDict(spaces_by_path(observation_space))
+        images = _images(spaces, entries, kernel_size)
         if len(images) != 1:
+            shapes = [space.shape for path, space in spaces.items() if is_among(path, entries)]
             raise InputError(
                 "network=conv: needs one [height, width, channel] image of at least "
                 f"{kernel_size}x{kernel_size} in the observation, whose shapes are {shapes}."
             )
-        [self._image_index] = images
-        height, width, channels = spaces.pop(self._image_index).shape
+        self._image_index = list(spaces).index(images[0])
+        height, width, channels = spaces.pop(images[0]).shape
         self.filters = Dense(kernel_size**2 * channels, num_filters, key=key, init=init)
-        self.rest = FlatTorso(spaces)
+        self.rest = FlatTorso(spaces, entries)
         self.kernel_size, self.activation = kernel_size, activation
         positions = (height - kernel_size + 1) * (width - kernel_size + 1)
         self.out_size = positions * num_filters + self.rest.out_size
@@ -99,7 +115,17 @@ class ConvTorso(eqx.Module):
         features = activation_function(self.activation)(
             self.norm(maps) if self.norm else maps
         ).ravel()
-        return jnp.concatenate([features, self.rest(leaves)]) if leaves else features
+        return jnp.concatenate([features, self.rest(leaves)]) if self.rest.out_size else features
+
+
+def _images(
+    observation_space: PyTree[Space], entries: Sequence[str] | None, least_side: int = 3
+) -> list[str]:
+    return [
+        path
+        for path, space in spaces_by_path(observation_space).items()
+        if is_among(path, entries) and len(space.shape) == 3 and min(space.shape[:2]) >= least_side
+    ]
 
 
 def make_torso(
@@ -108,8 +134,18 @@ def make_torso(
     activation: Activation,
     init: Initializer,
     key: PRNGKeyArray,
+    entries: Sequence[str] | None = None,
     **conv_options: Any,
 ) -> FlatTorso | ConvTorso:
-    if match_name("torso", torso, ("mlp", "conv")) == "mlp":
-        return FlatTorso(observation_space)
-    return ConvTorso(observation_space, key=key, activation=activation, init=init, **conv_options)
+    # An actor may read pixels beside a critic that reads only the state.
+    is_blind = _images(observation_space, None) and not _images(observation_space, entries)
+    if match_name("torso", torso, ("mlp", "conv")) == "mlp" or is_blind:
+        return FlatTorso(observation_space, entries)
+    return ConvTorso(
+        observation_space,
+        key=key,
+        activation=activation,
+        init=init,
+        entries=entries,
+        **conv_options,
+    )

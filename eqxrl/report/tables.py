@@ -11,7 +11,7 @@ import rich.table
 
 from eqxrl import stats
 from eqxrl.report.numbers import score
-from eqxrl.results import INFO, Run, Runs, config_labels, describe_config
+from eqxrl.results import INFO, INVALID, Run, Runs, config_labels, describe_config
 from eqxrl.sweeps.ranking import rank
 
 TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
@@ -63,7 +63,19 @@ def print_groups(heading: str, groups: Sequence[tuple[str, list[Run]]], note: st
     statuses = sorted({run.status for _, runs in groups for run in runs} - {"finished"})
     left_out = _LEFT_OUT.format(" and ".join(statuses).capitalize()) if statuses else ""
     header = [heading, "seeds", "steps", "return, last tenth", "greedy return"]
-    print_table(header, rows, "\n".join(filter(None, [_interval_note(sizes), left_out, note])))
+    notes = [_interval_note(sizes), left_out, *(_invalid_note(*group) for group in groups), note]
+    print_table(header, rows, "\n".join(filter(None, notes)))
+
+
+def _invalid_note(label: str, runs: list[Run]) -> str:
+    invalid = sum(run.metrics[INVALID].sum() for run in runs if INVALID in run.metrics)
+    if not invalid:
+        return ""
+    share = invalid / sum(run.steps[-1] for run in runs)
+    return (
+        f"Warning: {label} had invalid_steps={invalid} ({100 * share:.2g}% of its steps). The env "
+        "gave NaN or infinity there, which ended those episodes early."
+    )
 
 
 def losses(runs: Sequence[Run]) -> str:

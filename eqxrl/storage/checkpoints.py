@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, PyTree, Shaped
 
 from eqxrl.errors import InputError
+from eqxrl.results import INVALID
 from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
 from eqxrl.storage.home import Home
 from eqxrl.trees import is_key, leaves_by_path, shape_mismatch
@@ -58,6 +59,9 @@ class Checkpoints:
         arrays, manifest = self._read(path, runs)
         arrays = leaves_by_path({"curves": like["curves"]}) | arrays
         expected = jax.eval_shape(_raw_arrays, like)
+        if manifest["format"] == 1:  # its transitions have no such flag
+            flags = {name: x for name, x in expected.items() if name.endswith("/invalid")}
+            arrays = {name: np.zeros(x.shape, x.dtype) for name, x in flags.items()} | arrays
         if mismatch := shape_mismatch(arrays, expected) or _convert(arrays, like):
             raise InputError(f"{path} does not fit the agent, whose code has changed: {mismatch}.")
         leaves = [
@@ -82,6 +86,7 @@ class Checkpoints:
         """With the checksums of its policies, which format 1 lacks."""
         arrays, manifest = self._read(_path(self._home.path, block), runs)
         metrics = {name: arrays[f"metrics/{name}"] for name in manifest["metrics"]}
+        metrics.setdefault(INVALID, np.zeros_like(metrics["episodes"]))  # which format 1 lacks
         return Finished(metrics, arrays["finite"], arrays["eval_return"]), manifest.get("policies")
 
     def _write(self, block: str, runs: RunNames, arrays: dict[str, Any], **facts: Any) -> None:

@@ -1,6 +1,7 @@
 """Policy files. The format is described in docs/formats.md."""
 
 import functools
+import logging
 import os
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -12,13 +13,14 @@ import jax
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.normalizers import ObservationNormalizer
-from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space, spaces_by_path
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic
 from eqxrl.nn.continuous import Actor
 from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
-from eqxrl.policy import Policy, check_single
+from eqxrl.policy import Policy, check_single, trained_spaces
 from eqxrl.settings import show
+from eqxrl.storage import probes
 from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
 from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
 
@@ -39,16 +41,22 @@ def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
     check_single(policy)
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_arrays(path, leaves_by_path(_stored_parts(policy)), _manifest(policy))
+    manifest = _manifest(policy)
+    write_arrays(path, _stored_arrays(policy, manifest), manifest)
 
 
 def save_policies(paths: Sequence[Path], batch: Policy) -> None:
     """Write the first policies of a batch, a file each. They are described once for all."""
     batch = jax.device_get(batch)
     manifest = _manifest(jax.tree.map(lambda leaf: leaf[0], batch))
-    arrays = leaves_by_path(_stored_parts(batch))
+    arrays = _stored_arrays(batch, manifest)
     for index, path in enumerate(paths):
         write_arrays(path, {name: array[index] for name, array in arrays.items()}, manifest)
+
+
+def _stored_arrays(policy: Policy, manifest: dict[str, Any]) -> dict[str, Any]:
+    probe = probes.probe(policy) if manifest["network"]["type"] == "custom" else None
+    return leaves_by_path(_stored_parts(policy) | {"probe": jax.device_get(probe)})
 
 
 def _manifest(policy: Policy) -> dict[str, Any]:
@@ -58,8 +66,9 @@ def _manifest(policy: Policy) -> dict[str, Any]:
         "network": _describe_network(policy),
         "observations": [
             {"path": path, **_describe_space(space)}
-            for path, space in spaces_by_path(policy.observation_space).items()
+            for path, space in trained_spaces(policy).items()
         ],
+        "actor_obs": policy._actor_obs,
         "normalized": any(policy.normalizer.moments),
         "actions": _describe_space(policy.action_space),
         "squashed": policy.squashed,
@@ -72,7 +81,7 @@ def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
     Args:
         path: A file from `save_policy`, or from a run folder.
         like: Needed for your own network, since a file holds no code: the agent that trained the
-            policy, or any policy or network of the same structure.
+            policy, or any policy or network with the same code. Other code is refused.
     """
     path = Path(path)
     arrays, manifest = read_arrays(path, "policy", FORMAT)
@@ -105,25 +114,44 @@ def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
         actions,
         normalizer=normalizer,
         squashed=squashed,
+        actor_obs=manifest.get("actor_obs") or tuple(observations),
     )
+    probe = arrays.pop("probe", None)
     parts = _stored_parts(policy)
     expected = leaves_by_path(parts)
     if mismatch := shape_mismatch(arrays, expected):
         raise InputError(f"{path} does not fit the network: {mismatch}.")
     leaves = jax.device_put([arrays[name] for name in expected])
     loaded = jax.tree.unflatten(jax.tree.structure(parts), leaves)
-    return eqx.tree_at(
+    policy = eqx.tree_at(
         lambda policy: (policy._network.arrays, policy.normalizer.moments, policy.exploration),
         policy,
         (loaded["network"], loaded["moments"], loaded["exploration"]),
     )
+    if custom:
+        _check_code(path, policy, described["name"], probe)
+    return policy
+
+
+def _check_code(path: Path, policy: Policy, saved_name: str, probe: Any) -> None:
+    name = type(policy.network).__name__
+    if probe is not None and not probes.agrees(policy, probe):
+        raise InputError(
+            f"{path} does not fit the network: with its weights, the {name} of like= gives other "
+            f"outputs than the {saved_name} that was saved. Pass the code that trained it."
+        )
+    if probe is None and name != saved_name:
+        logging.getLogger("eqxrl").warning(
+            f"{path} was saved from a {saved_name}, and like= gives a {name}. The file cannot tell "
+            "whether their code is the same."
+        )
 
 
 def _stored_parts(policy: Policy) -> dict[str, Any]:
     """A policy's arrays under the names that the format fixes."""
     return {
         "network": policy._network.arrays,
-        "observations": tuple(spaces_by_path(policy.observation_space).values()),
+        "observations": tuple(trained_spaces(policy).values()),
         "moments": policy.normalizer.moments,
         "actions": policy.action_space,
         "exploration": policy.exploration,
@@ -132,17 +160,17 @@ def _stored_parts(policy: Policy) -> dict[str, Any]:
 
 def _describe_space(space: Space) -> dict[str, Any]:
     if isinstance(space, Discrete):
-        return {"type": "discrete", "n": space.n}
+        return {"type": "discrete", "n": space.n, "start": space.start}
     if isinstance(space, MultiDiscrete):
-        return {"type": "multi_discrete", "nvec": space.nvec}
+        return {"type": "multi_discrete", "nvec": space.nvec, "start": space.start}
     return {"type": "box", "shape": space.shape, "dtype": space.dtype.name}
 
 
 def _read_space(described: dict[str, Any], arrays: dict[str, Any], prefix: str) -> Space:
     if described["type"] == "discrete":
-        return Discrete(described["n"])
+        return Discrete(described["n"], described.get("start", 0))
     if described["type"] == "multi_discrete":
-        return MultiDiscrete(described["nvec"])
+        return MultiDiscrete(described["nvec"], described.get("start", 0))
     low, high = arrays[f"{prefix}/low"], arrays[f"{prefix}/high"]
     return Box(low, high, described["shape"], described["dtype"])
 
@@ -160,7 +188,7 @@ def _describe_shapes(structure: Any, *shapes: jax.ShapeDtypeStruct) -> dict[str,
         if type(network) is default:
             described = {"type": name, **dict(network.architecture)}
             # One that was built for other spaces, or operated on since, cannot be rebuilt.
-            blank = _blank_network(described, policy.observation_space, policy.action_space)
+            blank = _blank_network(described, trained_spaces(policy), policy.action_space)
             if eqx.tree_equal(blank, policy._network):
                 return described
     return {"type": "custom", "name": type(network).__name__}
@@ -177,7 +205,7 @@ def _blank_network(described: dict[str, Any], observations: Any, actions: Space)
 
 def _network_of(like: Any) -> Packed:
     if isinstance(like, AbstractAgent):
-        like = jax.eval_shape(lambda agent: agent.policy(agent.init(jax.random.key(0))), like)
+        like = jax.eval_shape(lambda agent=like: agent.policy(agent.init(jax.random.key(0))))
     if isinstance(like, Policy):
         return like._network
     if not isinstance(like, eqx.Module) or not callable(like):

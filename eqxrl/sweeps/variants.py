@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from eqxrl.agent import AbstractAgent, describe_agent
 from eqxrl.envs.registry import make_env
@@ -14,6 +13,7 @@ from eqxrl.errors import InputError, match_name
 from eqxrl.results import describe_config
 from eqxrl.settings import plain, show
 from eqxrl.sweeps.grid import ENV_PARAMS, Config
+from eqxrl.trees import for_jit, traced_values
 
 
 class Variant(NamedTuple):
@@ -29,7 +29,7 @@ def make_variants(agent: AbstractAgent, configs: list[Config]) -> list[Variant]:
     variants = [_vary(agent, changes) for changes in configs]
     seen = set()
     for variant in variants:
-        values = tuple(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(variant.agent))
+        values = tuple(value.tobytes() for value in traced_values(variant.agent).values())
         if (identity := (program_of(variant.agent), values)) in seen:
             raise InputError(f"The sweep would train {describe_config(variant.config)} twice.")
         seen.add(identity)
@@ -38,8 +38,8 @@ def make_variants(agent: AbstractAgent, configs: list[Config]) -> list[Variant]:
 
 def program_of(agent: AbstractAgent) -> Hashable:
     """Equal for agents that differ only in traced values, and so share a compiled program."""
-    leaves, structure = jax.tree.flatten(agent)
-    return structure, tuple((np.shape(leaf), np.asarray(leaf).dtype) for leaf in leaves)
+    shapes = tuple((value.shape, value.dtype) for value in traced_values(agent).values())
+    return jax.tree.structure(for_jit(agent)), shapes
 
 
 def split_env_params(values: Config, prefix: str = ENV_PARAMS) -> tuple[Config, Config]:

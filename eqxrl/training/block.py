@@ -14,19 +14,21 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.policy import Policy
 from eqxrl.training import loop
-from eqxrl.training.evaluate import evaluate
+from eqxrl.training.evaluate import Mishaps, checked_env, play
+from eqxrl.training.options import EvaluationOptions
+from eqxrl.trees import Packed, all_finite, for_jit, is_key
 
 
 class Lanes(eqx.Module):
     """The agents and seeds of a block, as arguments, so that one compilation serves them all.
 
     Attributes:
-        agent: Its `swept` leaves have a lane axis. The others are shared, which is faster.
+        packed_agent: Its `swept` leaves have a lane axis. The others are shared, which is faster.
     """
 
-    agent: AbstractAgent
+    packed_agent: Packed[AbstractAgent]
     seeds: Int[ArrayLike, " lane"]
-    eval_env: AbstractEnv | None
+    packed_eval_env: Packed[AbstractEnv | None]
     swept: tuple[bool, ...] = eqx.field(static=True)
 
     @staticmethod
@@ -38,22 +40,28 @@ class Lanes(eqx.Module):
         swept: tuple[bool, ...],
     ) -> "Lanes":
         """Lane `i` trains `agents[choices[i]]` from `seeds[i]`."""
-        columns = zip(*map(jax.tree.leaves, agents), strict=True)
+        packed = [for_jit(agent) for agent in agents]
+        columns = zip(*map(jax.tree.leaves, packed), strict=True)
         leaves = [
-            np.stack(column)[choices] if own else column[0]
+            (jnp if is_key(column[0]) else np).stack(column)[choices] if own else column[0]
             for column, own in zip(columns, swept, strict=True)
         ]
-        agent = jax.tree.unflatten(jax.tree.structure(agents[0]), leaves)
-        return Lanes(agent, np.array(seeds, np.int32), eval_env, swept)
+        agent = jax.tree.unflatten(jax.tree.structure(packed[0]), leaves)
+        return Lanes(agent, np.array(seeds, np.int32), for_jit(eval_env), swept)
+
+    @property
+    def agent(self) -> AbstractAgent:
+        return self.packed_agent.unpack()
 
     def map(self, function: Callable[..., Any], *batched: Any) -> Any:
         """Map `function(agent, keys, ...)`. A lone lane skips `vmap`, which would slow it."""
-        own, shared = eqx.partition(
-            self.agent, jax.tree.unflatten(jax.tree.structure(self.agent), self.swept)
-        )
+        is_own = jax.tree.unflatten(jax.tree.structure(self.packed_agent), self.swept)
+        own, shared = eqx.partition(self.packed_agent, is_own)
 
         def one(own: Any, seed: Any, *args: Any) -> Any:
-            return function(eqx.combine(own, shared), loop.Keys.of(jax.random.key(seed)), *args)
+            return function(
+                eqx.combine(own, shared).unpack(), loop.Keys.of(jax.random.key(seed)), *args
+            )
 
         if np.size(self.seeds) > 1:
             return jax.vmap(one)(own, self.seeds, *batched)
@@ -65,6 +73,7 @@ class Outcome(NamedTuple):
     policy: Policy
     finite: Bool[Array, "*lane"]
     eval_return: Float[Array, "*lane"]
+    mishaps: Mishaps | None = None
 
 
 @functools.partial(jax.jit, static_argnames="log_points")
@@ -89,14 +98,13 @@ def _advance(
 def _score(lanes: Lanes, carry: loop.Carry, episodes: int) -> Outcome:
     def score(agent: AbstractAgent, keys: loop.Keys, state: Any) -> Outcome:
         policy = agent.policy(state)
-        learned = jax.tree.leaves((policy._network, policy.normalizer))
-        finite = jnp.isfinite(
-            jnp.concatenate([leaf.ravel() for leaf in learned] or [jnp.zeros(1)])
-        ).all()
+        finite = all_finite((policy._network, policy.normalizer))
         if not episodes:
             return Outcome(policy, finite, jnp.float32(jnp.nan))
-        mean = evaluate(policy, lanes.eval_env or agent.env, keys.evaluate, episodes).mean()
-        return Outcome(policy, finite, jnp.where(finite, mean, jnp.nan))
+        env = checked_env(policy, lanes.packed_eval_env.unpack() or agent.env, keys.evaluate)
+        limit = EvaluationOptions().max_steps
+        returns, mishaps = play(policy, for_jit(env), keys.evaluate, episodes, True, limit)
+        return Outcome(policy, finite, jnp.where(finite, returns.mean(), jnp.nan), mishaps)
 
     return lanes.map(score, carry.state)
 

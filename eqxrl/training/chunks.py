@@ -11,14 +11,16 @@ from jaxtyping import Shaped
 
 from eqxrl.policy import Policy
 from eqxrl.storage.checkpoints import Checkpoints, Finished
-from eqxrl.training.block import Lanes, Program
+from eqxrl.training.block import Lanes, Outcome, Program
 from eqxrl.training.curves import point_ends
+from eqxrl.training.evaluate import Mishaps
 from eqxrl.training.failures import config_at_fault
 from eqxrl.training.placement import Block
 from eqxrl.training.plan import Plan
 
 # Long enough to hide Python's share, short enough for a lively bar and a prompt Ctrl-C.
 _CHUNK_SECONDS = 0.3
+_CHEAP_COPY_SECONDS = 0.003
 
 
 class BlockTrainer:
@@ -26,6 +28,7 @@ class BlockTrainer:
 
     Attributes:
         done: How many iterations have run.
+        mishaps: Those of each evaluation so far.
     """
 
     def __init__(
@@ -40,6 +43,8 @@ class BlockTrainer:
             self._carry = jax.block_until_ready(program.start(lanes))
         self._scores = np.full((np.size(lanes.seeds), points), np.nan, np.float32)
         self.done = 0
+        self.mishaps: list[Mishaps] = []
+        self._copying_seconds = 0.0
         if store and (saved := self._latest(store)):
             self.done, arrays = saved
             self._scores = np.array(arrays["eval_returns"])
@@ -60,12 +65,12 @@ class BlockTrainer:
                 span = np.int32(first), np.int32(last)
                 carry = self._program.advance(self._lanes, self._carry, *span)
                 self._carry, self.done = jax.block_until_ready(carry), last
-            fitting = int((last - first) * _CHUNK_SECONDS / (time.perf_counter() - began))
+            # Copying the curves after a chunk must stay a small share, however long they are.
+            seconds = _CHUNK_SECONDS * max(1, self._copying_seconds / _CHEAP_COPY_SECONDS)
+            fitting = int((last - first) * seconds / (time.perf_counter() - began))
             size = max(1, min(fitting, 8 * size))
             if last in stops[:-1]:
-                with config_at_fault():
-                    outcome = jax.block_until_ready(self._program.score(self._lanes, carry))
-                self._scores[:, np.searchsorted(self._ends, last)] = outcome.eval_return
+                self._scores[:, np.searchsorted(self._ends, last)] = self._score().eval_return
             yield last - first
 
     def save(self, *, unless_within: float = 0) -> None:
@@ -86,18 +91,26 @@ class BlockTrainer:
     def metrics(self) -> dict[str, Shaped[np.ndarray, "run point"]]:
         """The curves so far, the unfinished point included."""
         # Copied, because a view would keep the next chunk from reusing the buffer.
+        began = time.thread_time()
         metrics = jax.tree.map(np.array, self._carry.curves).metrics()
+        self._copying_seconds = time.thread_time() - began
         if self._eval_points:
             metrics["eval_return"] = self._scores.copy()
         return {name: curves[: len(self.block.runs)] for name, curves in metrics.items()}
 
     def finish(self) -> tuple[Finished, Policy]:
         """The block's results, and its policies as one batch on the host."""
-        with config_at_fault():
-            outcome = jax.device_get(self._program.score(self._lanes, self._carry))
-        count = len(self.block.runs)
+        outcome, count = jax.device_get(self._score()), len(self.block.runs)
         finished = Finished(self.metrics(), outcome.finite[:count], outcome.eval_return[:count])
         return finished, outcome.policy
+
+    def _score(self) -> Outcome:
+        with config_at_fault():
+            outcome = jax.block_until_ready(self._program.score(self._lanes, self._carry))
+        if outcome.mishaps is not None:  # lanes beyond the runs only repeat them
+            count = len(self.block.runs)
+            self.mishaps.append(Mishaps(*(np.asarray(x)[:count] for x in outcome.mishaps)))  # pyright: ignore[reportArgumentType]
+        return outcome
 
     def _latest(self, store: Checkpoints) -> tuple[int, dict[str, Any]] | None:
         """Its latest checkpoint, or else its rows in that of the block that it was split from."""

@@ -1,22 +1,25 @@
 """Score a policy."""
 
 import functools
+import logging
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from eqxrl.envs.guard import describe_invalid, flagged_step, is_hopeless, made_harmless
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, describe_space, spaces_by_path
-from eqxrl.envs.stepping import reset_env, step_env
+from eqxrl.envs.stepping import reset_env
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy, check_observation
 from eqxrl.settings import show
 from eqxrl.training.options import EvaluationOptions
 from eqxrl.training.train import check_key
-from eqxrl.trees import cast_like
+from eqxrl.trees import Packed, all_finite, cast_like, for_jit
 
 
 def evaluate(
@@ -36,10 +39,45 @@ def evaluate(
         key: The source of the episodes' randomness.
         episodes: How many to play, each in an env of its own, so that none is favoured.
         greedy: Take the best action; otherwise explore as in training.
-        max_steps: Cut off an episode that has not ended by then.
+        max_steps: Cut off an episode that has not ended by then. Outside a transformation, a
+            warning tells of that, and of invalid steps. If most steps are invalid, all returns
+            are NaN.
     """
     env, options = checked_env(policy, env, key), EvaluationOptions(episodes, max_steps)
-    return _evaluate(policy, env, key, options.episodes, greedy, options.max_steps)
+    played = play(policy, for_jit(env), key, options.episodes, greedy, options.max_steps)
+    if not isinstance(played.returns, Tracer):
+        for line in jax.device_get(played.mishaps).describe(env.name).values():
+            logging.getLogger("eqxrl").warning(line)
+    return played.returns
+
+
+class Mishaps(NamedTuple):
+    """What kept an evaluation's episodes from being played whole."""
+
+    cut: Int[Array, "*lane"]
+    invalid: Int[Array, "*lane"]
+    episodes: Int[Array, "*lane"]
+    steps: Float[Array, "*lane"]
+    longest: Int[Array, "*lane"]
+
+    def describe(self, env: str) -> dict[str, str]:
+        """A sentence for each kind, over all lanes."""
+        cut, invalid, episodes, steps = (float(each.sum()) for each in self[:4])
+        lines = {}
+        if cut:
+            lines["cut"] = (
+                f"{cut:,.0f} of {episodes:,.0f} evaluation episodes on {env} were cut off after "
+                f"{self.longest.max():,} steps, so their returns are partial. `evaluate` with a "
+                "higher max_steps plays on."
+            )
+        if invalid:
+            lines["invalid"] = f"In evaluation, {describe_invalid(env, invalid, steps)}"
+        return lines
+
+
+class Played(NamedTuple):
+    returns: Float[Array, " episode"]
+    mishaps: Mishaps
 
 
 def checked_env(policy: Policy, env: Any, key: PRNGKeyArray) -> AbstractEnv:
@@ -49,9 +87,10 @@ def checked_env(policy: Policy, env: Any, key: PRNGKeyArray) -> AbstractEnv:
     check_key(key)
     env = make_env(env)
     check_observation(policy, env.observation_space)
+    shown = spaces_by_path(env.observation_space)
     pairs = [("actions", env.action_space, policy.action_space)] + [
-        ("observations", space, spaces_by_path(policy.observation_space)[path])
-        for path, space in spaces_by_path(env.observation_space).items()
+        ("observations", shown[path], space)
+        for path, space in spaces_by_path(policy.observation_space).items()
     ]
     for name, found, trained in pairs:
         # A box may have other bounds than in training: that is a fair test.
@@ -73,12 +112,13 @@ class Playing(NamedTuple):
     memory: PyTree[Array]
     total: Float[Array, ""]
     ended: Bool[Array, ""]
+    invalid: Bool[Array, ""]
 
     @staticmethod
     def start(policy: Policy, env: AbstractEnv, key: PRNGKeyArray) -> "Playing":
         obs, state = reset_env(env, key)
-        memory = policy.initial_memory()
-        return Playing(jnp.int32(0), obs, state, memory, jnp.float32(0), jnp.bool(False))
+        memory, invalid = policy.initial_memory(), ~all_finite(obs)
+        return Playing(jnp.int32(0), obs, state, memory, jnp.float32(0), invalid, invalid)
 
 
 def play_step(
@@ -88,21 +128,32 @@ def play_step(
     action, memory = policy(now.obs, now.memory, key=None if greedy else action_key)
     if isinstance(space := env.action_space, Box):
         action = jnp.clip(action, space.low, space.high)
-    step = step_env(env, now.state, action, step_key)
+    step = made_harmless(flagged_step(env, now.state, action, step_key))
     total, ended = now.total + step.reward, step.terminated | step.truncated
-    return cast_like(Playing(now.time + 1, step.obs, step.state, memory, total, ended), now)
+    after = Playing(now.time + 1, step.obs, step.state, memory, total, ended, step.invalid)
+    return cast_like(after, now)
 
 
 @functools.partial(jax.jit, static_argnames=("episodes", "greedy", "max_steps"))
-def _evaluate(
-    policy: Policy, env: AbstractEnv, key: PRNGKeyArray, episodes: int, greedy: bool, max_steps: int
-) -> Float[Array, " episode"]:
-    def play_episode(key: PRNGKeyArray) -> Float[Array, ""]:
+def play(
+    policy: Policy,
+    packed_env: Packed,
+    key: PRNGKeyArray,
+    episodes: int,
+    greedy: bool,
+    max_steps: int,
+) -> Played:
+    env = packed_env.unpack()
+
+    def play_episode(key: PRNGKeyArray) -> Playing:
         reset_key, play_key = jax.random.split(key)
         return jax.lax.while_loop(
             lambda now: ~now.ended & (now.time < max_steps),
             lambda now: play_step(policy, env, now, play_key, greedy),
             Playing.start(policy, env, reset_key),
-        ).total
+        )
 
-    return jax.vmap(play_episode)(jax.random.split(key, episodes))
+    last = jax.vmap(play_episode)(jax.random.split(key, episodes))
+    invalid, steps = last.invalid.sum(), jnp.maximum(last.time, 1).sum(dtype=jnp.float32)
+    mishaps = Mishaps(jnp.sum(~last.ended), invalid, jnp.int32(episodes), steps, last.time.max())
+    return Played(jnp.where(is_hopeless(invalid, steps), jnp.nan, last.total), mishaps)

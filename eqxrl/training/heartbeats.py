@@ -3,7 +3,9 @@
 import atexit
 import collections
 import contextlib
+import functools
 import itertools
+import queue
 import threading
 import time
 from concurrent.futures import Future, wait
@@ -80,18 +82,28 @@ def _any_other_is_there() -> bool:
     return len(_gone) < jax.process_count() - 1
 
 
+@functools.cache
+def _questions() -> queue.SimpleQueue:
+    """One thread answers them all, because Python starts none once it has begun to exit."""
+    questions = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            answer, call = questions.get()
+            try:
+                answer.set_result(call())
+            except Exception as error:
+                answer.set_exception(error)
+
+    threading.Thread(target=serve, daemon=True).start()
+    return questions
+
+
 def _ask(method: str, *arguments: Any) -> Any:
     """From another thread, because a call to a machine that has vanished never returns."""
-    answer, call = Future(), getattr(global_state.client, method)
-
-    def ask() -> None:
-        try:
-            answer.set_result(call(*arguments))
-        except Exception as error:
-            answer.set_exception(error)
-
+    answer, call = Future(), functools.partial(getattr(global_state.client, method), *arguments)
     if not _lead_is_lost.is_set():
-        threading.Thread(target=ask, daemon=True).start()
+        _questions().put((answer, call))
         if any(wait([answer], 1).done for _ in range(PATIENCE)):
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 return answer.result()

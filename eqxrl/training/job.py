@@ -3,29 +3,34 @@
 import contextlib
 import dataclasses
 import importlib
+import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from eqxrl.agent import AbstractAgent, agent_name, is_built_in
+from eqxrl.envs.guard import describe_invalid
 from eqxrl.envs.interface import AbstractEnv
+from eqxrl.errors import InputError
 from eqxrl.report.numbers import counted
 from eqxrl.report.progress import Progress
 from eqxrl.report.to_tensorboard import tensorboard_logger
 from eqxrl.report.to_wandb import wandb_logger
-from eqxrl.results import Chunk, Runs
+from eqxrl.results import INVALID, Chunk, Runs
 from eqxrl.settings import plain, values_of
 from eqxrl.storage.claim import Claim, Identity
 from eqxrl.storage.fingerprints import fingerprint
 from eqxrl.storage.home import Home
-from eqxrl.storage.records import PLAN, recipe_of
-from eqxrl.storage.run_folder import WINNER, RunFolder, Training, load_runs
+from eqxrl.storage.records import PLAN, SUMMARY, recipe_of
+from eqxrl.storage.run_folder import WINNER, RunFolder, Training, load_runs, read_record
 from eqxrl.sweeps.ranking import rank
-from eqxrl.sweeps.variants import Variant, describe_sweep
+from eqxrl.sweeps.variants import Variant, describe_sweep, make_variants
 from eqxrl.training import hosts
+from eqxrl.training.earlier import former_settings
 from eqxrl.training.monitor import Monitor
 from eqxrl.training.options import OutputOptions, RunOptions
 from eqxrl.training.outcomes import Outcomes
@@ -54,6 +59,26 @@ class Job:
     is_winner: bool = False
 
     def run(self, home: Home | None, *, resume: bool) -> Runs:
+        job = self._as_begun_in(home.path) if home and resume else self
+        runs = job._run(home, resume)
+        _warn_of_invalid_steps(runs)
+        if all(run.status == "failed" for run in runs) and not self.is_winner:
+            raise InputError(runs[0, 0].error)  # any other failure of them all was raised as it was
+        return runs
+
+    def _as_begun_in(self, folder: Path) -> "Job":
+        if not ((folder / PLAN).exists() or (folder / SUMMARY).exists()):
+            return self
+        stored = read_record(folder)["settings"]
+        if stored["agent"] != agent_name(type(self.agent)):
+            return self  # which the claim refuses
+        if not (changes := former_settings(folder, stored, self.variants)):
+            return self
+        agent = dataclasses.replace(self.agent, **changes)
+        variants = make_variants(agent, [variant.changes for variant in self.variants])
+        return dataclasses.replace(self, agent=agent, variants=variants)
+
+    def _run(self, home: Home | None, resume: bool) -> Runs:
         began = time.perf_counter()
         if home is None:
             return self._train(self._plan(), None, began).runs
@@ -176,3 +201,11 @@ class Job:
 
         plot = draw_curves(panels_of(type(self.agent).__name__, training.runs))
         folder.write_results(training, plot)
+
+
+def _warn_of_invalid_steps(runs: Runs) -> None:
+    for env in dict.fromkeys(run.settings["env"] for run in runs):
+        on_env = [run for run in runs if run.settings["env"] == env and INVALID in run.metrics]
+        if invalid := sum(run.metrics[INVALID].sum() for run in on_env):
+            steps = sum(run.steps[-1] for run in on_env)
+            logging.getLogger("eqxrl").warning(describe_invalid(env, invalid, steps))

@@ -11,7 +11,7 @@ from eqxrl.agent import AbstractAgent, Report
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.training.curves import Curves, point_ends
-from eqxrl.trees import cast_like, is_key
+from eqxrl.trees import Packed, cast_like, for_jit, is_key, widened
 
 
 class Keys(NamedTuple):
@@ -35,14 +35,22 @@ class Carry(NamedTuple):
     curves: Curves
 
 
-# This and `initial_state` are jitted so that all their callers share one trace.
-@jax.jit
 def step(
     agent: AbstractAgent, state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
 ) -> tuple[PyTree, Report]:
+    new_state, report = _step(for_jit(agent), state, iteration, key)
+    return cast_like(new_state, state), report
+
+
+# This and `_initial_state` are jitted so that all their callers share one trace.
+@jax.jit
+def _step(
+    packed: Packed[AbstractAgent], state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
+) -> tuple[PyTree, Report]:
+    agent = packed.unpack()
     new_state, report = agent.step(state, iteration, jax.random.fold_in(key, iteration))
     _check_report(agent, report)
-    return cast_like(new_state, state), report
+    return new_state, report
 
 
 def _check_report(agent: AbstractAgent, report: Any) -> None:
@@ -68,8 +76,16 @@ def policy_of(agent: AbstractAgent, state: PyTree) -> Policy:
     return policy
 
 
-@jax.jit
 def initial_state(agent: AbstractAgent, key: PRNGKeyArray) -> PyTree:
+    """`agent.init(key)`, in dtypes that can hold what `agent.step` gives."""
+    packed = for_jit(agent)
+    state = _initial_state(packed, key)
+    return widened(state, lambda state: _step.eval_shape(packed, state, jnp.int32(0), key)[0])
+
+
+@jax.jit
+def _initial_state(packed: Packed[AbstractAgent], key: PRNGKeyArray) -> PyTree:
+    agent = packed.unpack()
     state = agent.init(key)
     for leaf in jax.tree.leaves(state):
         if not eqx.is_array_like(leaf):
@@ -81,17 +97,18 @@ def initial_state(agent: AbstractAgent, key: PRNGKeyArray) -> PyTree:
 
 
 def start(agent: AbstractAgent, state: PyTree, key: PRNGKeyArray, log_points: int) -> Carry:
-    _, report = step.eval_shape(agent, state, jnp.int32(0), key)
-    return Carry(state, Curves.empty(min(agent.iterations, log_points), report))
+    _, report = _step.eval_shape(for_jit(agent), state, jnp.int32(0), key)
+    return Carry(state, Curves.empty(agent.iterations, log_points, report))
 
 
 def advance(agent: AbstractAgent, carry: Carry, key: PRNGKeyArray, first: Any, last: Any) -> Carry:
     """Run the iterations from `first` up to `last`. How a run is cut up changes no result."""
-    ends = point_ends(agent.iterations, len(carry.curves.means)).astype("int32")
+    ends = jnp.asarray(point_ends(agent.iterations, len(carry.curves.means)), jnp.int32)
 
-    def iterate(iteration: Int[Array, ""], carry: Carry) -> Carry:
+    def iterate(iteration: Int[Array, ""], at: tuple[Carry, Int[Array, ""]]) -> Any:
+        (state, curves), point = at
         iteration = jax.lax.convert_element_type(iteration, jnp.int32)
-        state, report = step(agent, carry.state, iteration, key)
-        return Carry(state, carry.curves.add(jnp.sum(iteration >= ends), report))
+        state, report = step(agent, state, iteration, key)
+        return Carry(state, curves.add(point, report)), point + (iteration + 1 >= ends[point])
 
-    return jax.lax.fori_loop(first, last, iterate, carry)
+    return jax.lax.fori_loop(first, last, iterate, (carry, jnp.sum(first >= ends)))[0]

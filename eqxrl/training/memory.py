@@ -12,7 +12,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
-from eqxrl.training import loop
+from eqxrl.training import cgroups, loop
+from eqxrl.trees import Packed, for_jit
 
 
 class Needs(NamedTuple):
@@ -23,7 +24,7 @@ class Needs(NamedTuple):
     largest_product: int
     """The most that one matrix product reads and writes."""
     reads: list[bool]
-    """For each leaf of the agent, whether anything depends on it."""
+    """For each traced leaf of the agent, whether anything depends on it."""
 
     @property
     def at_least(self) -> int:
@@ -38,12 +39,12 @@ class Needs(NamedTuple):
 def needs_of(agent: AbstractAgent) -> Needs:
     """Any fault in a user's env or network shows here."""
 
-    def one_iteration(agent: AbstractAgent, iteration: Any) -> Any:
-        key = jax.random.key(iteration)
+    def one_iteration(packed: Packed[AbstractAgent], iteration: Any) -> Any:
+        agent, key = packed.unpack(), jax.random.key(iteration)
         state, report = loop.step(agent, loop.initial_state(agent, key), iteration, key)
         return state, report, loop.policy_of(agent, state)
 
-    traced = jax.jit(one_iteration).trace(agent, np.int32(0))
+    traced = jax.jit(one_iteration).trace(for_jit(agent), np.int32(0))
     _, reads = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
     products = [x for x in _equations(traced.jaxpr.jaxpr) if x.primitive.name == "dot_general"]
     return Needs(
@@ -69,7 +70,8 @@ def size_of(array: Any) -> int:
 
 
 def host_memory() -> int:
-    return psutil.virtual_memory().total
+    total = psutil.virtual_memory().total
+    return min(total, cgroups.memory_limit() or total)
 
 
 def device_memory() -> int:

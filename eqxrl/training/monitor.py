@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import threading
 from collections.abc import Callable, Sequence
 
@@ -9,10 +10,12 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.envs.guard import describe_invalid, is_hopeless
 from eqxrl.report.loggers import Logger
 from eqxrl.report.progress import Progress
-from eqxrl.results import FIRST_METRICS, BlockChunk, Chunk, Status, config_labels
+from eqxrl.results import FIRST_METRICS, INVALID, BlockChunk, Chunk, Status, config_labels
 from eqxrl.training.curves import point_steps
+from eqxrl.training.evaluate import Mishaps
 from eqxrl.training.placement import Block
 from eqxrl.training.plan import Plan
 
@@ -41,6 +44,7 @@ class Monitor:
         self.labels = config_labels([variant.config for variant in plan.variants])
         self._counted: dict[str, int] = {}
         self._told: dict[str, int] = {}
+        self._warned: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
 
     def skip(self, block: Block, done: int) -> None:
@@ -50,6 +54,10 @@ class Monitor:
     def observe(self, block: Block, done: int, metrics: Metrics) -> None:
         """Report that a block has run `done` iterations. The last of all wait for `end`."""
         self._display.advance(self._count(block, done), block.name, _latest(metrics).tolist())
+        agent, invalid = self._agent(block), metrics[INVALID].sum(axis=1).max()
+        steps = done * agent.steps_per_iteration
+        if done < agent.iterations and is_hopeless(invalid, steps):  # hours before it fails
+            self._warn_once("steps", block, describe_invalid(agent.env.name, invalid, steps))
         if self._last_told(block) < done < self._agent(block).iterations:
             self._tell(block, done, metrics, None)
 
@@ -68,6 +76,18 @@ class Monitor:
         metrics: Metrics = dict.fromkeys(FIRST_METRICS, no_points)
         statuses: list[Status] = ["failed" for _ in block.runs]
         self._tell(block, self._last_told(block), metrics, statuses)
+
+    def warn_of_evaluations(self, block: Block, evaluations: list[Mishaps]) -> None:
+        """Of each kind of mishap on each env, once. The final evaluation matters most."""
+        env = self._plan.eval_env or self._agent(block).env
+        for mishaps in reversed(evaluations):
+            for kind, line in mishaps.describe(env.name).items():
+                self._warn_once(kind, block, line)
+
+    def _warn_once(self, kind: str, block: Block, line: str) -> None:
+        if (key := (kind, self._agent(block).env.name)) not in self._warned:
+            self._warned.add(key)
+            logging.getLogger("eqxrl").warning(line)
 
     def _agent(self, block: Block) -> AbstractAgent:
         return self._plan.variants[block.runs[0][0]].agent

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from eqxrl.envs.guard import describe_invalid, is_hopeless
 from eqxrl.policy import Policy
-from eqxrl.results import COUNTS, FIRST_METRICS, Run, Status
+from eqxrl.results import COUNTS, FIRST_METRICS, INVALID, Run, Status
 from eqxrl.settings import plain
 from eqxrl.storage.checkpoints import Checkpoints, Finished
 from eqxrl.storage.run_folder import RunFolder
@@ -82,6 +83,13 @@ class Outcomes:
         configs, seeds = range(len(self._plan.variants)), self._plan.options.seed_list
         return [by_name[config, seed] for config in configs for seed in seeds]
 
+    def statuses(self, block: Block, finished: Finished) -> list[Status]:
+        hopeless = is_hopeless(finished.metrics[INVALID].sum(axis=1), self._steps(block)[-1])
+        return [
+            "failed" if failed else "finished" if finite else "diverged"
+            for failed, finite in zip(hopeless, finished.finite, strict=True)
+        ]
+
     def _is_stored(self, block: Block) -> bool:
         assert self._folder
         assert self.store
@@ -100,8 +108,10 @@ class Outcomes:
             raise FileNotFoundError(f"What another process wrote of block {block.name} has gone")
         _, finished, policies = self._kept[block.name]
         steps = self._steps(block)
-        for lane, status in enumerate(statuses_of(finished)):
+        for lane, status in enumerate(self.statuses(block, finished)):
             (config, seed), score = block.runs[lane], finished.eval_return[lane]
+            env, invalid = self._plan.variants[config].settings["env"], finished.metrics[INVALID]
+            error = describe_invalid(env, invalid[lane].sum(), steps[-1])
             yield Run(
                 config,
                 seed,
@@ -111,7 +121,8 @@ class Outcomes:
                 steps.copy(),
                 {name: curves[lane] for name, curves in finished.metrics.items()},
                 self._policy_getter(block, lane, policies),
-                recipe=self._recipes[config],
+                error if status == "failed" else None,
+                self._recipes[config],
             )
 
     def _failed_runs(self, block: Block, names: dict[str, None]) -> Iterator[Run]:
@@ -139,10 +150,6 @@ class Outcomes:
         run = block.runs[lane]
         agent = self._plan.variants[run[0]].agent
         return functools.partial(self._folder.read_policy, *run, self.checksums[run], agent)
-
-
-def statuses_of(finished: Finished) -> list[Status]:
-    return ["finished" if finite else "diverged" for finite in finished.finite]
 
 
 def _policy_at(batch: Policy, lane: int) -> Policy:

@@ -20,7 +20,7 @@ from eqxrl.training.block import Lanes, Program
 from eqxrl.training.failures import ConfigError, config_at_fault
 from eqxrl.training.options import RunOptions
 from eqxrl.training.placement import Block
-from eqxrl.trees import leaves_by_path
+from eqxrl.trees import traced_values
 
 Result = TypeVar("Result")
 
@@ -106,11 +106,11 @@ class Plan:
 
     def _group(self, configs: list[int]) -> Group:
         variants = [self.variants[config] for config in configs]
-        columns = zip(*(jax.tree.leaves(each.agent) for each in variants), strict=True)
+        columns = zip(*(traced_values(each.agent).values() for each in variants), strict=True)
         swept = tuple(bool((np.stack(column) != column[0]).any()) for column in columns)
         if (needs := self._traced(configs, lambda: memory.needs_of(variants[0].agent))) is None:
             return Group(configs, swept, None)
-        paths = leaves_by_path(variants[0].agent)
+        paths = traced_values(variants[0].agent)
         for path, own, read in zip(paths, swept, needs.reads, strict=True):
             if own and not read:
                 name = ENV_PARAMS + path.rpartition("/")[2] if path.startswith("env/") else path

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -43,8 +44,8 @@ def render(
     if (path := Path(path)).suffix.lower() != ".gif":
         raise InputError(f"{path}: a film is a GIF, so its name must end in .gif.")
     reset_key, play_key = jax.random.split(key)
-    now = jax.jit(Playing.start)(policy, env, reset_key)
-    step = jax.jit(play_step, static_argnames="greedy")
+    now = eqx.filter_jit(Playing.start)(policy, env, reset_key)
+    step = eqx.filter_jit(play_step)
     frames = []
     while True:
         picture = Image.fromarray(np.asarray(env.draw(jax.device_get(now.state)), np.uint8))

@@ -14,7 +14,7 @@ from eqxrl.training.block import Lanes, Program
 from eqxrl.training.chunks import BlockTrainer
 from eqxrl.training.failures import ConfigError, config_at_fault
 from eqxrl.training.monitor import Monitor
-from eqxrl.training.outcomes import Outcomes, statuses_of
+from eqxrl.training.outcomes import Outcomes
 from eqxrl.training.placement import Block
 from eqxrl.training.plan import Plan
 from eqxrl.training.signals import stop_on_signals
@@ -73,7 +73,7 @@ class Schedule:
     def _take_up(self, block: Block) -> bool:
         """Whether an earlier process finished this block. Tells the monitor how far it got."""
         if finished := self._outcomes.take_up(block):
-            self._monitor.end(block, finished.metrics, statuses_of(finished))
+            self._monitor.end(block, finished.metrics, self._outcomes.statuses(block, finished))
         elif store := self._outcomes.store:
             store.check(block.name, block.runs)
             self._monitor.skip(block, store.latest_iteration(block.name))
@@ -130,7 +130,8 @@ class Schedule:
                 return trainer.save()
         with trainer.saved_on_error():
             finished, policies = trainer.finish()
-            self._monitor.end(block, finished.metrics, statuses_of(finished))
+            self._monitor.warn_of_evaluations(block, trainer.mishaps)
+            self._monitor.end(block, finished.metrics, self._outcomes.statuses(block, finished))
             self._outcomes.add(block, finished, policies)
         return None
 

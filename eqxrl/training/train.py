@@ -1,21 +1,26 @@
 """Train one seed, as a pure function."""
 
 import functools
+import logging
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree, Shaped
+from jax.core import Tracer
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.envs.guard import describe_invalid, is_hopeless
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
+from eqxrl.results import INVALID
 from eqxrl.settings import show
 from eqxrl.training import loop
 from eqxrl.training.curves import point_ends
 from eqxrl.training.options import RunOptions
-from eqxrl.trees import cast_like, is_key, leaves_by_path, shape_mismatch
+from eqxrl.trees import Packed, cast_like, for_jit, is_key, leaves_by_path, shape_mismatch
 
 
 class TrainResult(eqx.Module):
@@ -24,6 +29,7 @@ class TrainResult(eqx.Module):
     Attributes:
         metrics: A curve per name. `episodes` counts those that ended in each interval;
             `episode_return` and `episode_length` are their means, NaN where none did.
+            `invalid_steps` counts the steps in which the env gave NaN or infinity.
         policy: The final policy.
         state: The agent's whole state, which `train(agent, key, state=...)` starts from.
     """
@@ -51,22 +57,44 @@ def train(
         key: The source of all randomness.
         state: An earlier result's state to start from. Schedules, and replay, start anew.
         log_points: The most points on each curve.
+
+    Raises:
+        InputError: Most of the env's steps were invalid. Under a transformation nothing can be
+            raised, so the policy's weights are NaN instead.
     """
     check_agent(agent)
     check_key(key)
-    return _train(agent, key, state, RunOptions(log_points=log_points).log_points)
+    result = _train(for_jit(agent), key, state, RunOptions(log_points=log_points).log_points)
+    if not isinstance(counts := result.metrics[INVALID], Tracer):
+        invalid, steps = jax.device_get(counts).sum(dtype=float), result.steps[-1]
+        if is_hopeless(invalid, steps):
+            raise InputError(describe_invalid(agent.env.name, invalid, steps))
+        if invalid:
+            logging.getLogger("eqxrl").warning(describe_invalid(agent.env.name, invalid, steps))
+    return result
 
 
 @functools.partial(jax.jit, static_argnames="log_points")
-def _train(agent: AbstractAgent, key: PRNGKeyArray, state: PyTree, log_points: int) -> TrainResult:
-    keys = loop.Keys.of(key)
+def _train(
+    packed: Packed[AbstractAgent], key: PRNGKeyArray, state: PyTree, log_points: int
+) -> TrainResult:
+    agent, keys = packed.unpack(), loop.Keys.of(key)
     fresh = loop.initial_state(agent, keys.init)
     carry = loop.start(
         agent, fresh if state is None else _adopt(state, fresh), keys.train, log_points
     )
     state, curves = loop.advance(agent, carry, keys.train, 0, agent.iterations)
     sizes = (agent.iterations, agent.steps_per_iteration, log_points)
-    return TrainResult(curves.metrics(), loop.policy_of(agent, state), state, *sizes)
+    metrics, steps = curves.metrics(), float(agent.iterations * agent.steps_per_iteration)
+    hopeless = is_hopeless(metrics[INVALID].sum(dtype=jnp.float32), steps)
+    return TrainResult(metrics, _spoilt_if(hopeless, loop.policy_of(agent, state)), state, *sizes)
+
+
+def _spoilt_if(condition: Bool[Array, ""], policy: Policy) -> Policy:
+    def spoil(leaf: Array) -> Array:
+        return jnp.where(condition, jnp.nan, leaf) if eqx.is_inexact_array(leaf) else leaf
+
+    return eqx.tree_at(lambda x: x._network, policy, jax.tree.map(spoil, policy._network))
 
 
 def _adopt(state: PyTree, fresh: PyTree) -> PyTree:

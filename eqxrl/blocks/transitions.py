@@ -1,0 +1,72 @@
+"""What stepping a batch of envs gives."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
+
+from eqxrl.tuples import Extensible
+
+
+class _TransitionItems(NamedTuple):
+    obs: PyTree[Array]
+    action: Shaped[Array, "..."]
+    reward: Float[Array, "..."]
+    next_obs: PyTree[Array]
+    terminated: Bool[Array, "..."]
+    truncated: Bool[Array, "..."]
+    memory: PyTree[Array] = None
+
+
+class Transition(Extensible, _TransitionItems):  # pyright: ignore[reportIncompatibleMethodOverride]
+    """One step of each env, or with a leading axis a rollout of them.
+
+    It unpacks as `obs, action, reward, next_obs, terminated, truncated, memory`.
+
+    Attributes:
+        next_obs: What the action led to. At an episode's end, its final observation.
+        memory: What a recurrent network remembered before it saw `obs`.
+        invalid: The env gave NaN or infinity, so nothing should be learned from this step. It is
+            `truncated`, with zeros for its reward and for the floats of `next_obs`.
+    """
+
+    invalid: Any = None
+
+    def _defaults(self) -> dict[str, Any]:
+        return {"invalid": _none_of(self.terminated)}
+
+    @property
+    def ended(self) -> Bool[Array, "..."]:
+        return self.terminated | self.truncated
+
+
+class _EpisodesItems(NamedTuple):
+    ended: Bool[Array, "..."]
+    returns: Float[Array, "..."]
+    lengths: Int[Array, "..."]
+    info: PyTree[Array] = None
+
+
+class Episodes(Extensible, _EpisodesItems):  # pyright: ignore[reportIncompatibleMethodOverride]
+    """Where episodes `ended`, with their raw `returns`, `lengths` and `info`, in that order.
+
+    Those three count only where one ended.
+
+    Attributes:
+        invalid: Where it was ended by a step that gave NaN or infinity.
+    """
+
+    invalid: Any = None
+
+    def _defaults(self) -> dict[str, Any]:
+        return {"invalid": _none_of(self.ended)}
+
+
+def _none_of(flags: Any) -> Any:
+    """Flags that are all off, so that a tuple built by hand is the same pytree as any other.
+
+    One that holds axes or shapes in place of arrays gets the like.
+    """
+    is_value = eqx.is_array(flags) or isinstance(flags, bool)
+    return jnp.zeros_like(flags, bool) if is_value else flags

@@ -1,0 +1,85 @@
+"""Find the steps in which an env gives NaN or infinity, and make them harmless."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree, Shaped
+
+from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.stepping import step_env
+from eqxrl.trees import all_finite
+
+_KEEP_VALUES = ("broadcast_in_dim", "convert_element_type", "reshape", "stop_gradient", "transpose")
+
+
+def flagged_step(
+    env: AbstractEnv, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray
+) -> Any:
+    """`step_env`, with `invalid` set where the observation or reward is not finite.
+
+    An action that is not finite is no fault of the env's. Its NaN goes on, so that a diverged seed
+    shows as one.
+    """
+    step, doubtful = with_doubtful(lambda *inputs: step_env(env, *inputs), state, action, key)
+    invalid: Bool[Array, ""] = ~all_finite((doubtful, step.reward))
+    if step.invalid is not None:
+        invalid |= step.invalid
+    return step._replace(invalid=invalid & all_finite(action))
+
+
+def made_harmless(step: Any) -> Any:
+    """One step or a batch, in which those that are invalid are finite, pay 0 and are truncated."""
+
+    def finite(leaf: Array) -> Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return leaf
+        invalid = jnp.expand_dims(step.invalid, range(step.invalid.ndim, leaf.ndim))
+        return jnp.where(invalid, 0, leaf)
+
+    return step._replace(
+        obs=jax.tree.map(finite, step.obs),
+        reward=finite(step.reward),
+        terminated=step.terminated & ~step.invalid,
+        truncated=step.truncated | step.invalid,
+    )
+
+
+def with_doubtful(function: Callable[..., Any], *inputs: Any) -> tuple[Any, list[Array]]:
+    """`function(*inputs)`, which gives an observation first, and its leaves that could be NaN.
+
+    A picture that is cast from integers cannot, and would be costly to check.
+    """
+    jitted = jax.jit(function)  # so that reading the program costs no second trace
+    program, outputs = jitted.trace(*inputs).jaxpr.jaxpr, jitted(*inputs)
+    leaves = enumerate(jax.tree.leaves(outputs[0]))
+    return outputs, [x for at, x in leaves if not _is_whole(program, program.outvars[at])]
+
+
+def _is_whole(program: Any, variable: Any) -> bool:
+    """Whether a variable of a traced program can be seen to hold only integers."""
+    if not jnp.issubdtype(variable.aval.dtype, jnp.inexact):
+        return True
+    if variable.aval.dtype == jnp.float16:  # which an integer may overflow
+        return False
+    for equation in program.eqns:
+        places = [at for at, each in enumerate(equation.outvars) if each is variable]
+        if places and equation.primitive.name in _KEEP_VALUES:
+            return _is_whole(program, equation.invars[0])
+        if places and equation.primitive.name == "jit":
+            inner = equation.params["jaxpr"].jaxpr
+            return _is_whole(inner, inner.outvars[places[0]])
+    return False
+
+
+def is_hopeless(invalid: Shaped[ArrayLike, "..."], steps: Any) -> Any:
+    """Whether most steps were invalid. What was learned from the rest is then no result."""
+    return invalid > steps / 2
+
+
+def describe_invalid(env: str, invalid: float, steps: float) -> str:
+    found = f"env={env} gave NaN or infinity in {invalid:,.0f} of {steps:,.0f} steps"
+    if is_hopeless(invalid, steps):
+        return f"{found}, which leaves too little to go on. eqxrl.check_env may find the cause."
+    return f"{found}. Each such invalid step ended its episode, and was left out."

@@ -1,0 +1,164 @@
+"""A step in which the env gives NaN or infinity ends its episode, and nothing learns from it."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import eqxrl
+from eqxrl import AbstractEnv, Box, Discrete, EnvStep, blocks
+from tests.helpers import KEY, SMALL_AGENTS, arrays, assert_identical
+from tests.test_contract import is_continuous, plateau_value
+
+
+class Shaky(AbstractEnv):
+    """It pays 1 for ever, so at γ = 0.5 it is worth 2. A share of its steps blow up unannounced."""
+
+    share: float = 0.25
+    continuous: bool = False
+
+    @property
+    def action_space(self):
+        return Box(-1, 1, ()) if self.continuous else Discrete(2)
+
+    def reset(self, key):
+        return jnp.ones(1), 0.0
+
+    def step(self, state, action, key):
+        draw = jax.random.uniform(key) / self.share
+        obs = jnp.ones(1) + jnp.where(draw < 0.5, jnp.nan, state)
+        reward = jnp.where((draw > 0.4) & (draw < 1), -jnp.inf, 1.0)
+        state = jnp.where(draw < 1, jnp.nan, state)
+        return EnvStep(obs, state, reward, False, False, {"height": state + 3})
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [*((name, {}) for name in SMALL_AGENTS), ("dqn", {"n_step": 3, "bootstrap_truncation": False})],
+)
+def test_values_are_those_of_the_sound_steps(name, settings, caplog):
+    make = SMALL_AGENTS[name]
+    agent = make(Shaky(continuous=is_continuous(make)), reward_scale=3, **settings)
+    result = eqxrl.train(agent, KEY)
+    # Learning from a blown step as a reward of 0 would give 4.5, and as an end 3.6.
+    assert plateau_value(agent, result) == pytest.approx(6, abs=0.15)
+    assert all(np.isfinite(leaf).all() for leaf in arrays(result.state))
+    metrics = result.metrics
+    np.testing.assert_array_equal(metrics["invalid_steps"], metrics["episodes"])
+    assert metrics["invalid_steps"].sum() == pytest.approx(3200, rel=0.05)
+    np.testing.assert_allclose(metrics["episode_return"], metrics["episode_length"] - 1, rtol=1e-5)
+    assert np.isnan(metrics["info/height"]).all()
+    assert f"{metrics['invalid_steps'].sum():,} of 12,800 steps" in caplog.text
+
+
+def test_running_statistics_leave_out_invalid_steps_and_starts():
+    class BadStart(Shaky):
+        def reset(self, key):
+            return jnp.where(jax.random.bernoulli(key), jnp.inf, jnp.ones(1)), 0.0
+
+    class Pooled(BadStart):
+        costly_reset = True
+
+    for env in (BadStart(), Pooled()):
+        settings = {"normalize_obs": True, "normalize_reward": True, "gamma": 0}
+        state = eqxrl.train(SMALL_AGENTS["ppo"](env, num_envs=32, **settings), KEY).state
+        for moments in (*state.collector.normalizer.moments, state.reward_normalizer.moments):
+            np.testing.assert_allclose(
+                np.ravel([moments.mean, moments.variance]), [1, 0], atol=1e-4
+            )
+
+
+def test_a_trace_stops_before_an_invalid_step():
+    reward, ended = jnp.array([1.0, 0, 100]), jnp.array([False, True, False])
+    options = {
+        "terminal": ended,
+        "ended": ended,
+        "invalid": ended,
+        "gamma": 0.5,
+        "trace_lambda": 1.0,
+    }
+    value, next_value = jnp.array([2.0, 10, 0]), jnp.array([10.0, 10, 0])
+    assert list(blocks.gae(reward, value, next_value, **options)) == [4, 0, 100]
+    assert blocks.lambda_returns(reward, next_value, **options)[0] == 6
+
+
+def test_an_env_may_declare_a_step_invalid_and_then_starts_afresh():
+    class Clipped(Shaky):
+        def step(self, state, action, key):
+            return EnvStep(jnp.full(1, 9.0), state + 5, 7.0, True, False, invalid=action == 1)
+
+        def restart(self, state, fresh):
+            return fresh[0], state
+
+    env, envs = Clipped(), blocks.EnvBatch.reset(Clipped(), KEY, 2)
+    chance = jax.tree.map(lambda leaf: leaf[0], envs.draw_chance(env, KEY, 1))
+    envs, step, episodes = envs.step(env, jnp.arange(2), chance)
+    seen = [step.invalid, step.reward, step.next_obs[:, 0], step.terminated, step.truncated]
+    np.testing.assert_array_equal(seen, [[0, 1], [7, 0], [9, 0], [1, 0], [0, 1]])
+    np.testing.assert_array_equal([envs.state, episodes.returns], [[5, 0], [7, 0]])
+
+
+def test_an_env_that_gives_little_else_fails_loudly():
+    agent = SMALL_AGENTS["ppo"](Shaky(share=0.9), reward_scale=3)
+    with pytest.raises(eqxrl.InputError, match=r"<Shaky> gave NaN or infinity in 11,\d+ of 12,800"):
+        eqxrl.train(agent, KEY)
+    traced = jax.jit(eqxrl.train)(agent, KEY)
+    assert all(np.isnan(leaf).all() for leaf in arrays(traced.policy.network))
+
+
+def test_evaluation_ends_there_and_says_so(caplog):
+    policy = eqxrl.Policy(lambda obs: jnp.zeros(2), Shaky().observation_space, Discrete(2))
+    assert eqxrl.evaluate(policy, Shaky(), KEY, 4000).mean() == pytest.approx(3, abs=0.15)
+    assert "In evaluation, env=<Shaky> gave NaN or infinity in 4,000 of" in caplog.text
+    assert np.isnan(eqxrl.evaluate(policy, Shaky(share=0.9), KEY, 4000)).all()
+
+
+def test_a_diverged_policy_is_not_taken_for_a_faulty_env():
+    env = eqxrl.make_env("Pendulum-v1")
+    policy = eqxrl.Policy(lambda obs: jnp.full(1, jnp.nan), env.observation_space, env.action_space)
+    envs = blocks.EnvBatch.reset(env, KEY, 1)
+    chance = jax.tree.map(lambda leaf: leaf[0], envs.draw_chance(env, KEY, 1))
+    _, step, _ = envs.step(env, jnp.full((1, 1), jnp.nan), chance)
+    assert np.isnan(step.reward).all()
+    assert not step.invalid.any()
+    assert np.isnan(eqxrl.evaluate(policy, env, KEY, 2)).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [(EnvStep, 6), (blocks.Transition, 7), (blocks.Episodes, 4)]
+)
+def test_a_later_field_changes_no_unpacking(kind, size):
+    items = list(jnp.arange(size))
+    whole = kind(*items, invalid=jnp.bool(True))
+    assert (list(whole), len(kind._fields), len(whole._asdict())) == (items, size, size)
+    assert not kind(*items).invalid
+    changed = whole._replace(**{kind._fields[0]: 9})
+    for copy in (changed, jax.jit(lambda same: same)(changed), pickle.loads(pickle.dumps(changed))):
+        assert (type(copy), copy[0], copy.invalid) == (kind, 9, True)
+
+
+def test_replay_takes_a_transition_that_was_built_by_hand():
+    env = Shaky()
+    blank = blocks.EnvBatch.reset(env, KEY, 2).blank_transition(env)
+    own = blocks.Transition(*blank[:2], jnp.array([4.0, 5]), *blank[3:])
+    replay = blocks.Replay.init(blank, 4).add(own, jnp.int32(0))
+    assert_identical(replay.take(jnp.arange(2)), own)
+
+
+def test_a_report_warns_and_a_hopeless_run_fails(command, tmp_path, caplog):
+    agent = SMALL_AGENTS["ppo"](Shaky(), total_timesteps=1280)
+    options = {"eval_episodes": 2, "block_width": 1}
+    sweep = {"env_params.share": [0.1, 0.9]}
+    sound, hopeless = eqxrl.run(agent, sweep=sweep, out=tmp_path / "both", **options)
+    assert (sound.status, sound.error, hopeless.status) == ("finished", None, "failed")
+    assert f"in {hopeless.metrics['invalid_steps'].sum():,} of 1,280 steps" in hopeless.error
+    assert "of 2,560 steps" in caplog.text
+    assert "In evaluation" in caplog.text
+
+    status, out, _ = command(f"compare {tmp_path / 'both'} out={tmp_path / 'both.png'}")
+    assert status == 0
+    assert f"had invalid_steps={sound.metrics['invalid_steps'].sum()} (" in out
+    with pytest.raises(eqxrl.InputError, match="too little to go on"):
+        eqxrl.run(agent, sweep={"env_params.share": [0.9]}, out=tmp_path / "one", **options)
