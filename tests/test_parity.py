@@ -62,7 +62,7 @@ def test_other_adam_constants_are_caught():
 
 
 def test_a_missing_value_clip_is_caught_and_nothing_is_timed(monkeypatch, tmp_path):
-    def unclipped(value, old_value, target, clip_eps, invalid):
+    def unclipped(value, old_value, target, clip_eps, weight):
         return 0.5 * jnp.mean((value - target) ** 2)
 
     monkeypatch.setattr("eqxrl.agents.ppo.clipped_value_loss", unclipped)

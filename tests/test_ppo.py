@@ -133,9 +133,8 @@ def test_learns_cartpole():
 
 
 def test_a_minibatch_of_one_keeps_its_advantage():
-    advantage, invalid = jnp.array([3.0, 7.0, 0.0]), jnp.array([False, False, True])
-    assert ppo.standardized(advantage[:1], invalid[:1]) == 3
-    assert ppo.standardized(advantage[1:], invalid[1:])[0] == 7
-    np.testing.assert_allclose(ppo.standardized(advantage, invalid)[:2], [-1, 1])
+    advantage = jnp.array([3.0, 7.0, 0.0])
+    assert ppo.standardized(advantage[:1], jnp.ones(1)) == 3
+    np.testing.assert_allclose(ppo.standardized(advantage, jnp.array([1.5, 1.5, 0]))[:2], [-1, 1])
     agent = small_ppo(Match(), total_timesteps=1280, num_minibatches=128, update_epochs=1)
     assert eqxrl.train(agent, KEY).metrics["episode_return"][-1] > 0.95

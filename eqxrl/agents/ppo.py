@@ -49,7 +49,8 @@ class Batch(NamedTuple):
     value: Float[Array, "*row"]
     advantage: Float[Array, "*row"]
     ended: Bool[Array, "*row"]
-    invalid: Bool[Array, "*row"]
+    weight: Float[Array, "*row"]
+    """0 for an invalid step. In a minibatch, the others make up for those."""
     memory: PyTree[Array] = None
 
 
@@ -145,7 +146,7 @@ class PPO(AbstractAgent[PPOState]):
         learner, metrics = self._learn(state.learner, batch, indices, iteration)
         targets = batch.value + batch.advantage
         metrics["explained_variance"] = blocks.explained_variance(
-            batch.value, targets, batch.invalid
+            batch.value, targets, batch.weight == 0
         )
         return state._replace(learner=learner), Report(episodes, metrics)
 
@@ -219,9 +220,8 @@ class PPO(AbstractAgent[PPOState]):
             trace_lambda=self.gae_lambda,
             invalid=steps.invalid,
         )
-        batch = Batch(
-            steps.obs, steps.action, log_prob, value, advantage, steps.ended, steps.invalid
-        )
+        weight = 1 - steps.invalid.astype(jnp.float32)
+        batch = Batch(steps.obs, steps.action, log_prob, value, advantage, steps.ended, weight)
         if steps.memory is None:
             return blocks.flatten(batch)
         by_env = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch)
@@ -236,11 +236,13 @@ class PPO(AbstractAgent[PPOState]):
     ) -> tuple[blocks.Learner, dict[str, Any]]:
         lr = self.lr * (1 - iteration / self.iterations) if self.anneal_lr else self.lr
 
-        def update(learner: blocks.Learner, rows: Int[Array, " sample"]) -> Any:
-            minibatch = blocks.take(batch, rows)
+        def update(learner: blocks.Learner, inputs: tuple[Array, Array]) -> Any:
+            rows, weight = inputs
+            minibatch = blocks.take(batch, rows)._replace(weight=weight)
             return learner.update(lambda net: self._loss(net, minibatch), lr, self.max_grad_norm)
 
-        return blocks.scan(update, learner, indices)
+        weights = jax.vmap(lambda w: w * w.size / jnp.maximum(w.sum(), 1))(batch.weight[indices])
+        return blocks.scan(update, learner, (indices, weights))
 
     def _loss(self, network: Any, batch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:
         def evaluate(row: Batch) -> Any:
@@ -249,23 +251,23 @@ class PPO(AbstractAgent[PPOState]):
             return blocks.unroll(network, self._read, row.obs, row.memory, row.ended, row.action)
 
         log_prob, entropy, value = jax.vmap(evaluate)(batch)
-        log_ratio, invalid = log_prob - batch.log_prob, batch.invalid
+        log_ratio, weight = log_prob - batch.log_prob, batch.weight
         ratio = jnp.exp(log_ratio)
-        advantage = standardized(batch.advantage, invalid)
+        advantage = standardized(batch.advantage, weight)
         target = batch.value + batch.advantage
 
         if self.objective == "dpo":
-            policy_loss = drift_loss(log_ratio, advantage, self.dpo_alpha, self.dpo_beta, invalid)
+            policy_loss = drift_loss(log_ratio, advantage, self.dpo_alpha, self.dpo_beta, weight)
         else:
-            policy_loss = clipped_surrogate_loss(ratio, advantage, self.clip_eps, invalid)
-        value_loss = clipped_value_loss(value, batch.value, target, self.clip_eps, invalid)
-        entropy = blocks.valid_mean(entropy, invalid)
+            policy_loss = clipped_surrogate_loss(ratio, advantage, self.clip_eps, weight)
+        value_loss = clipped_value_loss(value, batch.value, target, self.clip_eps, weight)
+        entropy = jnp.mean(weight * entropy)
         return policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy, {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
-            "approx_kl": blocks.valid_mean(ratio - 1 - log_ratio, invalid),
-            "clip_fraction": blocks.valid_mean(jnp.abs(ratio - 1) > self.clip_eps, invalid),
+            "approx_kl": jnp.mean(weight * (ratio - 1 - log_ratio)),
+            "clip_fraction": jnp.mean(weight * (jnp.abs(ratio - 1) > self.clip_eps)),
         }
 
     def _legal(self, distribution: Any, obs: PyTree[Array]) -> distrax.Distribution:
@@ -290,24 +292,25 @@ def adam(lr: Any) -> optax.GradientTransformation:
 
 
 def standardized(
-    advantage: Float[Array, "*sample"], invalid: Bool[Array, "*sample"]
+    advantage: Float[Array, "*sample"], weight: Float[Array, "*sample"]
 ) -> Float[Array, "*sample"]:
     """`(A − mean) / std`. A lone advantage stays as it is, since it would come to 0."""
-    centred = advantage - blocks.valid_mean(advantage, invalid)
-    spread = jnp.sqrt(blocks.valid_mean(centred**2, invalid))
-    return jnp.where(jnp.sum(~invalid) > 1, centred / (spread + 1e-8), advantage)
+    if advantage.size == 1:
+        return advantage
+    centred = advantage - jnp.mean(weight * advantage)
+    return centred / (jnp.sqrt(jnp.mean(weight * centred**2)) + 1e-8)
 
 
 def clipped_surrogate_loss(
     ratio: Float[Array, "*sample"],
     advantage: Float[Array, "*sample"],
     clip_eps: Float[ArrayLike, ""],
-    invalid: Bool[ArrayLike, "..."] = False,
+    weight: Float[ArrayLike, "..."] = 1.0,
 ) -> Float[Array, ""]:
     """`−mean(min(r·A, clip(r, 1 − ε, 1 + ε)·A))`"""
     chex.assert_equal_shape([ratio, advantage])
     clipped = jnp.clip(ratio, 1 - clip_eps, 1 + clip_eps)
-    return -blocks.valid_mean(jnp.minimum(ratio * advantage, clipped * advantage), invalid)
+    return -jnp.mean(weight * jnp.minimum(ratio * advantage, clipped * advantage))
 
 
 def drift_loss(
@@ -315,7 +318,7 @@ def drift_loss(
     advantage: Float[Array, "*sample"],
     alpha: Float[ArrayLike, ""],
     beta: Float[ArrayLike, ""],
-    invalid: Bool[ArrayLike, "..."] = False,
+    weight: Float[ArrayLike, "..."] = 1.0,
 ) -> Float[Array, ""]:
     """`−mean(r·A − relu(x − c·tanh(x/c)))` (Lu et al. 2022).
 
@@ -325,7 +328,7 @@ def drift_loss(
     ratio, good = jnp.exp(log_ratio), advantage >= 0
     gain, scale = jnp.where(good, ratio - 1, log_ratio) * advantage, jnp.where(good, alpha, beta)
     drift = jax.nn.relu(gain - scale * jnp.tanh(gain / scale))
-    return -blocks.valid_mean(ratio * advantage - drift, invalid)
+    return -jnp.mean(weight * (ratio * advantage - drift))
 
 
 def clipped_value_loss(
@@ -333,10 +336,10 @@ def clipped_value_loss(
     old_value: Float[Array, "*sample"],
     target: Float[Array, "*sample"],
     clip_eps: Float[ArrayLike, ""],
-    invalid: Bool[ArrayLike, "..."] = False,
+    weight: Float[ArrayLike, "..."] = 1.0,
 ) -> Float[Array, ""]:
     """`½·mean(max((V − target)², (clip(V, V_old − ε, V_old + ε) − target)²))`"""
     chex.assert_equal_shape([value, old_value, target])
     clipped = jnp.clip(value, old_value - clip_eps, old_value + clip_eps)
     error = jnp.maximum((value - target) ** 2, (clipped - target) ** 2)
-    return 0.5 * blocks.valid_mean(error, invalid)
+    return 0.5 * jnp.mean(weight * error)

@@ -43,10 +43,12 @@ def take(batch: Batch, indices: Int[Array, " sample"]) -> Batch:
     return jax.tree.map(rows, batch)
 
 
-def stand_ins(invalid: Bool[Array, " sample"]) -> Int[Array, " sample"]:
-    """The index of each row, or for an invalid one that of the first valid row, if there is any."""
-    rows = jnp.arange(len(invalid), dtype=jnp.int32)
-    return jnp.where(invalid, jnp.where(invalid, len(rows) - 1, rows).min(), rows)
+def with_stand_ins(
+    indices: Int[Array, " sample"], invalid: Bool[Array, " sample"]
+) -> Int[Array, " sample"]:
+    """`indices`, with the first valid one, if there is any, in place of each that is invalid."""
+    first = jax.lax.dynamic_index_in_dim(indices, invalid.argmin(), allow_negative_indices=False)
+    return jnp.where(invalid, first, indices)
 
 
 def valid_mean(

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.clock import Clock
-from eqxrl.blocks.minibatches import stand_ins, take
+from eqxrl.blocks.minibatches import take, with_stand_ins
 from eqxrl.blocks.transitions import Transition
 from eqxrl.envs.spaces import Discrete, Space
 from eqxrl.errors import InputError
@@ -127,5 +127,5 @@ class Replay(eqx.Module):
         indices = jnp.asarray(indices, jnp.int32)
         for part in jax.tree.leaves(self.slots, lambda node: isinstance(node, Transition)):
             if isinstance(part, Transition) and getattr(part.invalid, "ndim", None) == 1:
-                return take(indices, stand_ins(take(part.invalid, indices)))
+                return with_stand_ins(indices, take(part.invalid, indices))
         return indices

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 from eqxrl.blocks.randomness import draw
 from eqxrl.blocks.starts import StartPool, finite_starts
 from eqxrl.blocks.transitions import Episodes, Transition
-from eqxrl.envs.guard import flagged_step, made_harmless
+from eqxrl.envs.guard import guarded_step
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.stepping import reset_env
 from eqxrl.trees import cast_like, select
@@ -77,9 +77,7 @@ class EnvBatch(eqx.Module):
         self, env: AbstractEnv, action: Shaped[Array, "env ..."], chance: PyTree
     ) -> tuple["EnvBatch", Transition, Episodes]:
         """Step every env with one step's `chance`, and restart those whose episode ended."""
-        stepped = jax.vmap(flagged_step, (None, 0, 0, 0))(env, self.state, action, chance.step_keys)
-        # Without the barrier, XLA repeats the step in each of the kernels that read from it.
-        stepped = made_harmless(jax.lax.optimization_barrier(stepped))
+        stepped = jax.vmap(guarded_step, (None, 0, 0, 0))(env, self.state, action, chance.step_keys)
         reached = cast_like((stepped.obs, stepped.state), (self.obs, self.state))
         outcome = (stepped.reward, reached[0], stepped.terminated, stepped.truncated)
         transition = Transition(self.obs, action, *outcome, invalid=stepped.invalid)

@@ -8,16 +8,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.loops import when
-from eqxrl.blocks.minibatches import stand_ins, take
-from eqxrl.envs.guard import with_doubtful
+from eqxrl.blocks.minibatches import take, with_stand_ins
+from eqxrl.envs.guard import call_with_doubts
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.trees import all_finite
 
 
 def finite_starts(reset: Callable[[PRNGKeyArray], Any], keys: Array) -> PyTree[Array]:
     """A start for each key, with a sound one in place of any whose observation is not finite."""
-    starts, doubtful = with_doubtful(lambda keys: jax.vmap(reset)(keys), keys)
-    return take(starts, stand_ins(~jax.vmap(all_finite)(doubtful))) if doubtful else starts
+    starts, pick_doubtful = call_with_doubts(lambda keys: jax.vmap(reset)(keys), keys)
+    doubtful = pick_doubtful(starts[0])
+    if not doubtful:
+        return starts
+    return take(starts, with_stand_ins(jnp.arange(len(keys)), ~jax.vmap(all_finite)(doubtful)))
 
 
 class StartPool(NamedTuple):

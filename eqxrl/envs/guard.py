@@ -1,5 +1,6 @@
 """Find the steps in which an env gives NaN or infinity, and make them harmless."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,47 +15,47 @@ from eqxrl.trees import all_finite
 _KEEP_VALUES = ("broadcast_in_dim", "convert_element_type", "reshape", "stop_gradient", "transpose")
 
 
-def flagged_step(
+def guarded_step(
     env: AbstractEnv, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray
 ) -> Any:
-    """`step_env`, with `invalid` set where the observation or reward is not finite.
+    """`step_env`, where a step whose observation or reward is not finite is `invalid`.
 
+    It is then a truncation, with zeros for its reward and for the floats of its observation.
     An action that is not finite is no fault of the env's. Its NaN goes on, so that a diverged seed
     shows as one.
     """
-    step, doubtful = with_doubtful(lambda *inputs: step_env(env, *inputs), state, action, key)
-    invalid: Bool[Array, ""] = ~all_finite((doubtful, step.reward))
+    step, pick_doubtful = call_with_doubts(lambda *x: step_env(env, *x), state, action, key)
+    # Without the barrier, XLA repeats the step in each of the kernels that read from it.
+    step = jax.lax.optimization_barrier(step)
+    invalid: Bool[Array, ""] = ~all_finite((pick_doubtful(step.obs), step.reward))
     if step.invalid is not None:
         invalid |= step.invalid
-    return step._replace(invalid=invalid & all_finite(action))
-
-
-def made_harmless(step: Any) -> Any:
-    """One step or a batch, in which those that are invalid are finite, pay 0 and are truncated."""
+    invalid &= all_finite(action)
 
     def finite(leaf: Array) -> Array:
-        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
-            return leaf
-        invalid = jnp.expand_dims(step.invalid, range(step.invalid.ndim, leaf.ndim))
-        return jnp.where(invalid, 0, leaf)
+        return jnp.where(invalid, 0, leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
 
     return step._replace(
         obs=jax.tree.map(finite, step.obs),
         reward=finite(step.reward),
-        terminated=step.terminated & ~step.invalid,
-        truncated=step.truncated | step.invalid,
+        terminated=step.terminated & ~invalid,
+        truncated=step.truncated | invalid,
+        invalid=invalid,
     )
 
 
-def with_doubtful(function: Callable[..., Any], *inputs: Any) -> tuple[Any, list[Array]]:
-    """`function(*inputs)`, which gives an observation first, and its leaves that could be NaN.
+def call_with_doubts(
+    function: Callable[..., Any], *inputs: Any
+) -> tuple[Any, Callable[[PyTree], list[Array]]]:
+    """`function(*inputs)`, and what picks the leaves that could be NaN from its first output.
 
     A picture that is cast from integers cannot, and would be costly to check.
     """
     jitted = jax.jit(function)  # so that reading the program costs no second trace
     program, outputs = jitted.trace(*inputs).jaxpr.jaxpr, jitted(*inputs)
-    leaves = enumerate(jax.tree.leaves(outputs[0]))
-    return outputs, [x for at, x in leaves if not _is_whole(program, program.outvars[at])]
+    variables = program.outvars[: len(jax.tree.leaves(outputs[0]))]
+    doubts = [not _is_whole(program, variable) for variable in variables]
+    return outputs, lambda obs: list(itertools.compress(jax.tree.leaves(obs), doubts))
 
 
 def _is_whole(program: Any, variable: Any) -> bool:

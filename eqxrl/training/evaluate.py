@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from eqxrl.envs.guard import describe_invalid, flagged_step, is_hopeless, made_harmless
+from eqxrl.envs.guard import describe_invalid, guarded_step, is_hopeless
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, describe_space, spaces_by_path
@@ -128,7 +128,7 @@ def play_step(
     action, memory = policy(now.obs, now.memory, key=None if greedy else action_key)
     if isinstance(space := env.action_space, Box):
         action = jnp.clip(action, space.low, space.high)
-    step = made_harmless(flagged_step(env, now.state, action, step_key))
+    step = guarded_step(env, now.state, action, step_key)
     total, ended = now.total + step.reward, step.terminated | step.truncated
     after = Playing(now.time + 1, step.obs, step.state, memory, total, ended, step.invalid)
     return cast_like(after, now)
