@@ -11,7 +11,6 @@ import equinox as eqx
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
 
 from eqxrl.blocks.transitions import Episodes
-from eqxrl.coercion import Limits
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
@@ -19,6 +18,7 @@ from eqxrl.errors import InputError, unknown_name
 from eqxrl.nn.factory import entries_read, refuse_instance
 from eqxrl.policy import Policy
 from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, values_of
+from eqxrl.settings.converting import Limits
 
 State = TypeVar("State")
 

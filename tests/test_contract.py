@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import eqxrl
-from eqxrl.envs.gymnax import gymnax_names
+from eqxrl.envs.suites.gymnax.adapter import gymnax_names
 from tests.helpers import KEY, SMALL_AGENTS, assert_identical, compilations, differ, pick
 from tests.own_networks import OWN_NETWORKS
 from tests.toy_envs import ContinuousMatch, ContinuousPlateau, Lock, Masked, Match, Plateau

@@ -50,7 +50,7 @@ def test_constructor_arguments_and_arrays_are_parameters_too():
 
 
 def test_every_env_accepts_the_parameters_that_a_run_folder_records():
-    for name in eqxrl.envs.gymnax.gymnax_names():
+    for name in eqxrl.envs.suites.gymnax.adapter.gymnax_names():
         env = eqxrl.make_env(name)
         recorded = eqxrl.settings.plain(env.params)
         again = eqxrl.make_env(name, **recorded)

@@ -12,7 +12,7 @@ from tests.helpers import ROOT, python
 
 # Each part of the package may import only those before it.
 LAYERS = [
-    *["errors", "extras", "coercion", "settings", "trees", "tuples", "envs", "blocks", "checks"],
+    *["errors", "extras", "settings", "trees", "tuples", "envs", "blocks", "checks"],
     *["nn", "policy", "agent", "recipes", "results", "stats", "sweeps", "storage", "report"],
     *["training", "agents", "purejaxrl", "cli"],
 ]

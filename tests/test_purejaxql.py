@@ -141,7 +141,7 @@ def test_a_bare_name_finds_its_suite(words, expected):
 def test_a_name_of_gymnax_or_a_wrong_one_imports_no_suite():
     script = """
 import sys, eqxrl
-from eqxrl.envs.gymnax import gymnax_names
+from eqxrl.envs.suites.gymnax.adapter import gymnax_names
 from eqxrl.envs.registry import SUITES, full_name
 assert list(map(full_name, gymnax_names())) == gymnax_names()
 assert eqxrl.check_env("CartPol-v1")

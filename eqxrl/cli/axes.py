@@ -4,9 +4,9 @@ import contextlib
 import re
 from typing import Any
 
-from eqxrl.coercion import split_commas
 from eqxrl.errors import InputError
 from eqxrl.settings import Setting
+from eqxrl.settings.converting import split_commas
 from eqxrl.sweeps.search import is_distribution
 
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")

@@ -7,11 +7,11 @@ from eqxrl.cli.axes import axis_of
 from eqxrl.cli.distributed import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
 from eqxrl.cli.recipes import AUTO, choose_recipes, mention_displaced, recipe_name
-from eqxrl.coercion import split_commas
 from eqxrl.envs.registry import full_name, make_env
 from eqxrl.envs.spaces import Discrete
 from eqxrl.errors import InputError
 from eqxrl.settings import setting, settings_of, show
+from eqxrl.settings.converting import split_commas
 from eqxrl.sweeps.grid import ENV_PARAMS, Config, cross, expand, spell
 from eqxrl.sweeps.variants import split_env_params
 from eqxrl.training.options import (

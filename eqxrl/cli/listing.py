@@ -1,9 +1,9 @@
 """The `list` command."""
 
 from eqxrl.agent import AbstractAgent, agent_name
-from eqxrl.envs.gymnax import gymnax_names
 from eqxrl.envs.registry import SUITES, make_env
 from eqxrl.envs.spaces import describe_space, spaces_by_path
+from eqxrl.envs.suites.gymnax.adapter import gymnax_names
 from eqxrl.errors import InputError
 from eqxrl.extras import is_installed
 from eqxrl.recipes import recipes_of

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from eqxrl.coercion import Limits
 from eqxrl.errors import InputError
 from eqxrl.settings import INT32_MAX, Description, make_setting, show
+from eqxrl.settings.converting import Limits
 
 
 def params_by_name(params: Any) -> dict[str, Any]:

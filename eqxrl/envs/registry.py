@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 import jax.numpy as jnp
 
-from eqxrl.envs import gymnax
 from eqxrl.envs.foreign_spaces import kind_of, read_actions, read_observations
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.spaces import Box, Space, describe_space, spaces_by_path
 from eqxrl.envs.suites.base import AbstractSuiteEnv
 from eqxrl.envs.suites.craftax import CraftaxEnv
+from eqxrl.envs.suites.gymnax import adapter as gymnax
 from eqxrl.envs.suites.jumanji import JumanjiEnv
 from eqxrl.envs.suites.navix import NavixEnv
 from eqxrl.envs.suites.physics import BraxEnv, PlaygroundEnv

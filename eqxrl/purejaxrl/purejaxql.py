@@ -7,9 +7,9 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
-from eqxrl.coercion import Limits
 from eqxrl.errors import InputError
 from eqxrl.settings import Description, make_setting, show, without_repeats
+from eqxrl.settings.converting import Limits
 
 Pairs = list[tuple[str, Any]]
 

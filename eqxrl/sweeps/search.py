@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from eqxrl.coercion import split_commas
 from eqxrl.errors import InputError, match_name
+from eqxrl.settings.converting import split_commas
 
 Quantile = Callable[[float], Any]
 

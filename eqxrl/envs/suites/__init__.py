@@ -1,1 +1,1 @@
-"""An adapter for each suite of envs that is an extra."""
+"""An adapter for each suite of envs."""

@@ -14,8 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl.envs import gymnax_drawing, gymnax_legacy
-from eqxrl.envs.deferred_import import deferred
 from eqxrl.envs.foreign_spaces import Actions, kind_of, read_actions, read_observations, unpacked
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.params import (
@@ -25,6 +23,8 @@ from eqxrl.envs.params import (
     with_traced_floats,
 )
 from eqxrl.envs.spaces import Box, Space
+from eqxrl.envs.suites.gymnax import drawing, legacy
+from eqxrl.envs.suites.gymnax.deferred_import import deferred
 from eqxrl.errors import InputError, match_name
 from eqxrl.trees import Packed, select
 
@@ -107,7 +107,7 @@ class GymnaxEnv(AbstractEnv):
         registered_name: str | None = None,
         options: tuple[tuple[str, Any], ...] = (),
     ) -> None:
-        if any(type(layer).__name__ == "VecEnv" for layer in gymnax_legacy.layers(raw)):
+        if any(type(layer).__name__ == "VecEnv" for layer in legacy.layers(raw)):
             raise InputError(
                 f"env=<{type(raw).__name__}>: it is batched by VecEnv, and eqxrl does its own "
                 "batching. Pass the env inside that, and set normalize_obs and normalize_reward "
@@ -172,7 +172,7 @@ class GymnaxEnv(AbstractEnv):
             # This skips the reset that gymnax's `step` computes every time. That `step` is jitted,
             # so envs count on every parameter being an array.
             params = jax.tree.map(jnp.asarray, params)
-            step = gymnax_legacy.step_without_reset(self.raw, key, state, raw_action, params)
+            step = legacy.step_without_reset(self.raw, key, state, raw_action, params)
         obs, state, reward, terminated, truncated, info = step
         return EnvStep(obs, state, reward, terminated, truncated, _worth_logging(info))
 
@@ -182,11 +182,11 @@ class GymnaxEnv(AbstractEnv):
 
     def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
         raw_state = state if self._inherits_step else state[1]
-        picture = gymnax_drawing.draw(self.raw, self._raw_params, raw_state)
+        picture = drawing.draw(self.raw, self._raw_params, raw_state)
         return super().draw(state) if picture is None else picture
 
     def _own_step(self, state: PyTree, action: Any, key: PRNGKeyArray, params: Any) -> EnvStep:
-        step = gymnax_legacy.own_step(self.raw, key, state, action, params)
+        step = legacy.own_step(self.raw, key, state, action, params)
         obs, state, reward, *flags, info = step
         info = info or {}
         if len(flags) == 1:

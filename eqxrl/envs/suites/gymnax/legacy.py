@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
-from eqxrl.envs.gymnax_limits import transition
 from eqxrl.envs.suites.base import Held
+from eqxrl.envs.suites.gymnax.limits import transition
 from eqxrl.trees import select
 
 Mode = Literal["six values", "five values", "five values, no reset"]

@@ -1,20 +1,18 @@
-"""Settings: a field's annotation gives its parsing, its checks and whether it is traced."""
+"""A field's annotation gives its parsing, its checks and whether it is traced."""
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
-import numpy as np
 from jax.core import Tracer
 
-from eqxrl.coercion import Kind, Limits, kinds_of
 from eqxrl.errors import InputError
+from eqxrl.settings.converting import Kind, Limits, kinds_of
+from eqxrl.settings.describing import plain, show
 
 INT32_MAX = 2**31 - 1
 
@@ -117,37 +115,6 @@ def settings_of(module: Any) -> dict[str, Setting]:
 def values_of(module: Any) -> dict[str, Any]:
     """The values of a module's settings, as plain data."""
     return {name: plain(getattr(module, name)) for name in settings_of(module)}
-
-
-def plain(value: Any) -> Any:
-    """A value as data for YAML or JSON. Any other object becomes a label in angle brackets."""
-    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, Tracer):
-        array = np.asarray(value)
-        value = list(array) if array.ndim else array[()]
-    if isinstance(value, np.floating):
-        return float(str(value))  # the shortest text that gives the same float32 back
-    if isinstance(value, np.generic):
-        return value.item()
-    if type(value) in (list, tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, dict):
-        return {str(name): plain(item) for name, item in value.items()}
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, functools.partial):
-        given = [*map(show, value.args), *(f"{x}={show(y)}" for x, y in value.keywords.items())]
-        return f"<{show(value.func)[1:-1]}({', '.join(given)})>"
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"
-
-
-def show(value: Any) -> str:
-    """A value as it would be typed on the command line."""
-    value = plain(value)
-    if isinstance(value, list):
-        return f"[{','.join(map(show, value))}]"
-    if value is None:
-        return "null"
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

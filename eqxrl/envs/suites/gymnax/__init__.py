@@ -1,0 +1,1 @@
+"""The adapter for gymnax, old and new, and for any env with its methods."""
