@@ -7,15 +7,15 @@ from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
+from eqxrl.experiments.run import run
 from eqxrl.policy import Policy
 from eqxrl.recipes import load_recipe
+from eqxrl.report.render import render
 from eqxrl.results import Chunk, Run, Runs
 from eqxrl.settings import setting
 from eqxrl.storage.policies import load_policy, save_policy
 from eqxrl.storage.run_folder import load_runs
 from eqxrl.training.evaluate import evaluate
-from eqxrl.training.render import render
-from eqxrl.training.run import run
 from eqxrl.training.train import TrainResult, train
 
 # isort: split

@@ -2,7 +2,7 @@
 
 import pytest
 
-from eqxrl.training.cgroups import memory_limit
+from eqxrl.experiments.cgroups import memory_limit
 
 V2 = "30 24 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = (

@@ -12,7 +12,7 @@ import pytest
 import eqxrl
 from eqxrl.cli.cards import unused_card
 from eqxrl.cli.slurm import own_cards
-from eqxrl.training.placement import describe_devices
+from eqxrl.experiments.placement import describe_devices
 from tests.helpers import SMALL_AGENTS, python
 from tests.toy_envs import Match
 

@@ -14,7 +14,7 @@ from tests.helpers import OPTIMISED, ROOT
 # The wait for a silent process is cut short only once it is dead, so a slow machine loses none.
 SCRIPT = """
 import signal, eqxrl
-from eqxrl.training import heartbeats
+from eqxrl.experiments import heartbeats
 signal.signal(signal.SIGUSR1, lambda *_: setattr(heartbeats, "PATIENCE", 2))
 eqxrl.main()
 """

@@ -35,7 +35,7 @@ OPTIONS = {"seeds": 3, "block_width": 1, "eval_points": 2, "eval_episodes": 2}
 @pytest.fixture(autouse=True, scope="module")
 def _one_block_at_a_time():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("eqxrl.training.placement._slots", lambda: 1)
+        patch.setattr("eqxrl.experiments.placement._slots", lambda: 1)
         yield
 
 

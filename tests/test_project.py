@@ -13,8 +13,8 @@ from tests.helpers import ROOT, python
 # Each part of the package may import only those before it.
 LAYERS = [
     *["errors", "extras", "settings", "trees", "tuples", "envs", "blocks", "checks"],
-    *["nn", "policy", "agent", "recipes", "results", "stats", "sweeps", "storage", "report"],
-    *["training", "agents", "purejaxrl", "cli"],
+    *["nn", "policy", "agent", "recipes", "results", "stats", "ranking", "training", "storage"],
+    *["report", "experiments", "agents", "purejaxrl", "cli"],
 ]
 
 

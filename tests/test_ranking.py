@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import eqxrl
+from eqxrl.ranking import rank
 from eqxrl.report.comparison import print_comparison
 from eqxrl.report.plots import _curves
-from eqxrl.sweeps.ranking import rank
 
 nan, inf = np.nan, np.inf
 

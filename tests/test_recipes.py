@@ -6,8 +6,8 @@ import eqxrl
 from eqxrl import recipes
 from eqxrl.agent import describe_agent
 from eqxrl.cli.main import AGENTS
+from eqxrl.experiments.sweeps.variants import make_variants
 from eqxrl.report.networks import describe_networks
-from eqxrl.sweeps.variants import make_variants
 from tests.helpers import request
 
 ENV = "Acrobot-v1"
@@ -18,7 +18,7 @@ def settings(*words):
     """Each config's settings, as the command line would train them."""
     agent, arguments = request(eqxrl.PPO, *words)
     sweep = arguments["sweep"]
-    configs = eqxrl.sweeps.grid.expand(sweep, agent, arguments.get("trials"), 0, 1)
+    configs = eqxrl.experiments.sweeps.grid.expand(sweep, agent, arguments.get("trials"), 0, 1)
     return [variant.settings for variant in make_variants(agent, configs)]
 
 

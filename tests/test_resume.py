@@ -103,7 +103,7 @@ def test_kills_and_signals_at_any_moment_change_no_bit(unbroken, environment, co
 def test_six_runs_spread_over_four_devices(unbroken, environment, tmp_path):
     script = f"""
 import jax, eqxrl
-from eqxrl.training.plan import Plan
+from eqxrl.experiments.plan import Plan
 places, lanes = set(), Plan.lanes
 Plan.lanes = lambda plan, runs, place: places.add(place) or lanes(plan, runs, place)
 eqxrl.main(argv={[*WORDS, f"out={tmp_path}"]})

@@ -2,7 +2,7 @@ import pytest
 
 import eqxrl
 from eqxrl.agent import describe_agent
-from eqxrl.sweeps.grid import expand
+from eqxrl.experiments.sweeps.grid import expand
 from tests.helpers import request
 
 CLEAN = """\

@@ -9,10 +9,10 @@ import pytest
 import scipy.stats
 
 import eqxrl
+from eqxrl.experiments.sweeps.grid import expand
+from eqxrl.experiments.sweeps.variants import describe_sweep, make_variants
+from eqxrl.ranking import rank
 from eqxrl.results import config_labels
-from eqxrl.sweeps.grid import expand
-from eqxrl.sweeps.ranking import rank
-from eqxrl.sweeps.variants import describe_sweep, make_variants
 from tests.helpers import (
     SMALL_AGENTS,
     assert_identical,

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from eqxrl.errors import InputError
+from eqxrl.experiments.sweeps.search import is_distribution
 from eqxrl.settings import Setting
 from eqxrl.settings.converting import split_commas
-from eqxrl.sweeps.search import is_distribution
 
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _DECIMAL = re.compile(r"[+-]?(\d+,0\d+|0,\d+|[1-9],\d+[eE][+-]?\d+)")

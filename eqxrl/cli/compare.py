@@ -9,10 +9,9 @@ from eqxrl.cli.gather import canonical
 from eqxrl.errors import InputError
 from eqxrl.report.comparison import by_task, check_scored_alike, print_comparison
 from eqxrl.report.tables import print_eval_env
-from eqxrl.settings import setting, settings_of
+from eqxrl.settings import AbstractOptions, setting, settings_of
 from eqxrl.storage.files import write_atomically
 from eqxrl.storage.run_folder import load_runs, read_record
-from eqxrl.training.options import AbstractOptions
 
 
 class Options(AbstractOptions):

@@ -7,20 +7,14 @@ from eqxrl.cli.axes import axis_of
 from eqxrl.cli.distributed import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
 from eqxrl.cli.recipes import AUTO, choose_recipes, mention_displaced, recipe_name
+from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.registry import full_name, make_env
 from eqxrl.envs.spaces import Discrete
 from eqxrl.errors import InputError
-from eqxrl.settings import setting, settings_of, show
+from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
+from eqxrl.experiments.sweeps.grid import Config, cross, expand, spell
+from eqxrl.settings import AbstractOptions, setting, settings_of, show
 from eqxrl.settings.converting import split_commas
-from eqxrl.sweeps.grid import ENV_PARAMS, Config, cross, expand, spell
-from eqxrl.sweeps.variants import split_env_params
-from eqxrl.training.options import (
-    AbstractOptions,
-    OutputOptions,
-    ResumeOptions,
-    RunOptions,
-    SearchOptions,
-)
 
 
 class EnvOptions(AbstractOptions):

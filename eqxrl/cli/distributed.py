@@ -7,9 +7,8 @@ import jax
 
 from eqxrl.cli import slurm
 from eqxrl.errors import InputError
-from eqxrl.settings import setting
-from eqxrl.training import heartbeats
-from eqxrl.training.options import AbstractOptions
+from eqxrl.experiments import heartbeats
+from eqxrl.settings import AbstractOptions, setting
 
 
 class HostOptions(AbstractOptions):

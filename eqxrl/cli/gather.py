@@ -7,12 +7,12 @@ from typing import Any
 
 from eqxrl.cli.arguments import Pairs, flatten, read_settings_file
 from eqxrl.cli.axes import refuse_bare_comma
+from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.envs.registry import full_name
 from eqxrl.errors import InputError, match_name
 from eqxrl.purejaxrl import purejaxql
 from eqxrl.purejaxrl.keys import translate
 from eqxrl.settings import show, without_repeats
-from eqxrl.sweeps.grid import ENV_PARAMS
 
 SWEEP = "sweep"
 EVAL_ENV_PARAMS = f"eval_{ENV_PARAMS}"

@@ -11,8 +11,8 @@ from eqxrl.agents.sac import SAC
 from eqxrl.agents.td3 import TD3
 from eqxrl.cli import compare, help, listing, playing, training
 from eqxrl.errors import InputError, match_name
+from eqxrl.experiments.options import OutputOptions
 from eqxrl.settings import settings_of
-from eqxrl.training.options import OutputOptions
 
 AGENTS: list[type[AbstractAgent]] = [PPO, DQN, PQN, SAC, TD3]
 COMMANDS = {

@@ -10,20 +10,19 @@ from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.cli.arguments import parse_words
 from eqxrl.cli.gather import canonical
 from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.params import split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
+from eqxrl.ranking import is_evaluated, rank, scores
 from eqxrl.report.numbers import counted, score
+from eqxrl.report.render import RenderOptions, render
 from eqxrl.report.tables import losses, print_table, summarise
 from eqxrl.results import Run, Runs, config_labels
-from eqxrl.settings import INT32_MAX, setting, settings_of
+from eqxrl.settings import INT32_MAX, AbstractOptions, setting, settings_of
 from eqxrl.storage.policies import load_policy
 from eqxrl.storage.run_folder import load_runs
-from eqxrl.sweeps.ranking import is_evaluated, rank, scores
-from eqxrl.sweeps.variants import split_env_params
-from eqxrl.training.evaluate import evaluate
-from eqxrl.training.options import AbstractOptions, EvaluationOptions, RenderOptions
-from eqxrl.training.render import render
+from eqxrl.training.evaluate import EvaluationOptions, evaluate
 
 Agents = list[type[AbstractAgent]]
 

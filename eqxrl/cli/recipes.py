@@ -4,11 +4,11 @@ import sys
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError, match_name
+from eqxrl.experiments import hosts
+from eqxrl.experiments.sweeps.grid import Config
 from eqxrl.recipes import load_recipe, recipes_of
 from eqxrl.results import describe_config
 from eqxrl.settings import settings_of
-from eqxrl.sweeps.grid import Config
-from eqxrl.training import hosts
 
 AUTO = "auto"
 

@@ -19,6 +19,10 @@ from eqxrl.cli.configure import CommandOptions, configure, given, known_settings
 from eqxrl.cli.distributed import HostOptions, join
 from eqxrl.cli.gather import Values, canonical, from_file, gather
 from eqxrl.errors import InputError
+from eqxrl.experiments import hosts
+from eqxrl.experiments.job import Job
+from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions
+from eqxrl.experiments.run import make_job
 from eqxrl.report.networks import describe_networks
 from eqxrl.report.numbers import counted
 from eqxrl.report.tables import print_eval_env, print_results
@@ -27,10 +31,6 @@ from eqxrl.settings import settings_of
 from eqxrl.storage.home import Home
 from eqxrl.storage.records import PLAN
 from eqxrl.storage.run_folder import can_go_on, load_runs, read_record
-from eqxrl.training import hosts
-from eqxrl.training.job import Job
-from eqxrl.training.options import OutputOptions, ResumeOptions, RunOptions
-from eqxrl.training.run import make_job
 
 CHANGEABLE = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache"]
 

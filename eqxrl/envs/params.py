@@ -13,6 +13,17 @@ from eqxrl.errors import InputError
 from eqxrl.settings import INT32_MAX, Description, make_setting, show
 from eqxrl.settings.converting import Limits
 
+ENV_PARAMS = "env_params."
+"""What comes before a parameter's name, where it stands among other settings."""
+
+
+def split_env_params(
+    values: dict[str, Any], prefix: str = ENV_PARAMS
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The env's parameters, without their prefix, and the other entries."""
+    params = {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}
+    return params, {key: values[key] for key in values if not key.startswith(prefix)}
+
 
 def params_by_name(params: Any) -> dict[str, Any]:
     """The entries of a dataclass, named tuple or dict of parameters."""

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol, TypeAlias, runtime_checkable
 
 import jax.numpy as jnp
 
@@ -24,7 +24,22 @@ SUITES: dict[str, type[AbstractSuiteEnv]] = {
 }
 
 
-def make_env(env: Any, /, **params: Any) -> AbstractEnv:
+@runtime_checkable
+class ForeignEnv(Protocol):
+    """An env object of gymnax or of another suite."""
+
+    @property
+    def reset(self) -> Callable[..., Any]: ...
+
+    @property
+    def step(self) -> Callable[..., Any]: ...
+
+
+EnvLike: TypeAlias = str | AbstractEnv | ForeignEnv | tuple[ForeignEnv, Any]
+"""What `make_env` takes: a name, an env, or an `(instance, params)` pair."""
+
+
+def make_env(env: EnvLike, /, **params: Any) -> AbstractEnv:
     """Build an env, with any of its parameters changed.
 
     Args:

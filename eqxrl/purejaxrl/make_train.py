@@ -11,14 +11,13 @@ from eqxrl.agent import Report
 from eqxrl.agents.dqn import DQN, VECTOR_STEPS
 from eqxrl.agents.ppo import PPO
 from eqxrl.blocks import Clock, Episodes
+from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
 from eqxrl.policy import Policy
 from eqxrl.purejaxrl import purejaxql
 from eqxrl.purejaxrl.keys import translate
 from eqxrl.settings import settings_of, without_repeats
-from eqxrl.sweeps.grid import ENV_PARAMS
-from eqxrl.sweeps.variants import split_env_params
 from eqxrl.training import loop
 from eqxrl.training.train import check_key
 

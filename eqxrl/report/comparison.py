@@ -7,12 +7,12 @@ env with its parameters.
 import numpy as np
 
 from eqxrl import stats
+from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
+from eqxrl.ranking import is_evaluated, scores
 from eqxrl.report.numbers import counted
 from eqxrl.report.tables import TOO_FEW, print_groups, print_table, show_estimate
 from eqxrl.results import Run, Runs, describe_config, differences
-from eqxrl.sweeps.grid import ENV_PARAMS
-from eqxrl.sweeps.ranking import is_evaluated, scores
 
 ByTask = dict[str, dict[str, list[Run]]]
 Scores = dict[str, list[float]]

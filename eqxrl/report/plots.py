@@ -13,10 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from eqxrl import stats
+from eqxrl.ranking import rank, scores
 from eqxrl.report.numbers import compact, counted
 from eqxrl.report.tables import losses
 from eqxrl.results import Run, Runs, describe_config, differences
-from eqxrl.sweeps.ranking import rank, scores
 
 _MOST_POINTS = 50
 # Okabe and Ito's colours, which colour-blind readers can tell apart.

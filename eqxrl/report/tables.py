@@ -10,9 +10,9 @@ import rich.console
 import rich.table
 
 from eqxrl import stats
+from eqxrl.ranking import rank
 from eqxrl.report.numbers import score
 from eqxrl.results import INFO, INVALID, Run, Runs, config_labels, describe_config
-from eqxrl.sweeps.ranking import rank
 
 TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
 _LEFT_OUT = "{} seeds are left out of these figures. A ranking gives them the worst score."

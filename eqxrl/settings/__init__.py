@@ -2,6 +2,7 @@
 
 from eqxrl.settings.declaring import (
     INT32_MAX,
+    AbstractOptions,
     Description,
     Setting,
     declare_settings,
@@ -15,6 +16,7 @@ from eqxrl.settings.describing import plain, show
 
 __all__ = [
     "INT32_MAX",
+    "AbstractOptions",
     "Description",
     "Setting",
     "declare_settings",

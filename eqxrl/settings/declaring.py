@@ -124,3 +124,11 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise InputError(f"{key} is set twice, to {show(values[key])} and to {show(value)}.")
         values[key] = value
     return values
+
+
+class AbstractOptions(eqx.Module):
+    """A group of settings that belong to neither an agent nor an env."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        declare_settings(cls)

@@ -1,1 +1,1 @@
-"""The driver: it owns time and randomness, and knows no algorithm."""
+"""The pure driver: it owns time and randomness, and knows no algorithm."""

@@ -13,11 +13,17 @@ from eqxrl.agent import AbstractAgent, Report
 from eqxrl.blocks.transitions import Episodes
 from eqxrl.errors import InputError
 from eqxrl.results import INFO, INVALID
+from eqxrl.settings import setting
 
 Columns = dict[str, dict[str, Shaped[np.ndarray, "*batch point"]]]
 
 _LAP = 2**31
 _RESERVED = ("config", "seed", "step", "episodes", "eval_return")
+
+
+def log_points_setting() -> int:
+    """The field that `train` and `run` share."""
+    return setting(200, "Most points on each curve.", at_least=1, at_most=1_000_000)
 
 
 def point_ends(iterations: int, log_points: int) -> Int[np.ndarray, " point"]:

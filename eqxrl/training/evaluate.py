@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,26 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl.envs.guard import describe_invalid, guarded_step, is_hopeless
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.envs.registry import make_env
+from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.envs.spaces import Box, describe_space, spaces_by_path
 from eqxrl.envs.stepping import reset_env
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy, check_observation
-from eqxrl.settings import show
-from eqxrl.training.options import EvaluationOptions
+from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
 from eqxrl.training.train import check_key
 from eqxrl.trees import Packed, all_finite, cast_like, for_jit
 
 
+class EvaluationOptions(AbstractOptions):
+    episodes: int = setting(128, "Episodes to play.", at_least=1, at_most=10**6)
+    max_steps: int = setting(
+        100_000, "Cut off an episode that has not ended by then.", at_least=1, at_most=INT32_MAX
+    )
+
+
 def evaluate(
     policy: Policy,
-    env: Any,
+    env: EnvLike,
     key: PRNGKeyArray,
     episodes: int = 128,
     *,
@@ -80,7 +86,7 @@ class Played(NamedTuple):
     mishaps: Mishaps
 
 
-def checked_env(policy: Policy, env: Any, key: PRNGKeyArray) -> AbstractEnv:
+def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
     """The env, once it is known that the policy can play it."""
     if not isinstance(policy, Policy):
         raise InputError(f"policy={show(policy)}: must be an eqxrl.Policy, such as result.policy.")

@@ -16,11 +16,14 @@ from eqxrl.envs.guard import describe_invalid, is_hopeless
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.results import INVALID
-from eqxrl.settings import show
+from eqxrl.settings import AbstractOptions, show
 from eqxrl.training import loop
-from eqxrl.training.curves import point_ends
-from eqxrl.training.options import RunOptions
+from eqxrl.training.curves import log_points_setting, point_ends
 from eqxrl.trees import Packed, cast_like, for_jit, is_key, leaves_by_path, shape_mismatch
+
+
+class _Options(AbstractOptions):
+    log_points: int = log_points_setting()
 
 
 class TrainResult(eqx.Module):
@@ -64,7 +67,7 @@ def train(
     """
     check_agent(agent)
     check_key(key)
-    result = _train(for_jit(agent), key, state, RunOptions(log_points=log_points).log_points)
+    result = _train(for_jit(agent), key, state, _Options(log_points=log_points).log_points)
     if not isinstance(counts := result.metrics[INVALID], Tracer):
         invalid, steps = jax.device_get(counts).sum(dtype=float), result.steps[-1]
         if is_hopeless(invalid, steps):

@@ -11,13 +11,13 @@ from jaxtyping import Float, Shaped
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.envs.guard import describe_invalid, is_hopeless
+from eqxrl.experiments.placement import RunBlock
+from eqxrl.experiments.plan import Plan
 from eqxrl.report.loggers import Logger
 from eqxrl.report.progress import Progress
 from eqxrl.results import FIRST_METRICS, INVALID, BlockChunk, Chunk, Status, config_labels
 from eqxrl.training.curves import point_steps
 from eqxrl.training.evaluate import Mishaps
-from eqxrl.training.placement import Block
-from eqxrl.training.plan import Plan
 
 Metrics = dict[str, Shaped[np.ndarray, "run point"]]
 
@@ -47,11 +47,11 @@ class Monitor:
         self._warned: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
 
-    def skip(self, block: Block, done: int) -> None:
+    def skip(self, block: RunBlock, done: int) -> None:
         """Put a block's progress at `done` iterations, which it did not just run."""
         self._display.skip(self._count(block, done))
 
-    def observe(self, block: Block, done: int, metrics: Metrics) -> None:
+    def observe(self, block: RunBlock, done: int, metrics: Metrics) -> None:
         """Report that a block has run `done` iterations. The last of all wait for `end`."""
         self._display.advance(self._count(block, done), block.name, _latest(metrics).tolist())
         agent, invalid = self._agent(block), metrics[INVALID].sum(axis=1).max()
@@ -61,7 +61,7 @@ class Monitor:
         if self._last_told(block) < done < self._agent(block).iterations:
             self._tell(block, done, metrics, None)
 
-    def end(self, block: Block, metrics: Metrics, statuses: list[Status]) -> None:
+    def end(self, block: RunBlock, metrics: Metrics, statuses: list[Status]) -> None:
         iterations = self._agent(block).iterations
         if self._counted.get(block.name) != iterations:
             self.skip(block, iterations)
@@ -69,7 +69,7 @@ class Monitor:
         if self._last_told(block) < iterations:
             self._tell(block, iterations, metrics, statuses)
 
-    def fail(self, block: Block) -> None:
+    def fail(self, block: RunBlock) -> None:
         """Its last chunk has no new point."""
         self.skip(block, self._agent(block).iterations)
         no_points = np.zeros((len(block.runs), 0), np.float32)
@@ -77,32 +77,32 @@ class Monitor:
         statuses: list[Status] = ["failed" for _ in block.runs]
         self._tell(block, self._last_told(block), metrics, statuses)
 
-    def warn_of_evaluations(self, block: Block, evaluations: list[Mishaps]) -> None:
+    def warn_of_evaluations(self, block: RunBlock, evaluations: list[Mishaps]) -> None:
         """Of each kind of mishap on each env, once. The final evaluation matters most."""
         env = self._plan.eval_env or self._agent(block).env
         for mishaps in reversed(evaluations):
             for kind, line in mishaps.describe(env.name).items():
                 self._warn_once(kind, block, line)
 
-    def _warn_once(self, kind: str, block: Block, line: str) -> None:
+    def _warn_once(self, kind: str, block: RunBlock, line: str) -> None:
         if (key := (kind, self._agent(block).env.name)) not in self._warned:
             self._warned.add(key)
             logging.getLogger("eqxrl").warning(line)
 
-    def _agent(self, block: Block) -> AbstractAgent:
+    def _agent(self, block: RunBlock) -> AbstractAgent:
         return self._plan.variants[block.runs[0][0]].agent
 
-    def _count(self, block: Block, done: int) -> int:
+    def _count(self, block: RunBlock, done: int) -> int:
         """The env steps since this block was last counted."""
         before, self._counted[block.name] = self._counted.get(block.name, 0), done
         return self._plan.steps(block, done - before)
 
-    def _last_told(self, block: Block) -> int:
+    def _last_told(self, block: RunBlock) -> int:
         """Half of a block that failed goes over some iterations again, which are not told twice."""
         return max(self._told.get(each.name, 0) for each in block.lineage())
 
     def _tell(
-        self, block: Block, done: int, metrics: Metrics, statuses: list[Status] | None
+        self, block: RunBlock, done: int, metrics: Metrics, statuses: list[Status] | None
     ) -> None:
         if not (self._loggers or self._callback):
             return

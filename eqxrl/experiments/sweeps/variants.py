@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 
 from eqxrl.agent import AbstractAgent, describe_agent
+from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
+from eqxrl.experiments.sweeps.grid import Config
 from eqxrl.results import describe_config
 from eqxrl.settings import plain, show
-from eqxrl.sweeps.grid import ENV_PARAMS, Config
 from eqxrl.trees import for_jit, traced_values
 
 
@@ -40,12 +41,6 @@ def program_of(agent: AbstractAgent) -> Hashable:
     """Equal for agents that differ only in traced values, and so share a compiled program."""
     shapes = tuple((value.shape, value.dtype) for value in traced_values(agent).values())
     return jax.tree.structure(for_jit(agent)), shapes
-
-
-def split_env_params(values: Config, prefix: str = ENV_PARAMS) -> tuple[Config, Config]:
-    """The env's parameters, without their prefix, and the other entries."""
-    params = {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}
-    return params, {key: values[key] for key in values if not key.startswith(prefix)}
 
 
 def _vary(agent: AbstractAgent, changes: Config) -> Variant:

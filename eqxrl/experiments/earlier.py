@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from eqxrl.errors import InputError
+from eqxrl.experiments.sweeps.variants import Variant
 from eqxrl.settings import settings_of, show
-from eqxrl.sweeps.variants import Variant
 
 # What agents did before they had a setting, where its default now does something else.
 _FORMERLY = {"actor_obs": "all"}

@@ -11,15 +11,24 @@ import jax
 import numpy as np
 
 from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.params import ENV_PARAMS
+from eqxrl.experiments import placement
+from eqxrl.experiments.failures import ConfigError, config_at_fault
+from eqxrl.experiments.footprint import (
+    Footprint,
+    check_fits,
+    device_bytes,
+    footprint_of,
+    host_bytes,
+    largest_array,
+    size_of,
+)
+from eqxrl.experiments.options import RunOptions
+from eqxrl.experiments.placement import RunBlock
+from eqxrl.experiments.program import Lanes, Program
+from eqxrl.experiments.sweeps.variants import Variant, program_of
 from eqxrl.settings import show
 from eqxrl.storage.files import damaged
-from eqxrl.sweeps.grid import ENV_PARAMS
-from eqxrl.sweeps.variants import Variant, program_of
-from eqxrl.training import memory, placement
-from eqxrl.training.block import Lanes, Program
-from eqxrl.training.failures import ConfigError, config_at_fault
-from eqxrl.training.options import RunOptions
-from eqxrl.training.placement import Block
 from eqxrl.trees import traced_values
 
 Result = TypeVar("Result")
@@ -31,12 +40,12 @@ class Group(NamedTuple):
     """Configs that differ only in traced values, and so share a compiled program.
 
     Attributes:
-        needs: `None` if they cannot be traced.
+        footprint: `None` if they cannot be traced.
     """
 
     configs: list[int]
     swept: tuple[bool, ...]
-    needs: memory.Needs | None
+    footprint: Footprint | None
 
 
 class Plan:
@@ -59,7 +68,7 @@ class Plan:
         self.group_of = {config: group for group in self._groups for config in group.configs}
         widths = {group.configs[0]: self._width(group) for group in self._groups}
         self.widths = [widths[self.group_of[config].configs[0]] for config in range(len(variants))]
-        self._check_memory()
+        self._check_fits()
 
     def keep_widths(self, widths: list[int], source: Path) -> None:
         """Take up the widths that a run began with, perhaps on a larger device."""
@@ -67,19 +76,23 @@ class Plan:
             raise damaged(source, f"its block_widths are {show(widths)[:200]}")
         if widths != self.widths:
             self.widths = widths
-            self._check_memory()
+            self._check_fits()
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[RunBlock]:
         parts = []
         for group in self._groups:
             runs = [(config, seed) for config in group.configs for seed in self.options.seed_list]
             width = self.widths[group.configs[0]]
             parts += [runs[at : at + width] for at in range(0, len(runs), width)]
-        return [Block(str(number), runs) for number, runs in enumerate(parts)]
+        return [RunBlock(str(number), runs) for number, runs in enumerate(parts)]
 
     def workers(self) -> Sequence[jax.sharding.Sharding]:
-        needs = {group.configs[0]: group.needs for group in self._groups if group.needs}
-        return placement.workers(list(needs.values()), [self.widths[first] for first in needs])
+        footprints = {
+            group.configs[0]: group.footprint for group in self._groups if group.footprint
+        }
+        return placement.workers(
+            list(footprints.values()), [self.widths[first] for first in footprints]
+        )
 
     def lanes(self, runs: list[tuple[int, int]], place: jax.sharding.Sharding) -> Lanes:
         """A short block repeats its runs, so that it needs no program of its own."""
@@ -90,7 +103,7 @@ class Plan:
         lanes = Lanes.of(agents, choices, seeds, self.eval_env, self.group_of[first].swept)
         return jax.device_put(lanes, place)
 
-    def steps(self, block: Block, iterations: int | None = None) -> int:
+    def steps(self, block: RunBlock, iterations: int | None = None) -> int:
         """The env steps that a block takes in so many iterations, or in all."""
         agent = self.variants[block.runs[0][0]].agent
         iterations = agent.iterations if iterations is None else iterations
@@ -101,21 +114,21 @@ class Plan:
 
     def _width(self, group: Group) -> int:
         runs = len(group.configs) * len(self.options.seed_list)
-        fitting = placement.block_width(runs, group.needs) if group.needs else 1
+        fitting = placement.block_width(runs, group.footprint) if group.footprint else 1
         return min(runs, self.options.block_width or fitting)
 
     def _group(self, configs: list[int]) -> Group:
         variants = [self.variants[config] for config in configs]
         columns = zip(*(traced_values(each.agent).values() for each in variants), strict=True)
         swept = tuple(bool((np.stack(column) != column[0]).any()) for column in columns)
-        if (needs := self._traced(configs, lambda: memory.needs_of(variants[0].agent))) is None:
+        if (footprint := self._traced(configs, lambda: footprint_of(variants[0].agent))) is None:
             return Group(configs, swept, None)
         paths = traced_values(variants[0].agent)
-        for path, own, read in zip(paths, swept, needs.reads, strict=True):
+        for path, own, read in zip(paths, swept, footprint.reads, strict=True):
             if own and not read:
                 name = ENV_PARAMS + path.rpartition("/")[2] if path.startswith("env/") else path
                 logging.getLogger("eqxrl").warning(f"{name} is swept, but nothing reads it.")
-        return Group(configs, swept, needs)
+        return Group(configs, swept, footprint)
 
     def _traced(self, configs: list[int], trace: Callable[[], Result]) -> Result | None:
         """Bad input is refused for the whole sweep. Any other error fails only these configs."""
@@ -129,27 +142,27 @@ class Plan:
     def _trace_first(self, group: Group) -> Program:
         return self.trace(self.lanes([(group.configs[0], 0)], self.workers()[0]))
 
-    def _check_memory(self) -> None:
-        available, points = memory.device_memory(), 0
+    def _check_fits(self) -> None:
+        available, points = device_bytes(), 0
         for group in self._groups:
-            if group.needs is None:
+            if group.footprint is None:
                 continue
             variant, width = self.variants[group.configs[0]], self.widths[group.configs[0]]
             sizes = [f"{x}={show(variant.settings[x])}" for x in _SIZES if x in variant.settings]
             advice = f"Its sizes are {' '.join(sizes)}." if sizes else "Make it smaller."
-            memory.check_fits("One run", group.needs.at_least, available, advice)
+            check_fits("One run", group.footprint.at_least, available, advice)
             block = f"block_width={width}"
-            memory.check_fits(block, width * group.needs.at_least, available, "Lower it.")
+            check_fits(block, width * group.footprint.at_least, available, "Lower it.")
 
             program = self._traced(group.configs, functools.partial(self._trace_first, group))
             if program is None:
                 continue
             scoring = f"eval_episodes={self.options.eval_episodes}"
-            memory.check_fits(scoring, memory.largest_array(program.score), available, "Lower it.")
+            check_fits(scoring, largest_array(program.score), available, "Lower it.")
             curves = jax.tree.leaves(program.start.out_info.curves)
             runs = len(group.configs) * len(self.options.seed_list)
-            points += runs * sum(map(memory.size_of, curves)) // width
+            points += runs * sum(map(size_of, curves)) // width
         if len(self.errors) == len(self._groups):
             raise next(iter(self.errors.values()))
         curves = f"Keeping log_points={self.options.log_points} for every run"
-        memory.check_fits(curves, points, memory.host_memory(), "Lower it.")
+        check_fits(curves, points, host_bytes(), "Lower it.")

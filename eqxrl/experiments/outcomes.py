@@ -10,20 +10,20 @@ import numpy as np
 from jaxtyping import Int
 
 from eqxrl.envs.guard import describe_invalid, is_hopeless
+from eqxrl.experiments.placement import RunBlock
+from eqxrl.experiments.plan import Plan
 from eqxrl.policy import Policy
 from eqxrl.results import COUNTS, FIRST_METRICS, INVALID, Run, Status
 from eqxrl.settings import plain
 from eqxrl.storage.checkpoints import Checkpoints, Finished
 from eqxrl.storage.run_folder import RunFolder
 from eqxrl.training.curves import point_steps
-from eqxrl.training.placement import Block
-from eqxrl.training.plan import Plan
 
 
 class _Outcome(NamedTuple):
     """`policies` are in memory only if this process trained them."""
 
-    block: Block
+    block: RunBlock
     finished: Finished
     policies: Policy | None
 
@@ -42,14 +42,14 @@ class Outcomes:
         self.errors: dict[str, str] = {}
         self.checksums: dict[tuple[int, int], str] = {}
 
-    def add(self, block: Block, finished: Finished, policies: Policy) -> None:
+    def add(self, block: RunBlock, finished: Finished, policies: Policy) -> None:
         if self._folder and self.store:
             checksums = self._folder.write_policies(block.runs, policies)
             self.store.save_finished(block.name, block.runs, finished, checksums)
             self.checksums |= zip(block.runs, checksums, strict=True)
         self._kept[block.name] = _Outcome(block, finished, policies)
 
-    def take_up(self, block: Block) -> Finished | None:
+    def take_up(self, block: RunBlock) -> Finished | None:
         """What another process made of this block, if it finished it."""
         if not (self._folder and self.store and self._is_stored(block)):
             return None
@@ -59,7 +59,7 @@ class Outcomes:
         self._kept[block.name] = _Outcome(block, finished, None)
         return finished
 
-    def store_again(self) -> list[Block]:
+    def store_again(self) -> list[RunBlock]:
         """Write what has gone from the folder, and give the blocks that are not in memory."""
         lost = []
         for block, finished, policies in list(self._kept.values()) if self._folder else []:
@@ -83,19 +83,19 @@ class Outcomes:
         configs, seeds = range(len(self._plan.variants)), self._plan.options.seed_list
         return [by_name[config, seed] for config in configs for seed in seeds]
 
-    def statuses(self, block: Block, finished: Finished) -> list[Status]:
+    def statuses(self, block: RunBlock, finished: Finished) -> list[Status]:
         hopeless = is_hopeless(finished.metrics[INVALID].sum(axis=1), self._steps(block)[-1])
         return [
             "failed" if failed else "finished" if finite else "diverged"
             for failed, finite in zip(hopeless, finished.finite, strict=True)
         ]
 
-    def _is_stored(self, block: Block) -> bool:
+    def _is_stored(self, block: RunBlock) -> bool:
         assert self._folder
         assert self.store
         return self.store.is_finished(block.name) and self._folder.has_policies(block.runs)
 
-    def _parts(self, block: Block) -> Iterator[Block]:
+    def _parts(self, block: RunBlock) -> Iterator[RunBlock]:
         """The block, or what it was split into when it failed."""
         if block.name in self.errors and (halves := block.halves()):
             for half in halves:
@@ -103,7 +103,7 @@ class Outcomes:
         else:
             yield block
 
-    def _finished_runs(self, block: Block) -> Iterator[Run]:
+    def _finished_runs(self, block: RunBlock) -> Iterator[Run]:
         if block.name not in self._kept and self.take_up(block) is None:
             raise FileNotFoundError(f"What another process wrote of block {block.name} has gone")
         _, finished, policies = self._kept[block.name]
@@ -125,7 +125,7 @@ class Outcomes:
                 self._recipes[config],
             )
 
-    def _failed_runs(self, block: Block, names: dict[str, None]) -> Iterator[Run]:
+    def _failed_runs(self, block: RunBlock, names: dict[str, None]) -> Iterator[Run]:
         """They have the steps that were planned and the metrics of the others, with no values."""
         steps = self._steps(block)
         for config, seed in block.runs:
@@ -139,11 +139,13 @@ class Outcomes:
                 config, seed, settings, "failed", None, steps.copy(), metrics, None, error, recipe
             )
 
-    def _steps(self, block: Block) -> Int[np.ndarray, " point"]:
+    def _steps(self, block: RunBlock) -> Int[np.ndarray, " point"]:
         agent = self._plan.variants[block.runs[0][0]].agent
         return point_steps(agent, self._plan.options.log_points)
 
-    def _policy_getter(self, block: Block, lane: int, batch: Policy | None) -> Callable[[], Policy]:
+    def _policy_getter(
+        self, block: RunBlock, lane: int, batch: Policy | None
+    ) -> Callable[[], Policy]:
         if batch is not None:
             return functools.partial(_policy_at, batch, lane)
         assert self._folder

@@ -16,6 +16,16 @@ from eqxrl.agent import AbstractAgent, agent_name, is_built_in
 from eqxrl.envs.guard import describe_invalid
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.errors import InputError
+from eqxrl.experiments import hosts
+from eqxrl.experiments.earlier import former_settings
+from eqxrl.experiments.monitor import Monitor
+from eqxrl.experiments.options import OutputOptions, RunOptions
+from eqxrl.experiments.outcomes import Outcomes
+from eqxrl.experiments.placement import describe_devices
+from eqxrl.experiments.plan import Plan
+from eqxrl.experiments.sweeps.variants import Variant, describe_sweep, make_variants
+from eqxrl.experiments.workers import WorkerPool
+from eqxrl.ranking import rank
 from eqxrl.report.numbers import counted
 from eqxrl.report.progress import Progress
 from eqxrl.report.to_tensorboard import tensorboard_logger
@@ -27,16 +37,6 @@ from eqxrl.storage.fingerprints import fingerprint
 from eqxrl.storage.home import Home
 from eqxrl.storage.records import PLAN, SUMMARY, recipe_of
 from eqxrl.storage.run_folder import WINNER, RunFolder, Training, load_runs, read_record
-from eqxrl.sweeps.ranking import rank
-from eqxrl.sweeps.variants import Variant, describe_sweep, make_variants
-from eqxrl.training import hosts
-from eqxrl.training.earlier import former_settings
-from eqxrl.training.monitor import Monitor
-from eqxrl.training.options import OutputOptions, RunOptions
-from eqxrl.training.outcomes import Outcomes
-from eqxrl.training.placement import describe_devices
-from eqxrl.training.plan import Plan
-from eqxrl.training.schedule import Schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Job:
             display = Progress(self._title(), sum(map(plan.steps, blocks)), enabled=shown)
             loggers = [stack.enter_context(logger) for logger in self._loggers(folder)]
             monitor = Monitor(plan, stack.enter_context(display), loggers, self.callback)
-            schedule = Schedule(plan, outcomes, monitor, float(self.output.checkpoint_seconds))
+            pool = WorkerPool(plan, outcomes, monitor, float(self.output.checkpoint_seconds))
             training = hosts.Round()
 
             def meanwhile() -> None:
@@ -134,11 +134,11 @@ class Job:
                     importlib.import_module("scipy.stats")
 
             def train_share() -> tuple[int, dict[str, str]]:
-                schedule.train(blocks, meanwhile)
+                pool.train(blocks, meanwhile)
                 return display.steps_trained, outcomes.errors
 
             shares = training.gather(train_share)
-        compiled = schedule.began or began
+        compiled = pool.began or began
         steps, seconds = sum(steps for steps, _ in shares), time.perf_counter() - compiled
         timing = {
             "compile_seconds": compiled - began,
@@ -151,7 +151,7 @@ class Job:
         runs = Runs(agent_name(type(self.agent)), configs, outcomes.runs())
         stopped = [run for run in runs if run._get_policy is None]
         if len(stopped) == len(runs) and not self.is_winner:
-            raise schedule.first_error or RuntimeError(stopped[0].error)
+            raise pool.first_error or RuntimeError(stopped[0].error)
         if self.options.winner_seeds:
             runs.winner = self._train_winners(runs, folder)
             hosts.Round().gather(lambda: len(outcomes.store_again()))

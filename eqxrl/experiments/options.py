@@ -2,22 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
-
-import equinox as eqx
+from typing import Literal
 
 from eqxrl.errors import InputError
-from eqxrl.settings import INT32_MAX, declare_settings, setting, show
+from eqxrl.experiments.sweeps.grid import MOST_RUNS
+from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
 from eqxrl.stats import FEWEST_SEEDS
-from eqxrl.sweeps.grid import MOST_RUNS
+from eqxrl.training.curves import log_points_setting
 
 MOST_TRIALS = 2048
-
-
-class AbstractOptions(eqx.Module):
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        declare_settings(cls)
 
 
 class RunOptions(AbstractOptions):
@@ -27,7 +20,7 @@ class RunOptions(AbstractOptions):
         1, "How many seeds to train, or a list of them.", at_least=0, at_most=INT32_MAX
     )
     seed: int = setting(0, "The first seed.", at_least=0, at_most=INT32_MAX)
-    log_points: int = setting(200, "Most points on each curve.", at_least=1, at_most=1_000_000)
+    log_points: int = log_points_setting()
     eval_episodes: int = setting(
         128, "Greedy episodes that score a policy; 0 for none.", at_least=0, at_most=10**6
     )
@@ -96,17 +89,3 @@ class OutputOptions(AbstractOptions):
     )
     wandb_project: str | None = setting(None, "The project there; null is wandb's own default.")
     wandb_entity: str | None = setting(None, "The team there; null is wandb's own default.")
-
-
-class EvaluationOptions(AbstractOptions):
-    episodes: int = setting(128, "Episodes to play.", at_least=1, at_most=10**6)
-    max_steps: int = setting(
-        100_000, "Cut off an episode that has not ended by then.", at_least=1, at_most=INT32_MAX
-    )
-
-
-class RenderOptions(AbstractOptions):
-    max_steps: int = setting(
-        500, "Cut off an episode that has not ended by then.", at_least=1, at_most=10_000
-    )
-    fps: int = setting(25, "Frames, which are steps, per second.", at_least=1, at_most=50)

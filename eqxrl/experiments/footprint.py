@@ -12,11 +12,12 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
-from eqxrl.training import cgroups, loop
+from eqxrl.experiments import cgroups
+from eqxrl.training import loop
 from eqxrl.trees import Packed, for_jit
 
 
-class Needs(NamedTuple):
+class Footprint(NamedTuple):
     """Sizes are in bytes, for one run."""
 
     state: int
@@ -36,7 +37,7 @@ class Needs(NamedTuple):
         return 3 * self.state + 6 * self.largest_array
 
 
-def needs_of(agent: AbstractAgent) -> Needs:
+def footprint_of(agent: AbstractAgent) -> Footprint:
     """Any fault in a user's env or network shows here."""
 
     def one_iteration(packed: Packed[AbstractAgent], iteration: Any) -> Any:
@@ -47,7 +48,7 @@ def needs_of(agent: AbstractAgent) -> Needs:
     traced = jax.jit(one_iteration).trace(for_jit(agent), np.int32(0))
     _, reads = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
     products = [x for x in _equations(traced.jaxpr.jaxpr) if x.primitive.name == "dot_general"]
-    return Needs(
+    return Footprint(
         sum(map(size_of, jax.tree.leaves(traced.out_info[0]))),
         largest_array(traced),
         max((sum(size_of(x.aval) for x in (*p.invars, *p.outvars)) for p in products), default=0),
@@ -69,13 +70,13 @@ def size_of(array: Any) -> int:
     return math.prod(array.shape) * array.dtype.itemsize if hasattr(array, "shape") else 0
 
 
-def host_memory() -> int:
+def host_bytes() -> int:
     total = psutil.virtual_memory().total
     return min(total, cgroups.memory_limit() or total)
 
 
-def device_memory() -> int:
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory()
+def device_bytes() -> int:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_bytes()
 
 
 def check_fits(what: str, needed: int, available: int, advice: str) -> None:

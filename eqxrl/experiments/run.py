@@ -9,16 +9,16 @@ from typing import Any, Literal
 import jax
 
 from eqxrl.agent import AbstractAgent
-from eqxrl.envs.registry import make_env
+from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.errors import InputError
+from eqxrl.experiments.job import Job
+from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
+from eqxrl.experiments.sweeps.grid import Sweep, expand
+from eqxrl.experiments.sweeps.variants import make_variants
 from eqxrl.report.loggers import check_loggers
 from eqxrl.results import Chunk, Runs
 from eqxrl.settings import show
 from eqxrl.storage.home import Home
-from eqxrl.sweeps.grid import Sweep, expand
-from eqxrl.sweeps.variants import make_variants
-from eqxrl.training.job import Job
-from eqxrl.training.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
 from eqxrl.training.train import check_agent
 
 
@@ -36,7 +36,7 @@ def run(
     log_points: int = 200,
     eval_episodes: int = 128,
     eval_points: int = 0,
-    eval_env: Any = None,
+    eval_env: EnvLike | None = None,
     block_width: int | None = None,
     callback: Callable[[Chunk], object] | None = None,
     tensorboard: bool = False,
@@ -100,7 +100,7 @@ def make_job(
     sweep: Sweep,
     trials: int | None,
     options: RunOptions,
-    eval_env: Any,
+    eval_env: EnvLike | None,
     output: OutputOptions,
 ) -> Job:
     """Expand the sweep and check the rest, for `run` and the commands alike."""

@@ -10,19 +10,19 @@ from typing import Any
 
 import jax
 
-from eqxrl.training.block import Lanes, Program
-from eqxrl.training.chunks import BlockTrainer
-from eqxrl.training.failures import ConfigError, config_at_fault
-from eqxrl.training.monitor import Monitor
-from eqxrl.training.outcomes import Outcomes
-from eqxrl.training.placement import Block
-from eqxrl.training.plan import Plan
-from eqxrl.training.signals import stop_on_signals
+from eqxrl.experiments.failures import ConfigError, config_at_fault
+from eqxrl.experiments.monitor import Monitor
+from eqxrl.experiments.outcomes import Outcomes
+from eqxrl.experiments.placement import RunBlock
+from eqxrl.experiments.plan import Plan
+from eqxrl.experiments.program import Lanes, Program
+from eqxrl.experiments.signals import stop_on_signals
+from eqxrl.experiments.trainer import BlockTrainer
 
 _POLL_SECONDS = 0.2
 
 
-class Schedule:
+class WorkerPool:
     """
     Attributes:
         began: When the first program was ready.
@@ -42,7 +42,7 @@ class Schedule:
         self.began: float | None = None
         self.first_error: Exception | None = None
 
-    def train(self, blocks: Iterable[Block], meanwhile: Callable[[], object]) -> None:
+    def train(self, blocks: Iterable[RunBlock], meanwhile: Callable[[], object]) -> None:
         """Train what is left of `blocks`, calling `meanwhile` now and then from this thread.
 
         A config that fails stops no other. On a signal or any other error, every thread writes a
@@ -70,7 +70,7 @@ class Schedule:
         if lost:
             self.train(lost, meanwhile)
 
-    def _take_up(self, block: Block) -> bool:
+    def _take_up(self, block: RunBlock) -> bool:
         """Whether an earlier process finished this block. Tells the monitor how far it got."""
         if finished := self._outcomes.take_up(block):
             self._monitor.end(block, finished.metrics, self._outcomes.statuses(block, finished))
@@ -79,7 +79,7 @@ class Schedule:
             self._monitor.skip(block, store.latest_iteration(block.name))
         return finished is not None
 
-    def _work(self, place: jax.sharding.Sharding, queue: collections.deque[Block]) -> None:
+    def _work(self, place: jax.sharding.Sharding, queue: collections.deque[RunBlock]) -> None:
         try:
             while not self._stop.is_set():
                 try:
@@ -91,7 +91,7 @@ class Schedule:
             self._stop.set()
             raise
 
-    def _train_or_split(self, block: Block, place: jax.sharding.Sharding) -> None:
+    def _train_or_split(self, block: RunBlock, place: jax.sharding.Sharding) -> None:
         """An exception does not say which lane raised it, so each half is tried on its own."""
         try:
             return self._train_block(block, place)
@@ -107,7 +107,7 @@ class Schedule:
                 self._train_or_split(half, place)
         return None
 
-    def _give_up(self, block: Block) -> None:
+    def _give_up(self, block: RunBlock) -> None:
         config = block.runs[0][0]
         if config not in self._failed_configs:
             self._failed_configs.add(config)
@@ -115,7 +115,7 @@ class Schedule:
             logging.getLogger("eqxrl").error(f"{name} failed: {self._outcomes.errors[block.name]}")
         self._monitor.fail(block)
 
-    def _train_block(self, block: Block, place: jax.sharding.Sharding) -> None:
+    def _train_block(self, block: RunBlock, place: jax.sharding.Sharding) -> None:
         with config_at_fault():
             lanes = self._plan.lanes(block.runs, place)
             program = self._program(block, lanes, place)
@@ -135,7 +135,7 @@ class Schedule:
             self._outcomes.add(block, finished, policies)
         return None
 
-    def _program(self, block: Block, lanes: Lanes, place: jax.sharding.Sharding) -> Program:
+    def _program(self, block: RunBlock, lanes: Lanes, place: jax.sharding.Sharding) -> Program:
         first = self._plan.group_of[block.runs[0][0]].configs[0]
         if first in self._plan.errors:
             raise self._plan.errors[first]

@@ -3,24 +3,31 @@
 import io
 import os
 from pathlib import Path
-from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from eqxrl.envs.registry import EnvLike
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
+from eqxrl.settings import AbstractOptions, setting
 from eqxrl.storage.files import write_atomically
 from eqxrl.training.evaluate import Playing, checked_env, play_step
-from eqxrl.training.options import RenderOptions
+
+
+class RenderOptions(AbstractOptions):
+    max_steps: int = setting(
+        500, "Cut off an episode that has not ended by then.", at_least=1, at_most=10_000
+    )
+    fps: int = setting(25, "Frames, which are steps, per second.", at_least=1, at_most=50)
 
 
 def render(
     path: str | os.PathLike[str],
     policy: Policy,
-    env: Any,
+    env: EnvLike,
     key: PRNGKeyArray,
     *,
     greedy: bool = True,
@@ -32,7 +39,7 @@ def render(
     Args:
         path: Where to write it.
         policy: One policy.
-        env: Anything that `make_env` takes.
+        env: EnvLikething that `make_env` takes.
         key: The source of the episode's randomness.
         greedy: Take the best action; otherwise explore as in training.
         max_steps: Cut off an episode that has not ended by then.

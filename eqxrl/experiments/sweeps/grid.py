@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from eqxrl.envs.params import is_whole
+from eqxrl.envs.params import ENV_PARAMS, is_whole
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
+from eqxrl.experiments.sweeps.search import choices_of, is_distribution, sample, tidy
 from eqxrl.settings import settings_of, show, without_repeats
-from eqxrl.sweeps.search import choices_of, is_distribution, sample, tidy
 
 Config = dict[str, Any]
 Sweep = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
-ENV_PARAMS = "env_params."
 MOST_RUNS = 100_000
 
 

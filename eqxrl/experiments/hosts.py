@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from eqxrl.errors import InputError
-from eqxrl.training import heartbeats
+from eqxrl.experiments import heartbeats
 
 _POLL_SECONDS = 0.1
 _rounds = itertools.count()

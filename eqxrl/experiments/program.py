@@ -14,8 +14,7 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.policy import Policy
 from eqxrl.training import loop
-from eqxrl.training.evaluate import Mishaps, checked_env, play
-from eqxrl.training.options import EvaluationOptions
+from eqxrl.training.evaluate import EvaluationOptions, Mishaps, checked_env, play
 from eqxrl.trees import Packed, all_finite, for_jit, is_key
 
 

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from jaxtyping import Shaped
 
+from eqxrl.experiments.failures import config_at_fault
+from eqxrl.experiments.placement import RunBlock
+from eqxrl.experiments.plan import Plan
+from eqxrl.experiments.program import Lanes, Outcome, Program
 from eqxrl.policy import Policy
 from eqxrl.storage.checkpoints import Checkpoints, Finished
-from eqxrl.training.block import Lanes, Outcome, Program
 from eqxrl.training.curves import point_ends
 from eqxrl.training.evaluate import Mishaps
-from eqxrl.training.failures import config_at_fault
-from eqxrl.training.placement import Block
-from eqxrl.training.plan import Plan
 
 # Long enough to hide Python's share, short enough for a lively bar and a prompt Ctrl-C.
 _CHUNK_SECONDS = 0.3
@@ -32,7 +32,7 @@ class BlockTrainer:
     """
 
     def __init__(
-        self, plan: Plan, block: Block, lanes: Lanes, program: Program, store: Checkpoints | None
+        self, plan: Plan, block: RunBlock, lanes: Lanes, program: Program, store: Checkpoints | None
     ) -> None:
         self.block, self._lanes, self._program, self._store = block, lanes, program, store
         self._ends = point_ends(lanes.agent.iterations, plan.options.log_points)

@@ -1,0 +1,1 @@
+"""From grids, lists and distributions to configs, and from configs to agents."""

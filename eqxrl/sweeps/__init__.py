@@ -1,1 +1,0 @@
-"""From grids, lists and distributions to configs, and from their results to a ranking."""
