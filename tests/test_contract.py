@@ -211,7 +211,7 @@ def test_own_network_and_optimizer(make, match, tmp_path):
 
 def test_run_equals_train_in_any_chunks(agent, result, monkeypatch):
     whole = eqxrl.run(agent)[0, 0]
-    monkeypatch.setattr("eqxrl.experiments.trainer._CHUNK_SECONDS", 0)
+    monkeypatch.setattr("eqxrl.experiments.trainer._STRIDE_SECONDS", 0)
     with compilations() as seen:
         chopped = eqxrl.run(agent)[0, 0]
     assert seen == []

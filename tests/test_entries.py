@@ -177,5 +177,5 @@ def test_entries_as_they_are_typed():
         "state",
         "privileged_state",
     )
-    assert request(eqxrl.DQN, "actor_obs=all")[0].actor_obs == "all"
+    assert request(eqxrl.DQN, "actor_obs=all").agent.actor_obs == "all"
     assert eqxrl.PPO(Secret()).implied_settings["actor_obs"] == ("state",)

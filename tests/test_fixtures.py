@@ -35,9 +35,9 @@ def test_a_run_folder_opens_and_its_settings_repeat_it(path):
         assert (run.settings, run.eval_return) == (settings, eval_return)
         np.testing.assert_equal(curves(run.metrics), metrics)
         np.testing.assert_allclose(behaviour(run.policy), acts, atol=1e-4)
-    agent, arguments = request(eqxrl.PPO, f"config={path / 'config.yaml'}")
-    assert (agent.env.name, agent.hidden_sizes) == ("Pendulum-v1", (4,))
-    assert list(map(float, arguments["sweep"]["lr"])) == [x["lr"] for x in runs.configs]
+    again = request(eqxrl.PPO, f"config={path / 'config.yaml'}")
+    assert (again.agent.env.name, again.agent.hidden_sizes) == ("Pendulum-v1", (4,))
+    assert [variant.config for variant in again.variants] == runs.configs
 
 
 @stored("unfinished/*")

@@ -72,7 +72,8 @@ def test_their_dpo_config_trains_dpo():
 
 def test_the_command_line_reads_their_keys(caplog):
     path = PUREJAXRL_CURVES / "ppo-Pendulum-v1.json"
-    agent, options = request(eqxrl.PPO, f"config={path}", "NUM_SEEDS=3")
-    assert (agent.env.name, agent.num_envs, options["seeds"]) == ("Pendulum-v1", 32, 3)
+    asked = request(eqxrl.PPO, f"config={path}", "NUM_SEEDS=3")
+    agent = asked.agent
+    assert (agent.env.name, agent.num_envs, asked.options.seeds) == ("Pendulum-v1", 32, 3)
     assert (agent.normalize_obs, agent.normalize_reward, agent.lr) == (True, True, np.float32(1e-3))
     assert "bootstrap_truncation=false" in caplog.text

@@ -135,8 +135,9 @@ def test_settings_come_back_from_a_file(agent_class, tmp_path_factory, data):
     write_config(folder, described)
     (folder / "config.json").write_text(json.dumps(described))
     for path in folder.iterdir():
-        read, arguments = request(agent_class, f"config={path}")
-        assert not arguments["sweep"]
+        [variant] = request(agent_class, f"config={path}").variants
+        read = variant.agent
+        assert not variant.config
         assert describe_agent(read) == describe_agent(agent)
         for field in dataclasses.fields(agent)[1:]:
             assert getattr(read, field.name) == getattr(agent, field.name)

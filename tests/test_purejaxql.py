@@ -9,6 +9,7 @@ from eqxrl.cli.arguments import parse_words
 from eqxrl.cli.configure import known_settings
 from eqxrl.cli.gather import gather
 from eqxrl.purejaxrl.make_train import agent_from_config
+from eqxrl.settings import values_of
 from tests.helpers import python, request
 
 LEAST = {
@@ -44,8 +45,8 @@ FULL = LEAST | {
 def load(tmp_path):
     def load(settings, *words, agent=eqxrl.PQN):
         (tmp_path / "file.yaml").write_text(yaml.safe_dump(settings))
-        agent, arguments = request(agent, f"config={tmp_path / 'file.yaml'}", *words)
-        return describe_agent(agent) | arguments
+        asked = request(agent, f"config={tmp_path / 'file.yaml'}", *words)
+        return asked.settings() | describe_agent(asked.agent) | values_of(asked.output)
 
     return load
 
@@ -87,7 +88,7 @@ def test_typed_keys_are_read_along_with_the_file(load):
     assert load(FULL, "alg.HIDDEN_SIZE=8")["hidden_sizes"] == [8, 8, 8]
     assert load(FULL, "hidden_sizes=[5]", "alg.REW_SCALE=2")["reward_scale"] == 2
     assert load(FULL, "TOTAL_TIMESTEPS=800", "TOTAL_TIMESTEPS_DECAY=800")["total_timesteps"] == 800
-    assert "eval_points" not in load(FULL, "TEST_DURING_TRAINING=false")
+    assert load(FULL, "TEST_DURING_TRAINING=false")["eval_points"] == 0
     assert load(FULL | {"NORM_INPUT": True}, "NORM_INPUT=false")
 
 

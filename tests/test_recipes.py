@@ -6,7 +6,6 @@ import eqxrl
 from eqxrl import recipes
 from eqxrl.agent import describe_agent
 from eqxrl.cli.main import AGENTS
-from eqxrl.experiments.sweeps.variants import make_variants
 from eqxrl.report.networks import describe_networks
 from tests.helpers import request
 
@@ -16,15 +15,16 @@ EVERY_RECIPE = [(agent, env) for agent in AGENTS for env in recipes.recipes_of(a
 
 def settings(*words):
     """Each config's settings, as the command line would train them."""
-    agent, arguments = request(eqxrl.PPO, *words)
-    sweep = arguments["sweep"]
-    configs = eqxrl.experiments.sweeps.grid.expand(sweep, agent, arguments.get("trials"), 0, 1)
-    return [variant.settings for variant in make_variants(agent, configs)]
+    return [variant.settings for variant in request(eqxrl.PPO, *words).variants]
+
+
+def recipe_names(*words):
+    return [variant.recipe for variant in request(eqxrl.PPO, *words).variants]
 
 
 @pytest.mark.parametrize(("agent", "env"), [x for x in EVERY_RECIPE if "/" not in x[1]])
 def test_python_and_the_command_line_get_the_same_recipe(agent, env, capsys):
-    typed, _ = request(agent, f"env={env.upper()}")
+    typed = request(agent, f"env={env.upper()}").agent
     asked_for = agent(env, **eqxrl.load_recipe(agent, env.lower()))
     assert describe_agent(typed) == describe_agent(asked_for) != describe_agent(agent(env))
     assert f"Recipe for {env}" in capsys.readouterr().err
@@ -74,8 +74,8 @@ def test_each_env_of_a_sweep_gets_its_own(capsys):
     alone = [each for env in envs for each in settings(f"env={env}", "gamma=0.5")]
     assert settings(f"env={','.join(envs)}", "gamma=0.5") == alone
     assert "No recipe for Catch-bsuite" in capsys.readouterr().err
-    _, search = request(eqxrl.PPO, f"env={','.join(envs)}", "lr=uniform(0.1,1)", "trials=2")
-    assert (len(search["sweep"]), search["winner_seeds"]) == (6, 5)
+    search = request(eqxrl.PPO, f"env={','.join(envs)}", "lr=uniform(0.1,1)", "trials=2")
+    assert (len(search.variants), search.options.winner_seeds) == (6, 5)
 
 
 def test_a_missing_recipe_is_named():
@@ -95,7 +95,7 @@ def test_a_run_records_its_recipe_through_a_resume(command, tmp_path):
     assert json.loads((tmp_path / "summary.json").read_text())["recipe"] == ["CartPole-v1", None]
     assert [run.recipe for run in eqxrl.load_runs(tmp_path)] == ["CartPole-v1", None]
     for words, name in {"recipe=none": None, f"recipe={ENV.lower()}": ENV}.items():
-        assert request(eqxrl.PPO, words).arguments["recipes"] == [name]
+        assert recipe_names(words) == [name]
 
 
 def test_the_network_is_described_with_what_its_settings_imply():
@@ -110,5 +110,5 @@ def test_the_network_is_described_with_what_its_settings_imply():
 
 def test_each_trial_has_a_recipe_s_name_though_rounding_merges_some():
     words = ["env_params.max_steps_in_episode=uniform(5,7)", "trials=16"]
-    assert request(eqxrl.PPO, *words).arguments["recipes"] == ["CartPole-v1"] * 3
+    assert recipe_names(*words) == ["CartPole-v1"] * 3
     assert len(settings(*words)) == 3

@@ -12,6 +12,8 @@ from algorithms.scores import main, page, training
 from algorithms.scores.experiments import EXPERIMENTS, Experiment
 from eqxrl.agent import agent_name, describe_agent
 from eqxrl.cli.main import AGENTS
+from eqxrl.envs.registry import default_params
+from eqxrl.settings import defaults_of, plain
 from tests.helpers import request, suites_may_warn
 
 
@@ -27,13 +29,34 @@ def test_each_score_is_of_today_s_command_and_recipe(name):
     words, paths = EXPERIMENTS[name].words, list(machine.RESULTS.glob(f"*/scores/{name}.json"))
     assert paths
     command, *typed = words.split()
-    agent, _ = request({agent_name(x): x for x in (*AGENTS, Reinforce)}[command], *typed)
+    agent = request({agent_name(x): x for x in (*AGENTS, Reinforce)}[command], *typed).agent
     for record in (json.loads(path.read_bytes()) for path in paths):
         assert record["words"] == words
         stored = {
             x: math.inf if v == "inf" else v for x, v in record["rows"][0]["settings"].items()
         }
-        assert stored == describe_agent(agent)
+        assert changed_since(stored, agent) == set()
+
+
+def changed_since(stored, agent):
+    """A setting that was added after the record has changed only if it is not at its default."""
+
+    def differing(then, now, given, defaults):
+        moved = {x for x in then if x != "env_params" and then[x] != now.get(x, ...)}
+        added = now.keys() - then.keys()
+        return moved | {x for x in added if given[x] != plain(defaults.get(x, ...))}
+
+    now, given = describe_agent(agent), describe_agent(agent, implied=False)
+    params = (stored["env_params"], now["env_params"], now["env_params"], default_params(agent.env))
+    return differing(stored, now, given, defaults_of(agent)) | differing(*params)
+
+
+def test_a_score_outlives_a_new_setting_but_no_new_value():
+    stored = describe_agent(eqxrl.PPO("CartPole-v1"))
+    del stored["reward_scale"], stored["env_params"]["gravity"]
+    assert changed_since(stored, eqxrl.PPO("CartPole-v1")) == set()
+    other = eqxrl.PPO(eqxrl.make_env("CartPole-v1", gravity=1, length=1), lr=1, reward_scale=2)
+    assert changed_since(stored, other) == {"gravity", "length", "lr", "reward_scale"}
 
 
 def test_a_miss_is_shown_as_one_and_an_old_run_is_no_new_measurement(tmp_path, monkeypatch):

@@ -9,7 +9,6 @@ import pytest
 import scipy.stats
 
 import eqxrl
-from eqxrl.experiments.sweeps.grid import expand
 from eqxrl.experiments.sweeps.variants import describe_sweep, make_variants
 from eqxrl.ranking import rank
 from eqxrl.results import config_labels
@@ -151,9 +150,8 @@ def test_what_follows_from_the_env_is_in_no_label():
 
 
 def configs_of(*words):
-    agent, arguments = request(eqxrl.PPO, *words)
-    configs = expand(arguments["sweep"], agent, arguments.get("trials"), 0, 1)
-    return agent, make_variants(agent, configs)
+    asked = request(eqxrl.PPO, *words)
+    return asked.agent, asked.variants
 
 
 def test_trials_cover_their_range_evenly():
@@ -210,7 +208,7 @@ def test_a_file_can_hold_a_sweep_and_the_command_line_wins(content, tmp_path):
 
 
 def test_seeds_can_be_listed_as_in_hydra():
-    assert request(eqxrl.PPO, "seed=1,42,123").arguments["seeds"] == (1, 42, 123)
+    assert request(eqxrl.PPO, "seed=1,42,123").options.seeds == (1, 42, 123)
 
 
 @pytest.mark.parametrize(

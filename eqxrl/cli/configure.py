@@ -1,18 +1,22 @@
-"""From the settings that were given to an agent and the arguments of its run."""
+"""From the settings that were given to the one request that `run` would make of them."""
 
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, TypeVar
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.cli.axes import axis_of
 from eqxrl.cli.distributed import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
 from eqxrl.cli.recipes import AUTO, choose_recipes, mention_displaced, recipe_name
+from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.registry import full_name, make_env
 from eqxrl.envs.spaces import Discrete
 from eqxrl.errors import InputError
 from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
+from eqxrl.experiments.request import Request
 from eqxrl.experiments.sweeps.grid import Config, cross, expand, spell
+from eqxrl.experiments.sweeps.variants import make_variants
 from eqxrl.settings import AbstractOptions, setting, settings_of, show
 from eqxrl.settings.converting import split_commas
 
@@ -33,12 +37,9 @@ class CommandOptions(AbstractOptions):
     compilation_cache: bool = setting(True, "Keep compiled programs in the user's cache folder.")
 
 
+Options = TypeVar("Options", bound=AbstractOptions)
+
 RUN_OPTIONS = (RunOptions, SearchOptions, ResumeOptions, OutputOptions)
-
-
-class Request(NamedTuple):
-    agent: AbstractAgent
-    arguments: dict[str, Any]
 
 
 def known_settings(agent_class: type[AbstractAgent]) -> list[str]:
@@ -57,37 +58,52 @@ def given(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
     return {name: read(values[name]) for name, read in settings_of(owner).items() if name in values}
 
 
+def read_options(owner: type[Options], values: dict[str, Any]) -> Options:
+    return owner(**{name: values[name] for name in settings_of(owner) if name in values})
+
+
 def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Request:
     values = _with_seed_list(values)
-    arguments = {name: x for owner in RUN_OPTIONS for name, x in given(owner, values).items()}
+    options, command = read_options(RunOptions, values), read_options(CommandOptions, values)
+    trials = read_options(SearchOptions, values).trials
+    output, resume = read_options(OutputOptions, values), read_options(ResumeOptions, values).resume
+
     fixed, axes = _split_axes(agent_class, values)
-    options = RunOptions(**given(RunOptions, values))
-    sampling = (arguments.get("trials"), options.seed, len(options.seed_list))
-    configs, sweep = expand(axes, agent_class, *sampling, _env_name(agent_class, fixed)), axes
+    seeds = len(options.seed_list)
+    configs = expand(axes, agent_class, trials, options.seed, seeds, _env_name(agent_class, fixed))
     if listed := values.get(SWEEP):
-        if arguments.get("trials"):
+        if trials:
             raise InputError("trials: a list of configs under sweep leaves nothing to sample.")
-        sweep = configs = cross([[spell(x, agent_class) for x in listed], configs], sampling[2])
-    recipes, names = _recipes(agent_class, values, fixed, configs)
+        configs = cross([[spell(x, agent_class) for x in listed], configs], seeds)
+
+    recipes, recipe_names = _recipes(agent_class, command, "recipe" in values, fixed, configs)
     if all(recipe == recipes[0] for recipe in recipes):
         fixed = recipes[0] | fixed
     else:
-        pairs = zip(configs, recipes, strict=True)
-        sweep = configs = [config | recipe | config for config, recipe in pairs]  # its keys first
-        if arguments.pop("trials", None) and options.winner_seeds is None:  # they are drawn already
-            arguments["winner_seeds"] = options.seeds_after_search
-    if any("env" in config for config in configs):  # a new env would drop the parameters
-        params = {name: value for name, value in fixed.items() if name.startswith(ENV_PARAMS)}
-        if isinstance(sweep, dict):
-            sweep = sweep | {name: [value] for name, value in params.items()}
-        else:
-            sweep = [params | config for config in sweep]
-
+        configs = list(map(_filled_in, configs, recipes))
     # A swept setting starts at its first value, since its default may not suit the others.
     shared = set.intersection(*map(set, configs))
     agent = _build(agent_class, fixed | {name: configs[0][name] for name in shared})
-    eval_env = _eval_env(values, agent, configs)
-    return Request(agent, {**arguments, "sweep": sweep, "eval_env": eval_env, "recipes": names})
+    if any("env" in config for config in configs):  # a new env would drop the parameters
+        params = {name: value for name, value in fixed.items() if name.startswith(ENV_PARAMS)}
+        configs = [_filled_in(config, params) for config in configs]
+
+    request = Request(
+        agent=agent,
+        variants=make_variants(agent, configs),
+        options=options.for_search() if trials else options,
+        eval_env=_eval_env(values, agent, configs),
+        output=output,
+        out=Path(command.out).expanduser() if command.out else None,
+        resume=resume,
+        progress=True,
+    )
+    return request.with_recipes(recipe_names)
+
+
+def _filled_in(config: Config, others: Config) -> Config:
+    """The config's own entries, and after them those of `others` that it lacks."""
+    return config | {name: value for name, value in others.items() if name not in config}
 
 
 def _with_seed_list(values: dict[str, Any]) -> dict[str, Any]:
@@ -116,15 +132,18 @@ def _split_axes(agent_class: type[AbstractAgent], values: dict[str, Any]) -> tup
 
 
 def _recipes(
-    agent_class: type[AbstractAgent], values: dict[str, Any], fixed: Config, configs: list[Config]
+    agent_class: type[AbstractAgent],
+    command: CommandOptions,
+    is_chosen: bool,
+    fixed: Config,
+    configs: list[Config],
 ) -> tuple[list[Config], list[str | None]]:
     """What the recipe of each config's env adds to it, and that recipe's name."""
-    command = CommandOptions(**given(CommandOptions, values))
     if not command.recipe:
         return [{}], [None] * len(configs)
     envs = [_env_name(agent_class, fixed | config) for config in configs]
     always_given = set(fixed) | set.intersection(*map(set, configs))
-    if command.config and "recipe" not in values:
+    if command.config and not is_chosen:
         mention_displaced(agent_class, envs, always_given)
         return [{}], [None] * len(configs)
     chosen = choose_recipes(agent_class, command.recipe, envs, always_given)
@@ -143,7 +162,9 @@ def _build(agent_class: type[AbstractAgent], values: Config) -> AbstractAgent:
     return agent_class(env, **given(agent_class, settings))
 
 
-def _eval_env(values: dict[str, Any], agent: AbstractAgent, configs: list[Config]) -> Any:
+def _eval_env(
+    values: dict[str, Any], agent: AbstractAgent, configs: list[Config]
+) -> AbstractEnv | None:
     params, _ = split_env_params(values, EVAL_ENV_PARAMS)
     if name := settings_of(EnvOptions)["eval_env"](values.get("eval_env")):
         return make_env(name, **params)

@@ -9,26 +9,23 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.cli.arguments import entries_of, parse_words
 from eqxrl.cli.cache import use_compilation_cache
 from eqxrl.cli.cards import unused_card
-from eqxrl.cli.configure import CommandOptions, configure, given, known_settings
+from eqxrl.cli.configure import CommandOptions, configure, known_settings, read_options
 from eqxrl.cli.distributed import HostOptions, join
 from eqxrl.cli.gather import Values, canonical, from_file, gather
 from eqxrl.errors import InputError
 from eqxrl.experiments import hosts
 from eqxrl.experiments.job import Job
-from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions
-from eqxrl.experiments.run import make_job
+from eqxrl.experiments.options import OutputOptions
 from eqxrl.report.networks import describe_networks
 from eqxrl.report.numbers import counted
 from eqxrl.report.tables import print_eval_env, print_results
 from eqxrl.results import Runs, config_labels
 from eqxrl.settings import settings_of
-from eqxrl.storage.home import Home
 from eqxrl.storage.records import PLAN
 from eqxrl.storage.run_folder import can_go_on, load_runs, read_record
 
@@ -42,21 +39,23 @@ def train_command(agent_class: type[AbstractAgent], words: list[str]) -> None:
 
 def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None = None) -> None:
     """`source` is the file that the values were stored in, if they were."""
-    command = CommandOptions(**given(CommandOptions, values))
-    join(HostOptions(**given(HostOptions, values)))
+    uses_cache = read_options(CommandOptions, values).compilation_cache
+    join(read_options(HostOptions, values))
     with _blaming(source):
-        job = _job(*configure(agent_class, values))
-    resume = ResumeOptions(**given(ResumeOptions, values)).resume
-    if resume and not command.out:
+        request = configure(agent_class, values)
+    if request.resume and not request.out:
         raise InputError("resume=true needs out, the folder of the run.")
     if advice := unused_card():
         print(advice, file=sys.stderr)
-    use_compilation_cache(command.compilation_cache)
-    home = Home(Path(command.out or hosts.lead_does(lambda: _new_folder(job.agent))).expanduser())
+    use_compilation_cache(uses_cache)
+    out = request.out or Path(hosts.lead_does(lambda: _new_folder(request.agent)))
     if hosts.is_lead():
-        print(describe_networks([variant.settings for variant in job.variants]), file=sys.stderr)
+        print(describe_networks([each.settings for each in request.variants]), file=sys.stderr)
+    job = Job(dataclasses.replace(request, out=out))
+    home = job.home
+    assert home
     try:
-        runs = job.run(home, resume=resume)
+        runs = job.run()
     except (KeyboardInterrupt, OSError) as error:
         if not (home.path / PLAN).exists():
             raise
@@ -65,14 +64,6 @@ def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None
             raise OSError(f"{error}. {advice}") from None
         raise KeyboardInterrupt(advice) from None
     _report(runs, home.path)
-
-
-def _job(agent: AbstractAgent, arguments: dict[str, Any]) -> Job:
-    options = RunOptions(**given(RunOptions, arguments))
-    output = OutputOptions(**given(OutputOptions, arguments))
-    sweep, trials = arguments["sweep"], arguments.get("trials")
-    job = make_job(agent, sweep, trials, options, arguments["eval_env"], output)
-    return dataclasses.replace(job, recipes=arguments["recipes"], progress=True)
 
 
 @contextlib.contextmanager
@@ -110,7 +101,7 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
             f"{folder} uses {labels[0]}, which only Python can supply. Call eqxrl.run as before, "
             "with resume=True."
         )
-    given(OutputOptions, changes)  # so that a fault in what was typed is not put down to the plan
+    read_options(OutputOptions, changes)  # so that a fault in them is not put down to the plan
     with _blaming(folder / PLAN):
         stored = entries_of(settings | record.get("output", {}))
         values = from_file(settings["agent"], known_settings(agent_class), stored)

@@ -1,35 +1,96 @@
-"""Resume a folder that was begun before one of its agent's settings existed."""
+"""Resume a folder that was begun before one of its settings existed."""
 
 import dataclasses
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.params import ENV_PARAMS
+from eqxrl.envs.registry import default_params
 from eqxrl.errors import InputError
-from eqxrl.experiments.sweeps.variants import Variant
-from eqxrl.settings import settings_of, show
+from eqxrl.experiments.request import Request
+from eqxrl.experiments.sweeps.variants import make_variants
+from eqxrl.settings import defaults_of, show
+from eqxrl.storage.records import PLAN, SUMMARY
+from eqxrl.storage.run_folder import read_record
 
-# What agents did before they had a setting, where its default now does something else.
+# What runs did before they had a setting of an agent or of `RunOptions`, where its default now does
+# something else. Any other setting, and any env parameter, must by default change nothing.
 _FORMERLY = {"actor_obs": "all"}
 
 
-def former_settings(
-    folder: Path, stored: dict[str, Any], variants: list[Variant]
-) -> dict[str, Any]:
-    """The values that make agents behave as when `stored` was written. Any other is refused."""
-    sweep = stored.get("sweep", {})
-    known = set(stored).union(*([sweep] if isinstance(sweep, dict) else sweep))
-    changes = {}
-    for name, setting in settings_of(variants[0].agent).items():
-        if name in known or setting.default is dataclasses.MISSING:
+class _Given(NamedTuple):
+    name: str
+    value: Any
+    default: Any
+
+
+def as_begun(request: Request) -> Request:
+    """The request, with each setting that its folder predates put to what it then did.
+
+    Any value but that one and the default is refused.
+    """
+    folder = request.out
+    if not (request.resume and folder and any((folder / x).exists() for x in (PLAN, SUMMARY))):
+        return request
+    stored = read_record(folder)["settings"]
+    if stored["agent"] != request.agent_name:
+        return request  # which the claim refuses
+    recorded, changes = _names_in(stored), {}
+    for name, value, default in _given(request, stored):
+        if name in recorded:
             continue
-        default = setting(setting.default)
         former = _FORMERLY.get(name, default)
-        for variant in variants:
-            if (value := show(getattr(variant.agent, name))) not in (show(default), show(former)):
-                raise InputError(
-                    f"{folder} was begun before {name} was a setting, as with {name}={show(former)}"
-                    f", not {value}. A run can be resumed only with its own settings."
-                )
+        if show(value) not in (show(default), show(former)):
+            raise InputError(
+                f"{folder} was begun before {name} was a setting, as with {name}={show(former)}, "
+                f"not {show(value)}. A run can be resumed only with its own settings."
+            )
         if name in _FORMERLY:
             changes[name] = former
-    return changes
+    return _changed(request, changes) if changes else request
+
+
+def _names_in(stored: dict[str, Any]) -> set[str]:
+    sweep = stored.get("sweep", [])
+    names = set(stored).union(*([sweep] if isinstance(sweep, dict) else sweep))
+    for group in ("env_params", "eval_env_params"):
+        names |= {f"{group}.{name}" for name in stored.get(group, {})}
+    return names
+
+
+def _given(request: Request, stored: dict[str, Any]) -> Iterator[_Given]:
+    """Each setting that has a default. A swept env's parameters are held by the stored sweep."""
+    yield from _settings(request.options)
+    # A sweep over a new setting is not the stored one, so the first config speaks for all.
+    agent = request.variants[0].agent
+    yield from _settings(agent)
+    if agent.env.name == stored.get("env"):
+        yield from _params(agent.env, ENV_PARAMS)
+    if request.eval_env and request.eval_env.name == stored.get("eval_env"):
+        yield from _params(request.eval_env, f"eval_{ENV_PARAMS}")
+
+
+def _settings(owner: Any) -> Iterator[_Given]:
+    for name, default in defaults_of(owner).items():
+        yield _Given(name, getattr(owner, name), default)
+
+
+def _params(env: AbstractEnv, prefix: str) -> Iterator[_Given]:
+    defaults = default_params(env)
+    for name, value in env.params.items():
+        if name in defaults:
+            yield _Given(prefix + name, value, defaults[name])
+
+
+def _changed(request: Request, changes: dict[str, Any]) -> Request:
+    def changed(owner: Any) -> Any:
+        own = {name: changes[name] for name in defaults_of(owner) if name in changes}
+        return dataclasses.replace(owner, **own)
+
+    agent, recipes = changed(request.agent), [variant.recipe for variant in request.variants]
+    variants = make_variants(agent, [variant.changes for variant in request.variants])
+    request = dataclasses.replace(
+        request, agent=agent, variants=variants, options=changed(request.options)
+    )
+    return request.with_recipes(recipes)

@@ -1,21 +1,28 @@
 """Pass what blocks have done to the progress display, the loggers and the callback."""
 
+import contextlib
 import dataclasses
 import json
 import logging
+import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from eqxrl.agent import AbstractAgent
 from eqxrl.envs.guard import describe_invalid, is_hopeless
-from eqxrl.experiments.placement import RunBlock
+from eqxrl.experiments import hosts
+from eqxrl.experiments.placement import RunBlock, describe_devices
 from eqxrl.experiments.plan import Plan
+from eqxrl.experiments.request import Request
 from eqxrl.report.loggers import Logger
+from eqxrl.report.numbers import counted
 from eqxrl.report.progress import Progress
+from eqxrl.report.to_tensorboard import tensorboard_logger
+from eqxrl.report.to_wandb import wandb_logger
 from eqxrl.results import FIRST_METRICS, INVALID, BlockChunk, Chunk, Status, config_labels
+from eqxrl.storage.run_folder import RunFolder
 from eqxrl.training.curves import point_steps
 from eqxrl.training.evaluate import Mishaps
 
@@ -29,14 +36,8 @@ class Monitor:
         labels: What tells each config from the others.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        display: Progress,
-        loggers: Sequence[Logger],
-        callback: Callable[[Chunk], object] | None,
-    ) -> None:
-        self._plan, self._display = plan, display
+    def __init__(self, plan: Plan, display: Progress, loggers: Sequence[Logger]) -> None:
+        self._plan, self._display, callback = plan, display, plan.request.callback
         self._loggers, self._callback = loggers, callback
         self._settings = [variant.settings for variant in plan.variants]
         # Parsing is several times quicker than a deep copy, and a wide block needs thousands.
@@ -47,6 +48,10 @@ class Monitor:
         self._warned: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
 
+    @property
+    def steps_trained(self) -> int:
+        return self._display.steps_trained
+
     def skip(self, block: RunBlock, done: int) -> None:
         """Put a block's progress at `done` iterations, which it did not just run."""
         self._display.skip(self._count(block, done))
@@ -54,15 +59,15 @@ class Monitor:
     def observe(self, block: RunBlock, done: int, metrics: Metrics) -> None:
         """Report that a block has run `done` iterations. The last of all wait for `end`."""
         self._display.advance(self._count(block, done), block.name, _latest(metrics).tolist())
-        agent, invalid = self._agent(block), metrics[INVALID].sum(axis=1).max()
+        agent, invalid = self._plan.agent_of(block), metrics[INVALID].sum(axis=1).max()
         steps = done * agent.steps_per_iteration
         if done < agent.iterations and is_hopeless(invalid, steps):  # hours before it fails
             self._warn_once("steps", block, describe_invalid(agent.env.name, invalid, steps))
-        if self._last_told(block) < done < self._agent(block).iterations:
+        if self._last_told(block) < done < self._plan.agent_of(block).iterations:
             self._tell(block, done, metrics, None)
 
     def end(self, block: RunBlock, metrics: Metrics, statuses: list[Status]) -> None:
-        iterations = self._agent(block).iterations
+        iterations = self._plan.agent_of(block).iterations
         if self._counted.get(block.name) != iterations:
             self.skip(block, iterations)
             self.observe(block, iterations, metrics)
@@ -71,7 +76,7 @@ class Monitor:
 
     def fail(self, block: RunBlock) -> None:
         """Its last chunk has no new point."""
-        self.skip(block, self._agent(block).iterations)
+        self.skip(block, self._plan.agent_of(block).iterations)
         no_points = np.zeros((len(block.runs), 0), np.float32)
         metrics: Metrics = dict.fromkeys(FIRST_METRICS, no_points)
         statuses: list[Status] = ["failed" for _ in block.runs]
@@ -79,18 +84,15 @@ class Monitor:
 
     def warn_of_evaluations(self, block: RunBlock, evaluations: list[Mishaps]) -> None:
         """Of each kind of mishap on each env, once. The final evaluation matters most."""
-        env = self._plan.eval_env or self._agent(block).env
+        env = self._plan.request.eval_env or self._plan.agent_of(block).env
         for mishaps in reversed(evaluations):
             for kind, line in mishaps.describe(env.name).items():
                 self._warn_once(kind, block, line)
 
     def _warn_once(self, kind: str, block: RunBlock, line: str) -> None:
-        if (key := (kind, self._agent(block).env.name)) not in self._warned:
+        if (key := (kind, self._plan.agent_of(block).env.name)) not in self._warned:
             self._warned.add(key)
             logging.getLogger("eqxrl").warning(line)
-
-    def _agent(self, block: RunBlock) -> AbstractAgent:
-        return self._plan.variants[block.runs[0][0]].agent
 
     def _count(self, block: RunBlock, done: int) -> int:
         """The env steps since this block was last counted."""
@@ -106,7 +108,7 @@ class Monitor:
     ) -> None:
         if not (self._loggers or self._callback):
             return
-        agent = self._agent(block)
+        agent = self._plan.agent_of(block)
         before, step = (x * agent.steps_per_iteration for x in (self._last_told(block), done))
         self._told[block.name] = done
         steps = point_steps(agent, self._plan.options.log_points)
@@ -137,6 +139,38 @@ class Monitor:
             steps=chunk.steps.copy(),
             metrics={name: curve.copy() for name, curve in chunk.metrics.items()},
         )
+
+
+@contextlib.contextmanager
+def monitoring(plan: Plan, blocks: list[RunBlock], folder: RunFolder | None) -> Iterator[Monitor]:
+    """Open the loggers and the display for this process's `blocks`."""
+    request = plan.request
+    shown = request.progress and hosts.is_lead()
+    with contextlib.ExitStack() as stack:
+        display = Progress(_title(request), sum(map(plan.steps, blocks)), enabled=shown)
+        loggers = [stack.enter_context(logger) for logger in _loggers(request, folder)]
+        yield Monitor(plan, stack.enter_context(display), loggers)
+
+
+def _loggers(
+    request: Request, folder: RunFolder | None
+) -> Iterator[contextlib.AbstractContextManager[Logger]]:
+    output, home = request.output, folder and folder.home
+    if output.tensorboard and home:
+        yield tensorboard_logger(home)
+    if output.wandb_mode != "disabled":
+        names = {"project": output.wandb_project, "entity": output.wandb_entity}
+        run_id = folder.record["id"] if folder else secrets.token_hex(4)
+        yield wandb_logger(home, run_id, mode=output.wandb_mode, **names)
+
+
+def _title(request: Request) -> str:
+    variants, seeds = request.variants, request.options.seed_list
+    envs = ", ".join(dict.fromkeys(variant.settings["env"] for variant in variants))
+    title = f"{type(request.agent).__name__} on {envs}"
+    if variants[0].config:
+        title += f", {counted(len(variants), 'config')} of {counted(len(seeds), 'seed')},"
+    return f"{title} for {describe_devices()}"
 
 
 def _latest(metrics: Metrics) -> Float[np.ndarray, " known"]:

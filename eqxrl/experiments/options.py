@@ -1,5 +1,6 @@
 """The settings of the driver, as opposed to those of an agent."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -58,10 +59,15 @@ class RunOptions(AbstractOptions):
             return self.seeds
         return range(self.seed, self.seed + self.seeds)
 
-    @property
-    def seeds_after_search(self) -> int:
-        """Enough fresh seeds to give the winner's score an interval."""
-        return max(len(self.seed_list), FEWEST_SEEDS)
+    def for_search(self) -> "RunOptions":
+        """By default a search's winner gets enough fresh seeds to give its score an interval."""
+        if self.winner_seeds is not None:
+            return self
+        return dataclasses.replace(self, winner_seeds=max(len(self.seed_list), FEWEST_SEEDS))
+
+    def for_winner(self) -> "RunOptions":
+        fresh = max(self.seed_list) + 1
+        return dataclasses.replace(self, seeds=self.winner_seeds, seed=fresh, winner_seeds=0)
 
 
 class SearchOptions(AbstractOptions):

@@ -20,7 +20,7 @@ from eqxrl.storage.run_folder import RunFolder
 from eqxrl.training.curves import point_steps
 
 
-class _Outcome(NamedTuple):
+class _Kept(NamedTuple):
     """`policies` are in memory only if this process trained them."""
 
     block: RunBlock
@@ -35,10 +35,10 @@ class Outcomes:
         checksums: Those of the policy files, by config and seed.
     """
 
-    def __init__(self, plan: Plan, folder: RunFolder | None, recipes: list[str | None]) -> None:
-        self._plan, self._folder, self._recipes = plan, folder, recipes
-        self.store = folder and Checkpoints(folder.home, folder.plan["format"])
-        self._kept: dict[str, _Outcome] = {}
+    def __init__(self, plan: Plan, folder: RunFolder | None) -> None:
+        self._plan, self._folder = plan, folder
+        self.store = folder and Checkpoints(folder.home, folder.record["format"])
+        self._kept: dict[str, _Kept] = {}
         self.errors: dict[str, str] = {}
         self.checksums: dict[tuple[int, int], str] = {}
 
@@ -47,7 +47,7 @@ class Outcomes:
             checksums = self._folder.write_policies(block.runs, policies)
             self.store.save_finished(block.name, block.runs, finished, checksums)
             self.checksums |= zip(block.runs, checksums, strict=True)
-        self._kept[block.name] = _Outcome(block, finished, policies)
+        self._kept[block.name] = _Kept(block, finished, policies)
 
     def take_up(self, block: RunBlock) -> Finished | None:
         """What another process made of this block, if it finished it."""
@@ -56,7 +56,7 @@ class Outcomes:
         finished, expected = self.store.finished(block.name, block.runs)
         checksums = self._folder.check_policies(block.runs, expected)
         self.checksums |= zip(block.runs, checksums, strict=True)
-        self._kept[block.name] = _Outcome(block, finished, None)
+        self._kept[block.name] = _Kept(block, finished, None)
         return finished
 
     def store_again(self) -> list[RunBlock]:
@@ -122,7 +122,7 @@ class Outcomes:
                 {name: curves[lane] for name, curves in finished.metrics.items()},
                 self._policy_getter(block, lane, policies),
                 error if status == "failed" else None,
-                self._recipes[config],
+                self._plan.variants[config].recipe,
             )
 
     def _failed_runs(self, block: RunBlock, names: dict[str, None]) -> Iterator[Run]:
@@ -134,14 +134,13 @@ class Outcomes:
                 for name in (*FIRST_METRICS, *names)
             }
             settings, error = self._plan.variants[config].settings, self.errors[block.name]
-            recipe = self._recipes[config]
+            recipe = self._plan.variants[config].recipe
             yield Run(
                 config, seed, settings, "failed", None, steps.copy(), metrics, None, error, recipe
             )
 
     def _steps(self, block: RunBlock) -> Int[np.ndarray, " point"]:
-        agent = self._plan.variants[block.runs[0][0]].agent
-        return point_steps(agent, self._plan.options.log_points)
+        return point_steps(self._plan.agent_of(block), self._plan.options.log_points)
 
     def _policy_getter(
         self, block: RunBlock, lane: int, batch: Policy | None

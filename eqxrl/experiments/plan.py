@@ -1,16 +1,16 @@
-"""Everything that a sweep will train, checked and cut into blocks before any of it starts."""
+"""Everything that a request will train, checked and cut into blocks before any of it starts."""
 
 import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from eqxrl.envs.interface import AbstractEnv
+from eqxrl.agent import AbstractAgent
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.experiments import placement
 from eqxrl.experiments.failures import ConfigError, config_at_fault
@@ -26,9 +26,11 @@ from eqxrl.experiments.footprint import (
 from eqxrl.experiments.options import RunOptions
 from eqxrl.experiments.placement import RunBlock
 from eqxrl.experiments.program import Lanes, Program
+from eqxrl.experiments.request import Request
 from eqxrl.experiments.sweeps.variants import Variant, program_of
 from eqxrl.settings import show
 from eqxrl.storage.files import damaged
+from eqxrl.storage.records import recipe_of
 from eqxrl.trees import traced_values
 
 Result = TypeVar("Result")
@@ -56,10 +58,8 @@ class Plan:
         errors: What tracing a group raised, by its first config. Such a group fails alone.
     """
 
-    def __init__(
-        self, variants: list[Variant], options: RunOptions, eval_env: AbstractEnv | None
-    ) -> None:
-        self.variants, self.options, self.eval_env = variants, options, eval_env
+    def __init__(self, request: Request) -> None:
+        self.request, variants = request, request.variants
         self.errors: dict[int, Exception] = {}
         by_program = defaultdict(list)
         for config, variant in enumerate(variants):
@@ -70,10 +70,25 @@ class Plan:
         self.widths = [widths[self.group_of[config].configs[0]] for config in range(len(variants))]
         self._check_fits()
 
-    def keep_widths(self, widths: list[int], source: Path) -> None:
-        """Take up the widths that a run began with, perhaps on a larger device."""
+    @property
+    def variants(self) -> list[Variant]:
+        return self.request.variants
+
+    @property
+    def options(self) -> RunOptions:
+        return self.request.options
+
+    def agent_of(self, block: RunBlock) -> AbstractAgent:
+        """That of its first run. The others differ only in traced values."""
+        return self.variants[block.runs[0][0]].agent
+
+    def keep_to(self, record: dict[str, Any], source: Path) -> None:
+        """Take up the recipes and the widths that a run began with, perhaps on a larger device."""
+        widths = record["block_widths"]
         if len(widths) != len(self.widths) or not all(type(x) is int and x > 0 for x in widths):
             raise damaged(source, f"its block_widths are {show(widths)[:200]}")
+        recipes = [recipe_of(record, config) for config in range(len(widths))]
+        self.request = self.request.with_recipes(recipes)
         if widths != self.widths:
             self.widths = widths
             self._check_fits()
@@ -100,12 +115,12 @@ class Plan:
         configs, seeds = np.resize(runs, (self.widths[first], 2)).T
         distinct, choices = np.unique(configs, return_inverse=True)
         agents = [self.variants[config].agent for config in distinct]
-        lanes = Lanes.of(agents, choices, seeds, self.eval_env, self.group_of[first].swept)
+        lanes = Lanes.of(agents, choices, seeds, self.request.eval_env, self.group_of[first].swept)
         return jax.device_put(lanes, place)
 
     def steps(self, block: RunBlock, iterations: int | None = None) -> int:
         """The env steps that a block takes in so many iterations, or in all."""
-        agent = self.variants[block.runs[0][0]].agent
+        agent = self.agent_of(block)
         iterations = agent.iterations if iterations is None else iterations
         return len(block.runs) * iterations * agent.steps_per_iteration
 

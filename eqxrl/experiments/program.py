@@ -68,7 +68,7 @@ class Lanes(eqx.Module):
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
 
 
-class Outcome(NamedTuple):
+class Scored(NamedTuple):
     policy: Policy
     finite: Bool[Array, "*lane"]
     eval_return: Float[Array, "*lane"]
@@ -94,16 +94,16 @@ def _advance(
 
 
 @functools.partial(jax.jit, static_argnames="episodes")
-def _score(lanes: Lanes, carry: loop.Carry, episodes: int) -> Outcome:
-    def score(agent: AbstractAgent, keys: loop.Keys, state: Any) -> Outcome:
+def _score(lanes: Lanes, carry: loop.Carry, episodes: int) -> Scored:
+    def score(agent: AbstractAgent, keys: loop.Keys, state: Any) -> Scored:
         policy = agent.policy(state)
         finite = all_finite((policy._network, policy.normalizer))
         if not episodes:
-            return Outcome(policy, finite, jnp.float32(jnp.nan))
+            return Scored(policy, finite, jnp.float32(jnp.nan))
         env = checked_env(policy, lanes.packed_eval_env.unpack() or agent.env, keys.evaluate)
         limit = EvaluationOptions().max_steps
         returns, mishaps = play(policy, for_jit(env), keys.evaluate, episodes, True, limit)
-        return Outcome(policy, finite, jnp.where(finite, returns.mean(), jnp.nan), mishaps)
+        return Scored(policy, finite, jnp.where(finite, returns.mean(), jnp.nan), mishaps)
 
     return lanes.map(score, carry.state)
 

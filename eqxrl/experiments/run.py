@@ -13,12 +13,10 @@ from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.errors import InputError
 from eqxrl.experiments.job import Job
 from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
+from eqxrl.experiments.request import Request
 from eqxrl.experiments.sweeps.grid import Sweep, expand
 from eqxrl.experiments.sweeps.variants import make_variants
-from eqxrl.report.loggers import check_loggers
 from eqxrl.results import Chunk, Runs
-from eqxrl.settings import show
-from eqxrl.storage.home import Home
 from eqxrl.training.train import check_agent
 
 
@@ -78,38 +76,32 @@ def run(
     """
     check_agent(agent)
     listed: Any = tuple(seeds) if isinstance(seeds, range) else seeds
-    scoring = (eval_episodes, eval_points)
-    options = RunOptions(listed, seed, log_points, *scoring, winner_seeds, block_width)
-    wandb = (wandb_mode, wandb_project, wandb_entity)
-    output = OutputOptions(checkpoint_seconds, tensorboard, *wandb)
-    resume = ResumeOptions(resume).resume
+    options = RunOptions(
+        seeds=listed,
+        seed=seed,
+        log_points=log_points,
+        eval_episodes=eval_episodes,
+        eval_points=eval_points,
+        winner_seeds=winner_seeds,
+        block_width=block_width,
+    )
+    output = OutputOptions(checkpoint_seconds, tensorboard, wandb_mode, wandb_project, wandb_entity)
+    resume, trials = ResumeOptions(resume).resume, SearchOptions(trials).trials
     if out is None:
         if resume or output.tensorboard or jax.process_count() > 1:
             raise InputError("Resuming, TensorBoard and several processes need out, a run folder.")
         if not options.eval_points:
             options = dataclasses.replace(options, eval_episodes=0)
-    if callback is not None and not callable(callback):
-        raise InputError(f"callback={show(callback)}: must be callable as callback(chunk).")
-    job = make_job(agent, sweep, trials, options, eval_env, output)
-    job = dataclasses.replace(job, callback=callback, progress=progress)
-    return job.run(None if out is None else Home(Path(out)), resume=resume)
-
-
-def make_job(
-    agent: AbstractAgent,
-    sweep: Sweep,
-    trials: int | None,
-    options: RunOptions,
-    eval_env: EnvLike | None,
-    output: OutputOptions,
-) -> Job:
-    """Expand the sweep and check the rest, for `run` and the commands alike."""
-    trials, count = SearchOptions(trials).trials, len(options.seed_list)
-    variants = make_variants(agent, expand(sweep, agent, trials, options.seed, count))
-    if trials and options.winner_seeds is None:
-        options = dataclasses.replace(options, winner_seeds=options.seeds_after_search)
-    if eval_env is not None and not options.eval_episodes:
-        raise InputError("eval_env would have no effect, because nothing is evaluated.")
-    check_loggers(output.tensorboard, output.wandb_mode)
-    eval_env = None if eval_env is None else make_env(eval_env)
-    return Job(agent, variants, options, eval_env, output, recipes=[None] * len(variants))
+    configs = expand(sweep, agent, trials, options.seed, len(options.seed_list))
+    request = Request(
+        agent=agent,
+        variants=make_variants(agent, configs),
+        options=options.for_search() if trials else options,
+        eval_env=None if eval_env is None else make_env(eval_env),
+        output=output,
+        out=None if out is None else Path(out),
+        resume=resume,
+        callback=callback,
+        progress=progress,
+    )
+    return Job(request).run()

@@ -1,4 +1,4 @@
-"""Train one block from Python, chunk by chunk, with evaluation and checkpoints in between."""
+"""Train one block from Python, stride by stride, with evaluation and checkpoints between."""
 
 import contextlib
 import time
@@ -12,19 +12,21 @@ from jaxtyping import Shaped
 from eqxrl.experiments.failures import config_at_fault
 from eqxrl.experiments.placement import RunBlock
 from eqxrl.experiments.plan import Plan
-from eqxrl.experiments.program import Lanes, Outcome, Program
+from eqxrl.experiments.program import Lanes, Program, Scored
 from eqxrl.policy import Policy
 from eqxrl.storage.checkpoints import Checkpoints, Finished
 from eqxrl.training.curves import point_ends
 from eqxrl.training.evaluate import Mishaps
 
 # Long enough to hide Python's share, short enough for a lively bar and a prompt Ctrl-C.
-_CHUNK_SECONDS = 0.3
+_STRIDE_SECONDS = 0.3
 _CHEAP_COPY_SECONDS = 0.003
 
 
 class BlockTrainer:
     """A block on its way, from its start or from its latest checkpoint.
+
+    A stride is the iterations of one call of the compiled program. Its length changes no result.
 
     Attributes:
         done: How many iterations have run.
@@ -37,14 +39,14 @@ class BlockTrainer:
         self.block, self._lanes, self._program, self._store = block, lanes, program, store
         self._ends = point_ends(lanes.agent.iterations, plan.options.log_points)
         points, self._eval_points = len(self._ends), plan.options.eval_points
-        self._scored = point_ends(points, self._eval_points) - 1 if self._eval_points else []
+        self._scored_points = point_ends(points, self._eval_points) - 1 if self._eval_points else []
 
         with config_at_fault():
             self._carry = jax.block_until_ready(program.start(lanes))
         self._scores = np.full((np.size(lanes.seeds), points), np.nan, np.float32)
         self.done = 0
         self.mishaps: list[Mishaps] = []
-        self._copying_seconds = 0.0
+        self._stride, self._copying_seconds = 1, 0.0
         if store and (saved := self._latest(store)):
             self.done, arrays = saved
             self._scores = np.array(arrays["eval_returns"])
@@ -54,24 +56,25 @@ class BlockTrainer:
             self._carry = jax.device_put(carry, jax.tree.leaves(lanes)[0].sharding, may_alias=False)
         self._saved_at, self._saved_when = self.done, time.monotonic()
 
-    def chunks(self) -> Iterator[int]:
-        """Train, and after each chunk give the number of iterations that it ran."""
-        size = 1
-        stops = [*self._ends[self._scored], self._ends[-1]]
-        while self.done < stops[-1]:
-            first, began = self.done, time.perf_counter()
-            last = int(min(first + size, next(stop for stop in stops if stop > first)))
-            with config_at_fault():
-                span = np.int32(first), np.int32(last)
-                carry = self._program.advance(self._lanes, self._carry, *span)
-                self._carry, self.done = jax.block_until_ready(carry), last
-            # Copying the curves after a chunk must stay a small share, however long they are.
-            seconds = _CHUNK_SECONDS * max(1, self._copying_seconds / _CHEAP_COPY_SECONDS)
-            fitting = int((last - first) * seconds / (time.perf_counter() - began))
-            size = max(1, min(fitting, 8 * size))
-            if last in stops[:-1]:
-                self._scores[:, np.searchsorted(self._ends, last)] = self._score().eval_return
-            yield last - first
+    @property
+    def is_done(self) -> bool:
+        return self.done >= self._ends[-1]
+
+    def advance(self) -> None:
+        """Train for a moment, and at most up to the next evaluation."""
+        evaluations = self._ends[self._scored_points]
+        stop = next(stop for stop in (*evaluations, self._ends[-1]) if stop > self.done)
+        first, last = self.done, int(min(self.done + self._stride, stop))
+        began = time.perf_counter()
+        with config_at_fault():
+            carry = self._program.advance(self._lanes, self._carry, np.int32(first), np.int32(last))
+            self._carry, self.done = jax.block_until_ready(carry), last
+        # Copying the curves after a stride must stay a small share, however long they are.
+        seconds = _STRIDE_SECONDS * max(1, self._copying_seconds / _CHEAP_COPY_SECONDS)
+        fitting = int((last - first) * seconds / (time.perf_counter() - began))
+        self._stride = max(1, min(fitting, 8 * self._stride))
+        if last in evaluations:
+            self._scores[:, np.searchsorted(self._ends, last)] = self._score().eval_return
 
     def save(self, *, unless_within: float = 0) -> None:
         """Write a checkpoint, unless the last is that many seconds old or holds the same."""
@@ -90,7 +93,7 @@ class BlockTrainer:
 
     def metrics(self) -> dict[str, Shaped[np.ndarray, "run point"]]:
         """The curves so far, the unfinished point included."""
-        # Copied, because a view would keep the next chunk from reusing the buffer.
+        # Copied, because a view would keep the next stride from reusing the buffer.
         began = time.thread_time()
         metrics = jax.tree.map(np.array, self._carry.curves).metrics()
         self._copying_seconds = time.thread_time() - began
@@ -100,17 +103,17 @@ class BlockTrainer:
 
     def finish(self) -> tuple[Finished, Policy]:
         """The block's results, and its policies as one batch on the host."""
-        outcome, count = jax.device_get(self._score()), len(self.block.runs)
-        finished = Finished(self.metrics(), outcome.finite[:count], outcome.eval_return[:count])
-        return finished, outcome.policy
+        scored, count = jax.device_get(self._score()), len(self.block.runs)
+        finished = Finished(self.metrics(), scored.finite[:count], scored.eval_return[:count])
+        return finished, scored.policy
 
-    def _score(self) -> Outcome:
+    def _score(self) -> Scored:
         with config_at_fault():
-            outcome = jax.block_until_ready(self._program.score(self._lanes, self._carry))
-        if outcome.mishaps is not None:  # lanes beyond the runs only repeat them
+            scored = jax.block_until_ready(self._program.score(self._lanes, self._carry))
+        if scored.mishaps is not None:  # lanes beyond the runs only repeat them
             count = len(self.block.runs)
-            self.mishaps.append(Mishaps(*(np.asarray(x)[:count] for x in outcome.mishaps)))  # pyright: ignore[reportArgumentType]
-        return outcome
+            self.mishaps.append(Mishaps(*(np.asarray(x)[:count] for x in scored.mishaps)))  # pyright: ignore[reportArgumentType]
+        return scored
 
     def _latest(self, store: Checkpoints) -> tuple[int, dict[str, Any]] | None:
         """Its latest checkpoint, or else its rows in that of the block that it was split from."""

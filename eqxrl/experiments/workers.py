@@ -29,11 +29,9 @@ class WorkerPool:
         first_error: The first exception that failed a config.
     """
 
-    def __init__(
-        self, plan: Plan, outcomes: Outcomes, monitor: Monitor, checkpoint_seconds: float
-    ) -> None:
+    def __init__(self, plan: Plan, outcomes: Outcomes, monitor: Monitor) -> None:
         self._plan, self._outcomes, self._monitor = plan, outcomes, monitor
-        self._checkpoint_seconds = checkpoint_seconds
+        self._checkpoint_seconds = float(plan.request.output.checkpoint_seconds)
         self._workers = plan.workers()
         self._compiling = {place: threading.Lock() for place in self._workers}
         self._programs: dict[Any, Program | Exception] = {}
@@ -122,7 +120,8 @@ class WorkerPool:
         trainer = BlockTrainer(self._plan, block, lanes, program, self._outcomes.store)
         self._monitor.skip(block, trainer.done)
         self._monitor.observe(block, trainer.done, trainer.metrics())
-        for _ in trainer.chunks():
+        while not trainer.is_done:
+            trainer.advance()
             trainer.save(unless_within=self._checkpoint_seconds)
             with trainer.saved_on_error():
                 self._monitor.observe(block, trainer.done, trainer.metrics())

@@ -117,6 +117,16 @@ def values_of(module: Any) -> dict[str, Any]:
     return {name: plain(getattr(module, name)) for name in settings_of(module)}
 
 
+def defaults_of(module: Any) -> dict[str, Any]:
+    """The defaults of those of a module's settings that have one, converted as a value would be."""
+    defaults = {}
+    for name, each in settings_of(module).items():
+        if each.default is not dataclasses.MISSING:
+            with contextlib.suppress(InputError):  # one that is refused only says "give me"
+                defaults[name] = each(each.default)
+    return defaults
+
+
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:

@@ -15,6 +15,7 @@ import yaml
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.storage.checkpoints import CHECKPOINT
+from eqxrl.storage.differences import first_difference
 from eqxrl.storage.files import FORMAT, make_folder, remove_drafts, write_atomically, write_json
 from eqxrl.storage.home import Home
 from eqxrl.storage.records import PLAN, SUMMARY
@@ -65,7 +66,7 @@ class Claim(contextlib.ExitStack):
         return finished
 
     def take(
-        self, block_widths: list[int], recipe: str | list[str | None] | None, output: dict[str, Any]
+        self, block_widths: list[int], recipes: list[str | None], output: dict[str, Any]
     ) -> dict[str, Any]:
         """Lock the folder and give the run's plan: the one there, or else a new one."""
         folder = self._folder
@@ -89,15 +90,16 @@ class Claim(contextlib.ExitStack):
                 f"{folder} began on other devices or versions, so its results will not be "
                 "bit-identical to those of an unbroken run."
             )
-        plan = {"format": FORMAT, "id": secrets.token_hex(4), **self._identity._asdict()}
-        plan |= {"recipe": recipe, "block_widths": block_widths, **platform}
-        plan |= (begun or {}) | {"output": output}
+        recipe = recipes[0] if len(set(recipes)) == 1 else recipes
+        record = {"format": FORMAT, "id": secrets.token_hex(4), **self._identity._asdict()}
+        record |= {"recipe": recipe, "block_widths": block_widths, **platform}
+        record |= (begun or {}) | {"output": output}
         for part in ("", CHECKPOINT, POLICIES):
             remove_drafts(folder / part)
-        self._write(folder, plan)
-        return plan
+        self._write(folder, record)
+        return record
 
-    def hold(self, plan: dict[str, Any], process: int) -> None:
+    def hold(self, record: dict[str, Any], process: int) -> None:
         """Keep to the folder that was taken, wherever it goes."""
         lock = f".lock{process or ''}"
         if process:  # each further process holds a lock too, in case it outlives the first
@@ -107,14 +109,14 @@ class Claim(contextlib.ExitStack):
             make_folder(folder)
             with contextlib.suppress(InputError):  # this job's own lock may still be there
                 self.enter_context(self._lock(folder / lock))
-            self._write(folder, plan)
+            self._write(folder, record)
 
-        self.enter_context(self._home.held(plan["id"], furnish))
+        self.enter_context(self._home.held(record["id"], furnish))
 
-    def _write(self, folder: Path, plan: dict[str, Any]) -> None:
+    def _write(self, folder: Path, record: dict[str, Any]) -> None:
         make_folder(folder / CHECKPOINT)
-        write_json(folder / PLAN, plan)
-        write_config(folder, self._identity.settings | plan["output"])
+        write_json(folder / PLAN, record)
+        write_config(folder, self._identity.settings | record["output"])
 
     def _lock(self, path: Path) -> Any:
         """A context that holds the lock, and gives `None` if the file system has no locks."""
@@ -159,18 +161,12 @@ class Claim(contextlib.ExitStack):
         return None
 
     def _check_same(self, stored: dict[str, Any]) -> None:
-        """A setting that a later version added is not in `stored`, and cannot be compared."""
-        settings = self._identity.settings
-        pairs = [(x, stored.get(x), settings.get(x)) for x in ("sweep", "eval_env", *stored)]
-        for name, then, now in pairs:
-            if isinstance(then, dict) and isinstance(now, dict) and list(then) == list(now):
-                pairs += [(f"{name}.{key}", then[key], now[key]) for key in then]
-            elif show(then) != show(now):
-                then, now = (show(each)[:200] for each in (then, now))
-                raise InputError(
-                    f"{self._folder} was begun with {name}={then}, not {now}. A run can be resumed "
-                    "only with its own settings."
-                )
+        if difference := first_difference(stored, self._identity.settings):
+            name, then, now = difference
+            raise InputError(
+                f"{self._folder} was begun with {name}={show(then)[:200]}, not {show(now)[:200]}. "
+                "A run can be resumed only with its own settings."
+            )
         if "<lambda>" in repr(stored):
             self._warn(
                 f"{self._folder} was begun with a lambda, which is taken to be unchanged. The "

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from eqxrl.agent import AbstractAgent
 from eqxrl.envs.registry import SUITES
 from eqxrl.errors import InputError
 from eqxrl.extras import is_installed
 from eqxrl.policy import Policy
 from eqxrl.results import Run, Runs
-from eqxrl.settings import show
 from eqxrl.storage.checkpoints import CHECKPOINT, RunNames
+from eqxrl.storage.differences import is_same_sweep
 from eqxrl.storage.files import (
     FORMAT,
     make_folder,
@@ -38,6 +39,8 @@ CONFIG, METRICS, CURVES = "config.yaml", "metrics.csv", "curves.png"
 POLICIES, WINNER = "policies", "winner"
 CONTENTS = (CONFIG, METRICS, SUMMARY, CURVES, POLICIES, WINNER)
 
+AgentFor = AbstractAgent | Callable[[dict[str, Any]], Any]
+
 _PACKAGES = ("eqxrl", "jax", "jaxlib", "equinox", "optax", "distrax", "gymnax")
 
 
@@ -51,7 +54,7 @@ def describe_platform() -> dict[str, Any]:
     }
 
 
-class Training(NamedTuple):
+class Results(NamedTuple):
     """What training has given.
 
     Attributes:
@@ -69,7 +72,7 @@ class RunFolder(NamedTuple):
     """The folder of a job that is under way, with the content of its `plan.json`."""
 
     home: Home
-    plan: dict[str, Any]
+    record: dict[str, Any]
 
     def write_policies(self, runs: RunNames, batch: Policy) -> list[str]:
         """Gives their checksums."""
@@ -98,7 +101,7 @@ class RunFolder(NamedTuple):
                 raise InputError(f"{path} is not the policy that this run wrote. {remedy}")
         return checksums
 
-    def read_policy(self, config: int, seed: int, checksum: str, like: Any) -> Policy:
+    def read_policy(self, config: int, seed: int, checksum: str, like: AbstractAgent) -> Policy:
         return _read_policy(self.home.path / _policy_path(config, seed), checksum, like)
 
     def make_way_for_winner(self, settings: dict[str, Any]) -> None:
@@ -106,16 +109,16 @@ class RunFolder(NamedTuple):
         winner = self.home.path / WINNER
         if (winner / SUMMARY).exists() or (winner / PLAN).exists():
             earlier = read_record(winner)["settings"]
-            if show(earlier.get("sweep")) != show(settings.get("sweep")):
+            if not is_same_sweep(earlier.get("sweep"), settings.get("sweep")):
                 aside = f"{WINNER}-earlier-{secrets.token_hex(2)}"
                 self.home.write(lambda folder: (folder / WINNER).rename(folder / aside))
 
-    def write_results(self, training: Training, plot: bytes) -> None:
+    def write_results(self, results: Results, plot: bytes) -> None:
         """The summary comes last and marks the run as done. Only then does the checkpoint go."""
-        metrics, summary = metrics_csv(training.runs).encode(), self._summary(training)
+        metrics, summary = metrics_csv(results.runs).encode(), self._summary(results)
 
         def write(folder: Path) -> None:
-            resumable = training.resumable or (folder / WINNER / PLAN).exists()
+            resumable = results.resumable or (folder / WINNER / PLAN).exists()
             write_atomically(folder / METRICS, metrics)
             write_atomically(folder / CURVES, plot)
             write_json(folder / SUMMARY, summary | {"resumable": resumable})
@@ -124,19 +127,19 @@ class RunFolder(NamedTuple):
 
         self.home.write(write)
 
-    def _summary(self, training: Training) -> dict[str, Any]:
-        runs = training.runs
+    def _summary(self, results: Results) -> dict[str, Any]:
+        runs = results.runs
         return {
             "format": FORMAT,
             "agent": runs.agent,
-            **{name: self.plan[name] for name in ("built_in", "recipe", "settings", "fields")},
+            **{name: self.record[name] for name in ("built_in", "recipe", "settings", "fields")},
             **describe_platform(),
-            "timing": training.timing,
+            "timing": results.timing,
             "configs": runs.configs,
-            "block_widths": self.plan["block_widths"],
+            "block_widths": self.record["block_widths"],
             "winner": WINNER if runs.winner else None,
             "metrics_checksums": metrics_checksums(runs),
-            "runs": [_entry(run, training.policies.get((run.config, run.seed))) for run in runs],
+            "runs": [_entry(run, results.policies.get((run.config, run.seed))) for run in runs],
         }
 
 
@@ -184,7 +187,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     return read_summary(folder)
 
 
-def load_runs(folder: str | os.PathLike[str], *, like: Any = None) -> Runs:
+def load_runs(folder: str | os.PathLike[str], *, like: AgentFor | None = None) -> Runs:
     """Read what `run(..., out=folder)` or the command line wrote.
 
     Args:
@@ -207,7 +210,9 @@ def load_runs(folder: str | os.PathLike[str], *, like: Any = None) -> Runs:
     return runs
 
 
-def _policy_getter(folder: Path, entry: dict[str, Any], like: Any) -> Callable[[], Policy] | None:
+def _policy_getter(
+    folder: Path, entry: dict[str, Any], like: AgentFor | None
+) -> Callable[[], Policy] | None:
     def get_policy() -> Policy:
         agent = like(entry["settings"]) if inspect.isroutine(like) else like
         return _read_policy(folder / entry["policy"], entry.get("policy_checksum"), agent)

@@ -1,4 +1,4 @@
-"""The one inner loop. `train` calls it once, and `run` once per chunk."""
+"""The one inner loop. `train` calls it once, and `run` once per stride."""
 
 from typing import Any, NamedTuple
 

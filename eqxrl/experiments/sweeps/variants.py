@@ -18,12 +18,17 @@ from eqxrl.trees import for_jit, traced_values
 
 
 class Variant(NamedTuple):
-    """One config: as it was given, as an agent, and as plain data."""
+    """One config: as it was given, as an agent, and as plain data.
+
+    Attributes:
+        recipe: The name of the recipe that a command took its settings from, if any.
+    """
 
     changes: Config
     agent: AbstractAgent
     config: Config
     settings: dict[str, Any]
+    recipe: str | None = None
 
 
 def make_variants(agent: AbstractAgent, configs: list[Config]) -> list[Variant]:

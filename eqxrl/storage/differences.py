@@ -1,0 +1,44 @@
+"""Hold the settings of a request against those that a run folder records."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from eqxrl.settings import show
+
+Difference = tuple[str, Any, Any]
+"""A setting's name, its stored value, and its value now."""
+
+
+def first_difference(stored: dict[str, Any], settings: dict[str, Any]) -> Difference | None:
+    """A setting or env parameter that was added later is not in `stored`, and is left out."""
+    pairs = _pairs(stored, settings)
+    return next(((name, then, now) for name, then, now in pairs if show(then) != show(now)), None)
+
+
+def is_same_sweep(one: Any, other: Any) -> bool:
+    """Whether two records give the same configs in the same order, however they spell them."""
+    return _configs(one) == _configs(other)
+
+
+def _pairs(stored: dict[str, Any], settings: dict[str, Any]) -> Iterator[Difference]:
+    then, now = stored.get("sweep"), settings.get("sweep")
+    if not is_same_sweep(then, now):
+        if isinstance(then, dict) and isinstance(now, dict) and list(then) == list(now):
+            yield from ((f"sweep.{axis}", then[axis], now[axis]) for axis in then)
+        yield "sweep", then, now
+    for name in ("eval_env", *stored):
+        then, now = stored.get(name), settings.get(name)
+        if name == "sweep":
+            continue
+        if isinstance(then, dict) and isinstance(now, dict):
+            yield from ((f"{name}.{key}", then[key], now.get(key)) for key in then)
+        else:
+            yield name, then, now
+
+
+def _configs(sweep: Any) -> list[dict[str, str]]:
+    if isinstance(sweep, dict):
+        grid = itertools.product(*sweep.values())
+        sweep = [dict(zip(sweep, values, strict=True)) for values in grid]
+    return [{name: show(value) for name, value in config.items()} for config in sweep or []]
