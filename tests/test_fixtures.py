@@ -8,7 +8,7 @@ import pytest
 
 import eqxrl
 from tests.fixtures import privileged
-from tests.fixtures.write import behaviour, curves
+from tests.fixtures.resumed import behaviour, curves, ending
 from tests.helpers import KEY, ROOT, request
 
 
@@ -50,6 +50,15 @@ def test_a_checkpoint_is_resumed(path, command, tmp_path):
     assert (run.status, run.steps[-1]) == ("finished", 1600)
     # These were trained with other compiler flags, so only the checkpoint can give the same bits.
     np.testing.assert_equal({name: curves(run.metrics, points=2)[name] for name in then}, then)
+
+    now, then = (
+        ending(folder),
+        json.loads((path.parents[1] / "resumed.json").read_bytes())[path.name],
+    )
+    close = {"rtol": 1e-3, "atol": 1e-4}  # another CPU rounds differently
+    np.testing.assert_allclose(now["policy"], then["policy"], **close)
+    for name, curve in then["metrics"].items():
+        np.testing.assert_allclose(now["metrics"][name], curve, err_msg=name, **close)
 
 
 def test_format_1_goes_on_reading_the_privileged_state(tmp_path):

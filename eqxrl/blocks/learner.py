@@ -18,7 +18,6 @@ from eqxrl.trees import Packed, cast_like
 Network = TypeVar("Network")
 
 # Beyond this many weights, joining the gradients costs more than the kernels that it saves.
-# Checkpoints hold the layout that this decides.
 _LARGEST_FLATTENED = 2**15
 
 
@@ -55,6 +54,10 @@ class Learner(eqx.Module):
         # An optimiser with no state, such as plain SGD, fuses into the gradients as they are.
         has_state = bool(jax.tree.leaves(state))
         return Learner(Packed(network), state, optimizer, flat and has_state)
+
+    def weights(self) -> PyTree:
+        """The network as the optimiser sees it: `None` in place of all that is not trained."""
+        return eqx.filter(self.network.unpack(), eqx.is_inexact_array)
 
     def target_network(self) -> Packed:
         """A copy of the network in buffers of its own, since donated ones must not alias."""

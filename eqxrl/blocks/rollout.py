@@ -17,7 +17,7 @@ from eqxrl.envs.stepping import reset_env
 from eqxrl.trees import cast_like, select
 
 # Starts of up to this many numbers are drawn for a whole rollout at once. Larger ones would cost
-# too much memory traffic or time, and come from a pool. Checkpoints hold the pool, if there is one.
+# too much memory traffic or time, and come from a pool.
 _LARGEST_START_DRAWN_AHEAD = 64
 
 

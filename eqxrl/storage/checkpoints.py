@@ -12,6 +12,7 @@ from eqxrl.errors import InputError
 from eqxrl.results import INVALID
 from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
 from eqxrl.storage.home import Home
+from eqxrl.storage.layouts import from_stored, raw_arrays, to_stored
 from eqxrl.trees import is_key, leaves_by_path, shape_mismatch
 
 CHECKPOINT = "checkpoint"
@@ -38,7 +39,7 @@ class Checkpoints:
         self._home, self._begun_in = home, begun_in
 
     def save(self, block: str, runs: RunNames, iteration: int, tree: PyTree) -> None:
-        self._write(block, runs, _raw_arrays(tree), iteration=iteration)
+        self._write(block, runs, to_stored(tree), iteration=iteration)
 
     def latest_iteration(self, block: str) -> int:
         return max(_iterations(self._home.path, block), default=0)
@@ -57,8 +58,8 @@ class Checkpoints:
             return None
         path = _path(self._home.path, block, iteration)
         arrays, manifest = self._read(path, runs)
-        arrays = leaves_by_path({"curves": like["curves"]}) | arrays
-        expected = jax.eval_shape(_raw_arrays, like)
+        arrays = leaves_by_path({"curves": like["curves"]}) | from_stored(arrays, like)
+        expected = jax.eval_shape(raw_arrays, like)
         if manifest["format"] == 1:  # its transitions have no such flag
             flags = {name: x for name, x in expected.items() if name.endswith("/invalid")}
             arrays = {name: np.zeros(x.shape, x.dtype) for name, x in flags.items()} | arrays
@@ -124,11 +125,6 @@ def _iterations(folder: Path, block: str) -> list[int]:
     paths = (folder / CHECKPOINT).glob(f"block{block}-iteration*.safetensors")
     matches = (re.fullmatch(r"block\w+-iteration(\d+)", path.stem) for path in paths)
     return sorted((int(match[1]) for match in matches if match), reverse=True)
-
-
-def _raw_arrays(tree: PyTree) -> dict[str, Any]:
-    leaves = leaves_by_path(tree)
-    return {name: jax.random.key_data(x) if is_key(x) else x for name, x in leaves.items()}
 
 
 def _convert(arrays: dict[str, Any], like: PyTree) -> str | None:
