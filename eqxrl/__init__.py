@@ -10,6 +10,7 @@ from eqxrl.errors import InputError
 from eqxrl.experiments.run import run
 from eqxrl.policy import Policy
 from eqxrl.recipes import load_recipe
+from eqxrl.report.comparison import Comparison, compare
 from eqxrl.report.render import render
 from eqxrl.results import Chunk, Run, Runs
 from eqxrl.settings import setting
@@ -38,6 +39,7 @@ __all__ = [
     "AbstractEnv",
     "Box",
     "Chunk",
+    "Comparison",
     "Discrete",
     "EnvStep",
     "InputError",
@@ -50,6 +52,7 @@ __all__ = [
     "TrainResult",
     "blocks",
     "check_env",
+    "compare",
     "evaluate",
     "load_policy",
     "load_recipe",

@@ -25,14 +25,19 @@ def _or_worst(run: Run, score: float | None) -> float:
 
 
 def rank(runs: Runs, *, scored_on_one_env: bool = False) -> list[list[int]]:
-    """For each task, its configs from best to worst. Returns on other tasks do not compare."""
+    """For each task, its configs from best to worst. Returns on other tasks do not compare.
+
+    A config with an unfinished seed has no rank yet. Those come last, in their own order.
+    """
     greedy, by_task = is_evaluated(list(runs)), {}
     for config in range(len(runs.configs)):
         task = "" if scored_on_one_env else task_of(runs[config, 0])
         by_task.setdefault(task, []).append(config)
 
-    def merit(config: int) -> tuple[float, float, bool]:
+    def merit(config: int) -> tuple[float, ...]:
         seeds = runs[config, :]
+        if any(run.status == "unfinished" for run in seeds):
+            return ()
         # Many configs may reach the highest return. The one that learned fastest then wins.
         area = float(stats.iqm([_or_worst(run, run.pooled(1)[1][0]) for run in seeds]))
         trained = any(run.status != "failed" for run in seeds)

@@ -1,18 +1,22 @@
-"""Finished runs, whether just trained or read from a folder."""
+"""Runs, whether just trained or read from a folder."""
 
 import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from eqxrl.envs.guard import is_hopeless
+from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
-from eqxrl.settings import show
+from eqxrl.settings import plain, show
+
+if TYPE_CHECKING:
+    import pandas
 
 INFO = "info/"
 FIRST_METRICS: tuple[str, ...] = ("episodes", "episode_return", "episode_length")
@@ -21,7 +25,7 @@ INVALID = "invalid_steps"
 COUNTS = ("episodes", INVALID)
 """The metrics that are whole numbers."""
 
-Status = Literal["finished", "diverged", "failed"]
+Status = Literal["finished", "diverged", "failed", "unfinished"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,7 +36,8 @@ class Run:
         config: Its index in `Runs.configs`.
         seed: It started from `jax.random.key(seed)`.
         settings: The env, its parameters and every setting of the agent, as plain data.
-        status: `diverged` if the final weights are not finite, and `failed` if there is an `error`.
+        status: `diverged` if the final weights are not finite, `failed` if there is an `error`, and
+            `unfinished` if it has steps left to train.
         eval_return: The mean greedy return of the final policy, if it was evaluated.
         steps: The env steps taken at each point.
         metrics: A curve per name, as in `TrainResult`. Where an exception stopped the run, they
@@ -80,7 +85,10 @@ class Run:
 
         It is not finite if a return there is not, or if most steps there were invalid. Only where
         a sound run had nothing to measure, as when no episode ended, does an earlier one stand in.
+        An unfinished run has no last tenth, and gives NaN.
         """
+        if self.status == "unfinished":
+            return np.nan
         means = self.pooled(10, metric)[1]
         telling = _sums(self._weights(metric), 10) > 0
         if INVALID in self.metrics:
@@ -101,9 +109,28 @@ class Run:
         return (~np.isnan(self.metrics[metric])).astype(float)
 
 
+def trained_part(run: Run) -> Run:
+    """An unfinished run without the points that it has yet to reach. Any other run as it is."""
+    if run.status != "unfinished":
+        return run
+    points = 0
+    for name, curve in run.metrics.items():
+        logged = curve > 0 if name in COUNTS else ~np.isnan(curve)
+        points = max(points, len(np.trim_zeros(logged, "b")))
+    metrics = {name: curve[:points] for name, curve in run.metrics.items()}
+    return dataclasses.replace(run, steps=run.steps[:points], metrics=metrics)
+
+
+def setting_of(run: Run, name: str) -> Any:
+    """A setting by the name that a sweep gives it, or `None` where the run has no such."""
+    if name.startswith(ENV_PARAMS):
+        return plain(run.settings["env_params"].get(name.removeprefix(ENV_PARAMS)))
+    return plain(run.settings.get(name))
+
+
 def _edges(points: int, parts: int) -> Int[np.ndarray, " edge"]:
     parts = min(parts, points)
-    return np.arange(parts + 1) * points // parts
+    return np.arange(parts + 1) * points // max(parts, 1)
 
 
 def _sums(curve: Shaped[np.ndarray, " point"], parts: int) -> Shaped[np.ndarray, " part"]:
@@ -148,6 +175,41 @@ class Runs:
 
     def __repr__(self) -> str:
         return f"Runs(configs={self.configs}, seeds={self.seeds})"
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """The curves as a pandas frame, with a row for each run and each point that it reached.
+
+        The columns are `config`, `seed`, `status`, each swept setting, `step` and each metric. A
+        setting whose name is taken is `setting/NAME`, and a metric `metric/NAME`. A list is a
+        tuple, so that rows can be grouped by it. A search's `winner` has a frame of its own.
+        """
+        import pandas
+
+        runs = [trained_part(run) for run in self]
+        swept = dict.fromkeys(name for config in self.configs for name in config)
+        metrics = dict.fromkeys(name for run in runs for name in run.metrics)
+        own = ("config", "seed", "status", "step")
+        by_run = {name: [getattr(run, name) for run in runs] for name in own[:3]}
+        for name in swept:
+            values = [self.configs[x.config].get(name, setting_of(x, name)) for x in runs]
+            column = f"setting/{name}" if name in own or name in metrics else name
+            by_run[column] = [_hashable(plain(value)) for value in values]
+
+        rows = np.repeat(np.arange(len(runs)), [len(run.steps) for run in runs])
+        columns: dict[str, Any] = {x: pandas.Series(by_run[x]).array.take(rows) for x in by_run}
+        columns["step"] = np.concatenate([run.steps for run in runs])
+        for name in metrics:
+            curves = [run.metrics.get(name, _gaps(len(run.steps))) for run in runs]
+            columns[f"metric/{name}" if name in own else name] = np.concatenate(curves)
+        return pandas.DataFrame(columns)
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
+def _gaps(points: int) -> Float[np.ndarray, " point"]:
+    return np.full(points, np.nan, np.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

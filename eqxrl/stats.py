@@ -5,7 +5,7 @@ is the seed. For an IQM, any other axis, such as the points of a curve, gets a r
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ __all__ = [
     "iqm",
     "iqm_interval",
     "normalize",
+    "optimality_gap",
+    "performance_profile",
     "probability_of_improvement",
 ]
 
@@ -29,6 +31,7 @@ FEWEST_SEEDS = 5
 _RESAMPLES = 2000
 
 Scores = ArrayLike | Mapping[Any, ArrayLike]
+Strata = Sequence[Float[np.ndarray, "seed ..."]]
 
 
 class Estimate(NamedTuple):
@@ -58,14 +61,52 @@ def iqm_interval(scores: Scores, *, confidence: float = 0.95) -> Estimate:
     A point of a curve is NaN if any seed's is, as where no episode ended.
     """
     strata = list(_by_env(scores, confidence, curves_allowed=True).values())
-    value, sizes = iqm(np.concatenate(strata)), list(map(len, strata))
+    return _bootstrap(strata, lambda each, axis: iqm(np.concatenate(each, axis), axis), confidence)
+
+
+def optimality_gap(scores: Scores, *, goal: float = 1.0, confidence: float = 0.95) -> Estimate:
+    """How far a normalised score falls short of `goal` on average: mean(max(goal − score, 0)).
+
+    Lower is better, and a score beyond the goal makes up for no other. Each env counts alike,
+    however many seeds it has. The interval is a bootstrap, as in `iqm_interval`.
+    """
+    shortfalls = [np.maximum(goal - each, 0) for each in _by_env(scores, confidence).values()]
+    if not all(np.isfinite(each).all() for each in shortfalls):
+        raise InputError("The optimality gap needs a finite goal, and no score of minus infinity.")
+    return _bootstrap(shortfalls, _mean_over_envs, confidence)
+
+
+def performance_profile(
+    scores: Scores, thresholds: ArrayLike, *, confidence: float = 0.95
+) -> Estimate:
+    """For each threshold, the share of runs whose normalised score is strictly above it.
+
+    Each env counts alike, however many seeds it has. Each threshold has a bootstrap interval of its
+    own, as in `iqm_interval`. That has no width where each env's seeds are all on one side.
+    """
+    thresholds = np.asarray(thresholds, float)
+    if not thresholds.size or np.isnan(thresholds).any():
+        raise InputError("A performance profile needs one threshold or more, and none may be NaN.")
+    above = [np.greater.outer(each, thresholds) for each in _by_env(scores, confidence).values()]
+    return _bootstrap([each.astype(float) for each in above], _mean_over_envs, confidence)
+
+
+def _mean_over_envs(strata: Strata, axis: int) -> Float[np.ndarray, "..."]:
+    return np.asarray(np.mean([each.mean(axis) for each in strata], axis=0))
+
+
+def _bootstrap(
+    strata: Strata, statistic: Callable[[Strata, int], Float[np.ndarray, "..."]], confidence: float
+) -> Estimate:
+    """`statistic` takes each env's scores, and the axis of their seeds."""
+    value, sizes = statistic(strata, 0), list(map(len, strata))
     if min(sizes) < FEWEST_SEEDS:
         return Estimate(value, None, None)
     student = scipy.stats.t.ppf((1 + confidence) / 2, sum(sizes) - len(sizes))
     tail = scipy.stats.norm.sf(student * math.sqrt(min(sizes) / (min(sizes) - 1)))
     result = scipy.stats.bootstrap(
         [np.where(np.isnan(each), 0, each) for each in strata],  # scipy warns of NaN
-        lambda *strata, axis: iqm(np.concatenate(strata, axis), axis),
+        lambda *strata, axis: statistic(strata, axis),
         n_resamples=_RESAMPLES,
         batch=max(1, 2**21 // sum(each.size for each in strata)),
         confidence_level=1 - 2 * tail,

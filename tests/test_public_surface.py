@@ -15,7 +15,7 @@ from eqxrl.settings import settings_of
 PINNED = Path(__file__).with_name("public_surface.txt")
 OPERATORS = ("__call__", "__getitem__", "__iter__", "__len__")
 ONLY_RETURNED = (
-    *(eqxrl.TrainResult, eqxrl.Runs, eqxrl.Run, eqxrl.Chunk),
+    *(eqxrl.TrainResult, eqxrl.Runs, eqxrl.Run, eqxrl.Chunk, eqxrl.Comparison),
     *(blocks.Collector, blocks.EnvBatch, blocks.Learner, blocks.Replay, blocks.RewardNormalizer),
 )
 

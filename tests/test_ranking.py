@@ -7,8 +7,9 @@ import pytest
 
 import eqxrl
 from eqxrl.ranking import rank
-from eqxrl.report.comparison import print_comparison
-from eqxrl.report.plots import _curves
+from eqxrl.report.findings import Findings
+from eqxrl.report.measures import Measure
+from eqxrl.report.plots import curves_of
 
 nan, inf = np.nan, np.inf
 
@@ -26,14 +27,14 @@ def test_late_returns_that_are_not_finite_have_no_stand_in_and_rank_last(late):
     broken = run([900, 900, late])
     np.testing.assert_equal(broken.last_tenth(), late)
     assert rank(eqxrl.Runs("dqn", [{}, {}], [broken, run([1, 1, 1], config=1)])) == [[1, 0]]
-    assert list(_curves([broken])[0]) == [1, 2]
+    assert list(curves_of([broken])[0]) == [1, 2]
 
 
 def test_an_earlier_tenth_stands_in_only_where_a_sound_run_had_nothing_to_measure():
     quiet = ([3, 7, nan], [1, 1, 0])
     assert run(*quiet, invalid_steps=[1, 0, 0]).last_tenth() == 7
     assert np.isnan(run([-9, -5, 0], invalid_steps=[0, 0, 1]).last_tenth())
-    assert list(_curves([run(*quiet)])[1][0]) == [3, 7, 7]
+    assert list(curves_of([run(*quiet)])[1][0]) == [3, 7, 7]
     assert run(*quiet, loss=[1, 2, nan]).last_tenth("loss") == 2
     assert np.isnan(run(*quiet, status="diverged").last_tenth())
     assert np.isnan(run(*quiet, status="diverged", loss=[1, 2, nan]).last_tenth("loss"))
@@ -45,12 +46,12 @@ def test_an_earlier_tenth_stands_in_only_where_a_sound_run_had_nothing_to_measur
 def test_an_env_on_which_every_seed_did_alike_is_left_out_of_the_aggregate(alike, capsys):
     hard = {"slow": [run([alike])], "fast": [run([alike])]}
     easy = {"slow": [run([10])], "fast": [run([20])]}
-    print_comparison({"hard": hard, "easy": easy}, greedy=False)
+    Findings({"hard": hard, "easy": easy}, Measure()).print()
     before, aggregate = capsys.readouterr().out.split("over 1 env")
     assert "gives no scale: hard." in before
-    assert re.findall(r"^(slow|fast) +(\d\.\d\d) *$", aggregate, re.MULTILINE) == [
+    assert re.findall(r"^(slow|fast) +(\d\.\d\d) +\d\.\d\d *$", aggregate, re.MULTILINE) == [
         ("slow", "0.00"),
         ("fast", "1.00"),
     ]
-    print_comparison({"hard": hard, "harder": hard}, greedy=False)
+    Findings({"hard": hard, "harder": hard}, Measure()).print()
     assert not re.search(r"over \d", capsys.readouterr().out)

@@ -31,6 +31,13 @@ def test_compare_gives_each_env_their_aggregate_and_the_chance_of_improvement(co
     assert re.search(r"^fast +0\.9\d \[0\.\d\d, [01]\.\d\d\]", aggregate, re.MULTILINE)
     assert re.search(r"^fast +2 +(0\.[89]\d|1\.00) \[0\.[5-9]", chance, re.MULTILINE)
     assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
+
+    (reference := tmp_path / "known.csv").write_text("env;poor;good\n<Match>;0;2\n")
+    words = f"{folders} metric=episode_length reference={reference}"
+    assert command(f"compare {words} out={tmp_path / 'a.md'}")[0] == 0
+    assert "| optimality gap | 0.50 [0.50, 0.50] |" in (tmp_path / "a.md").read_text()
+    status, _, err = command(f"compare {words} out={reference}")
+    assert (status, "known.csv was not written by" in err) == (2, True)
     for words, phrase in [("", "needs one"), (f"{folders} out=a.txt", ".png"), ("no", "not a run")]:
         status, _, err = command(f"compare {words}")
         assert (status, phrase in err) == (2, True)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import eqxrl
-from eqxrl.report.comparison import by_task
+from eqxrl.report.methods import by_task
 from eqxrl.report.tables import print_groups
 from tests.helpers import ROOT, SMALL_AGENTS, assert_identical
 from tests.toy_envs import Match

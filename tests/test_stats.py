@@ -26,6 +26,25 @@ def test_worked_values():
     assert better == ((2.5 / 4 + 1) / 2, None, None)
 
 
+def test_the_gap_and_the_profile_on_worked_values():
+    assert stats.optimality_gap([0.5, 3, -0.5, 1]) == ((0.5 + 0 + 1.5 + 0) / 4, None, None)
+    assert stats.optimality_gap([0.5, 3], goal=2).value == 0.75
+    profile = stats.performance_profile([0, 0.5, 0.5, 2], [-1, 0, 0.5, 1, 2])
+    assert list(profile.value) == [1, 0.75, 0.25, 0.25, 0]  # strictly above
+    uneven = {"a": [0, 0, 0], "b": [1]}  # each env counts alike
+    assert stats.optimality_gap(uneven).value == 0.5
+    assert stats.performance_profile(uneven, 0.5).value == 0.5
+
+
+def test_the_gap_s_and_the_profile_s_intervals_cover_the_truth():
+    rng = np.random.default_rng(0)
+    samples = [dict(enumerate(rng.uniform(0, 2, (3, 6)))) for _ in range(200)]
+    gaps = stats.Estimate(*np.transpose([stats.optimality_gap(each) for each in samples]))
+    shares = stats.Estimate(*np.transpose([stats.performance_profile(x, 0.8) for x in samples]))
+    assert 0.9 <= coverage(gaps, 0.25) <= 0.99
+    assert 0.9 <= coverage(shares, 0.6) <= 0.99
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("seeds", [5, 8, 16])
 def test_the_iqm_s_interval_covers_the_truth(shape, seeds):
@@ -69,6 +88,10 @@ def test_five_wins_are_no_certainty():
         lambda: stats.iqm_interval([1, np.nan]),
         lambda: stats.iqm_interval([1], confidence=95),
         lambda: stats.normalize({"a": [1]}, {}),
+        lambda: stats.optimality_gap([1, -np.inf]),
+        lambda: stats.optimality_gap([[1, 0]]),
+        lambda: stats.performance_profile([1, np.nan], [0]),
+        lambda: stats.performance_profile([1], []),
         lambda: stats.probability_of_improvement([1, np.nan], [1, 2]),
         lambda: stats.probability_of_improvement([[1, 0]], [[0, 1]]),
         lambda: stats.probability_of_improvement({"a": [1]}, {"b": [1]}),

@@ -111,6 +111,7 @@ def test_a_search_ranks_its_trials_and_scores_the_winner_on_fresh_seeds(command,
     assert runs.winner.seeds == [2, 3, 4, 5, 6]
     assert runs.winner.configs[0]["lr"] > 3e-4
     assert_same_runs(eqxrl.load_runs(tmp_path).winner, runs.winner)
+    assert list(tmp_path.rglob("settings.png")) == [tmp_path / "settings.png"]
     trials, winner = command(f"resume {tmp_path}")[1].split("winner, on fresh seeds")
     ranked = re.findall(r"^lr=(\S+)", trials, re.MULTILINE)
     assert len(set(ranked)) == 8

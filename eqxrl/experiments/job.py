@@ -106,10 +106,10 @@ class Job:
         return Results(runs, timing, outcomes.checksums, resumable=bool(stopped))
 
     def _write(self, folder: RunFolder, results: Results) -> None:
-        from eqxrl.report.plots import draw_curves, panels_of
+        from eqxrl.report.plots import folder_figures
 
-        plot = draw_curves(panels_of(type(self._request.agent).__name__, results.runs))
-        folder.write_results(results, plot)
+        figures = folder_figures(type(self._request.agent).__name__, results.runs)
+        folder.write_results(results, figures)
 
 
 def _train_winners(search: Request, runs: Runs, folder: RunFolder | None) -> Runs | None:

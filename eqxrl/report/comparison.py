@@ -1,159 +1,175 @@
-"""Hold methods against one another, on each task and over all of them.
+"""Hold methods against one another, on each task and over all of them."""
 
-A method is a folder, or several under one name, with the settings that a sweep varied. A task is an
-env with its parameters.
-"""
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
-from eqxrl import stats
-from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
-from eqxrl.ranking import is_evaluated, scores
-from eqxrl.report.numbers import counted
-from eqxrl.report.tables import TOO_FEW, print_groups, print_table, show_estimate
-from eqxrl.results import Run, Runs, describe_config, differences
+from eqxrl.ranking import is_evaluated
+from eqxrl.report import table_files
+from eqxrl.report.aggregates import Scales
+from eqxrl.report.findings import Findings
+from eqxrl.report.measures import EVAL_RETURN, RETURN, Measure, match_metric
+from eqxrl.report.methods import (
+    ByTask,
+    Named,
+    Sources,
+    by_task,
+    common_eval_env,
+    name_sources,
+    with_names,
+)
+from eqxrl.report.outputs import TABLES, check_output, write_output
+from eqxrl.report.references import Reference, read_references
+from eqxrl.report.tables import print_eval_env
+from eqxrl.results import Runs
+from eqxrl.settings import AbstractOptions, setting
+from eqxrl.storage.run_folder import load_runs, read_record
 
-ByTask = dict[str, dict[str, list[Run]]]
-Scores = dict[str, list[float]]
+if TYPE_CHECKING:
+    import pandas
 
+Plot = Literal["curves", "profiles", "settings"]
 
-def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
-    """For each task, the runs of each method. A search is represented by its winner."""
-    groups = []
-    for name, found in folders:
-        runs = found.winner or found
-        for at, config in enumerate(differences(runs.configs)):
-            own = {x: config[x] for x in config if x != "env" and not x.startswith(ENV_PARAMS)}
-            label = "winner" if found.winner else describe_config(own)
-            groups.append((f"{name} {label}".strip(), runs[at, :]))
-
-    tasks: ByTask = {}
-    for index, (method, runs) in enumerate(groups):
-        methods = tasks.setdefault(_task_label(runs[0], [each[0] for _, each in groups]), {})
-        if method in methods and methods[method][0].settings == runs[0].settings:
-            methods[method] = _joined(method, methods[method], runs)
-        else:
-            methods[f"{method} #{index}" if method in methods else method] = runs
-    return tasks
-
-
-def _joined(method: str, runs: list[Run], more: list[Run]) -> list[Run]:
-    if twice := {run.seed for run in runs} & {run.seed for run in more}:
-        raise InputError(f"{method} has seed {min(twice)} in two folders with the same settings.")
-    if len(runs[0].steps) != len(more[0].steps):
-        raise InputError(f"The folders of {method} cannot be joined: their log_points differ.")
-    both_scored = all(any(run.status == "finished" for run in each) for each in (runs, more))
-    if both_scored and is_evaluated(runs) != is_evaluated(more):
-        raise InputError(f"The folders of {method} cannot be joined: only some were evaluated.")
-    return runs + more
+_WRITERS = {
+    ".tex": table_files.as_latex,
+    ".csv": table_files.as_csv,
+    ".md": table_files.as_markdown,
+}
 
 
-def _task_label(run: Run, everyone: list[Run]) -> str:
-    """The env, with the parameters in which any run on it differs."""
-    rivals = [each for each in everyone if each.settings["env"] == run.settings["env"]]
-    own, *_ = differences([each.settings["env_params"] for each in [run, *rivals]])
-    return f"{run.settings['env']} {describe_config(own)}".strip()
+class MeasureOptions(AbstractOptions):
+    metric: str = setting(RETURN, "The curve to draw. A run's score is its last tenth.")
+    score: Literal["greedy", "training"] = setting(
+        "greedy", "Compare the final policies' returns, or those of the last tenth of training."
+    )
+    better: Literal["higher", "lower"] = setting("higher", "Which way the metric improves.")
 
 
-def check_scored_alike(settings: dict[str, dict]) -> None:
-    """Refuse folders whose policies were scored on different envs."""
-    scored_on = {
-        name: (x.get("eval_env"), x.get("eval_env_params")) for name, x in settings.items()
-    }
-    first, *others = scored_on
-    for other in others:
-        if scored_on[other] != scored_on[first]:
-            raise InputError(
-                f"{first} and {other} have different eval_env settings, so their greedy returns "
-                "do not compare. Use score=training."
+class FigureOptions(AbstractOptions):
+    plot: Plot = setting(
+        "curves", "Learning curves, performance profiles, or score against each swept setting."
+    )
+    width: float | None = setting(
+        None, "In inches; null is a column's 3.25, or a page's 6.75.", at_least=2, at_most=40
+    )
+
+
+class Comparison:
+    """What `compare` found, to be printed or saved.
+
+    Attributes:
+        scores: For each method and env, each seed's score. It is NaN for a seed that has none.
+    """
+
+    scores: dict[str, dict[str, list[float]]]
+
+    def __init__(
+        self, sources: Named, options: MeasureOptions, reference: Reference | None
+    ) -> None:
+        sources = with_names(sources)
+        self._sweeps = [(name, x if isinstance(x, Runs) else load_runs(x)) for name, x in sources]
+        tasks = by_task(self._sweeps)
+        measure = _measure(tasks, options)
+        self._eval_env: dict[str, Any] = {}
+        if measure.greedy or measure.metric == EVAL_RETURN:
+            folders = [source for _, source in sources if isinstance(source, Path)]
+            self._eval_env = common_eval_env({str(x): read_record(x)["settings"] for x in folders})
+        scales = None if reference is None else self._scales(reference, tasks, measure)
+        self._findings = Findings(tasks, measure, scales)
+        self.scores = {}
+        for task, methods in tasks.items():
+            for method, runs in methods.items():
+                self.scores.setdefault(method, {})[task] = list(map(measure.score, runs))
+
+    def _scales(self, reference: Reference, tasks: ByTask, measure: Measure) -> Scales:
+        references, scales = read_references(reference), {}
+        for task, methods in tasks.items():
+            trained_on = next(iter(methods.values()))[0].settings["env"]
+            scored_on = self._eval_env.get("eval_env")
+            scales[task] = references.scale(
+                scored_on or task, scored_on or trained_on, measure.sign
             )
+        return scales
 
+    def print(self) -> None:
+        """Print the tables that the command prints."""
+        self._findings.print()
+        print_eval_env(self._eval_env)
 
-def print_comparison(tasks: ByTask, *, greedy: bool) -> None:
-    for task, methods in tasks.items():
-        print_groups(task, list(methods.items()))
-        print()
-    greedy = greedy and all(is_evaluated(runs) for each in tasks.values() for runs in each.values())
-    by_method: dict[str, Scores] = {}
-    for task, methods in tasks.items():
-        for method, runs in methods.items():
-            by_method.setdefault(method, {})[task] = scores(runs, greedy=greedy)
-    basis = "greedy return" if greedy else "return in the last tenth"
-    _print_aggregates(by_method, list(tasks), basis)
-    _print_improvements(by_method, basis)
+    def to_frame(self) -> "pandas.DataFrame":
+        """The rows of the CSV file, as a pandas frame."""
+        import pandas
 
+        rows = table_files.records(self._findings)
+        return pandas.DataFrame(rows, columns=pandas.Index(table_files.COLUMNS))
 
-def _print_aggregates(by_method: dict[str, Scores], tasks: list[str], basis: str) -> None:
-    complete = {method: found for method, found in by_method.items() if len(found) == len(tasks)}
-    if partial := [method for method in by_method if method not in complete]:
-        print(
-            f"Not in the normalised IQM, which needs every env: {', '.join(partial)}. To make one "
-            "method of several folders, write NAME=FOLDER,FOLDER.\n"
-        )
-    if len(tasks) < 2 or len(complete) < 2:  # the scale is relative, so one alone says nothing
-        return
-    found_scales = {x: _scale([s for each in complete.values() for s in each[x]]) for x in tasks}
-    references = {task: scale for task, scale in found_scales.items() if scale}
-    if alike := [task for task in tasks if task not in references]:
-        print(
-            "Not in the normalised IQM, because every seed did alike there, which gives no scale: "
-            f"{', '.join(alike)}.\n"
-        )
-    if not references:
-        return
-    complete = {method: {x: found[x] for x in references} for method, found in complete.items()}
-    estimates = {
-        method: stats.iqm_interval(
-            {x: np.maximum(v, 0) for x, v in stats.normalize(found, references).items()}
-        )
-        for method, found in complete.items()
-    }
-    note = (
-        f"The {basis}, scaled so that each env's worst seed here is 0 and its best is 1. A "
-        "seed that diverged or failed is 0. The 95% intervals resample seeds within each env."
-    )
-    rows = [[method, show_estimate(each, _share)] for method, each in estimates.items()]
-    header = [f"over {counted(len(references), 'env')}", "normalised IQM"]
-    print_table(header, rows, _noted(note, estimates))
-    print()
+    def save(
+        self, path: str | os.PathLike[str], *, plot: Plot = "curves", width: float | None = None
+    ) -> None:
+        """Write the table or a figure. An existing file is replaced only if this wrote it.
 
-
-def _scale(found: list[float]) -> tuple[float, float] | None:
-    """The scores that count as 0 and 1. Where all are equal, nothing says if they are any good."""
-    if len(set(found)) == 1:
-        return None
-    finite = [each for each in found if np.isfinite(each)]
-    worst, best = min(finite), max(finite)
-    return (worst, best) if worst < best else (best - max(1, abs(best)), best)
-
-
-def _print_improvements(by_method: dict[str, Scores], basis: str) -> None:
-    """Against the first method. Those that share no task with it have a baseline of their own."""
-    (first, baseline), *others = by_method.items()
-    estimates, rows, apart = {}, [], {}
-    for method, found in others:
-        if shared := [task for task in found if task in baseline]:
-            ours, theirs = ({task: side[task] for task in shared} for side in (found, baseline))
-            estimates[method] = stats.probability_of_improvement(ours, theirs)
-            rows.append([method, str(len(shared)), show_estimate(estimates[method], _share)])
+        Args:
+            path: A `.tex`, `.csv` or `.md` file for the table, or a `.png`, `.pdf` or `.svg` file.
+            plot: Learning `curves`, performance `profiles`, or score against each of the
+                `settings` that a search or a grid varied.
+            width: In inches. By default it is a column's 3.25, or a page's 6.75 if that is needed.
+        """
+        path, options = Path(path).expanduser(), FigureOptions(plot, width)
+        check_destination(path, options)
+        suffix = path.suffix.lower()
+        if suffix in TABLES:
+            write_output(path, _WRITERS[suffix](self._findings))
         else:
-            apart[method] = found
-    note = (
-        f"The chance that a seed has a higher {basis} than a seed of {first}, with its 95% "
-        "interval. One that holds 0.5 does not establish a difference."
-    )
-    if rows:
-        header = [f"against {first}", "envs", "probability of improvement"]
-        print_table(header, rows, _noted(note, estimates))
-        print()
-    if apart:
-        _print_improvements(apart, basis)
+            write_output(path, self._draw(suffix[1:], options))
+
+    def _draw(self, file_format: str, options: FigureOptions) -> bytes:
+        from eqxrl.report import plots, profile_plots, search_plots  # matplotlib is slow to import
+
+        measure, width = self._findings.measure, _inches(options)
+        if options.plot == "profiles":
+            return profile_plots.draw_profiles(self._findings, file_format, width)
+        if options.plot == "settings":
+            return search_plots.draw_settings(self._sweeps, file_format, measure, width)
+        panels = plots.best_first(self._findings.tasks, measure)
+        return plots.draw_curves(panels, file_format, measure, width)
 
 
-def _noted(note: str, estimates: dict[str, stats.Estimate]) -> str:
-    return f"{note} {TOO_FEW}" if any(each.low is None for each in estimates.values()) else note
+def _inches(options: FigureOptions) -> float | None:
+    return None if options.width is None else round(float(options.width), 4)
 
 
-def _share(value: float) -> str:
-    return f"{value:.2f}"
+def check_destination(path: Path, options: FigureOptions) -> None:
+    check_output(path)
+    if path.suffix.lower() in TABLES and (options.plot != "curves" or options.width is not None):
+        raise InputError(f"plot and width are for a figure, and {path} is a table.")
+
+
+def _measure(tasks: ByTask, options: MeasureOptions) -> Measure:
+    metric = match_metric(options.metric, tasks)
+    evaluated = all(is_evaluated(runs) for methods in tasks.values() for runs in methods.values())
+    greedy = options.score == "greedy" and metric in (RETURN, EVAL_RETURN) and evaluated
+    return Measure(metric, greedy, 1 if options.better == "higher" else -1)
+
+
+def compare(
+    methods: Sources | Mapping[str, Sources],
+    *,
+    metric: str = RETURN,
+    score: Literal["greedy", "training"] = "greedy",
+    better: Literal["higher", "lower"] = "higher",
+    reference: Reference | None = None,
+) -> Comparison:
+    """Compare runs as the command `eqxrl compare` does.
+
+    Args:
+        methods: A run folder or `Runs`, a list of them, or a dict from a method's name to either.
+            The first is the baseline. A search is represented by its winner's fresh seeds.
+        metric: The curve to draw. A run's score is its mean in the last tenth of training.
+        score: With `greedy`, a return is that of the final policy, if every run was evaluated.
+        better: Which way the metric improves.
+        reference: The poor and the good score of each env, which count as 0 and 1: a CSV, YAML or
+            JSON file, or a dict of pairs.
+    """
+    return Comparison(name_sources(methods), MeasureOptions(metric, score, better), reference)

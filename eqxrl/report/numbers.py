@@ -21,3 +21,8 @@ def score(value: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def share(value: float) -> str:
+    """A probability or a normalised score."""
+    return f"{value:z.2f}"

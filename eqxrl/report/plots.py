@@ -1,54 +1,46 @@
-"""Learning curves, sized for one column of a paper."""
+"""Learning curves."""
 
-import io
+import collections
 import itertools
-import math
-import textwrap
-from typing import Any
 
-import matplotlib
 import numpy as np
 from jaxtyping import Float, Int
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from eqxrl import stats
-from eqxrl.ranking import rank, scores
+from eqxrl.ranking import is_evaluated, rank
+from eqxrl.report.figures import BACKDROP, COLOURS, GREY, PAGE, UNFINISHED, Look, looks_of, sheet_of
+from eqxrl.report.measures import EVAL_RETURN, RETURN, Measure
+from eqxrl.report.methods import ByTask
 from eqxrl.report.numbers import compact, counted
-from eqxrl.report.tables import losses
-from eqxrl.results import Run, Runs, describe_config, differences
+from eqxrl.report.search_plots import draw_settings, has_settings_to_draw
+from eqxrl.report.tables import losses, steps_taken
+from eqxrl.results import INFO, Run, Runs, describe_config, differences, trained_part
+from eqxrl.storage.run_folder import CURVES, SETTINGS_PLOT
 
 _MOST_POINTS = 50
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_DASHES = ("-", "--", ":", "-.")
-STYLE: Any = {
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.linewidth": 0.7,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    "grid.color": "#E8E8E8",
-    "grid.linewidth": 0.6,
-    "legend.frameon": False,
-    "legend.fontsize": 8,
-    "text.parse_math": False,
-}
+_MOST_GROUPS_WITH_SEEDS = 4  # among more, the lines of single seeds only clutter
+_LONGEST_LABEL_IN_A_COLUMN = 45
+_RETURNS = Measure()
 
 
-Panels = dict[str, dict[str, list[Run]]]
+def folder_figures(name: str, runs: Runs) -> dict[str, bytes]:
+    """The figures of a run folder, by the names of their files."""
+    figures = {CURVES: draw_curves(panels_of(name, runs))}
+    if runs.winner and has_settings_to_draw(runs):
+        measure = Measure(greedy=is_evaluated(list(runs)))
+        figures[SETTINGS_PLOT] = draw_settings([(name, runs)], "png", measure)
+    return figures
 
 
-def panels_of(name: str, runs: Runs) -> Panels:
+def panels_of(name: str, runs: Runs) -> ByTask:
     """A panel per env, with a curve per config. Where they are many, the best come first."""
     order = range(len(runs.configs))
     if len(order) > len(COLOURS):
         order = [config for place in itertools.zip_longest(*rank(runs)) for config in place]
     configs = differences(runs.configs)
     labels = [describe_config({x: c[x] for x in c if x != "env"}) for c in configs]
-    panels: Panels = {}
+    panels: ByTask = {}
     for config in (each for each in order if each is not None):
         panel = panels.setdefault(f"{name} on {runs[config, 0].settings['env']}", {})
         label = labels[config]
@@ -56,89 +48,147 @@ def panels_of(name: str, runs: Runs) -> Panels:
     return panels
 
 
-def best_in_colour(groups: dict[str, list[Run]]) -> dict[str, list[Run]]:
-    """Where there are more groups than colours, keep the first in place and rank the others."""
-    first, *others = groups
-    if len(groups) > len(COLOURS):
-        others.sort(key=lambda x: -float(stats.iqm(scores(groups[x], greedy=False))))
-    return {label: groups[label] for label in (first, *others)}
+def best_first(tasks: ByTask, measure: Measure) -> ByTask:
+    """Where there are more methods than colours, keep the first in place and rank the others."""
+
+    def merit(runs: list[Run]) -> tuple[float, ...]:
+        ended = all(run.status != "unfinished" for run in runs)
+        return (float(stats.iqm(measure.merits(runs))),) if ended else ()
+
+    ordered = {}
+    for task, methods in tasks.items():
+        first, *others = methods.items()
+        if len(methods) > len(COLOURS):
+            others.sort(key=lambda method: merit(method[1]), reverse=True)
+        ordered[task] = dict([first, *others])
+    return ordered
 
 
-def draw_curves(panels: Panels, file_format: str = "png") -> bytes:
+def draw_curves(
+    panels: ByTask,
+    file_format: str = "png",
+    measure: Measure = _RETURNS,
+    width: float | None = None,
+) -> bytes:
     """Titled panels, each with a curve per labelled group of seeds."""
-    columns = min(len(panels), 3)
-    rows = math.ceil(len(panels) / columns)
-    named = {title: list(groups)[: len(COLOURS)] for title, groups in panels.items()}
-    labels = list(dict.fromkeys(label for labels in named.values() for label in labels))
-    legend_lines = max(min(len(groups), len(COLOURS) + 1) for groups in panels.values())
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(
-            figsize=(4.8 * columns, (3 + 0.16 * legend_lines) * rows), layout="constrained"
-        )
-        for place, (title, groups) in enumerate(panels.items(), start=1):
-            axes = figure.add_subplot(rows, columns, place)
-            for label in named[title]:  # a label has one look in every panel
-                lap, index = divmod(labels.index(label), len(COLOURS))
-                _draw_group(axes, label, groups[label], COLOURS[index], _DASHES[lap % len(_DASHES)])
-            _draw_rest(axes, list(groups.values())[len(COLOURS) :])
-            axes.set_title(title, loc="left", fontweight="bold")
-            axes.set(xlabel="Environment steps", ylabel="Episode return")
-            axes.set_xlim(0, 1.01 * max(runs[0].steps[-1] for runs in groups.values()))
-            axes.xaxis.set_major_formatter(lambda steps, _: compact(steps))
-            axes.legend(loc="upper left", bbox_to_anchor=(0, -0.21), borderaxespad=0, borderpad=0)
-        content = io.BytesIO()
-        figure.savefig(content, format=file_format, dpi=250 if len(panels) < 10 else 100)
-    return content.getvalue()
+    looks = looks_of([list(groups) for groups in panels.values()])
+    by_label: dict[str, list[Run]] = collections.defaultdict(list)
+    with_seeds = max(map(len, panels.values())) <= _MOST_GROUPS_WITH_SEEDS
+    if width is None and max(map(len, looks)) > _LONGEST_LABEL_IN_A_COLUMN:
+        width = PAGE
+    with sheet_of(len(panels), width) as sheet:
+        for axes, (title, groups) in zip(sheet.panels, panels.items(), strict=True):
+            for label, runs in groups.items():
+                by_label[label] += runs
+                look = looks.get(label, BACKDROP)
+                _draw_finished(axes, runs, measure.metric, look, with_seeds=with_seeds)
+                _draw_unfinished(axes, runs, measure.metric, look)
+            _frame(axes, [run for runs in groups.values() for run in runs])
+            axes.set_title(sheet.fit(title))
+        sheet.label_axes("Environment steps", measure.title)
+        for label, look in looks.items():
+            if text := marked(label, by_label[label], measure.metric):
+                sheet.legend.append((text, look))
+        if rest := [label for label in by_label if label not in looks]:
+            runs = [run for label in rest for run in by_label[label]]
+            sheet.legend.append((marked(f"{len(rest)} more", runs), {"color": GREY}))
+        if any(run.status == "unfinished" for runs in by_label.values() for run in runs):
+            sheet.legend.append(("unfinished, so far", {"color": "black", **UNFINISHED}))
+        shown = [groups[label] for groups in panels.values() for label in groups if label in looks]
+        return sheet.finish(_note(shown, with_seeds=with_seeds), file_format)
 
 
-def _draw_rest(axes: Axes, groups: list[list[Run]]) -> None:
-    """More curves than colours cannot be told apart, so these are only a backdrop."""
-    lost = losses([run for runs in groups for run in runs])
-    label = f" {len(groups)} more" + (f" (of their seeds, {lost})" if lost else "")
-    for index, runs in enumerate(groups):
-        steps, curves = _curves(runs)
-        value = stats.iqm(curves) if len(steps) else steps
-        axes.plot(steps, value, color="#BBBBBB", lw=0.6, zorder=1, label=None if index else label)
+def marked(label: str, runs: list[Run], metric: str = RETURN) -> str:
+    """A label, and what became of the seeds that its curve lacks."""
+    marks = [losses(runs)]
+    if broken := sum(run.status == "finished" and _is_broken(run, metric) for run in runs):
+        marks.append(f"{broken} with values that are not finite")
+    text = ", ".join(filter(None, marks))
+    return f"{label} ({text})" if label and text else label or text
 
 
-def _curves(runs: list[Run]) -> tuple[Int[np.ndarray, " point"], Float[np.ndarray, "seed point"]]:
-    """The curves of the seeds that finished, at the points where each has a finite return."""
-    finished = [run for run in runs if run.status == "finished"]
-    steps = runs[0].pooled(_MOST_POINTS)[0]
-    curves = [_held_returns(run) for run in finished]
-    curves = np.reshape(curves, (len(finished), len(steps)))
-    known = np.isfinite(curves).all(axis=0) & bool(finished)
+def _note(groups: list[list[Run]], *, with_seeds: bool) -> str:
+    sizes = {sum(run.status == "finished" for run in runs) for runs in groups} - {0}
+    if not sizes:
+        return "No seed has finished"
+    fewest, most = min(sizes), max(sizes)
+    if most == 1:
+        return "1 seed"
+    parts = [f"IQM of {f'{fewest} to ' if fewest < most else ''}{counted(most, 'seed')}"]
+    if most >= stats.FEWEST_SEEDS:
+        parts.append("bands are 95% intervals")
+    if any(1 < size < stats.FEWEST_SEEDS for size in sizes):
+        parts.append("faint lines are single seeds" if with_seeds else "too few for an interval")
+    return "; ".join(parts)
+
+
+def _frame(axes: Axes, runs: list[Run]) -> None:
+    axes.set_xlim(0, 1.03 * max(1, *map(steps_taken, runs)))
+    axes.xaxis.set_major_formatter(lambda steps, _: compact(steps))
+    axes.locator_params("x", nbins=4)
+    if not axes.lines:
+        axes.text(0.5, 0.5, "nothing to show", ha="center", transform=axes.transAxes)
+        axes.set_yticks([])
+
+
+def _draw_finished(
+    axes: Axes, runs: list[Run], metric: str, look: Look, *, with_seeds: bool
+) -> None:
+    steps, curves = curves_of([run for run in runs if run.status == "finished"], metric)
+    if not len(steps):
+        return
+    axes.plot(steps, stats.iqm(curves), marker="o" if len(steps) == 1 else None, **look)
+    if look is BACKDROP:
+        return
+    _, low, high = stats.iqm_interval(curves)
+    if low is not None and high is not None:
+        axes.fill_between(steps, low, high, color=look["color"], alpha=0.2, linewidth=0)
+    elif with_seeds and len(curves) > 1:
+        axes.plot(steps, curves.T, color=look["color"], alpha=0.3, linewidth=0.5, zorder=1)
+
+
+def _draw_unfinished(axes: Axes, runs: list[Run], metric: str, look: Look) -> None:
+    """They never join the finished. Those that have come equally far share a line."""
+    by_reach = collections.defaultdict(list)
+    for run in (trained_part(run) for run in runs if run.status == "unfinished"):
+        by_reach[tuple(run.steps)].append(run)
+    for alike in by_reach.values():
+        steps, curves = curves_of(alike, metric)
+        if len(steps):
+            value = stats.iqm(curves)
+            thin: Look = {"linewidth": 0.8} | look
+            axes.plot(steps, value, **thin)
+            axes.plot(steps[-1], value[-1], color=look["color"], **UNFINISHED)
+
+
+def curves_of(
+    runs: list[Run], metric: str = RETURN
+) -> tuple[Int[np.ndarray, " point"], Float[np.ndarray, "seed point"]]:
+    """The runs' curves, at the points where each has a finite value."""
+    if not runs or not all(len(run.steps) and metric in run.metrics for run in runs):
+        return np.empty(0, int), np.empty((len(runs), 0))
+    # Evaluations are few, and pooling would move each to a later step.
+    parts = len(runs[0].steps) if metric == EVAL_RETURN else _MOST_POINTS
+    steps = runs[0].pooled(parts, metric)[0]
+    curves = np.array([_held(run, parts, metric) for run in runs])
+    known = np.isfinite(curves).all(axis=0)
     return steps[known], curves[:, known]
 
 
-def _draw_group(axes: Axes, label: str, runs: list[Run], colour: str, dashes: str) -> None:
-    steps, curves = _curves(runs)
-    notes = [f"IQM of {counted(len(curves), 'seed')}" if len(curves) > 1 else "1 seed"]
-    value, low, high = stats.iqm_interval(curves) if len(steps) else (steps, None, None)
-    if not len(steps):
-        notes = ["no episode to show"]
-    elif low is not None and high is not None:
-        axes.fill_between(steps, low, high, color=colour, alpha=0.2, linewidth=0)
-        notes.append("95% interval")
-    elif len(curves) > 1:
-        axes.plot(steps, curves.T, color=colour, alpha=0.3, linewidth=0.6)
-        notes.append("too few for an interval")
-    if lost := losses(runs):
-        notes.append(lost)
-    if broken := sum(run.status == "finished" and _has_broken_returns(run) for run in runs):
-        notes.append(f"{broken} with returns that are not finite")
-    text = f"{label} ({', '.join(notes)})" if label else ", ".join(notes)
-    text = textwrap.fill(f" {text}", 72)  # the space, or a leading underscore would hide it
-    marker = "o" if len(steps) == 1 else None
-    axes.plot(steps, value, dashes, color=colour, linewidth=1.6, marker=marker, label=text)
+def _is_of_episodes(metric: str) -> bool:
+    return metric in (RETURN, "episode_length") or metric.startswith(INFO)
 
 
-def _has_broken_returns(run: Run) -> bool:
-    return not np.isfinite(run.metrics["episode_return"][run.metrics["episodes"] > 0]).all()
+def _is_broken(run: Run, metric: str) -> bool:
+    if metric == RETURN:
+        return not np.isfinite(run.metrics[metric][run.metrics["episodes"] > 0]).all()
+    return bool(np.isinf(run.metrics[metric]).any())
 
 
-def _held_returns(run: Run) -> Float[np.ndarray, " point"]:
-    """Where no episode ended, keep the last return that was seen. A NaN return is no such gap."""
-    curve = run.pooled(_MOST_POINTS)[1]
-    ended = run.pooled(_MOST_POINTS, "episodes")[1] > 0
+def _held(run: Run, parts: int, metric: str) -> Float[np.ndarray, " point"]:
+    """Where no episode ended, keep the last value that was seen. A NaN return is no such gap."""
+    curve = run.pooled(parts, metric)[1]
+    if not _is_of_episodes(metric):
+        return curve
+    ended = run.pooled(parts, "episodes")[1] > 0
     return curve[np.maximum.accumulate(np.where(ended, np.arange(len(curve)), 0))]

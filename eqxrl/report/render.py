@@ -39,7 +39,7 @@ def render(
     Args:
         path: Where to write it.
         policy: One policy.
-        env: EnvLikething that `make_env` takes.
+        env: Anything that `make_env` takes.
         key: The source of the episode's randomness.
         greedy: Take the best action; otherwise explore as in training.
         max_steps: Cut off an episode that has not ended by then.

@@ -1,7 +1,7 @@
 """Tables of results, for standard output."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ import rich.table
 from eqxrl import stats
 from eqxrl.ranking import rank
 from eqxrl.report.numbers import score
-from eqxrl.results import INFO, INVALID, Run, Runs, config_labels, describe_config
+from eqxrl.results import INFO, INVALID, Run, Runs, config_labels, describe_config, trained_part
 
 TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
 _LEFT_OUT = "{} seeds are left out of these figures. A ranking gives them the worst score."
+UNFINISHED = "Unfinished seeds have no score yet, and are in no statistic or ranking."
 _MOST_INFO_COLUMNS = 4
 
 
@@ -50,28 +51,55 @@ def print_results(title: str, runs: Runs) -> None:
         print_groups("winner, on fresh seeds", groups)
 
 
-def print_groups(heading: str, groups: Sequence[tuple[str, list[Run]]], note: str = "") -> None:
+def print_groups(
+    heading: str,
+    groups: Sequence[tuple[str, list[Run]]],
+    note: str = "",
+    metric: str = "episode_return",
+) -> None:
     """A row for each labelled group of seeds."""
+    header = [heading, "seeds", "steps", f"{metric}, last tenth"]
+    if metric == "episode_return":
+        header[-1:] = ["return, last tenth", "greedy return"]
     rows, sizes = [], []
     for label, runs in groups:
         finished = [run for run in runs if run.status == "finished"]
         seeds = f"{len(runs)} ({lost})" if (lost := losses(runs)) else str(len(runs))
-        training = summarise([run.last_tenth() for run in finished])
-        evaluation = summarise([run.eval_return for run in finished])
-        rows.append([label, seeds, f"{runs[0].steps[-1]:,}", training, evaluation])
+        row = [label, seeds, _steps(runs), summarise([run.last_tenth(metric) for run in finished])]
+        if metric == "episode_return":
+            row.append(summarise([run.eval_return for run in finished]))
+        rows.append(row)
         sizes.append(len(finished))
-    statuses = sorted({run.status for _, runs in groups for run in runs} - {"finished"})
-    left_out = _LEFT_OUT.format(" and ".join(statuses).capitalize()) if statuses else ""
-    header = [heading, "seeds", "steps", "return, last tenth", "greedy return"]
-    notes = [_interval_note(sizes), left_out, *(_invalid_note(*group) for group in groups), note]
+    notes = [
+        _interval_note(sizes),
+        *_left_out_notes({run.status for _, runs in groups for run in runs}),
+        *(_invalid_note(*group) for group in groups),
+        note,
+    ]
     print_table(header, rows, "\n".join(filter(None, notes)))
 
 
+def _steps(runs: list[Run]) -> str:
+    most = max(map(steps_taken, runs))
+    return f"{most:,} so far" if all(run.status == "unfinished" for run in runs) else f"{most:,}"
+
+
+def steps_taken(run: Run) -> int:
+    return int(trained_part(run).steps.max(initial=0))
+
+
+def _left_out_notes(statuses: set[str]) -> Iterator[str]:
+    if lost := sorted(statuses - {"finished", "unfinished"}):
+        yield _LEFT_OUT.format(" and ".join(lost).capitalize())
+    if "unfinished" in statuses:
+        yield UNFINISHED
+
+
 def _invalid_note(label: str, runs: list[Run]) -> str:
-    invalid = sum(run.metrics[INVALID].sum() for run in runs if INVALID in run.metrics)
+    invalid = sum(int(np.nansum(run.metrics.get(INVALID, 0))) for run in runs)
     if not invalid:
         return ""
-    share = invalid / sum(run.steps[-1] for run in runs)
+    share = invalid / sum(map(steps_taken, runs))
     return (
         f"Warning: {label} had invalid_steps={invalid} ({100 * share:.2g}% of its steps). The env "
         "gave NaN or infinity there, which ended those episodes early."

@@ -36,8 +36,8 @@ from eqxrl.storage.policies import load_policy, save_policies
 from eqxrl.storage.records import PLAN, SUMMARY, read_plan, read_summary, recipe_of
 
 CONFIG, METRICS, CURVES = "config.yaml", "metrics.csv", "curves.png"
-POLICIES, WINNER = "policies", "winner"
-CONTENTS = (CONFIG, METRICS, SUMMARY, CURVES, POLICIES, WINNER)
+SETTINGS_PLOT, POLICIES, WINNER = "settings.png", "policies", "winner"
+CONTENTS = (CONFIG, METRICS, SUMMARY, CURVES, SETTINGS_PLOT, POLICIES, WINNER)
 
 AgentFor = AbstractAgent | Callable[[dict[str, Any]], Any]
 
@@ -113,14 +113,15 @@ class RunFolder(NamedTuple):
                 aside = f"{WINNER}-earlier-{secrets.token_hex(2)}"
                 self.home.write(lambda folder: (folder / WINNER).rename(folder / aside))
 
-    def write_results(self, results: Results, plot: bytes) -> None:
+    def write_results(self, results: Results, figures: dict[str, bytes]) -> None:
         """The summary comes last and marks the run as done. Only then does the checkpoint go."""
         metrics, summary = metrics_csv(results.runs).encode(), self._summary(results)
 
         def write(folder: Path) -> None:
             resumable = results.resumable or (folder / WINNER / PLAN).exists()
             write_atomically(folder / METRICS, metrics)
-            write_atomically(folder / CURVES, plot)
+            for name, content in figures.items():
+                write_atomically(folder / name, content)
             write_json(folder / SUMMARY, summary | {"resumable": resumable})
             if not resumable:
                 shutil.rmtree(folder / CHECKPOINT, ignore_errors=True)

@@ -1,0 +1,106 @@
+"""Sort runs into methods and tasks.
+
+A method is a folder, or several under one name, with the settings that a sweep varied. A task is an
+env with its parameters.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from eqxrl.envs.params import ENV_PARAMS
+from eqxrl.errors import InputError
+from eqxrl.ranking import is_evaluated
+from eqxrl.results import Run, Runs, describe_config, differences
+
+Source = Runs | str | os.PathLike[str]
+Sources = Source | Sequence[Source]
+Named = list[tuple[str, Runs | Path]]
+ByTask = dict[str, dict[str, list[Run]]]
+
+
+def name_sources(methods: Sources | Mapping[str, Sources]) -> Named:
+    """Each folder or `Runs` with the name that it was given, if any."""
+    by_name = methods if isinstance(methods, Mapping) else {"": methods}
+    named: Named = []
+    for name, sources in by_name.items():
+        for source in sources if isinstance(sources, list | tuple) else [sources]:
+            if isinstance(source, Runs):
+                named.append((str(name), source))
+            elif isinstance(source, str | os.PathLike):
+                named.append((str(name), Path(source).expanduser()))
+            else:
+                raise InputError(f"compare takes run folders and Runs, not {source!r:.60}.")
+    return named
+
+
+def with_names(given: Named) -> Named:
+    """A folder with no name goes by its own, and `Runs` by their agent's, where that is enough."""
+    if not given:
+        raise InputError("compare needs one run folder or more.")
+    if len({x.resolve() if isinstance(x, Path) else id(x) for _, x in given}) < len(given):
+        raise InputError("compare was given the same folder or Runs twice.")
+
+    def own_name(source: Runs | Path) -> str:
+        return source.resolve().name if isinstance(source, Path) else source.agent
+
+    own = [own_name(source) for name, source in given if not name]
+    named: Named = []
+    for place, (name, source) in enumerate(given):
+        if not name and len(set(own)) < len(own):
+            name = str(source) if isinstance(source, Path) else f"{source.agent} #{place}"
+        named.append((name or own_name(source), source))
+    return named
+
+
+def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
+    """For each task, the runs of each method. A search is represented by its winner."""
+    groups = []
+    for name, found in folders:
+        runs = found.winner or found
+        for at, config in enumerate(differences(runs.configs)):
+            own = {x: config[x] for x in config if x != "env" and not x.startswith(ENV_PARAMS)}
+            label = "winner" if found.winner else describe_config(own)
+            groups.append((f"{name} {label}".strip(), runs[at, :]))
+
+    tasks: ByTask = {}
+    for index, (method, runs) in enumerate(groups):
+        methods = tasks.setdefault(task_label(runs[0], [each[0] for _, each in groups]), {})
+        if method in methods and methods[method][0].settings == runs[0].settings:
+            methods[method] = _joined(method, methods[method], runs)
+        else:
+            methods[f"{method} #{index}" if method in methods else method] = runs
+    return tasks
+
+
+def _joined(method: str, runs: list[Run], more: list[Run]) -> list[Run]:
+    if twice := {run.seed for run in runs} & {run.seed for run in more}:
+        raise InputError(f"{method} has seed {min(twice)} in two folders with the same settings.")
+    if len({len(run.steps) for run in runs + more if run.status != "unfinished"}) > 1:
+        raise InputError(f"The folders of {method} cannot be joined: their log_points differ.")
+    both_scored = all(any(run.status == "finished" for run in each) for each in (runs, more))
+    if both_scored and is_evaluated(runs) != is_evaluated(more):
+        raise InputError(f"The folders of {method} cannot be joined: only some were evaluated.")
+    return runs + more
+
+
+def task_label(run: Run, everyone: list[Run]) -> str:
+    """The env, with the parameters in which any run on it differs."""
+    rivals = [each for each in everyone if each.settings["env"] == run.settings["env"]]
+    own, *_ = differences([each.settings["env_params"] for each in [run, *rivals]])
+    return f"{run.settings['env']} {describe_config(own)}".strip()
+
+
+def common_eval_env(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The `eval_env` settings of these folders. Those scored on different envs are refused."""
+    keys = ("eval_env", "eval_env_params")
+    scored_on = {name: {key: each.get(key) for key in keys} for name, each in settings.items()}
+    first = next(iter(scored_on), "")
+    for other in scored_on:
+        if scored_on[other] != scored_on[first]:
+            raise InputError(
+                f"{first} and {other} have different eval_env settings, so their greedy returns "
+                "do not compare. Use score=training, with a metric of training."
+            )
+    return scored_on.get(first, {})

@@ -1,0 +1,57 @@
+"""Write a table or a figure in place of an earlier one, but never in place of any other file."""
+
+import re
+import zlib
+from pathlib import Path
+
+from eqxrl.errors import InputError
+from eqxrl.report.table_files import CSV_HEADER
+from eqxrl.storage.files import read_bytes, write_atomically
+
+FIGURES, TABLES = (".png", ".pdf", ".svg"), (".tex", ".csv", ".md")
+CREATOR = "eqxrl figure"
+"""In the metadata of every figure."""
+
+# Where each format keeps that. A paper that merely includes the figure has it elsewhere.
+_FIGURE_MARKS = {
+    ".png": rb"\A\x89PNG.{0,200}tEXtSoftware\0%s",
+    ".pdf": rb"/Creator \(%s\)[^>]*>>\s*endobj\s*xref[^>]*>>[^>]*\Z",
+    ".svg": rb"\A.{0,1500}<dc:title>%s</dc:title>",
+}
+# People edit these by hand, which a checksum in the last line tells.
+_SIGNATURES = {".tex": "% Written by eqxrl, {:08x}\n", ".md": "<!-- Written by eqxrl, {:08x} -->\n"}
+
+
+def check_output(path: Path) -> None:
+    if path.suffix.lower() not in (*FIGURES, *TABLES):
+        raise InputError(
+            f"out={path}: must end in .png, .pdf or .svg for a figure, or in .tex, .csv or .md "
+            "for the table."
+        )
+    if path.exists() and not _is_replaceable(read_bytes(path), path.suffix.lower()):
+        raise InputError(
+            f"{path} was not written by this eqxrl's compare, or has been changed since, so it is "
+            "left as it is. Delete it, or choose another name."
+        )
+
+
+def write_output(path: Path, content: bytes | str) -> None:
+    if isinstance(content, str):
+        content = _signed(content, path.suffix.lower()).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, content)
+
+
+def _signed(text: str, suffix: str) -> str:
+    return text + _SIGNATURES.get(suffix, "").format(zlib.crc32(text.encode()))
+
+
+def _is_replaceable(content: bytes, suffix: str) -> bool:
+    if not content:
+        return True
+    if suffix in FIGURES:
+        return bool(re.search(_FIGURE_MARKS[suffix] % CREATOR.encode(), content, re.DOTALL))
+    lines = content.decode("utf-8-sig", "replace").replace("\r\n", "\n").splitlines(keepends=True)
+    if suffix == ".csv":
+        return lines[:1] == [f"{CSV_HEADER}\n"]
+    return "".join(lines) == _signed("".join(lines[:-1]), suffix)
