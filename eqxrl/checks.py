@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.actions import action_mask_of, random_action
+from eqxrl.envs.guard import LARGEST
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, describe_space, spaces_by_path, start_of
@@ -83,6 +84,8 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
         yield from _check_observations(declared, obs, running, may_act=running & ~ended)
         if not np.isfinite(result.reward)[running].all():
             yield "A reward is NaN or infinite."
+        elif _is_huge(np.asarray(result.reward)[running]):
+            yield f"A reward is beyond {LARGEST:g}, which counts as infinite."
         at_start = _numbers(state) == start
         clocks &= ~at_start[running & ~ended].any(axis=0)
         rewound &= at_start[running & ended].all(axis=0)
@@ -157,11 +160,17 @@ def _check_observations(
             yield f"{name} is not whole, and its space is {describe_space(space)}."
         elif not np.isfinite(values).all():
             yield f"{name} holds NaN or infinity."
+        elif _is_huge(values):
+            yield f"{name} holds a number beyond {LARGEST:g}, which counts as infinite."
         elif ((values < low) | (values > high)).any():
             yield f"{name} leaves its space, {describe_space(space)}."
     mask = action_mask_of(obs)
     if mask is not None and not np.asarray(mask)[may_act].any(axis=-1).all():
         yield "action_mask allows nothing before the episode has ended. Such a mask is ignored."
+
+
+def _is_huge(values: np.ndarray) -> bool:
+    return values.dtype.kind not in "biu" and bool((abs(values).astype(float) > LARGEST).any())
 
 
 def _check_dtypes(first: PyTree, later: PyTree) -> Iterator[str]:

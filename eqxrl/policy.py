@@ -75,6 +75,7 @@ class Policy(eqx.Module):
 
     @property
     def network(self) -> Any:
+        """The bare module. It neither standardises observations nor hides entries of them."""
         return self._network.unpack()
 
     @property

@@ -1,6 +1,7 @@
 """Pytree helpers that keep compiled loops free of retracing."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -99,12 +100,12 @@ def widened(state: Tree, shapes_after: Callable[[Tree], PyTree]) -> Tree:
         state = wider
 
 
-def all_finite(tree: PyTree) -> Bool[Array, ""]:
-    """Whether no leaf holds NaN or infinity."""
+def all_finite(tree: PyTree, at_most: float = math.inf) -> Bool[Array, ""]:
+    """Whether no leaf holds NaN, infinity, or a float whose size is above `at_most`."""
     checks = [jnp.bool(True)]
     for leaf in jax.tree.leaves(tree):
-        if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact):
-            finite = jnp.isfinite(leaf).ravel()
+        if jnp.issubdtype(dtype := jax.typeof(leaf).dtype, jnp.inexact):
+            finite = (jnp.abs(leaf) <= min(at_most, float(jnp.finfo(dtype).max))).ravel()
             # A reduction is a kernel of its own, while a few ANDs fuse with their neighbours.
             checks += jnp.unstack(finite) if 0 < finite.size <= _FEW else [finite.all()]
     return functools.reduce(jnp.logical_and, checks)

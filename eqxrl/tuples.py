@@ -1,6 +1,7 @@
 """Named tuples that can gain a field without breaking the code that unpacks them."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -9,8 +10,9 @@ import jax
 class Extensible:
     """Mixed into a named tuple, this adds the fields that the subclass declares with a default.
 
-    They are given by keyword, read as attributes, kept by `_replace` and mapped over as a pytree.
-    Like the later fields of `os.stat_result`, they are not among the tuple's items.
+    They are given by keyword, read as attributes, kept by `_replace` and `_make`, and mapped over
+    as a pytree. Like the later fields of `os.stat_result`, they are not among the tuple's items,
+    nor in `_asdict`, whose entries users pass to classes of their own.
     """
 
     _later_fields: ClassVar[tuple[str, ...]] = ()
@@ -33,6 +35,11 @@ class Extensible:
     def _defaults(self) -> dict[str, Any]:
         """For later fields whose default follows from the items."""
         return {}
+
+    @classmethod
+    def _make(cls, iterable: Iterable[Any]) -> Self:
+        kept = cls._later_fields if isinstance(iterable, cls) else ()
+        return cls(*iterable, **{name: getattr(iterable, name) for name in kept})
 
     def _replace(self, /, **changes: Any) -> Self:
         values = self._values()

@@ -159,6 +159,16 @@ def test_nested_entries_pixels_and_the_mask():
         assert policy(given)[0] == mask.index(True)
 
 
+def test_a_privileged_state_is_hidden_at_any_depth():
+    class Wrapped(Secret):
+        def reset(self, key):
+            obs, state = super().reset(key)
+            return {"obs": obs, "last": {"action": jnp.zeros(1)}}, state
+
+    settings = eqxrl.PPO(Wrapped()).implied_settings
+    assert (settings["actor_obs"], settings.get("critic_obs")) == (("last", "obs/state"), None)
+
+
 @pytest.mark.parametrize(
     ("env", "settings", "cause"),
     [

@@ -53,21 +53,82 @@ def test_values_are_those_of_the_sound_steps(name, settings, caplog):
     assert f"{metrics['invalid_steps'].sum():,} of 12,800 steps" in caplog.text
 
 
-def test_running_statistics_leave_out_invalid_steps_and_starts():
-    class BadStart(Shaky):
-        def reset(self, key):
-            return jnp.where(jax.random.bernoulli(key), jnp.inf, jnp.ones(1)), 0.0
+class Sunk(AbstractEnv):
+    """Four steps that cost 1 each. A share of its starts are NaN, and it passes NaN actions on."""
 
-    class Pooled(BadStart):
-        costly_reset = True
+    share: float = 0.25
 
-    for env in (BadStart(), Pooled()):
-        settings = {"normalize_obs": True, "normalize_reward": True, "gamma": 0}
-        state = eqxrl.train(SMALL_AGENTS["ppo"](env, num_envs=32, **settings), KEY).state
-        for moments in (*state.collector.normalizer.moments, state.reward_normalizer.moments):
-            np.testing.assert_allclose(
-                np.ravel([moments.mean, moments.variance]), [1, 0], atol=1e-4
-            )
+    @property
+    def action_space(self):
+        return Box(-1, 1, ())
+
+    def reset(self, key):
+        height = jnp.where(jax.random.uniform(key) < self.share, jnp.nan, 1000.0)
+        return jnp.full(9, 1000.0).at[5].set(height), (height, 0)
+
+    def step(self, state, action, key):
+        height, time = state[0] + 0 * action, state[1] + 1
+        return EnvStep(jnp.full(9, height), (height, time), -1.0, False, time == 4)
+
+
+class Pooled(Sunk):
+    costly_reset = True
+
+
+class ResettingItself(Sunk):
+    """As a gymnax wrapper does, it finds the next start in `step`."""
+
+    def reset(self, key):
+        obs, state = super().reset(key)
+        return obs, (*state, (obs, state))
+
+    def step(self, state, action, key):
+        step = super().step(state, action, key)
+        return step._replace(state=(*step.state, super().reset(key)))
+
+    def restart(self, state, fresh):
+        return state[2][0], (*state[2][1], state[2])
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "num_envs"),
+    [("ppo", Sunk(), 8), ("td3", Pooled(), 1), ("ppo", ResettingItself(), 8)],
+)
+def test_a_bad_start_costs_one_invalid_step_and_is_no_episode(name, env, num_envs):
+    agent = SMALL_AGENTS[name](env, num_envs=num_envs, normalize_obs=True, total_timesteps=2600)
+    result = eqxrl.train(agent, KEY, log_points=2)
+    assert all(np.isfinite(leaf).all() for leaf in arrays(result.policy))
+    assert list(result.metrics["episode_return"]) == [-4, -4]
+    # A third of a bad start for each episode of four steps.
+    assert result.metrics["invalid_steps"].sum() == pytest.approx(result.steps[-1] / 13, rel=0.25)
+    moments = result.policy.normalizer.moments[0]
+    np.testing.assert_allclose(moments.mean, 1000, atol=0.01)
+    assert moments.variance.max() < 0.1
+
+
+def test_an_env_whose_every_start_is_bad_fails_loudly():
+    agent = SMALL_AGENTS["ppo"](Sunk(1.0), num_envs=8, normalize_obs=True, total_timesteps=2600)
+    with pytest.raises(eqxrl.InputError, match=r"in ([\d,]+) of \1 steps"):
+        eqxrl.train(agent, KEY, log_points=2)
+
+
+def test_running_statistics_leave_out_invalid_steps_and_huge_numbers():
+    class Growing(Shaky):
+        def step(self, state, action, key):
+            step = super().step(state, action, key)
+            return step._replace(obs=jnp.nan_to_num(step.obs, nan=1e20))
+
+    settings = {"normalize_obs": True, "normalize_reward": True, "gamma": 0}
+    state = eqxrl.train(SMALL_AGENTS["ppo"](Growing(), **settings), KEY).state
+    for moments in (*state.collector.normalizer.moments, state.reward_normalizer.moments):
+        np.testing.assert_allclose(np.ravel([moments.mean, moments.variance]), [1, 0], atol=1e-4)
+    assert any("beyond 1e+15" in finding for finding in eqxrl.check_env(Growing(), max_steps=2))
+
+
+def test_moments_of_vectors_leave_out_whole_samples():
+    batch, where = jnp.array([[1.0, 10], [jnp.nan, 7], [3, 30]]), jnp.array([True, False, True])
+    moments = blocks.RunningMoments.init((2,)).update(batch, where)
+    np.testing.assert_allclose([moments.mean, moments.variance], [[2, 20], [1, 100]], rtol=1e-3)
 
 
 def test_a_trace_stops_before_an_invalid_step():
@@ -108,11 +169,33 @@ def test_an_env_that_gives_little_else_fails_loudly():
     assert all(np.isnan(leaf).all() for leaf in arrays(traced.policy.network))
 
 
-def test_evaluation_ends_there_and_says_so(caplog):
+def test_evaluation_ends_there_and_has_no_score_if_most_episodes_do(caplog):
     policy = eqxrl.Policy(lambda obs: jnp.zeros(2), Shaky().observation_space, Discrete(2))
-    assert eqxrl.evaluate(policy, Shaky(), KEY, 4000).mean() == pytest.approx(3, abs=0.15)
-    assert "In evaluation, env=<Shaky> gave NaN or infinity in 4,000 of" in caplog.text
-    assert np.isnan(eqxrl.evaluate(policy, Shaky(share=0.9), KEY, 4000)).all()
+    returns = eqxrl.evaluate(policy, Shaky(), KEY, 4000, max_steps=2)
+    assert returns.mean() == pytest.approx(0.75 + 0.75**2, abs=0.05)
+    assert f"{(returns < 2).sum():,} of 4,000 evaluation episodes on <Shaky> ended" in caplog.text
+    assert np.isnan(eqxrl.evaluate(policy, Shaky(share=0.35), KEY, 4000, max_steps=2)).all()
+
+
+def test_evaluation_scores_no_bad_start(caplog):
+    policy = eqxrl.Policy(lambda obs: obs[0], Sunk().observation_space, Sunk().action_space)
+    assert set(eqxrl.evaluate(policy, Sunk(0.75), KEY).tolist()) == {-4}
+    assert "of 128 evaluation episodes on <Sunk> began with NaN" in caplog.text
+    assert np.isnan(eqxrl.evaluate(policy, Sunk(1.0), KEY)).all()
+
+
+@pytest.mark.parametrize("config", [{"NUM_STEPS": 50}, {"BUFFER_SIZE": 100}])
+def test_make_train_counts_warns_and_fails_as_train_does(config, caplog):
+    config = {**config, "TOTAL_TIMESTEPS": 400, "NUM_ENVS": 4, "HIDDEN_SIZES": [4]}
+    count = eqxrl.make_train(config | {"ENV_NAME": Shaky()})(KEY)["metrics"]["invalid_steps"].sum()
+    assert count == pytest.approx(100, rel=0.25)
+    assert f"{count} of 400 steps" in caplog.text
+    hopeless = eqxrl.make_train(config | {"ENV_NAME": Shaky(share=0.9)})
+    with pytest.raises(eqxrl.InputError, match="too little to go on"):
+        hopeless(KEY)
+    outs = jax.jit(hopeless)(KEY)
+    [returns] = [values for name, values in outs["metrics"].items() if name.endswith("returns")]
+    assert all(np.isnan(x).all() for x in [returns, *arrays(outs["runner_state"].policy.network)])
 
 
 def test_a_diverged_policy_is_not_taken_for_a_faulty_env():
@@ -135,7 +218,9 @@ def test_a_later_field_changes_no_unpacking(kind, size):
     assert (list(whole), len(kind._fields), len(whole._asdict())) == (items, size, size)
     assert not kind(*items).invalid
     changed = whole._replace(**{kind._fields[0]: 9})
-    for copy in (changed, jax.jit(lambda same: same)(changed), pickle.loads(pickle.dumps(changed))):
+    assert jax.tree.structure(kind._make(items)) == jax.tree.structure(kind(*items))
+    copies = [jax.jit(lambda same: same)(changed), pickle.loads(pickle.dumps(changed))]
+    for copy in (changed, kind._make(changed), *copies):
         assert (type(copy), copy[0], copy.invalid) == (kind, 9, True)
 
 
@@ -147,6 +232,15 @@ def test_replay_takes_a_transition_that_was_built_by_hand():
     assert_identical(replay.take(jnp.arange(2)), own)
 
 
+def test_replay_finds_a_written_and_valid_stand_in_for_a_batch_of_one():
+    env = Shaky()
+    blank = blocks.EnvBatch.reset(env, KEY, 3).blank_transition(env)
+    step = blank._replace(reward=jnp.array([0.0, 5, 0]), invalid=jnp.array([True, False, True]))
+    replay = blocks.Replay.init(blank, 12).add(step, jnp.int32(0))
+    taken = jax.vmap(replay.take)(jnp.arange(3)[:, None])
+    assert (taken.reward.tolist(), taken.invalid.any()) == ([[5], [5], [5]], False)
+
+
 def test_a_report_warns_and_a_hopeless_run_fails(command, tmp_path, caplog):
     agent = SMALL_AGENTS["ppo"](Shaky(), total_timesteps=1280)
     options = {"eval_episodes": 2, "block_width": 1}
@@ -155,7 +249,7 @@ def test_a_report_warns_and_a_hopeless_run_fails(command, tmp_path, caplog):
     assert (sound.status, sound.error, hopeless.status) == ("finished", None, "failed")
     assert f"in {hopeless.metrics['invalid_steps'].sum():,} of 1,280 steps" in hopeless.error
     assert "of 2,560 steps" in caplog.text
-    assert "In evaluation" in caplog.text
+    assert "evaluation episodes on <Shaky> ended" in caplog.text
 
     status, out, _ = command(f"compare {tmp_path / 'both'} out={tmp_path / 'both.png'}")
     assert status == 0

@@ -130,6 +130,43 @@ class SizedByTheLimit(FoldingItsOwn):
         return jnp.ones(self.max_steps_in_episode)[turn]
 
 
+@struct.dataclass
+class Two:
+    max_steps_in_episode: int = 2
+
+
+class EndingPastTheLimit(TimedFolding):
+    default_params = Two()
+
+    def ends(self, turn, params):
+        return turn > params.max_steps_in_episode
+
+
+class PayingPastTheLimit(EndingPastTheLimit, PayingAtTheLimit):
+    pass
+
+
+class SizedAndPastTheLimit(EndingPastTheLimit):
+    def __init__(self):
+        self.max_steps = 2
+
+    def pay(self, turn, action, params):
+        return jnp.ones(self.max_steps).sum()
+
+
+class StartingLate(TimedFolding):
+    """Its `time` is a place in a series of data."""
+
+    def reset_env(self, key, params):
+        return jnp.zeros(1), self.state_class(100)
+
+    def show(self, turn, params):
+        return super().show(turn - 100, params)
+
+    def ends(self, turn, params):
+        return super().ends(turn - 100, params)
+
+
 class ExtendingStep(Folding):
     def step(self, key, state, action, params=None):
         obs, state, reward, done, info = super().step(key, state, action, params)
@@ -146,8 +183,12 @@ ENDS = {
     "terminated": [
         *(Bare, Discounting, Timed, Inheriting),
         *(FailingAtTheLimit, PayingAtTheLimit, ShowingTheTimeLeft, SizedByTheLimit),
+        *(PayingPastTheLimit, SizedAndPastTheLimit),
     ],
-    "truncated": [Folding, TimedFolding, FoldingItsOwn, ExtendingStep],
+    "truncated": [
+        *(Folding, TimedFolding, FoldingItsOwn, ExtendingStep),
+        *(EndingPastTheLimit, StartingLate),
+    ],
 }
 
 

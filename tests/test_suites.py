@@ -243,6 +243,33 @@ def test_joined_choices_reach_the_env_in_the_mask_s_order():
     assert step.obs.board[2, 3] >= 0
 
 
+@pytest.mark.parametrize(
+    ("shape", "space", "action", "received"),
+    [
+        ((), eqxrl.Discrete(4, -1), -1, -1),
+        ((3,), eqxrl.MultiDiscrete([4, 4, 4], -1), [-1, 0, 2], [-1, 0, 2]),
+        ((2,), eqxrl.Discrete(16), 3, [-1, 2]),  # joined, since the mask has a place for each pair
+    ],
+)
+def test_jumanji_s_actions_start_at_their_minimum(shape, space, action, received):
+    from jumanji import specs, types
+    from jumanji.environments import Game2048
+
+    class Echo(Game2048):
+        action_spec = specs.BoundedArray(shape, jnp.int32, -1, 2)
+
+        def reset(self, key):
+            state, first = super().reset(key)
+            return state, types.restart(first.observation._replace(action_mask=jnp.ones((4, 4))))
+
+        def step(self, state, action):
+            return action, self.reset(state.key)[1]
+
+    env = eqxrl.make_env(Echo())
+    assert env.action_space == space
+    assert env.step(env.reset(KEY)[1], jnp.array(action), KEY).state.tolist() == received
+
+
 def test_ppo_trains_on_snake_with_no_illegal_action(command, tmp_path):
     words = "ppo env=jumanji/Snake-v1 env_params.time_limit=6 total_timesteps=2048 hidden_sizes=[8]"
     assert command(f"{words} out={tmp_path} eval_episodes=4")[0] == 0

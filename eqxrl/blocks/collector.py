@@ -39,7 +39,8 @@ class Collector(eqx.Module):
         envs = EnvBatch.reset(env, key, num_envs)
         normalizer = ObservationNormalizer(env.observation_space, enabled=normalize_obs)
         memory = jax.tree.map(lambda x: jnp.repeat(x[None], num_envs, 0), initial_memory(network))
-        return Collector(envs, normalizer.update(envs.obs), memory)
+        normalizer = select(envs.bad_start.all(), normalizer, normalizer.update(envs.obs))
+        return Collector(envs, normalizer, memory)
 
     @property
     def obs(self) -> PyTree[Array]:
@@ -97,7 +98,8 @@ class Collector(eqx.Module):
         def step(before: Collector, randomness: Any) -> Any:
             action, memory = jax.vmap(act)(before.obs, before.memory, randomness[0])
             after, transition, episodes = before.step(env, action, randomness[1])
-            memory = jax.vmap(select, (0, None, 0))(episodes.ended, initial_memory(network), memory)
+            blank = initial_memory(network)
+            memory = jax.vmap(select, (0, None, 0))(transition.ended, blank, memory)
             transition = after.normalize(transition)._replace(obs=before.obs, memory=before.memory)
             return Collector(after.envs, after.normalizer, memory), (transition, episodes)
 

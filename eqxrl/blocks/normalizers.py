@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Shaped
 
 from eqxrl.blocks.loops import scan
-from eqxrl.blocks.minibatches import valid_mean
 from eqxrl.envs.spaces import Box, Space, spaces_by_path
 
 
@@ -35,8 +34,9 @@ class RunningMoments(eqx.Module):
         if where is None:
             size, mean, variance = len(batch), batch.mean(axis=0), batch.var(axis=0)
         else:
-            size, mean = where.sum(dtype=jnp.float32), valid_mean(batch, ~where)
-            variance = valid_mean((batch - mean) ** 2, ~where)
+            size, kept = where.sum(dtype=jnp.float32), where.reshape(-1, *[1] * self.mean.ndim)
+            mean = jnp.where(kept, batch, 0).sum(axis=0) / jnp.maximum(size, 1)
+            variance = jnp.where(kept, (batch - mean) ** 2, 0).sum(axis=0) / jnp.maximum(size, 1)
         count = self.count + size
         # Each share has its own quotient: one minus the other would round the prior's away.
         old_share, new_share = self.count / count, size / count

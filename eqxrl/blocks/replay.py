@@ -15,6 +15,9 @@ from eqxrl.blocks.transitions import Transition
 from eqxrl.envs.spaces import Discrete, Space
 from eqxrl.errors import InputError
 
+# A stand-in is sought among at least so many slots. A run in which half are invalid fails anyway.
+_CANDIDATES = 32
+
 
 class ReplayPlan(NamedTuple):
     """For each vector step: where it is written, how many updates follow, and their samples."""
@@ -28,7 +31,8 @@ class Replay(eqx.Module):
     """A ring of the latest vector steps. Its position comes from a `Clock`, not from a counter.
 
     Each slot holds a whole transition, so no sample straddles the write head or a reset. An
-    invalid transition uses up its slot, and another of the batch is taken in its place.
+    invalid transition uses up its slot, and another of the batch is taken in its place. If the
+    batch has no other, one from a slot nearby is.
     """
 
     slots: PyTree[Shaped[Array, "..."]]
@@ -50,6 +54,7 @@ class Replay(eqx.Module):
         if not (rows := capacity // num_envs):
             raise InputError(f"buffer_size={capacity}: must be at least num_envs={num_envs}.")
         slots = jax.tree.map(lambda x: jnp.zeros((rows * num_envs, *x.shape[1:]), x.dtype), example)
+        slots = jax.tree.map(_all_invalid, slots, is_leaf=_has_flags)  # none is written yet
         return Replay(slots, rows, num_envs, action_dtype)
 
     def plan(
@@ -125,7 +130,19 @@ class Replay(eqx.Module):
 
     def _valid(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
         indices = jnp.asarray(indices, jnp.int32)
-        for part in jax.tree.leaves(self.slots, lambda node: isinstance(node, Transition)):
-            if isinstance(part, Transition) and getattr(part.invalid, "ndim", None) == 1:
-                return with_stand_ins(indices, take(part.invalid, indices))
-        return indices
+        parts = list(filter(_has_flags, jax.tree.leaves(self.slots, _has_flags)))
+        if not parts:
+            return indices
+        flags, candidates = parts[0].invalid, indices
+        if (lacking := _CANDIDATES - len(indices)) > 0:
+            earlier = (indices[0] - jnp.arange(1, lacking + 1, dtype=jnp.int32)) % len(flags)
+            candidates = jnp.concatenate([indices, earlier])
+        return with_stand_ins(candidates, take(flags, candidates))[: len(indices)]
+
+
+def _has_flags(node: Any) -> bool:
+    return isinstance(node, Transition) and getattr(node.invalid, "ndim", None) == 1
+
+
+def _all_invalid(node: Any) -> Any:
+    return node._replace(invalid=jnp.ones_like(node.invalid)) if _has_flags(node) else node

@@ -1,17 +1,19 @@
 """Step a batch of envs: resets, fixed dtypes and episode statistics."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
+from eqxrl.blocks.minibatches import take, with_stand_ins
 from eqxrl.blocks.randomness import draw
-from eqxrl.blocks.starts import StartPool, finite_starts
+from eqxrl.blocks.starts import StartPool, is_marked, marked_starts
 from eqxrl.blocks.transitions import Episodes, Transition
-from eqxrl.envs.guard import guarded_step
+from eqxrl.envs.guard import guarded_step, is_sound
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.stepping import reset_env
 from eqxrl.trees import cast_like, select
@@ -36,6 +38,9 @@ class EnvBatch(eqx.Module):
 
     envs, (rollout, episodes) = blocks.scan(act, envs, envs.draw_chance(env, key, num_steps))
     ```
+
+    An env whose start is not finite has a length of -1, and an earlier observation stands in for
+    its own. Its next step is invalid, and starts it anew.
     """
 
     obs: PyTree[Array]
@@ -46,12 +51,18 @@ class EnvBatch(eqx.Module):
 
     @staticmethod
     def reset(env: AbstractEnv, key: PRNGKeyArray, num_envs: int) -> "EnvBatch":
-        obs, state = finite_starts(lambda key: reset_env(env, key), jax.random.split(key, num_envs))
+        obs, state = marked_starts(lambda key: reset_env(env, key), jax.random.split(key, num_envs))
         start_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((obs, state)))
         costly = env.costly_reset or start_size > _LARGEST_START_DRAWN_AHEAD
         pool = StartPool.empty((obs, state)) if costly else None
-        returns, lengths = (jnp.zeros(num_envs, dtype) for dtype in (jnp.float32, jnp.int32))
-        return EnvBatch(obs, state, returns, lengths, pool)
+        bad = jax.vmap(is_marked)(obs)
+        obs = jax.vmap(select)(bad, jax.tree.map(jnp.zeros_like, obs), obs)
+        obs = take(obs, with_stand_ins(jnp.arange(num_envs), bad))
+        return EnvBatch(obs, state, jnp.zeros(num_envs, jnp.float32), -bad.astype(jnp.int32), pool)
+
+    @property
+    def bad_start(self) -> Bool[Array, "*batch"]:
+        return self.lengths < 0
 
     def blank_transition(self, env: AbstractEnv) -> Transition:
         """A transition with the shapes and dtypes of those that `step` gives, for a buffer."""
@@ -69,7 +80,7 @@ class EnvBatch(eqx.Module):
         step_keys, reset_keys = draw(jax.random.split, key, (2, num_steps, num_envs))
         if self.pool is not None:
             return _Chance(step_keys, reset_keys[:, 0])
-        starts = finite_starts(env.reset, reset_keys.ravel())
+        starts = marked_starts(env.reset, reset_keys.ravel())
         starts = jax.tree.map(lambda x: x.reshape(num_steps, num_envs, *x.shape[1:]), starts)
         return _Chance(step_keys, cast_like(starts, (self.obs, self.state)))
 
@@ -77,22 +88,34 @@ class EnvBatch(eqx.Module):
         self, env: AbstractEnv, action: Shaped[Array, "env ..."], chance: PyTree
     ) -> tuple["EnvBatch", Transition, Episodes]:
         """Step every env with one step's `chance`, and restart those whose episode ended."""
-        stepped = jax.vmap(guarded_step, (None, 0, 0, 0))(env, self.state, action, chance.step_keys)
+        step_env = functools.partial(guarded_step, env)
+        stepped = jax.vmap(step_env)(self.state, action, chance.step_keys, self.bad_start)
         reached = cast_like((stepped.obs, stepped.state), (self.obs, self.state))
         outcome = (stepped.reward, reached[0], stepped.terminated, stepped.truncated)
         transition = Transition(self.obs, action, *outcome, invalid=stepped.invalid)
         ended = transition.ended
 
-        def go_on(ended: Array, invalid: Array, reached: Any, start: Any) -> Any:
-            restarted = cast_like(env.restart(reached[1], start), reached)
-            return select(ended, select(invalid, cast_like(start, reached), restarted), reached)
+        def go_on(ended: Array, invalid: Array, seen: Any, reached: Any, start: Any) -> Any:
+            (obs, state), bad = _next_start(env, reached, start, invalid)
+            return select(ended, (select(bad, seen, obs), state), reached), bad
 
         pool, starts = self.pool, chance.starts_or_key
         if pool is not None:
             pool, starts = pool.hand_out(env, ended, chance.starts_or_key)
-        obs, state = jax.vmap(go_on)(ended, stepped.invalid, reached, starts)
+        (obs, state), bad = jax.vmap(go_on)(ended, stepped.invalid, self.obs, reached, starts)
 
         totals = (self.returns + stepped.reward, self.lengths + 1)
-        episodes = Episodes(ended, *totals, stepped.info, invalid=stepped.invalid)
-        returns, lengths = (jnp.where(ended, 0, total) for total in totals)
+        # A bad start is no episode, or its 0 would pose as a return.
+        episodes = Episodes(ended & ~self.bad_start, *totals, stepped.info, invalid=stepped.invalid)
+        returns = jnp.where(ended, 0, totals[0])
+        lengths = jnp.where(ended, -bad.astype(jnp.int32), totals[1])
         return EnvBatch(obs, state, returns, lengths, pool), transition, episodes
+
+
+def _next_start(
+    env: AbstractEnv, reached: PyTree[Array], fresh: PyTree[Array], invalid: Bool[Array, ""]
+) -> tuple[PyTree[Array], Bool[Array, ""]]:
+    """What would follow one env's episode, and whether that is a bad start."""
+    restarted = env.restart(reached[1], fresh)
+    start = select(invalid, cast_like(fresh, reached), cast_like(restarted, reached))
+    return start, is_marked(fresh[0]) if restarted[0] is fresh[0] else ~is_sound(start[0])

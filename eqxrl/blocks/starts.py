@@ -8,19 +8,36 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.loops import when
-from eqxrl.blocks.minibatches import take, with_stand_ins
-from eqxrl.envs.guard import call_with_doubts
+from eqxrl.blocks.minibatches import take
+from eqxrl.envs.guard import call_with_doubts, is_sound
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.trees import all_finite
+from eqxrl.trees import select
 
 
-def finite_starts(reset: Callable[[PRNGKeyArray], Any], keys: Array) -> PyTree[Array]:
-    """A start for each key, with a sound one in place of any whose observation is not finite."""
-    starts, pick_doubtful = call_with_doubts(lambda keys: jax.vmap(reset)(keys), keys)
-    doubtful = pick_doubtful(starts[0])
-    if not doubtful:
-        return starts
-    return take(starts, with_stand_ins(jnp.arange(len(keys)), ~jax.vmap(all_finite)(doubtful)))
+def marked_starts(reset: Callable[[PRNGKeyArray], Any], keys: Array) -> PyTree[Array]:
+    """A start for each key. Where its observation is not sound, all of that one's floats are NaN.
+
+    A step then tells a bad start by a single number, where reading them all would cost a kernel.
+    """
+    (obs, state), pick_doubtful = call_with_doubts(lambda keys: jax.vmap(reset)(keys), keys)
+    if not pick_doubtful(obs):
+        return obs, state
+
+    def mark(obs: PyTree[Array]) -> PyTree[Array]:
+        nans = jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) if _has_floats(x) else x, obs)
+        return select(is_sound(pick_doubtful(obs)), obs, nans)
+
+    return jax.vmap(mark)(obs), state
+
+
+def is_marked(obs: PyTree[Array]) -> Bool[Array, ""]:
+    """Whether one observation from `marked_starts` is that of a bad start."""
+    floats = list(filter(_has_floats, jax.tree.leaves(obs)))
+    return jnp.isnan(floats[0].ravel()[0]) if floats else jnp.bool(False)
+
+
+def _has_floats(leaf: Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size > 0
 
 
 class StartPool(NamedTuple):
@@ -46,7 +63,7 @@ class StartPool(NamedTuple):
         def refill(pool: StartPool) -> Any:
             # Tied to the pool's own state, or XLA could hoist the resets out and always run them.
             keys = jax.random.split(jax.random.fold_in(key, pool.used), size)
-            return StartPool(finite_starts(env.reset, keys), jnp.int32(0))
+            return StartPool(marked_starts(env.reset, keys), jnp.int32(0))
 
         pool = when(self.used + rank[-1] > size, refill, self)
         starts = take(pool.starts, jnp.maximum(pool.used + rank - 1, 0))

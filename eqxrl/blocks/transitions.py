@@ -54,7 +54,7 @@ class Episodes(Extensible, _EpisodesItems):  # pyright: ignore[reportIncompatibl
     Those three count only where one ended.
 
     Attributes:
-        invalid: Where it was ended by a step that gave NaN or infinity.
+        invalid: Where a step was invalid. It ended an episode, unless the start was at fault.
     """
 
     invalid: Any = None

@@ -1,5 +1,6 @@
 """Which entries of a dict observation an actor or a critic reads."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +25,7 @@ def resolve(setting: str, entries: Any, space: PyTree[Space]) -> tuple[str, ...]
     paths = list(spaces_by_path(space))
     outermost = list(dict.fromkeys(path.partition("/")[0] for path in paths))
     if entries is None:
-        entries = [x for x in outermost if x != PRIVILEGED or setting == "critic_obs"]
+        entries = outermost if setting == "critic_obs" else _unprivileged(paths)
     names = (entries,) if isinstance(entries, str) else tuple(entries)
     if names == (ALL,) and ALL not in outermost:
         return None
@@ -38,6 +39,18 @@ def resolve(setting: str, entries: Any, space: PyTree[Space]) -> tuple[str, ...]
         if not any(is_among(path, [name]) for path in paths):
             raise unknown_name(f"{setting} entry", name, dict.fromkeys(outermost + paths))
     return None if all(is_among(path, names) for path in paths) else names
+
+
+def _unprivileged(paths: Sequence[str]) -> list[str]:
+    """The fewest entries that hold every leaf but those in a `privileged_state`, at any depth."""
+    hidden = [path for path in paths if PRIVILEGED in path.split("/")]
+    entries = []
+    for path in paths:
+        for entry in itertools.accumulate(path.split("/"), "{}/{}".format):
+            if not any(is_among(each, [entry]) for each in hidden):
+                entries.append(entry)
+                break
+    return list(dict.fromkeys(entries))
 
 
 def is_among(path: str, entries: Sequence[str] | None) -> bool:

@@ -12,25 +12,37 @@ from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.stepping import step_env
 from eqxrl.trees import all_finite
 
+LARGEST = 1e15
+"""A simulator that blows up passes this before it overflows. Sums of such squares fit a float32."""
+
 _KEEP_VALUES = ("broadcast_in_dim", "convert_element_type", "reshape", "stop_gradient", "transpose")
 
 
+def is_sound(tree: PyTree) -> Bool[Array, ""]:
+    """Whether no leaf holds NaN, infinity, or a float so large that it counts as infinite."""
+    return all_finite(tree, at_most=LARGEST)
+
+
 def guarded_step(
-    env: AbstractEnv, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray
+    env: AbstractEnv,
+    state: PyTree,
+    action: Shaped[Array, "..."],
+    key: PRNGKeyArray,
+    bad_start: Bool[ArrayLike, ""] = False,
 ) -> Any:
-    """`step_env`, where a step whose observation or reward is not finite is `invalid`.
+    """`step_env`, where a step whose observation or reward is not sound is `invalid`.
 
     It is then a truncation, with zeros for its reward and for the floats of its observation.
     An action that is not finite is no fault of the env's. Its NaN goes on, so that a diverged seed
-    shows as one.
+    shows as one. The step from a `bad_start` is invalid whatever the action.
     """
     step, pick_doubtful = call_with_doubts(lambda *x: step_env(env, *x), state, action, key)
     # Without the barrier, XLA repeats the step in each of the kernels that read from it.
     step = jax.lax.optimization_barrier(step)
-    invalid: Bool[Array, ""] = ~all_finite((pick_doubtful(step.obs), step.reward))
+    invalid = ~is_sound((pick_doubtful(step.obs), step.reward))
     if step.invalid is not None:
         invalid |= step.invalid
-    invalid &= all_finite(action)
+    invalid = invalid & all_finite(action) | bad_start
 
     def finite(leaf: Array) -> Array:
         return jnp.where(invalid, 0, leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
@@ -82,5 +94,8 @@ def is_hopeless(invalid: Shaped[ArrayLike, "..."], steps: Any) -> Any:
 def describe_invalid(env: str, invalid: float, steps: float) -> str:
     found = f"env={env} gave NaN or infinity in {invalid:,.0f} of {steps:,.0f} steps"
     if is_hopeless(invalid, steps):
-        return f"{found}, which leaves too little to go on. eqxrl.check_env may find the cause."
+        return (
+            f"{found}, which leaves too little to go on. Numbers beyond {LARGEST:g} count as "
+            "infinite. eqxrl.check_env may find the cause."
+        )
     return f"{found}. Each such invalid step ended its episode, and was left out."

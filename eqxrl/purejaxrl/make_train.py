@@ -17,9 +17,10 @@ from eqxrl.errors import InputError, match_name
 from eqxrl.policy import Policy
 from eqxrl.purejaxrl import purejaxql
 from eqxrl.purejaxrl.keys import translate
+from eqxrl.results import INVALID
 from eqxrl.settings import settings_of, without_repeats
 from eqxrl.training import loop
-from eqxrl.training.train import check_key
+from eqxrl.training.train import check_key, is_mostly_invalid, spoilt_if, tell_of_invalid
 
 Metrics = dict[str, Shaped[Array, "..."]]
 
@@ -38,13 +39,16 @@ def make_train(config: Mapping[str, Any]) -> Callable[[PRNGKeyArray], dict[str, 
 
     Returns:
         A pure function from a key to `{"runner_state": (policy, state), "metrics": ...}`. The
-        metrics hold every step, so unlike those of `train` they grow with the run.
+        metrics hold every step, so unlike those of `train` they grow with the run. They also
+        count `invalid_steps`, which are warned of, or fail the run, as in `train`.
     """
     agent = agent_from_config(config)
 
     def train(rng: PRNGKeyArray) -> dict[str, Any]:
         check_key(rng)
-        return _train(agent, rng)
+        outs = _train(agent, rng)
+        tell_of_invalid(agent, outs["metrics"][INVALID])
+        return outs
 
     return train
 
@@ -96,13 +100,19 @@ def _train(agent: PPO | DQN, rng: PRNGKeyArray) -> dict[str, Any]:
     if isinstance(agent, DQN):
         metrics = {name: values.ravel() for name, values in metrics.items()}
         metrics["updates"] = jnp.cumsum(metrics["updates"])
-    return {"runner_state": RunnerState(agent.policy(state), state), "metrics": metrics}
+    # Scripts call this under `jit` and read only the returns, so those must show a failure too.
+    hopeless = is_mostly_invalid(agent, metrics[INVALID])
+    returns = "returns" if isinstance(agent, DQN) else "returned_episode_returns"
+    metrics[returns] = jnp.where(hopeless, jnp.nan, metrics[returns])
+    policy = spoilt_if(hopeless, agent.policy(state))
+    return {"runner_state": RunnerState(policy, state), "metrics": metrics}
 
 
 def _hold_latest(latest: Episodes, step: Episodes) -> tuple[Episodes, Episodes]:
     """Each env's last finished episode."""
     returns = jnp.where(step.ended, step.returns, latest.returns)
-    latest = Episodes(step.ended, returns, jnp.where(step.ended, step.lengths, latest.lengths))
+    lengths = jnp.where(step.ended, step.lengths, latest.lengths)
+    latest = Episodes(step.ended, returns, lengths, invalid=step.invalid)
     return latest, latest
 
 
@@ -113,6 +123,7 @@ def _ppo_metrics(agent: PPO, iteration: Int[Array, ""], held: Episodes) -> Metri
         "returned_episode_lengths": held.lengths,
         "returned_episode": held.ended,
         "timestep": jnp.broadcast_to(timestep[:, None], held.ended.shape),
+        INVALID: held.invalid,
     }
 
 
@@ -124,4 +135,5 @@ def _dqn_metrics(agent: DQN, iteration: Int[Array, ""], report: Report, held: Ep
         "updates": updates,
         "loss": jnp.where(updates > 0, report.metrics["loss"], 0.0),
         "returns": held.returns.mean(axis=1),
+        INVALID: held.invalid.sum(axis=1, dtype=jnp.int32),
     }

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from eqxrl.envs.guard import describe_invalid, guarded_step, is_hopeless
+from eqxrl.blocks.minibatches import take
+from eqxrl.envs.guard import guarded_step, is_hopeless, is_sound
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.envs.spaces import Box, describe_space, spaces_by_path
@@ -18,7 +19,7 @@ from eqxrl.errors import InputError
 from eqxrl.policy import Policy, check_observation
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
 from eqxrl.training.train import check_key
-from eqxrl.trees import Packed, all_finite, cast_like, for_jit
+from eqxrl.trees import Packed, cast_like, for_jit
 
 
 class EvaluationOptions(AbstractOptions):
@@ -46,8 +47,8 @@ def evaluate(
         episodes: How many to play, each in an env of its own, so that none is favoured.
         greedy: Take the best action; otherwise explore as in training.
         max_steps: Cut off an episode that has not ended by then. Outside a transformation, a
-            warning tells of that, and of invalid steps. If most steps are invalid, all returns
-            are NaN.
+            warning tells of that, and of invalid steps and starts. If most episodes end in an
+            invalid step, all returns are NaN.
     """
     env, options = checked_env(policy, env, key), EvaluationOptions(episodes, max_steps)
     played = play(policy, for_jit(env), key, options.episodes, greedy, options.max_steps)
@@ -58,26 +59,39 @@ def evaluate(
 
 
 class Mishaps(NamedTuple):
-    """What kept an evaluation's episodes from being played whole."""
+    """What kept an evaluation's episodes from being played whole.
+
+    Attributes:
+        cut: Episodes that had not ended at the limit of steps.
+        invalid: Episodes that an invalid step ended.
+        replaced: Episodes whose start was not finite, and which took another's.
+    """
 
     cut: Int[Array, "*lane"]
     invalid: Int[Array, "*lane"]
+    replaced: Int[Array, "*lane"]
     episodes: Int[Array, "*lane"]
-    steps: Float[Array, "*lane"]
     longest: Int[Array, "*lane"]
 
     def describe(self, env: str) -> dict[str, str]:
         """A sentence for each kind, over all lanes."""
-        cut, invalid, episodes, steps = (float(each.sum()) for each in self[:4])
+        cut, invalid, replaced, episodes = (float(each.sum()) for each in self[:4])
+        among = f"of {episodes:,.0f} evaluation episodes on {env}"
         lines = {}
         if cut:
             lines["cut"] = (
-                f"{cut:,.0f} of {episodes:,.0f} evaluation episodes on {env} were cut off after "
-                f"{self.longest.max():,} steps, so their returns are partial. `evaluate` with a "
-                "higher max_steps plays on."
+                f"{cut:,.0f} {among} were cut off after {self.longest.max():,} steps, so their "
+                "returns are partial. `evaluate` with a higher max_steps plays on."
             )
         if invalid:
-            lines["invalid"] = f"In evaluation, {describe_invalid(env, invalid, steps)}"
+            lines["invalid"] = (
+                f"{invalid:,.0f} {among} ended where it gave NaN or infinity, so their returns "
+                "are partial. A policy with more than half of such episodes has no score."
+            )
+        if replaced:
+            lines["replaced"] = (
+                f"{replaced:,.0f} {among} began with NaN or infinity, and took another's start."
+            )
         return lines
 
 
@@ -123,8 +137,9 @@ class Playing(NamedTuple):
     @staticmethod
     def start(policy: Policy, env: AbstractEnv, key: PRNGKeyArray) -> "Playing":
         obs, state = reset_env(env, key)
-        memory, invalid = policy.initial_memory(), ~all_finite(obs)
-        return Playing(jnp.int32(0), obs, state, memory, jnp.float32(0), invalid, invalid)
+        memory, invalid = policy.initial_memory(), ~is_sound(obs)
+        total = jnp.where(invalid, jnp.nan, jnp.float32(0))  # a bad start has no return
+        return Playing(jnp.int32(0), obs, state, memory, total, invalid, invalid)
 
 
 def play_step(
@@ -151,15 +166,24 @@ def play(
 ) -> Played:
     env = packed_env.unpack()
 
-    def play_episode(key: PRNGKeyArray) -> Playing:
-        reset_key, play_key = jax.random.split(key)
+    def play_episode(start: Playing, key: PRNGKeyArray) -> Playing:
         return jax.lax.while_loop(
             lambda now: ~now.ended & (now.time < max_steps),
-            lambda now: play_step(policy, env, now, play_key, greedy),
-            Playing.start(policy, env, reset_key),
+            lambda now: play_step(policy, env, now, key, greedy),
+            start,
         )
 
-    last = jax.vmap(play_episode)(jax.random.split(key, episodes))
-    invalid, steps = last.invalid.sum(), jnp.maximum(last.time, 1).sum(dtype=jnp.float32)
-    mishaps = Mishaps(jnp.sum(~last.ended), invalid, jnp.int32(episodes), steps, last.time.max())
-    return Played(jnp.where(is_hopeless(invalid, steps), jnp.nan, last.total), mishaps)
+    reset_keys, play_keys = jax.vmap(jax.random.split, out_axes=1)(jax.random.split(key, episodes))
+    drawn = jax.vmap(lambda key: Playing.start(policy, env, key))(reset_keys)
+    starts = take(drawn, _sound_in_turn(drawn.invalid))
+    last = jax.vmap(play_episode)(starts, play_keys)
+    invalid, replaced = last.invalid.sum(), drawn.invalid.sum() - starts.invalid.sum()
+    mishaps = Mishaps(jnp.sum(~last.ended), invalid, replaced, jnp.int32(episodes), last.time.max())
+    return Played(jnp.where(is_hopeless(invalid, episodes), jnp.nan, last.total), mishaps)
+
+
+def _sound_in_turn(bad: Bool[Array, " episode"]) -> Int[Array, " episode"]:
+    """Each episode's own index, or for the bad ones those of the others, one after another."""
+    sound = jnp.flatnonzero(~bad, size=len(bad))
+    turn = jnp.cumsum(bad) % jnp.maximum(jnp.sum(~bad), 1)
+    return jnp.where(bad, sound[turn], jnp.arange(len(bad)))

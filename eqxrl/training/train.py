@@ -68,12 +68,7 @@ def train(
     check_agent(agent)
     check_key(key)
     result = _train(for_jit(agent), key, state, _Options(log_points=log_points).log_points)
-    if not isinstance(counts := result.metrics[INVALID], Tracer):
-        invalid, steps = jax.device_get(counts).sum(dtype=float), result.steps[-1]
-        if is_hopeless(invalid, steps):
-            raise InputError(describe_invalid(agent.env.name, invalid, steps))
-        if invalid:
-            logging.getLogger("eqxrl").warning(describe_invalid(agent.env.name, invalid, steps))
+    tell_of_invalid(agent, result.metrics[INVALID])
     return result
 
 
@@ -88,12 +83,29 @@ def _train(
     )
     state, curves = loop.advance(agent, carry, keys.train, 0, agent.iterations)
     sizes = (agent.iterations, agent.steps_per_iteration, log_points)
-    metrics, steps = curves.metrics(), float(agent.iterations * agent.steps_per_iteration)
-    hopeless = is_hopeless(metrics[INVALID].sum(dtype=jnp.float32), steps)
-    return TrainResult(metrics, _spoilt_if(hopeless, loop.policy_of(agent, state)), state, *sizes)
+    metrics, policy = curves.metrics(), loop.policy_of(agent, state)
+    policy = spoilt_if(is_mostly_invalid(agent, metrics[INVALID]), policy)
+    return TrainResult(metrics, policy, state, *sizes)
 
 
-def _spoilt_if(condition: Bool[Array, ""], policy: Policy) -> Policy:
+def tell_of_invalid(agent: AbstractAgent, counts: Shaped[Array, "..."]) -> None:
+    """Warn of a whole run's invalid steps, or fail if most were. Traced counts tell nothing."""
+    if isinstance(counts, Tracer):
+        return
+    invalid = jax.device_get(counts).sum(dtype=float)
+    steps = agent.iterations * agent.steps_per_iteration
+    if is_hopeless(invalid, steps):
+        raise InputError(describe_invalid(agent.env.name, invalid, steps))
+    if invalid:
+        logging.getLogger("eqxrl").warning(describe_invalid(agent.env.name, invalid, steps))
+
+
+def is_mostly_invalid(agent: AbstractAgent, counts: Shaped[Array, "..."]) -> Bool[Array, ""]:
+    steps = float(agent.iterations * agent.steps_per_iteration)
+    return is_hopeless(counts.sum(dtype=jnp.float32), steps)
+
+
+def spoilt_if(condition: Bool[Array, ""], policy: Policy) -> Policy:
     def spoil(leaf: Array) -> Array:
         return jnp.where(condition, jnp.nan, leaf) if eqx.is_inexact_array(leaf) else leaf
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree, Shaped
 
 from eqxrl.envs.interface import EnvStep
-from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space, start_of
 from eqxrl.envs.suites.base import (
     AbstractSuiteEnv,
     Held,
@@ -74,7 +74,7 @@ class JumanjiEnv(AbstractSuiteEnv):
 
     def _step(self, state: PyTree, action: Shaped[Array, "..."], key: RawKey) -> EnvStep:
         if joint := _actions(self.held)[1]:
-            action = jnp.stack(jnp.unravel_index(action, joint))
+            action = jnp.stack(jnp.unravel_index(action, joint.nvec)) + start_of(joint)
         action = action.astype(self.raw.action_spec.dtype)
         next_state, timestep = self.raw.step(_copied(state), action)
         # Most envs call their time limit terminal, so ask a twin that has one step more.
@@ -91,8 +91,8 @@ class JumanjiEnv(AbstractSuiteEnv):
 
 
 @functools.cache
-def _actions(held: Held) -> tuple[Space, tuple[int, ...] | None]:
-    """The action space, and the shape of the choices if they are joined into one.
+def _actions(held: Held) -> tuple[Space, MultiDiscrete | None]:
+    """The action space, and that of the choices if they are joined into one.
 
     They are where the mask bars combinations, as in Sudoku, rather than each entry's values.
     """
@@ -102,14 +102,14 @@ def _actions(held: Held) -> tuple[Space, tuple[int, ...] | None]:
     if jnp.issubdtype(spec.dtype, jnp.floating):
         return Box(low, high, spec.shape), None
     if not spec.shape:
-        return Discrete(high + 1), None
-    sizes = tuple(np.broadcast_to(high + 1, spec.shape).tolist())
+        return Discrete(int(high) - int(low) + 1, low), None
+    sizes = tuple(np.broadcast_to(high.astype(int) - low + 1, spec.shape).tolist())
     _, timestep = jax.eval_shape(held.raw.reset, jax.ShapeDtypeStruct((2,), np.uint32))
     mask = getattr(timestep.observation, "action_mask", None)
     if mask is not None and mask.shape == sizes:
-        return Discrete(math.prod(sizes)), sizes
+        return Discrete(math.prod(sizes)), MultiDiscrete(sizes, low)
     # MultiCVRP declares one action more than it has.
-    return MultiDiscrete(sizes if mask is None else np.minimum(sizes, mask.shape[-1])), None
+    return MultiDiscrete(sizes if mask is None else np.minimum(sizes, mask.shape[-1]), low), None
 
 
 def _with_more_time(raw: Any) -> Any:

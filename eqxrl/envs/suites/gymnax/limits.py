@@ -43,8 +43,24 @@ def transition(raw: Any, key: PRNGKeyArray, state: PyTree, action: Any, params: 
         later = _replaced(params, {name: x + extra for name, x in given.items()})
         return _step_env(twin if own else raw, key, state, action, later)
 
+    def done_at(time: Int[ArrayLike, ""]) -> Any:
+        return raw.step_env(key, _replaced(state, {"time": time}), action, params)[3]
+
+    def can_end() -> bool:
+        return _reads(lambda *inputs: raw.step_env(*inputs, params)[3], key, state, action)[0]
+
     own, given = _limits(vars(raw)), _limits(params_by_name(params))
-    if (own or given) and _is_mere_cut_off(with_more_time):
+    ends_at_limit, is_mere_cut_off = False, False
+    if own or given:
+        try:
+            ends_at_limit, is_mere_cut_off = _role_of_limit(with_more_time)
+        except Exception:  # the limit sizes an array or a loop, so it cannot be moved
+            ends_at_limit = hasattr(state, "time") and _reads(done_at, state.time)[0]
+
+    def is_truncated(state: PyTree) -> Bool[ArrayLike, ""]:
+        return _is_truncated(raw, state, params, ends_at_limit, can_end)
+
+    if is_mere_cut_off:
         # Under `vmap`, only what depends on the limit is computed twice.
         both = jax.vmap(with_more_time)(jnp.arange(2))
         step = jax.tree.map(lambda leaf: leaf[0], both)
@@ -53,14 +69,10 @@ def transition(raw: Any, key: PRNGKeyArray, state: PyTree, action: Any, params: 
         paid = ~jnp.isclose(both.reward[0], both.reward[1], rtol=0.1 + 1 / shortest)
         terminated = jnp.logical_and(step.done, jnp.logical_or(both.done[1], paid.any()))
         cut_off = jnp.logical_and(step.done, ~terminated)
-        truncated = jnp.logical_or(cut_off, _is_truncated(raw, step.state, params, lambda: True))
-        return *step[:3], terminated, truncated, step.info
-
-    def can_end() -> bool:
-        return _reads(lambda *inputs: raw.step_env(*inputs, params)[3], key, state, action)[0]
+        return *step[:3], terminated, jnp.logical_or(cut_off, is_truncated(step.state)), step.info
 
     step = _step_env(raw, key, state, action, params)
-    return *step[:4], _is_truncated(raw, step.state, params, can_end), step.info
+    return *step[:4], is_truncated(step.state), step.info
 
 
 def _step_env(raw: Any, *arguments: Any) -> Outcome:
@@ -68,31 +80,31 @@ def _step_env(raw: Any, *arguments: Any) -> Outcome:
     return step._replace(info=eqx.filter(step.info, eqx.is_array_like))
 
 
-def _is_mere_cut_off(with_more_time: Callable[[Any], Outcome]) -> bool:
-    """Whether the flag includes a limit that the agent cannot see coming."""
+def _role_of_limit(with_more_time: Callable[[Any], Outcome]) -> tuple[bool, bool]:
+    """Whether the flag includes a limit, and whether that is one the agent cannot see coming."""
 
     def probe(extra: Int[Array, ""]) -> Any:
         step = with_more_time(extra)
         return step.done, step.obs
 
-    try:
-        ends, *observed = _reads(probe, 0)
-    except Exception:  # the limit sizes an array or a loop, so it cannot be moved
-        return False
-    return ends and not any(observed)
+    ends, *observed = _reads(probe, 0)
+    return ends, ends and not any(observed)
 
 
 def _is_truncated(
-    raw: Any, state: PyTree, params: Any, can_end: Callable[[], bool]
+    raw: Any, state: PyTree, params: Any, ends_at_limit: bool, can_end: Callable[[], bool]
 ) -> Bool[ArrayLike, ""]:
+    """What today's gymnax adds to the flag, for an env that counts on it. 0.0.x added nothing."""
     if _overrides(raw, "is_truncated"):
         return raw.is_truncated(state, params)
     if not (hasattr(state, "time") and hasattr(params, _LIMIT)):
         return False
+    is_recent = _overrides(raw, "is_terminated") or _overrides(raw, "observe")
+    if ends_at_limit and not is_recent:  # it may count otherwise, as from a `time` other than 0
+        return False
     reached = raw.is_truncated(state, params)
     # gymnax's base class of parameters has a limit of 1, which 0.0.x never applied.
     declared = any(_LIMIT in inspect.get_annotations(x) for x in _own_classes(params))
-    is_recent = _overrides(raw, "is_terminated") or _overrides(raw, "observe")
     if declared or is_recent or not can_end():
         return reached
     return jnp.logical_and(reached, getattr(params, _LIMIT) != 1)
