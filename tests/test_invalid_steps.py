@@ -9,6 +9,7 @@ import pytest
 
 import eqxrl
 from eqxrl import AbstractEnv, Box, Discrete, EnvStep, blocks
+from eqxrl.blocks.normalizers import RunningMoments
 from tests.helpers import KEY, SMALL_AGENTS, arrays, assert_identical
 from tests.test_contract import is_continuous, plateau_value
 
@@ -97,7 +98,8 @@ class ResettingItself(Sunk):
 def test_a_bad_start_costs_one_invalid_step_and_is_no_episode(name, env, num_envs):
     agent = SMALL_AGENTS[name](env, num_envs=num_envs, normalize_obs=True, total_timesteps=2600)
     result = eqxrl.train(agent, KEY, log_points=2)
-    assert all(np.isfinite(leaf).all() for leaf in arrays(result.policy))
+    assert all(np.isfinite(leaf).all() for leaf in arrays(result.state.collector.normalizer))
+    assert all(np.isfinite(leaf).all() for leaf in arrays(result.policy.network))
     assert list(result.metrics["episode_return"]) == [-4, -4]
     # A third of a bad start for each episode of four steps.
     assert result.metrics["invalid_steps"].sum() == pytest.approx(result.steps[-1] / 13, rel=0.25)
@@ -127,7 +129,7 @@ def test_running_statistics_leave_out_invalid_steps_and_huge_numbers():
 
 def test_moments_of_vectors_leave_out_whole_samples():
     batch, where = jnp.array([[1.0, 10], [jnp.nan, 7], [3, 30]]), jnp.array([True, False, True])
-    moments = blocks.RunningMoments.init((2,)).update(batch, where)
+    moments = RunningMoments.init((2,)).update(batch, where)
     np.testing.assert_allclose([moments.mean, moments.variance], [[2, 20], [1, 100]], rtol=1e-3)
 
 

@@ -92,6 +92,74 @@ def test_typed_keys_are_read_along_with_the_file(load):
     assert load(FULL | {"NORM_INPUT": True}, "NORM_INPUT=false")
 
 
+SHORT = LEAST | {"TOTAL_TIMESTEPS": 5000}
+
+
+def gathered(folder, settings, words="", agent=eqxrl.PPO):
+    (folder / "file.yaml").write_text(yaml.safe_dump(settings))
+    typed = parse_words([f"config={folder / 'file.yaml'}", *words.split()])
+    return gather(agent.__name__.lower(), known_settings(agent), typed)
+
+
+@pytest.mark.parametrize(
+    ("change", "fraction"),
+    [({"EPS_DECAY": 0.2}, 0.4), ({"TOTAL_TIMESTEPS": 10_000}, 0.5), ({"NUM_ENVS": 200}, 1.5)],
+)
+def test_a_horizon_holds_whether_a_key_is_typed_or_in_a_listed_config(change, fraction, tmp_path):
+    [(key, value)] = change.items()
+    typed = gathered(tmp_path, SHORT, f"{key}={value}", eqxrl.PQN)
+    [listed] = gathered(tmp_path, SHORT | {"sweep": [change]}, agent=eqxrl.PQN)["sweep"]
+    assert [float(x["epsilon_anneal_fraction"]) for x in (typed, listed)] == [fraction] * 2
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [("anneal_lr=true", "Make them equal"), ("NUM_ENVS=16,32", "must be one value")],
+)
+def test_what_a_horizon_rules_out_is_refused_when_typed(word, message, load):
+    with pytest.raises(eqxrl.InputError, match=message):
+        load(SHORT | {"LR_LINEAR_DECAY": False}, word)
+
+
+def test_sizes_and_defaults_follow_the_merged_keys(tmp_path):
+    file = FULL | {"sweep": [{"HIDDEN_SIZE": 8}]}
+    assert gathered(tmp_path, file, agent=eqxrl.PQN)["sweep"] == [{"hidden_sizes": [8, 8, 8]}]
+    assert gathered(tmp_path, LEAST, "env=Breakout-MinAtar", eqxrl.PQN)["network"] == "conv"
+    assert gathered(tmp_path, {"ENV_NAME": "CartPole-v1"}, "DPO_BETA=1")["objective"] == "dpo"
+    file = {"objective": "clip", "DPO_BETA": 1}
+    assert gathered(tmp_path, file, "ENV_NAME=CartPole-v1 DPO_ALPHA=1")["objective"] == "clip"
+
+
+HOPPER = {"env": "brax/hopper", "env_params.backend": "positional"}
+
+
+@pytest.mark.parametrize(
+    ("file", "words", "expected"),
+    [
+        (
+            {"ENV_NAME": "hopper", "ENV_KWARGS": {"backend": "spring"}},
+            "ENV_NAME=hopper",
+            HOPPER | {"env_params.backend": "spring"},
+        ),
+        ({"ENV_NAME": "ant"}, "env=hopper", HOPPER),
+        (
+            {"sweep": {"ENV_NAME": ["hopper", "ant"]}},
+            "",
+            {"sweep.env": ["brax/hopper", "brax/ant"], "env_params.backend": "positional"},
+        ),
+        ({"LR": 1}, "ENV_NAME=hopper,swimmer", {"sweep": [HOPPER, {"env": "brax/swimmer"}]}),
+        (
+            {"sweep": [{"ENV_NAME": "hopper"}, {"ENV_NAME": "brax/ant"}]},
+            "",
+            {"sweep": [HOPPER, {"env": "brax/ant"}]},
+        ),
+    ],
+)
+def test_each_brax_env_gets_its_back_end_wherever_it_is_named(file, words, expected, tmp_path):
+    values = gathered(tmp_path, file, words)
+    assert {key: x for key, x in values.items() if key not in ("config", "lr")} == expected
+
+
 @pytest.mark.parametrize(
     "change",
     [

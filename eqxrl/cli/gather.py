@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.envs.registry import full_name
 from eqxrl.errors import InputError, match_name
 from eqxrl.purejaxrl import purejaxql
+from eqxrl.purejaxrl.implied import env_names, with_implied
+from eqxrl.purejaxrl.joining import join_typed, with_companions
 from eqxrl.purejaxrl.keys import translate
 from eqxrl.settings import show, without_repeats
 
@@ -24,24 +27,24 @@ def gather(agent: str, known: list[str], typed: Pairs) -> Values:
     typed = purejaxql.unnested(typed)
     files = canonical([(key, x) for key, x in typed if key.lower() == "config"], known)
     if show(files.get("config")).lower() in ("null", "none"):
-        return canonical(typed, known)
+        return with_implied(canonical(typed, known), typed, known)
     path = Path(files["config"]).expanduser()
     pairs = read_settings_file(path)
     # A record of a run may keep its settings under `config`, beside its results.
     nested = [(key[len("config.") :], x) for key, x in pairs if key.lower().startswith("config.")]
-    theirs, typed = purejaxql.join_typed(purejaxql.unnested(nested or pairs), typed, known)
+    theirs, typed = join_typed(purejaxql.unnested(nested or pairs), typed, known)
     values = canonical(typed, known)
     try:
         if beside := [key for key, _ in pairs if nested and key.lower() in known]:
             raise InputError(f"{beside[0]} is outside config, where its other settings are.")
-        values = override(from_file(agent, known, theirs), values)
+        values = override(from_file(agent, known, theirs, env_names(typed)), values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if "ENV_NAME" in dict(theirs) and "bootstrap_truncation" in set(known) - set(values):
         logging.getLogger("eqxrl").warning(
             "Time limits are bootstrapped. Add bootstrap_truncation=false to match PureJaxRL."
         )
-    return values
+    return with_implied(values, [*theirs, *typed], known)
 
 
 def canonical(pairs: Pairs, known: list[str]) -> Values:
@@ -91,7 +94,7 @@ def _without_env_params(values: Values, env: Any) -> Values:
     return kept
 
 
-def from_file(agent: str, known: list[str], pairs: Pairs) -> Values:
+def from_file(agent: str, known: list[str], pairs: Pairs, typed_envs: Sequence[str] = ()) -> Values:
     known = [name for name in known if name != "config"]
     axes = [(key[len(SWEEP) + 1 :], x) for key, x in pairs if key.lower().startswith(f"{SWEEP}.")]
     rest = [(key, x) for key, x in pairs if not key.lower().startswith(f"{SWEEP}.")]
@@ -99,7 +102,7 @@ def from_file(agent: str, known: list[str], pairs: Pairs) -> Values:
         refuse_bare_comma(key, value)
         if key.lower() == "agent" and show(value).lower() != agent:
             raise InputError(f"its settings are for {show(value)}, not {agent}.")
-    rest = purejaxql.with_its_defaults(rest, agent, known)
+    rest = purejaxql.with_its_defaults(rest, agent, known, [*typed_envs] or env_names(pairs))
     values = canonical(rest, [*known, "agent", SWEEP])
     for name, axis in canonical(axes, known).items():
         if name in values:
@@ -109,5 +112,5 @@ def from_file(agent: str, known: list[str], pairs: Pairs) -> Values:
         listed = values[SWEEP] if isinstance(values[SWEEP], list) else [None]
         if not all(isinstance(config, tuple) for config in listed):
             raise InputError(f"{SWEEP} must hold a list for each axis, or a list of configs.")
-        values[SWEEP] = [canonical(flatten(config), known) for config in listed]
+        values[SWEEP] = [canonical(with_companions(flatten(x), rest, known), known) for x in listed]
     return values

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from eqxrl.envs.registry import full_name
 from eqxrl.errors import InputError
 from eqxrl.purejaxrl import purejaxql
 from eqxrl.settings import show
@@ -26,20 +25,15 @@ _LOGGING = ("wandb_mode", "entity", "project")
 def translate(pairs: Iterable[tuple[str, Any]], known: Collection[str]) -> list[tuple[str, Any]]:
     """Rename PureJaxRL's keys and drop those without effect, unless `known` has such a setting."""
     pairs, ignored = purejaxql.translate(_with_env_params(pairs, known), known)
-    translated, is_theirs = [], False
+    translated = []
     for key, value in pairs:
         name = str(key).lower()
-        is_theirs |= name == "env_name"
         idle = name in _IGNORED or (name in _LOGGING and "wandb_mode" not in known)
         if name not in known and (idle or name.startswith("benchmark")):
             ignored.append(key)
         elif name not in _LOGGING or value != "":  # its scripts leave these blank
             names = [key] if name in known else _RENAMED.get(name, [key])
             translated += [(str(each), value) for each in names]
-    # Its DPO is a script of its own, so nothing else in that config names the objective.
-    names = {key.lower() for key, _ in translated}
-    if is_theirs and names & {"dpo_alpha", "dpo_beta"} and "objective" not in names:
-        translated.append(("objective", "dpo"))
     if ignored:
         logging.getLogger("eqxrl").warning(
             "Ignored, having no effect here: %s.", ", ".join(ignored)
@@ -50,7 +44,7 @@ def translate(pairs: Iterable[tuple[str, Any]], known: Collection[str]) -> list[
 def _with_env_params(
     pairs: Iterable[tuple[str, Any]], known: Collection[str]
 ) -> list[tuple[str, Any]]:
-    """`ENV_KWARGS` as `env_params`, with the physics that PureJaxRL gives a Brax env."""
+    """`ENV_KWARGS` as `env_params`."""
     result = []
     for key, value in pairs:
         group, dot, name = str(key).partition(".")
@@ -61,11 +55,4 @@ def _with_env_params(
             result += [(f"env_params.{name}", each) for name, each in entries.items()]
         elif show(value).lower() not in ("", "null", "none", "~", "{}"):
             raise InputError(f"{key}={show(value)}: must hold the env's parameters by name.")
-
-    values = {key.lower(): value for key, value in result}
-    envs = show(values.get("env_name")).split(",")
-    # Brax's own default is another simulator, with other returns. The swimmer has only that one.
-    is_brax = all(full_name(x) == f"brax/{x}" and x.lower() != "swimmer" for x in envs)
-    if is_brax and "env_params.backend" not in values and "env_params" not in values:
-        result.append(("env_params.backend", "positional"))
     return result

@@ -16,6 +16,7 @@ from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
 from eqxrl.policy import Policy
 from eqxrl.purejaxrl import purejaxql
+from eqxrl.purejaxrl.implied import with_implied
 from eqxrl.purejaxrl.keys import translate
 from eqxrl.results import INVALID
 from eqxrl.settings import settings_of, without_repeats
@@ -68,9 +69,10 @@ def agent_from_config(config: Mapping[str, Any]) -> PPO | DQN:
         if str(key).lower() == "env_params" and isinstance(value, Mapping):
             pairs += [(f"{ENV_PARAMS}{name}", each) for name, each in value.items()]
         else:
-            pairs.append((key, value))
-    pairs = translate(pairs, [*settings_of(PPO), *settings_of(DQN), *others])
-    params, given = split_env_params(without_repeats(pairs))
+            pairs.append((str(key), value))
+    either = [*settings_of(PPO), *settings_of(DQN), *others]
+    translated = without_repeats(translate(pairs, either))
+    params, given = split_env_params(with_implied(translated, pairs, either))
     only_dqn = settings_of(DQN).keys() - settings_of(PPO).keys()
     agent_class = DQN if only_dqn & {key.lower() for key in given} else PPO
     known = [*settings_of(agent_class), *others]

@@ -3,7 +3,6 @@
 A key that the agent has as a setting of its own is always left alone.
 """
 
-import logging
 from collections.abc import Collection
 from typing import Any
 
@@ -25,7 +24,7 @@ _RENAMED = {
     "rew_scale": "reward_scale",
 }
 # For each: its type, the one value that asks for nothing more, and what any other runs into.
-_LACKING = {
+LACKING = {
     "norm_input": (bool, False, "has no batch norm on the input; normalize_obs is the nearest"),
     "norm_type": (str, "layer_norm", "has only layer_norm here"),
     "eps_test": (float, 0, "evaluates greedily"),
@@ -39,39 +38,23 @@ _IGNORED = (
     *("wandb_log_during_training", "use_optimistic_resets", "optimistic_reset_ratio"),
     "num_updates_decay",
 )
-_HORIZONS = SIGNS[:2]  # the second is the older name
-_SIZES = ("hidden_size", "num_layers")
-_TESTS = (
+HORIZONS = SIGNS[:2]  # the second is the older name
+SIZES = ("hidden_size", "num_layers")
+TESTS = (
     *("test_during_training", "test_interval", "test_num_envs", "test_envs"),
     *("test_num_steps", "test_length"),
 )
-_COUNT = Limits(at_least=1)
 
 
 def unnested(pairs: Pairs) -> Pairs:
     """Hydra puts most keys under `alg`, and those win over the ones at the top."""
     inner = [(key[len("alg.") :], x) for key, x in pairs if key.lower().startswith("alg.")]
-    return _overridden([(key, x) for key, x in pairs if not key.lower().startswith("alg.")], inner)
+    names = {key.lower() for key, _ in inner}
+    outer = [(key, x) for key, x in pairs if not key.lower().startswith("alg.")]
+    return [*((key, x) for key, x in outer if key.lower() not in names), *inner]
 
 
-def join_typed(in_file: Pairs, typed: Pairs, known: Collection[str]) -> tuple[Pairs, Pairs]:
-    """Move into the file's pairs the typed ones that must be read along with them."""
-    names = {*_HORIZONS, *_SIZES, *_TESTS, *_LACKING} - set(known)
-    typed_names = {key.lower() for key, _ in typed}
-    if typed_names & names & set(_HORIZONS):
-        names |= {"total_timesteps", "lr_linear_decay", "eps_decay"}
-    elif "lr_linear_decay" in typed_names and _is_its_file(in_file, known):
-        names.add("lr_linear_decay")
-    spans = [key for key, _ in in_file if key.lower() in names & set(_HORIZONS)]
-    if spans and "total_timesteps" in typed_names - names:
-        logging.getLogger("eqxrl").warning(
-            f"The schedules stretch with total_timesteps. To hold them, give {spans[0]} too."
-        )
-    moved = [(key, x) for key, x in typed if key.lower() in names]
-    return _overridden(in_file, moved), [(key, x) for key, x in typed if key.lower() not in names]
-
-
-def with_its_defaults(pairs: Pairs, agent: str, known: Collection[str]) -> Pairs:
+def with_its_defaults(pairs: Pairs, agent: str, known: Collection[str], envs: list[str]) -> Pairs:
     """If this is a file of purejaxql, add what its scripts do about keys that are left out."""
     values = {key.lower(): value for key, value in pairs}
     name = "" if "alg_name" in known else show(values.get("alg_name", "")).lower()
@@ -87,26 +70,28 @@ def with_its_defaults(pairs: Pairs, agent: str, known: Collection[str]) -> Pairs
         defaults["reward_scale"] = 1
     if not values.keys() & {"lr_linear_decay", "anneal_lr"}:
         defaults["anneal_lr"] = False
-    if not values.keys() & {*_SIZES, "hidden_sizes", "network"}:
+    if not values.keys() & {*SIZES, "hidden_sizes", "network"}:
         # MinAtar has a script of its own, whose network takes no sizes.
-        is_minatar = show(values.get("env_name")).lower().endswith("-minatar")
-        defaults |= {"network": "conv"} if is_minatar else {"hidden_sizes": [128, 128]}
+        is_minatar = [env.lower().endswith("-minatar") for env in envs]
+        if any(is_minatar) and not all(is_minatar):
+            raise InputError("ENV_NAME: MinAtar has a network of its own, so sweep it apart.")
+        defaults |= {"network": "conv"} if any(is_minatar) else {"hidden_sizes": [128, 128]}
     return [*pairs, *defaults.items()]
 
 
 def translate(pairs: Pairs, known: Collection[str]) -> tuple[Pairs, list[str]]:
     """The pairs with its keys translated, and the keys that have no effect here."""
-    taken = {*_LACKING, *_IGNORED}
+    taken = {*LACKING, *_IGNORED}
     taken |= {name for name, setting in _RENAMED.items() if setting in known}
-    taken |= {*_HORIZONS, *_SIZES} if "q_lambda" in known else set()
-    taken |= set(_TESTS) if "eval_points" in known else set()
+    taken |= {*HORIZONS, *SIZES} if "q_lambda" in known else set()
+    taken |= set(TESTS) if "eval_points" in known else set()
     taken -= set(known)
     if "lambda" in taken and "lambda" in (key.lower() for key, _ in pairs):
         pairs = _without_switch(pairs)
     given = without_repeats([(key.lower(), x) for key, x in pairs if key.lower() in taken])
     rest = [(key, x) for key, x in pairs if key.lower() not in taken]
     others = {key.lower(): x for key, x in rest}
-    for name, (kind, plain, lack) in _LACKING.items():
+    for name, (kind, plain, lack) in LACKING.items():
         if name in given and _read(name, given[name], kind) != plain:
             raise InputError(f"{name.upper()}={show(given[name])}: eqxrl {lack}.")
     settings = {setting: given[name] for name, setting in _RENAMED.items() if name in given}
@@ -126,23 +111,23 @@ def _without_switch(pairs: Pairs) -> Pairs:
 
 
 def _sizes(given: dict[str, Any]) -> dict[str, Any]:
-    if not given.keys() & _SIZES:
+    if not given.keys() & SIZES:
         return {}
-    width = _read("hidden_size", given.get("hidden_size", 128), int, _COUNT)
+    width = read_count("hidden_size", given.get("hidden_size", 128))
     depth = _read("num_layers", given.get("num_layers", 2), int, Limits(at_least=0, at_most=1000))
     return {"hidden_sizes": [width] * depth}
 
 
 def _decay(given: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
     """Its schedules span a number of steps of their own, and eqxrl's span the run."""
-    name = next((name for name in _HORIZONS if name in given), None)
+    name = next((name for name in HORIZONS if name in given), None)
     if name is None:
         return {}
 
     def count(key: str, values: dict[str, Any]) -> int:
         if key not in values:
             raise InputError(f"{name.upper()} needs {key.upper()} beside it.")
-        return _read(key, values[key], int, _COUNT)
+        return read_count(key, values[key])
 
     horizon, total = count(name, given), count("total_timesteps", others)
     if horizon == total:
@@ -166,7 +151,7 @@ def _tests(given: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
     for name in given.keys() & {"test_num_envs", "test_envs"}:
         is_blank = show(given[name]).lower() in ("", "null", "~")
         episodes = others.get("num_envs", 128) if is_blank else given[name]
-        settings["eval_episodes"] = _read(name, episodes, int, _COUNT)
+        settings["eval_episodes"] = read_count(name, episodes)
     if not _read("test_during_training", given.get("test_during_training", False), bool):
         return settings
     for name in given.keys() & {"test_num_steps", "test_length"}:
@@ -178,13 +163,12 @@ def _tests(given: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_its_file(pairs: Pairs, known: Collection[str]) -> bool:
-    own = {*SIGNS, *_RENAMED, *_SIZES, "alg_name"} - set(known)
+    own = {*SIGNS, *_RENAMED, *SIZES, "alg_name"} - set(known)
     return "q_lambda" in known and any(key.lower() in own for key, _ in pairs)
 
 
-def _overridden(earlier: Pairs, later: Pairs) -> Pairs:
-    names = {key.lower() for key, _ in later}
-    return [*((key, x) for key, x in earlier if key.lower() not in names), *later]
+def read_count(name: str, value: Any) -> int:
+    return _read(name, value, int, Limits(at_least=1))
 
 
 def _read(name: str, value: Any, kind: type, limits: Limits = Limits()) -> Any:  # noqa: B008
