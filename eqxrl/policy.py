@@ -1,7 +1,7 @@
 """A trained network with all that it needs in order to act."""
 
-import functools
 from collections import OrderedDict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import distrax
@@ -25,6 +25,9 @@ from eqxrl.errors import InputError
 from eqxrl.nn.restricted import acting_part
 from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
 
+Keys = tuple[str, ...]
+"""The way to a leaf of an observation. Its path will not do, since a key may hold a slash."""
+
 
 class Policy(eqx.Module):
     """Maps one raw observation to one action that the env accepts.
@@ -44,7 +47,7 @@ class Policy(eqx.Module):
     """
 
     _network: Packed
-    _observation_paths: tuple[str, ...] = eqx.field(static=True)
+    _observation_keys: tuple[Keys, ...] = eqx.field(static=True)
     _observation_spaces: tuple[Space, ...]
     _actor_obs: tuple[str, ...] | None = eqx.field(static=True)
     action_space: Space
@@ -67,11 +70,15 @@ class Policy(eqx.Module):
         network, entries = acting_part(network.unpack() if isinstance(network, Packed) else network)
         self._network = Packed(network)
         self._actor_obs = resolve("actor_obs", actor_obs, spaces) if actor_obs else entries
-        self._observation_paths = tuple(spaces)
+        self._observation_keys = _keys_of(observation_space)
         self._observation_spaces = tuple(spaces.values())
         self.action_space = action_space
         self.normalizer = normalizer or ObservationNormalizer(observation_space, enabled=False)
         self.exploration, self.squashed = jnp.asarray(exploration, jnp.float32), squashed
+
+    @property
+    def _observation_paths(self) -> tuple[str, ...]:
+        return tuple("/".join(keys) for keys in self._observation_keys)
 
     @property
     def network(self) -> Any:
@@ -105,16 +112,24 @@ def trained_spaces(policy: Policy) -> dict[str, Space]:
     return OrderedDict(zip(policy._observation_paths, policy._observation_spaces, strict=True))
 
 
-def nest(leaves: dict[str, Any]) -> PyTree:
-    """Leaves by path as an observation of dicts, which keep the leaves in order."""
-    if "" in leaves:
-        return leaves[""]
+def _keys_of(observation_space: PyTree[Space]) -> tuple[Keys, ...]:
+    def name(key: Any) -> str:
+        return jax.tree_util.keystr((key,), simple=True)
+
+    leaves = jax.tree.leaves_with_path(observation_space, lambda node: isinstance(node, Space))
+    return tuple(tuple(map(name, path)) for path, _ in leaves)
+
+
+def nest(keys: Sequence[Keys], leaves: Iterable[Any]) -> PyTree:
+    """Leaves as an observation of dicts, which keep them in order."""
     tree: dict[str, Any] = OrderedDict()
-    for path, leaf in leaves.items():
-        *outer, name = path.split("/")
-        functools.reduce(lambda node, x: node.setdefault(x, OrderedDict()), outer, tree)[name] = (
-            leaf
-        )
+    for way, leaf in zip(keys, leaves, strict=True):
+        if not way:
+            return leaf
+        node = tree
+        for outer in way[:-1]:
+            node = node.setdefault(outer, OrderedDict())
+        node[way[-1]] = leaf
     return tree
 
 
@@ -156,8 +171,20 @@ def _network_input(policy: Policy, obs: PyTree[Array]) -> PyTree[Array]:
     if list(given) == list(spaces):  # it may be of a class that the network relies on
         obs = jax.tree.unflatten(jax.tree.structure(obs), leaves.values())
     else:
-        obs = nest(leaves)
+        obs = nest(policy._observation_keys, leaves.values())
     return blanked(policy.normalizer(obs), policy._actor_obs)
+
+
+def _forward(policy: Policy, obs: PyTree[Array], memory: PyTree) -> Any:
+    try:
+        return forward(policy._network, _network_input(policy, obs), memory)
+    except (AttributeError, LookupError) as error:
+        if tuple(leaves_by_path(obs)) == policy._observation_paths:
+            raise
+        raise InputError(
+            f"Some entries were left out, so the network got a dict, and failed on it ({error!r}). "
+            "Give the whole observation, in the env's own class. Unread entries may hold anything."
+        ) from error
 
 
 @jax.jit
@@ -170,7 +197,7 @@ def _act(
         memory = initial
     elif mismatch := shape_mismatch(leaves_by_path(memory), leaves_by_path(initial)):
         raise InputError(f"The memory does not suit the policy: {mismatch}. A key goes in as key=.")
-    output, memory = forward(policy._network, _network_input(policy, obs), memory)
+    output, memory = _forward(policy, obs, memory)
     output = output[0] if isinstance(output, tuple) else output
     if isinstance(output, distrax.Distribution):
         distribution = mask_distribution(output, obs, space)

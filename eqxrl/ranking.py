@@ -9,7 +9,8 @@ from eqxrl.results import Run, Runs
 
 def is_evaluated(runs: Sequence[Run]) -> bool:
     """Of runs that were trained together. An evaluation that is not finite is `None` too."""
-    found = [run.eval_return is not None for run in runs if run.status == "finished"]
+    finished = [run for run in runs if run.status == "finished"]
+    found = [run.eval_return is not None or bool(run.eval_mishaps) for run in finished]
     return any(found) or not found
 
 

@@ -44,6 +44,9 @@ class Run:
             have no values.
         error: Why it failed, if it did.
         recipe: The name of the recipe that the command line took its settings from, if any.
+        eval_mishaps: Empty, or of the final evaluation's `episodes` how many were `cut` off, ended
+            by an `invalid` step, or had their start `replaced`. `earlier` counts the cut and
+            invalid ones of the evaluations before.
     """
 
     config: int
@@ -56,6 +59,7 @@ class Run:
     _get_policy: Callable[[], Policy] | None = dataclasses.field(repr=False)
     error: str | None = dataclasses.field(default=None, repr=False)
     recipe: str | None = dataclasses.field(default=None, repr=False)
+    eval_mishaps: dict[str, int] = dataclasses.field(default_factory=dict, repr=False)
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -103,7 +107,9 @@ class Run:
 
     def _weights(self, metric: str) -> Float[np.ndarray, " point"]:
         if metric.startswith(INFO):  # an invalid step's is left out
-            return (self.metrics["episodes"] - self.metrics.get(INVALID, 0)).astype(float)
+            whole = self.metrics["episodes"] - self.metrics.get(INVALID, 0)
+            # A bad start is an invalid step but no episode, so that may be too few.
+            return np.maximum(whole, ~np.isnan(self.metrics[metric])).astype(float)
         if metric in ("episode_return", "episode_length"):
             return self.metrics["episodes"].astype(float)
         return (~np.isnan(self.metrics[metric])).astype(float)

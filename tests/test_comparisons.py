@@ -14,6 +14,7 @@ import pytest
 
 import eqxrl
 from eqxrl.ranking import rank
+from eqxrl.report.aggregates import IQM
 from eqxrl.report.escaping import for_latex
 from eqxrl.report.references import read_references
 from eqxrl.report.tables import print_results
@@ -254,3 +255,27 @@ def test_a_frame_has_a_row_per_run_and_point_that_it_reached(padded):
     own = frame.query("config == 0 and seed == 1")
     assert list(own.episode_return) == list(runs[0, 1].metrics["episode_return"])
     assert (frame.lr.dtype, frame.step.dtype) == (float, int)
+
+
+def test_a_diverged_seed_gives_no_scale_to_an_env_on_which_the_rest_failed_alike():
+    def diverge(run):
+        return dataclasses.replace(run, status="diverged") if run.config == run.seed == 0 else None
+
+    poor = changed(made_up({"Car": [-200, -200], "Maze": [0, 0]}), diverge)
+    good = made_up({"Car": [-200, -200], "Maze": [4, 4]})
+    found = figures(eqxrl.compare({"poor": poor, "good": good}))
+    assert (found["poor", IQM], found["good", IQM]) == (0, 1)
+
+
+def test_seeds_from_before_a_setting_existed_join_later_ones_that_behave_alike():
+    def later(**settings):
+        def change(run):
+            return dataclasses.replace(run, seed=1, settings=run.settings | settings)
+
+        return changed(made_up([[2]]), change)
+
+    def scores(runs):
+        return eqxrl.compare({"ppo": [made_up([[1]]), runs]}).scores
+
+    assert scores(later(reward_scale=1.0, actor_obs=None)) == {"ppo": {"Toy": [1, 2]}}
+    assert len(scores(later(reward_scale=2.0))) == len(scores(later(actor_obs=["state"]))) == 2

@@ -1,6 +1,7 @@
 """`actor_obs` and `critic_obs`: who reads which entries of a dict observation."""
 
 import collections
+from typing import Any
 
 import distrax
 import equinox as eqx
@@ -157,6 +158,39 @@ def test_nested_entries_pixels_and_the_mask():
     for mask in ([True, False], [False, True]):
         given = {"pixels": obs.pixels, "robot": {"leg": -1}, "action_mask": jnp.array(mask)}
         assert policy(given)[0] == mask.index(True)
+
+
+class Viewer(eqx.Module):
+    read: Any
+
+    def __call__(self, obs):
+        return self.read(obs)
+
+
+def test_a_key_may_hold_a_slash(tmp_path):
+    def viewer(activation):
+        return Viewer(lambda obs: activation(obs["pixels/view_0"] + obs["robot"]["arm"]))
+
+    box = Box(0, 1, (2,))
+    space = {"pixels/view_0": box, "robot": {"arm": box}, "privileged_state": box}
+    policy = eqxrl.Policy(viewer(jnp.tanh), space, Discrete(2), actor_obs="pixels/view_0")
+    eqxrl.save_policy(tmp_path / "policy", policy)
+    for each in (policy, eqxrl.load_policy(tmp_path / "policy", like=viewer(jnp.tanh))):
+        assert each({"pixels/view_0": jnp.array([0.0, 1])})[0] == 1
+    with pytest.raises(eqxrl.InputError, match="gives other outputs"):
+        eqxrl.load_policy(tmp_path / "policy", like=viewer(jnp.exp))
+
+
+def test_a_network_that_needs_its_env_s_class_says_so(tmp_path, caplog):
+    Obs = collections.namedtuple("Obs", ["state", "privileged_state"])
+    network, box = Viewer(lambda obs: obs.state), Box(0, 1, (2,))
+    policy = eqxrl.Policy(network, Obs(box, box), Discrete(2), actor_obs="state")
+    with pytest.raises(eqxrl.InputError, match="Give the whole observation"):
+        policy({"state": jnp.ones(2)})
+    eqxrl.save_policy(tmp_path / "policy", policy)
+    loaded = eqxrl.load_policy(tmp_path / "policy", like=network)
+    assert "cannot tell whether their code is the same" in caplog.text
+    assert loaded(Obs(jnp.array([0.0, 1]), jnp.ones(2)))[0] == 1
 
 
 def test_a_privileged_state_is_hidden_at_any_depth():

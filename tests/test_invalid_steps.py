@@ -258,3 +258,14 @@ def test_a_report_warns_and_a_hopeless_run_fails(command, tmp_path, caplog):
     assert f"had invalid_steps={sound.metrics['invalid_steps'].sum()} (" in out
     with pytest.raises(eqxrl.InputError, match="too little to go on"):
         eqxrl.run(agent, sweep={"env_params.share": [0.9]}, out=tmp_path / "one", **options)
+
+
+def test_the_mishaps_of_evaluations_are_stored_and_reported(command, tmp_path):
+    agent = SMALL_AGENTS["ppo"](Shaky(share=0.0), total_timesteps=256)
+    eqxrl.run(agent, out=tmp_path / "run", eval_env=Shaky(), eval_episodes=3, eval_points=2)
+    [run] = eqxrl.load_runs(tmp_path / "run")
+    assert run.eval_mishaps == {"episodes": 3, "invalid": 3, "cut": 0, "replaced": 0, "earlier": 3}
+    assert run.eval_return is None
+    _, out, _ = command(f"compare {tmp_path / 'run'} out={tmp_path / 'table.md'}")
+    assert "evaluation episodes, 3 ended where the env gave NaN" in " ".join(out.split())
+    assert "1 with no score, 3 partial episodes" in (tmp_path / "table.md").read_text()

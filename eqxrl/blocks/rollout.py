@@ -62,6 +62,7 @@ class EnvBatch(eqx.Module):
 
     @property
     def bad_start(self) -> Bool[Array, "*batch"]:
+        """Where `obs` only stands in for a start that was not finite."""
         return self.lengths < 0
 
     def blank_transition(self, env: AbstractEnv) -> Transition:

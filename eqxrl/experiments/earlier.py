@@ -11,12 +11,8 @@ from eqxrl.errors import InputError
 from eqxrl.experiments.request import Request
 from eqxrl.experiments.sweeps.variants import make_variants
 from eqxrl.settings import defaults_of, show
-from eqxrl.storage.records import PLAN, SUMMARY
+from eqxrl.storage.records import FORMERLY, PLAN, SUMMARY
 from eqxrl.storage.run_folder import read_record
-
-# What runs did before they had a setting of an agent or of `RunOptions`, where its default now does
-# something else. Any other setting, and any env parameter, must by default change nothing.
-_FORMERLY = {"actor_obs": "all"}
 
 
 class _Given(NamedTuple):
@@ -40,13 +36,13 @@ def as_begun(request: Request) -> Request:
     for name, value, default in _given(request, stored):
         if name in recorded:
             continue
-        former = _FORMERLY.get(name, default)
+        former = FORMERLY.get(name, default)
         if show(value) not in (show(default), show(former)):
             raise InputError(
                 f"{folder} was begun before {name} was a setting, as with {name}={show(former)}, "
                 f"not {show(value)}. A run can be resumed only with its own settings."
             )
-        if name in _FORMERLY:
+        if name in FORMERLY:
             changes[name] = former
     return _changed(request, changes) if changes else request
 

@@ -123,6 +123,7 @@ class Outcomes:
                 self._policy_getter(block, lane, policies),
                 error if status == "failed" else None,
                 self._plan.variants[config].recipe,
+                _mishaps_at(finished, lane),
             )
 
     def _failed_runs(self, block: RunBlock, names: dict[str, None]) -> Iterator[Run]:
@@ -151,6 +152,11 @@ class Outcomes:
         run = block.runs[lane]
         agent = self._plan.variants[run[0]].agent
         return functools.partial(self._folder.read_policy, *run, self.checksums[run], agent)
+
+
+def _mishaps_at(finished: Finished, lane: int) -> dict[str, int]:
+    counts = {kind: int(each[lane]) for kind, each in sorted(finished.eval_mishaps.items())}
+    return counts if any(counts[kind] for kind in counts if kind != "episodes") else {}
 
 
 def _policy_at(batch: Policy, lane: int) -> Policy:

@@ -44,12 +44,14 @@ class BlockTrainer:
         with config_at_fault():
             self._carry = jax.block_until_ready(program.start(lanes))
         self._scores = np.full((np.size(lanes.seeds), points), np.nan, np.float32)
+        self._partial = np.zeros(len(self._scores), np.int32)  # episodes, in earlier evaluations
         self.done = 0
         self.mishaps: list[Mishaps] = []
         self._stride, self._copying_seconds = 1, 0.0
         if store and (saved := self._latest(store)):
             self.done, arrays = saved
             self._scores = np.array(arrays["eval_returns"])
+            self._partial = np.array(arrays["eval_partial"])
             curves = self._carry.curves.with_columns(arrays["curves"])
             carry = self._carry._replace(state=arrays["state"], curves=curves)
             del self._carry  # the device need not hold both
@@ -74,7 +76,10 @@ class BlockTrainer:
         fitting = int((last - first) * seconds / (time.perf_counter() - began))
         self._stride = max(1, min(fitting, 8 * self._stride))
         if last in evaluations:
-            self._scores[:, np.searchsorted(self._ends, last)] = self._score().eval_return
+            scored = self._score()
+            self._scores[:, np.searchsorted(self._ends, last)] = scored.eval_return
+            if scored.mishaps is not None and not self.is_done:
+                self._partial += np.asarray(scored.mishaps.cut) + np.asarray(scored.mishaps.invalid)
 
     def save(self, *, unless_within: float = 0) -> None:
         """Write a checkpoint, unless the last is that many seconds old or holds the same."""
@@ -104,8 +109,11 @@ class BlockTrainer:
     def finish(self) -> tuple[Finished, Policy]:
         """The block's results, and its policies as one batch on the host."""
         scored, count = jax.device_get(self._score()), len(self.block.runs)
-        finished = Finished(self.metrics(), scored.finite[:count], scored.eval_return[:count])
-        return finished, scored.policy
+        mishaps = {}
+        if scored.mishaps is not None:
+            mishaps = self.mishaps[-1].counts() | {"earlier": self._partial[:count]}
+        finite, eval_return = scored.finite[:count], scored.eval_return[:count]
+        return Finished(self.metrics(), finite, eval_return, mishaps), scored.policy
 
     def _score(self) -> Scored:
         with config_at_fault():
@@ -127,4 +135,5 @@ class BlockTrainer:
 
     def _arrays(self) -> dict[str, Any]:
         state, curves = self._carry
-        return {"state": state, "curves": curves.columns(), "eval_returns": self._scores}
+        evaluations = {"eval_returns": self._scores, "eval_partial": self._partial}
+        return {"state": state, "curves": curves.columns(), **evaluations}

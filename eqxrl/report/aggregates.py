@@ -59,8 +59,8 @@ def normalise(tasks: ByTask, measure: Measure, references: Scales | None) -> Nor
     scales = references or {x: scale for x in tasks if (scale := _own_scale(everyone[x]))}
     if is_telling and (alike := [task for task in tasks if task not in scales]):
         left_out.append(
-            "Not in the normalised IQM, because every seed did alike there, which gives no scale: "
-            f"{', '.join(alike)}."
+            "Not in the normalised IQM, because every seed did alike there or has no score, which "
+            f"gives no scale: {', '.join(alike)}."
         )
     # A lost seed must beat no other, even where those are below the poor reference.
     floors = {x: min([scales[x][0], *filter(np.isfinite, everyone[x])]) for x in scales}
@@ -100,11 +100,8 @@ def _methods_left_out(tasks: ByTask, complete: list[str]) -> list[str]:
 
 def _own_scale(merits: list[float]) -> tuple[float, float] | None:
     """The scores that count as 0 and 1. Where all are equal, nothing says if they are any good."""
-    if len(set(merits)) < 2:
-        return None
-    finite = [each for each in merits if np.isfinite(each)]
-    worst, best = min(finite), max(finite)
-    return (worst, best) if worst < best else (best - max(1, abs(best)), best)
+    finite = {each for each in merits if np.isfinite(each)}
+    return (min(finite), max(finite)) if len(finite) > 1 else None
 
 
 def improvements(by_method: ByMethod) -> list[Improvement]:

@@ -9,10 +9,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from eqxrl.agent import AbstractAgent, agent_name, is_built_in
+from eqxrl.envs.entries import ALL
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
 from eqxrl.ranking import is_evaluated
 from eqxrl.results import Run, Runs, describe_config, differences
+from eqxrl.settings import defaults_of, plain
+from eqxrl.storage.records import FORMERLY
 
 Source = Runs | str | os.PathLike[str]
 Sources = Source | Sequence[Source]
@@ -62,16 +66,27 @@ def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
         for at, config in enumerate(differences(runs.configs)):
             own = {x: config[x] for x in config if x != "env" and not x.startswith(ENV_PARAMS)}
             label = "winner" if found.winner else describe_config(own)
-            groups.append((f"{name} {label}".strip(), runs[at, :]))
+            groups.append((f"{name} {label}".strip(), runs[at, :], runs.agent))
 
     tasks: ByTask = {}
-    for index, (method, runs) in enumerate(groups):
-        methods = tasks.setdefault(task_label(runs[0], [each[0] for _, each in groups]), {})
-        if method in methods and methods[method][0].settings == runs[0].settings:
+    for index, (method, runs, agent) in enumerate(groups):
+        methods = tasks.setdefault(task_label(runs[0], [each[0] for _, each, _ in groups]), {})
+        if method in methods and _in_full(methods[method][0], agent) == _in_full(runs[0], agent):
             methods[method] = _joined(method, methods[method], runs)
         else:
             methods[f"{method} #{index}" if method in methods else method] = runs
     return tasks
+
+
+def _in_full(run: Run, agent: str) -> dict[str, Any]:
+    """Its settings, with each that its version did not have yet as that version behaved."""
+    classes = [
+        x for x in AbstractAgent.__subclasses__() if is_built_in(x) and agent_name(x) == agent
+    ]
+    defaults = plain(defaults_of(classes[0])) if classes else {}
+    settings = {name: FORMERLY.get(name, defaults[name]) for name in defaults} | run.settings
+    # Among a run's settings, null entries are all entries.
+    return settings | {x: None for x in ("actor_obs", "critic_obs") if settings.get(x) == ALL}
 
 
 def _joined(method: str, runs: list[Run], more: list[Run]) -> list[Run]:

@@ -112,6 +112,9 @@ def _marks(findings: Findings, entry: Entry) -> Iterator[str]:
     finished = [run for run in entry.runs if run.status == "finished"]
     if unscored := sum(math.isnan(findings.measure.score(run)) for run in finished):
         yield f"{unscored} with no score"
+    kinds = ("cut", "invalid") if findings.measure.greedy else ()
+    if partial := sum(run.eval_mishaps.get(kind, 0) for run in finished for kind in kinds):
+        yield counted(partial, "partial episode")
 
 
 def _latex_number(text: str) -> str:

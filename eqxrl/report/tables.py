@@ -15,6 +15,12 @@ from eqxrl.report.numbers import score
 from eqxrl.results import INFO, INVALID, Run, Runs, config_labels, describe_config, trained_part
 
 TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
+_MISHAPS = {
+    "invalid": "ended where the env gave NaN or infinity, so their returns are partial",
+    "cut": "were cut off at the limit of steps, so their returns are partial",
+    "replaced": "began with NaN or infinity, and took another's start",
+    "earlier": "before the final evaluation were not played to their end",
+}
 _LEFT_OUT = "{} seeds are left out of these figures. A ranking gives them the worst score."
 UNFINISHED = "Unfinished seeds have no score yet, and are in no statistic or ranking."
 _MOST_INFO_COLUMNS = 4
@@ -74,6 +80,7 @@ def print_groups(
         _interval_note(sizes),
         *_left_out_notes({run.status for _, runs in groups for run in runs}),
         *(_invalid_note(*group) for group in groups),
+        *(_evaluation_note(*group) for group in groups),
         note,
     ]
     print_table(header, rows, "\n".join(filter(None, notes)))
@@ -104,6 +111,12 @@ def _invalid_note(label: str, runs: list[Run]) -> str:
         f"Warning: {label} had invalid_steps={invalid} ({100 * share:.2g}% of its steps). The env "
         "gave NaN or infinity there, which ended those episodes early."
     )
+
+
+def _evaluation_note(label: str, runs: list[Run]) -> str:
+    counts = sum((collections.Counter(run.eval_mishaps) for run in runs), collections.Counter())
+    found = [f"{counts[kind]:,} {words}" for kind, words in _MISHAPS.items() if counts[kind]]
+    return f"Warning: of {label}'s evaluation episodes, {'; '.join(found)}." if found else ""
 
 
 def losses(runs: Sequence[Run]) -> str:

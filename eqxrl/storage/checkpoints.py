@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, PyTree, Shaped
+from jaxtyping import Bool, Float, Int, PyTree, Shaped
 
 from eqxrl.errors import InputError
 from eqxrl.results import INVALID
@@ -26,6 +26,7 @@ class Finished(NamedTuple):
     metrics: dict[str, Shaped[np.ndarray, "run point"]]
     finite: Bool[np.ndarray, " run"]
     eval_return: Float[np.ndarray, " run"]
+    eval_mishaps: dict[str, Int[np.ndarray, " run"]]
 
 
 class Checkpoints:
@@ -58,7 +59,8 @@ class Checkpoints:
             return None
         path = _path(self._home.path, block, iteration)
         arrays, manifest = self._read(path, runs)
-        arrays = leaves_by_path({"curves": like["curves"]}) | from_stored(arrays, like)
+        optional = {name: like[name] for name in ("curves", "eval_partial") if name in like}
+        arrays = leaves_by_path(optional) | from_stored(arrays, like)
         expected = jax.eval_shape(raw_arrays, like)
         if manifest["format"] == 1:  # its transitions have no such flag
             flags = {name: x for name, x in expected.items() if name.endswith("/invalid")}
@@ -88,7 +90,10 @@ class Checkpoints:
         arrays, manifest = self._read(_path(self._home.path, block), runs)
         metrics = {name: arrays[f"metrics/{name}"] for name in manifest["metrics"]}
         metrics.setdefault(INVALID, np.zeros_like(metrics["episodes"]))  # which format 1 lacks
-        return Finished(metrics, arrays["finite"], arrays["eval_return"]), manifest.get("policies")
+        names = [name for name in arrays if name.startswith("eval_mishaps/")]
+        mishaps = {name.partition("/")[2]: arrays[name] for name in names}
+        finished = Finished(metrics, arrays["finite"], arrays["eval_return"], mishaps)
+        return finished, manifest.get("policies")
 
     def _write(self, block: str, runs: RunNames, arrays: dict[str, Any], **facts: Any) -> None:
         manifest = {"kind": "checkpoint", "format": FORMAT, "id": self._home.run_id, "runs": runs}

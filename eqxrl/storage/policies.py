@@ -18,7 +18,7 @@ from eqxrl.errors import InputError
 from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic
 from eqxrl.nn.continuous import Actor
 from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
-from eqxrl.policy import Policy, check_single, trained_spaces
+from eqxrl.policy import Policy, check_single, nest, trained_spaces
 from eqxrl.settings import show
 from eqxrl.storage import probes
 from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
@@ -65,8 +65,10 @@ def _manifest(policy: Policy) -> dict[str, Any]:
         "format": FORMAT,
         "network": _describe_network(policy),
         "observations": [
-            {"path": path, **_describe_space(space)}
-            for path, space in trained_spaces(policy).items()
+            {"path": "/".join(keys), "keys": keys, **_describe_space(space)}
+            for keys, space in zip(
+                policy._observation_keys, policy._observation_spaces, strict=True
+            )
         ],
         "actor_obs": policy._actor_obs,
         "normalized": any(policy.normalizer.moments),
@@ -90,6 +92,8 @@ def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
             (entry["path"], _read_space(entry, arrays, f"observations/{index}"))
             for index, entry in enumerate(manifest["observations"])
         )
+        keys = [_read_keys(entry) for entry in manifest["observations"]]
+        observation_space = nest(keys, observations.values())
         actions, described = (
             _read_space(manifest["actions"], arrays, "actions"),
             manifest["network"],
@@ -110,7 +114,7 @@ def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
 
     policy = Policy(
         network or _network_of(like),
-        observations,
+        observation_space,
         actions,
         normalizer=normalizer,
         squashed=squashed,
@@ -140,7 +144,7 @@ def _check_code(path: Path, policy: Policy, saved_name: str, probe: Any) -> None
             f"{path} does not fit the network: with its weights, the {name} of like= gives other "
             f"outputs than the {saved_name} that was saved. Pass the code that trained it."
         )
-    if probe is None and name != saved_name:
+    if probe is None:
         logging.getLogger("eqxrl").warning(
             f"{path} was saved from a {saved_name}, and like= gives a {name}. The file cannot tell "
             "whether their code is the same."
@@ -164,6 +168,11 @@ def _describe_space(space: Space) -> dict[str, Any]:
     if isinstance(space, MultiDiscrete):
         return {"type": "multi_discrete", "nvec": space.nvec, "start": space.start}
     return {"type": "box", "shape": space.shape, "dtype": space.dtype.name}
+
+
+def _read_keys(described: dict[str, Any]) -> tuple[str, ...]:
+    path = described["path"]
+    return tuple(described.get("keys", path.split("/") if path else ()))  # format 1 has none
 
 
 def _read_space(described: dict[str, Any], arrays: dict[str, Any], prefix: str) -> Space:

@@ -45,7 +45,7 @@ def _probe(policy: Policy) -> Float[Array, " output"]:
         numbers = [jnp.ravel(x) for part in parts for x in _numbers(part)]
         return memory, jnp.concatenate(numbers, dtype=jnp.float32)[:_MOST_OUTPUTS]
 
-    observations = nest({path: _samples(space) for path, space in trained_spaces(policy).items()})
+    observations = nest(policy._observation_keys, map(_samples, trained_spaces(policy).values()))
     with jax.default_matmul_precision("highest"):
         return jax.lax.scan(step, policy.initial_memory(), observations)[1].ravel()
 

@@ -11,6 +11,10 @@ from eqxrl.storage.files import damaged, read_json
 
 SUMMARY, PLAN = "summary.json", "checkpoint/plan.json"
 
+# What runs did before they had a setting of an agent or of `RunOptions`, where its default now does
+# something else. Any other setting, and any env parameter, must by default change nothing.
+FORMERLY = {"actor_obs": "all"}
+
 
 class _Either(NamedTuple):
     one: Any
@@ -49,6 +53,7 @@ _RUN = {
     "status": set(typing.get_args(Status)),
     "error?": _TEXT_OR_NULL,
     "eval_return": _Either(float, None),
+    "eval_mishaps?": {"*": int},
     "policy": _TEXT_OR_NULL,
     "policy_checksum?": _TEXT_OR_NULL,
 }

@@ -154,6 +154,7 @@ def _entry(run: Run, policy_checksum: str | None) -> dict[str, Any]:
         "status": run.status,
         "error": run.error,
         "eval_return": run.eval_return,
+        "eval_mishaps": run.eval_mishaps,
         "policy": policy_checksum and _policy_path(run.config, run.seed),
         "policy_checksum": policy_checksum,
     }
@@ -238,4 +239,5 @@ def _read_run(
         get_policy,
         entry.get("error"),
         recipe_of(summary, entry["config"]),
+        entry.get("eval_mishaps", {}),
     )

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +72,9 @@ class Mishaps(NamedTuple):
     replaced: Int[Array, "*lane"]
     episodes: Int[Array, "*lane"]
     longest: Int[Array, "*lane"]
+
+    def counts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("episodes", "cut", "invalid", "replaced")}
 
     def describe(self, env: str) -> dict[str, str]:
         """A sentence for each kind, over all lanes."""
