@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 from eqxrl.blocks.actions import action_mask_of, random_action
 from eqxrl.envs.guard import LARGEST
 from eqxrl.envs.interface import AbstractEnv, EnvStep
-from eqxrl.envs.registry import make_env
+from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.envs.spaces import Box, Discrete, describe_space, spaces_by_path, start_of
 from eqxrl.envs.stepping import reset_env, step_env
 from eqxrl.errors import InputError
@@ -25,7 +25,7 @@ _TRACES = 3
 _trace_numbers = itertools.count()
 
 
-def check_env(env: Any, *, max_steps: int = 10_000) -> list[str]:
+def check_env(env: EnvLike, *, max_steps: int = 10_000) -> list[str]:
     """Play 16 episodes with random legal actions, and give a sentence for each thing found.
 
     Some are faults only if you did not intend them, such as a start that is always the same.

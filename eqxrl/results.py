@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import reprlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -180,7 +181,7 @@ class Runs:
         return sum(map(len, self._grid))
 
     def __repr__(self) -> str:
-        return f"Runs(configs={self.configs}, seeds={self.seeds})"
+        return f"Runs(configs={reprlib.repr(self.configs)}, seeds={reprlib.repr(self.seeds)})"
 
     def to_frame(self) -> "pandas.DataFrame":
         """The curves as a pandas frame, with a row for each run and each point that it reached.

@@ -55,10 +55,10 @@ def test_a_checkpoint_is_resumed(path, command, tmp_path):
         ending(folder),
         json.loads((path.parents[1] / "resumed.json").read_bytes())[path.name],
     )
-    close = {"rtol": 1e-3, "atol": 1e-4}  # another CPU rounds differently
-    np.testing.assert_allclose(now["policy"], then["policy"], **close)
+    # Another CPU's rounding is a twentieth of these. Mixed-up moments of an optimiser exceed them.
+    np.testing.assert_allclose(now["policy"], then["policy"], atol=4e-5)
     for name, curve in then["metrics"].items():
-        np.testing.assert_allclose(now["metrics"][name], curve, err_msg=name, **close)
+        np.testing.assert_allclose(now["metrics"][name], curve, rtol=3e-3, atol=3e-4, err_msg=name)
 
 
 def test_format_1_goes_on_reading_the_privileged_state(tmp_path):

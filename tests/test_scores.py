@@ -12,7 +12,6 @@ from algorithms.scores import main, page, training
 from algorithms.scores.experiments import EXPERIMENTS, Experiment
 from eqxrl.agent import agent_name, describe_agent
 from eqxrl.cli.main import AGENTS
-from eqxrl.envs.registry import default_params
 from eqxrl.settings import defaults_of, plain
 from tests.helpers import request, suites_may_warn
 
@@ -47,7 +46,12 @@ def changed_since(stored, agent):
         return moved | {x for x in added if given[x] != plain(defaults.get(x, ...))}
 
     now, given = describe_agent(agent), describe_agent(agent, implied=False)
-    params = (stored["env_params"], now["env_params"], now["env_params"], default_params(agent.env))
+    params = (
+        stored["env_params"],
+        now["env_params"],
+        now["env_params"],
+        agent.env._default_params(),
+    )
     return differing(stored, now, given, defaults_of(agent)) | differing(*params)
 
 

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self
+import reprlib
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import equinox as eqx
 import jax
@@ -11,8 +12,11 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.envs.spaces import Box, Space
 from eqxrl.errors import InputError, match_name
-from eqxrl.settings import declare_settings, settings_of
+from eqxrl.settings import declare_settings, defaults_of, plain, settings_of, show
 from eqxrl.tuples import Extensible
+
+ParamValue: TypeAlias = PyTree[ArrayLike | str]
+"""A number, a flag, text, or for a parameter that holds more, a tree of such."""
 
 
 class _EnvStepItems(NamedTuple):
@@ -104,7 +108,7 @@ class AbstractEnv(eqx.Module):
             params |= {f"{field}.{name}": value for name, value in env.params.items()}
         return params
 
-    def with_params(self, **changes: Any) -> Self:
+    def with_params(self, **changes: ParamValue) -> Self:
         """A copy with other parameters."""
         known = self.params
         changes = {match_name("env parameter", name, known): changes[name] for name in changes}
@@ -115,6 +119,23 @@ class AbstractEnv(eqx.Module):
                     **{name.partition(".")[2]: changes.pop(name) for name in theirs}
                 )
         return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        """Its name, and the parameters that are not at their defaults."""
+        defaults, changed = self._default_params(), []
+        for name, value in self.params.items():
+            if name not in defaults or show(value) != show(defaults[name]):
+                changed.append(f"{name}={reprlib.repr(plain(value))}")
+        if self.name.startswith("<"):
+            return f"<{' '.join([self.name[1:-1], *changed])}>"
+        return f"make_env({', '.join([repr(self.name), *changed])})"
+
+    def _default_params(self) -> dict[str, Any]:
+        """What each parameter is unless it is given, where that is known."""
+        defaults = defaults_of(self)
+        for field, env in self._inner_envs().items():
+            defaults |= {f"{field}.{name}": value for name, value in env._default_params().items()}
+        return defaults
 
     def _inner_envs(self) -> dict[str, "AbstractEnv"]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Protocol, TypeAlias, runtime_checkable
 import jax.numpy as jnp
 
 from eqxrl.envs.foreign_spaces import kind_of, read_actions, read_observations
-from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.interface import AbstractEnv, ParamValue
 from eqxrl.envs.spaces import Box, Space, describe_space, spaces_by_path
 from eqxrl.envs.suites.base import AbstractSuiteEnv
 from eqxrl.envs.suites.craftax import CraftaxEnv
@@ -17,7 +17,7 @@ from eqxrl.envs.suites.jumanji import JumanjiEnv
 from eqxrl.envs.suites.navix import NavixEnv
 from eqxrl.envs.suites.physics import BraxEnv, PlaygroundEnv
 from eqxrl.errors import InputError, match_name
-from eqxrl.settings import defaults_of, show
+from eqxrl.settings import show
 
 SUITES: dict[str, type[AbstractSuiteEnv]] = {
     each.suite: each for each in (BraxEnv, PlaygroundEnv, NavixEnv, CraftaxEnv, JumanjiEnv)
@@ -39,7 +39,7 @@ EnvLike: TypeAlias = str | AbstractEnv | ForeignEnv | tuple[ForeignEnv, Any]
 """What `make_env` takes: a name, an env, or an `(instance, params)` pair."""
 
 
-def make_env(env: EnvLike, /, **params: Any) -> AbstractEnv:
+def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
     """Build an env, with any of its parameters changed.
 
     Args:
@@ -79,18 +79,6 @@ def make_env(env: EnvLike, /, **params: Any) -> AbstractEnv:
         given = " ".join(f"env_params.{name}={show(value)}" for name, value in params.items())
         raise InputError(f"{given}: gives {env.name} an empty action space. {error}") from None
     return env
-
-
-def default_params(env: AbstractEnv) -> dict[str, Any]:
-    """What each parameter of this env is unless it is given, where that is known."""
-    if name := getattr(env, "registered_name", None):
-        return make_env(name).params
-    if isinstance(env, gymnax.GymnaxEnv):
-        return gymnax.from_object(env.raw).params
-    defaults = defaults_of(env)
-    for field, inner in env._inner_envs().items():
-        defaults |= {f"{field}.{name}": value for name, value in default_params(inner).items()}
-    return defaults
 
 
 def full_name(name: str) -> str:

@@ -1,13 +1,14 @@
 """Spaces. Shapes are static and bounds are leaves, so a sweep may change a bound."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, Shaped
 
 from eqxrl.errors import InputError
@@ -64,6 +65,9 @@ class MultiDiscrete(eqx.Module):
         return np.dtype(np.int32)
 
 
+Bound: TypeAlias = "ArrayLike | Sequence[Bound]"
+
+
 class Box(eqx.Module):
     """Arrays between `low` and `high`, which broadcast to `shape` and may be infinite.
 
@@ -76,7 +80,11 @@ class Box(eqx.Module):
     dtype: np.dtype = eqx.field(static=True)
 
     def __init__(
-        self, low: Any, high: Any, shape: Sequence[int] | None = None, dtype: Any = np.float32
+        self,
+        low: Bound,
+        high: Bound,
+        shape: Sequence[int] | None = None,
+        dtype: DTypeLike = np.float32,
     ) -> None:
         # NumPy where it can be, so that describing a space compiles nothing.
         traced = any(isinstance(x, Tracer) for x in jax.tree.leaves((low, high)))

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS
-from eqxrl.envs.registry import default_params
 from eqxrl.errors import InputError
 from eqxrl.experiments.request import Request
 from eqxrl.experiments.sweeps.variants import make_variants
@@ -73,7 +72,7 @@ def _settings(owner: Any) -> Iterator[_Given]:
 
 
 def _params(env: AbstractEnv, prefix: str) -> Iterator[_Given]:
-    defaults = default_params(env)
+    defaults = env._default_params()
     for name, value in env.params.items():
         if name in defaults:
             yield _Given(prefix + name, value, defaults[name])

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree, Shaped
 
@@ -68,7 +69,7 @@ class Checkpoints:
         if mismatch := shape_mismatch(arrays, expected) or _convert(arrays, like):
             raise InputError(f"{path} does not fit the agent, whose code has changed: {mismatch}.")
         leaves = [
-            jax.random.wrap_key_data(arrays[name], impl=jax.random.key_impl(leaf))
+            jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=jax.random.key_impl(leaf))
             if is_key(leaf)
             else arrays[name]
             for name, leaf in leaves_by_path(like).items()

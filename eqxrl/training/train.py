@@ -49,6 +49,12 @@ class TrainResult(eqx.Module):
         """The env steps taken at each point."""
         return point_ends(self._iterations, self._log_points) * self._steps_per_iteration
 
+    def __repr__(self) -> str:
+        steps = self._iterations * self._steps_per_iteration
+        batch = getattr(self.metrics.get("episodes"), "shape", ())[:-1]
+        sizes = f"steps={steps}, batch={batch}" if batch else f"steps={steps}"
+        return f"TrainResult({sizes}, metrics={list(self.metrics)})"
+
 
 def train(
     agent: AbstractAgent, key: PRNGKeyArray, *, state: PyTree = None, log_points: int = 200

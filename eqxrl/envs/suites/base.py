@@ -111,6 +111,9 @@ class AbstractSuiteEnv(AbstractEnv):
     def params(self) -> Options:
         return dict(self.options)
 
+    def _default_params(self) -> Options:
+        return self.from_name(self.registered_name).params if self.registered_name else {}
+
     def _rebuilt(self, options: Options) -> Self:
         if self.takes_params:
             return dataclasses.replace(self, options=tuple(options.items()))

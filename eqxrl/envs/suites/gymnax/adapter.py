@@ -131,6 +131,10 @@ class GymnaxEnv(AbstractEnv):
     def params(self) -> dict[str, Any]:
         return {**dict(self.options), **params_by_name(self._raw_params)}
 
+    def _default_params(self) -> dict[str, Any]:
+        name = self.registered_name
+        return (from_name(name) if name else from_object(self.raw)).params
+
     def with_params(self, **changes: Any) -> "GymnaxEnv":
         known, options = self.params, dict(self.options)
         changes = {match_name("env parameter", name, known): changes[name] for name in changes}
