@@ -21,7 +21,6 @@ from eqxrl.errors import InputError
 from eqxrl.experiments import hosts
 from eqxrl.experiments.job import Job
 from eqxrl.experiments.options import OutputOptions
-from eqxrl.report.networks import describe_networks
 from eqxrl.report.numbers import counted
 from eqxrl.report.tables import print_eval_env, print_results
 from eqxrl.results import Runs, config_labels
@@ -49,8 +48,6 @@ def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None
         print(advice, file=sys.stderr)
     use_compilation_cache(uses_cache)
     out = request.out or Path(hosts.lead_does(lambda: _new_folder(request.agent)))
-    if hosts.is_lead():
-        print(describe_networks([each.settings for each in request.variants]), file=sys.stderr)
     job = Job(dataclasses.replace(request, out=out))
     home = job.home
     assert home

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import logging
+import sys
 import time
 from typing import Any
 
@@ -19,6 +20,7 @@ from eqxrl.experiments.plan import Plan
 from eqxrl.experiments.request import Request
 from eqxrl.experiments.workers import WorkerPool
 from eqxrl.ranking import rank
+from eqxrl.report.networks import describe_networks
 from eqxrl.results import INVALID, Runs
 from eqxrl.settings import values_of
 from eqxrl.storage.claim import Claim
@@ -79,6 +81,8 @@ class Job:
     def _train(self, plan: Plan, folder: RunFolder | None, began: float) -> Results:
         request, outcomes = plan.request, Outcomes(plan, folder)
         blocks = plan.blocks()[jax.process_index() :: jax.process_count()]
+        if request.progress and hosts.is_lead() and not self._is_winner:
+            print(describe_networks([each.settings for each in request.variants]), file=sys.stderr)
         with monitoring(plan, blocks, folder) as monitor:
             pool, training = WorkerPool(plan, outcomes, monitor), hosts.Round()
 
