@@ -31,6 +31,7 @@ def test_ppo_metrics_have_their_layout(caplog):
         "returned_episode_lengths": [0, 0, 3, 3, 3, 3, 3, 3],
         "returned_episode": [False, False, True, False, False, True, False, False],
         "timestep": [1, 2, 3, 4, 5, 6, 7, 8],
+        "invalid_steps": [False] * 8,
     }
 
 

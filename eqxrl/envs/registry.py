@@ -26,10 +26,7 @@ SUITES: dict[str, type[AbstractSuiteEnv]] = {
 
 @runtime_checkable
 class ForeignEnv(Protocol):
-    """An env object of gymnax or of another suite."""
-
-    @property
-    def reset(self) -> Callable[..., Any]: ...
+    """An env object of gymnax or of another suite. A wrapper may only forward its `reset`."""
 
     @property
     def step(self) -> Callable[..., Any]: ...
