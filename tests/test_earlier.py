@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 import eqxrl
-from eqxrl.experiments import earlier
 from tests.helpers import assert_same_runs
 from tests.toy_envs import Match
 
