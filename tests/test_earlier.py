@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import eqxrl
+from eqxrl.storage.records import FORMERLY
 from tests.helpers import assert_same_runs
 from tests.toy_envs import Match
 
@@ -65,8 +66,8 @@ def test_another_value_of_any_kind_of_setting_is_refused(folder, command):
 
 
 def test_the_command_resumes_it_with_what_it_formerly_did(folder, command, monkeypatch, tmp_path):
-    monkeypatch.setitem(earlier.FORMERLY, "reward_scale", 3)
-    monkeypatch.setitem(earlier.FORMERLY, "eval_points", 1)
+    monkeypatch.setitem(FORMERLY, "reward_scale", 3)
+    monkeypatch.setitem(FORMERLY, "eval_points", 1)
     for path in folder.glob("checkpoint/block*"):  # they were trained with today's defaults
         path.unlink()
     status, _, err = command(f"resume {folder}")
