@@ -8,6 +8,8 @@ from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.experiments.run import run
+from eqxrl.off_policy.loop import AbstractOffPolicyAgent, Moment
+from eqxrl.off_policy.q_learning import AbstractQAgent
 from eqxrl.policy import Policy
 from eqxrl.recipes import load_recipe
 from eqxrl.report.comparison import Comparison, compare
@@ -37,12 +39,15 @@ __all__ = [
     "TD3",
     "AbstractAgent",
     "AbstractEnv",
+    "AbstractOffPolicyAgent",
+    "AbstractQAgent",
     "Box",
     "Chunk",
     "Comparison",
     "Discrete",
     "EnvStep",
     "InputError",
+    "Moment",
     "MultiDiscrete",
     "Policy",
     "Report",

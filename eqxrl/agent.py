@@ -2,9 +2,10 @@
 
 import abc
 import dataclasses
+import inspect
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
@@ -15,9 +16,10 @@ from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
 from eqxrl.errors import InputError, unknown_name
+from eqxrl.former_methods import honour_private_methods, offer_private_loss
 from eqxrl.nn.factory import entries_read, refuse_instance
 from eqxrl.policy import Policy
-from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, values_of
+from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, settings_of, values_of
 from eqxrl.settings.converting import Limits
 
 State = TypeVar("State")
@@ -103,6 +105,7 @@ class AbstractAgent(eqx.Module, Generic[State]):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         declare_settings(cls, lambda name: _COMMON_SETTINGS.get(name, Description()), kw_only=True)
+        (offer_private_loss if is_built_in(cls) else honour_private_methods)(cls)
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         names = [field.name for field in dataclasses.fields(cls)]
@@ -114,10 +117,18 @@ class AbstractAgent(eqx.Module, Generic[State]):
         refuse_instance(settings.get("network"))  # before Equinox warns of arrays in a static field
         return super().__new__(cls)
 
+    def __repr__(self) -> str:
+        """The env, and the settings that are not at their defaults."""
+        given = [repr(self.env.name)]
+        for name, value in values_of(self).items():
+            setting = settings_of(self)[name]
+            if setting.default is dataclasses.MISSING or value != plain(setting(setting.default)):
+                given.append(f"{name}={value!r}")
+        return f"{type(self).__name__}({', '.join(given)})"
+
     def __check_init__(self) -> None:
         if not isinstance(space := self.env.action_space, self.acts_in):
-            built_in = filter(is_built_in, AbstractAgent.__subclasses__())
-            able = [each.__name__ for each in built_in if isinstance(space, each.acts_in)]
+            able = [x.__name__ for x in _built_in(AbstractAgent) if isinstance(space, x.acts_in)]
             raise InputError(
                 f"env={self.env.name}: its actions are {type(space).__name__}, and "
                 f"{type(self).__name__} needs {' or '.join(x.__name__ for x in self.acts_in)}. "
@@ -181,6 +192,11 @@ def agent_name(agent_class: type[AbstractAgent]) -> str:
 def is_built_in(agent_class: type[AbstractAgent]) -> bool:
     """An edited copy of an agent may have its name, and is another algorithm."""
     return agent_class.__module__.startswith("eqxrl.")
+
+
+def _built_in(base: type[AbstractAgent]) -> Iterator[type[AbstractAgent]]:
+    for each in filter(is_built_in, base.__subclasses__()):
+        yield from _built_in(each) if inspect.isabstract(each) else [each]
 
 
 def describe_agent(agent: AbstractAgent, *, implied: bool = True) -> dict[str, Any]:

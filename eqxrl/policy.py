@@ -1,5 +1,6 @@
 """A trained network with all that it needs in order to act."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import distrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.actions import (
@@ -17,10 +19,12 @@ from eqxrl.blocks.actions import (
     mask_distribution,
     to_env_action,
 )
+from eqxrl.blocks.calls import in_inference, keys_for, module_of
 from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.blocks.normalizers import ObservationNormalizer
+from eqxrl.blocks.statistics import self_contained
 from eqxrl.envs.entries import Entries, blanked, is_needed, needed_spaces, resolve
-from eqxrl.envs.spaces import Discrete, Space, spaces_by_path, zeros_of
+from eqxrl.envs.spaces import Discrete, Space, describe_space, spaces_by_path, zeros_of
 from eqxrl.errors import InputError
 from eqxrl.nn.restricted import acting_part
 from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
@@ -34,7 +38,8 @@ class Policy(eqx.Module):
 
     Args:
         network: Maps an observation to a distrax distribution, to Q-values or to a continuous
-            action, alone or as the first entry of a tuple. It may be recurrent.
+            action, alone or as the first entry of a tuple. It may be recurrent. It is put in
+            `eqx.nn.inference_mode`, and is given a key only while the policy explores.
         observation_space: The env's observation space.
         action_space: The env's action space. Continuous actions are offsets from its midpoint.
         normalizer: The statistics that observations were standardised by, if any.
@@ -67,14 +72,23 @@ class Policy(eqx.Module):
         actor_obs: Entries = None,
     ) -> None:
         spaces = spaces_by_path(observation_space)
-        network, entries = acting_part(network.unpack() if isinstance(network, Packed) else network)
-        self._network = Packed(network)
+        network, entries = acting_part(self_contained(module_of(network)))
+        self._network = Packed(in_inference(network))
         self._actor_obs = resolve("actor_obs", actor_obs, spaces) if actor_obs else entries
         self._observation_keys = _keys_of(observation_space)
         self._observation_spaces = tuple(spaces.values())
         self.action_space = action_space
         self.normalizer = normalizer or ObservationNormalizer(observation_space, enabled=False)
         self.exploration, self.squashed = jnp.asarray(exploration, jnp.float32), squashed
+
+    def __repr__(self) -> str:
+        batch = getattr(self.exploration, "shape", ())
+        count = sum(map(np.size, jax.tree.leaves(self._network))) // math.prod(batch)
+        network = f"{type(self.network).__name__} of {count:,} numbers"
+        seen = {path: x.shape for path, x in spaces_by_path(self.observation_space).items()}
+        actions = describe_space(self.action_space, bounds=False)
+        batched = f", batch={batch}" if batch else ""
+        return f"Policy({network}, obs={seen.get('', seen)}, actions={actions}{batched})"
 
     @property
     def _observation_paths(self) -> tuple[str, ...]:
@@ -175,9 +189,9 @@ def _network_input(policy: Policy, obs: PyTree[Array]) -> PyTree[Array]:
     return blanked(policy.normalizer(obs), policy._actor_obs)
 
 
-def _forward(policy: Policy, obs: PyTree[Array], memory: PyTree) -> Any:
+def _forward(policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None) -> Any:
     try:
-        return forward(policy._network, _network_input(policy, obs), memory)
+        return forward(policy._network, _network_input(policy, obs), memory, key)
     except (AttributeError, LookupError) as error:
         if tuple(leaves_by_path(obs)) == policy._observation_paths:
             raise
@@ -197,7 +211,7 @@ def _act(
         memory = initial
     elif mismatch := shape_mismatch(leaves_by_path(memory), leaves_by_path(initial)):
         raise InputError(f"The memory does not suit the policy: {mismatch}. A key goes in as key=.")
-    output, memory = _forward(policy, obs, memory)
+    output, memory = _forward(policy, obs, memory, keys_for(policy.network, key, ()))
     output = output[0] if isinstance(output, tuple) else output
     if isinstance(output, distrax.Distribution):
         distribution = mask_distribution(output, obs, space)

@@ -19,7 +19,8 @@ def test_loss_worked_values():
     def observations(q_values, mask):
         return {"q": jnp.array(q_values), "action_mask": jnp.array(mask, bool)}
 
-    batch = blocks.Transition(
+    batch = blocks.ReplayBatch(
+        discount=0.9,
         obs=observations([[0.0, 1.0]] * 3, [[1, 1]] * 3),
         action=jnp.array([1, 1, 0]),
         reward=jnp.full(3, 2.0),
@@ -27,14 +28,14 @@ def test_loss_worked_values():
         terminated=jnp.array([False, True, False]),
         truncated=jnp.array([True, True, False]),
     )
-    loss, metrics = eqxrl.DQN(Match())._loss(network, network, batch, 0.9)
+    loss, metrics = eqxrl.DQN(Match()).compute_loss(network, network, batch, KEY)
     assert loss == pytest.approx(((11 - 1) ** 2 + (2 - 1) ** 2 + 20**2) / 3)
     assert metrics["mean_q"] == pytest.approx(2 / 3)
 
     def target_network(obs):  # it prefers the other action, and would value that at 30
         return 3 * obs["q"][::-1] + 1
 
-    loss, _ = eqxrl.DQN(Match(), double=True)._loss(network, target_network, batch, 0.9)
+    loss, _ = eqxrl.DQN(Match(), double=True).compute_loss(network, target_network, batch, KEY)
     assert loss == pytest.approx(((2.9 - 1) ** 2 + (2 - 1) ** 2 + (2 + 0.9 * 151) ** 2) / 3)
 
 
@@ -80,9 +81,9 @@ def plan_at(agent, iteration):
 def test_schedules_past_two_to_the_31_steps():
     agent = small_dqn(Match(), total_timesteps=1.6e10, num_envs=16, epsilon_anneal_time=1.6e10)
     plan = plan_at(agent, 10_000_000)  # halfway
-    assert plan.epsilon[0] == pytest.approx(0.525)
+    assert plan.own.epsilon[0] == pytest.approx(0.525)
     assert plan.annealed_lr[0, 0] == pytest.approx(0.005, rel=1e-4)
-    assert (plan.replay.updates.sum(), plan.syncs.sum()) == (80, 8)
+    assert (plan.replay.updates.sum(), plan.own.syncs.sum()) == (80, 8)
 
 
 def test_the_target_network_lags_until_a_sync():
@@ -102,9 +103,9 @@ def test_warm_up_runs_no_update_under_vmap_in_chunks():
         return eqxrl.nn.MLP([1, 2], "relu", key=key)
 
     class Watched(eqxrl.DQN):
-        def _loss(self, *arguments):
+        def compute_loss(self, *arguments):
             jax.debug.callback(lambda: calls.append(1))
-            return super()._loss(*arguments)
+            return super().compute_loss(*arguments)
 
     agent = Watched(Match(), total_timesteps=1500, learning_starts=1400, network=network)
     runs = eqxrl.run(agent, seeds=8)

@@ -81,13 +81,7 @@ def test_every_ratio_is_one_before_the_first_update(settings):
         state = jax.lax.fori_loop(0, 1, lambda _, x: agent._collect(x, KEY)[0], agent.init(KEY))
         state, rollout, _ = agent._collect(state, jax.random.key(1))
         batch = agent._add_advantages(state, rollout)
-        network = state.learner.network.unpack()
-
-        def replay(row):
-            steps = (row.obs, row.memory, row.ended, row.action)
-            return eqxrl.blocks.unroll(network, agent._read, *steps)
-
-        return batch, jax.vmap(replay)(batch)
+        return batch, agent._evaluate(state.learner.network, batch, KEY)[0]
 
     batch, (log_prob, _, value) = second_rollout()
     np.testing.assert_allclose(log_prob, batch.log_prob, atol=1e-5)

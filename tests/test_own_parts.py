@@ -93,7 +93,9 @@ def test_agents_and_envs_may_hold_modules(tmp_path):
     assert jax.eval_shape(lambda: eqxrl.train(agent, KEY)).metrics["bonus"].shape == (100,)
 
 
-@pytest.mark.parametrize(("name", "method"), [("dqn", "_loss"), ("sac", "_actor_loss")])
+@pytest.mark.parametrize(
+    ("name", "method"), [("dqn", "compute_loss"), ("dqn", "_loss"), ("sac", "compute_actor_loss")]
+)
 def test_the_extra_metrics_of_a_changed_loss_are_kept(name, method):
     make = SMALL_AGENTS[name]
 
@@ -107,6 +109,12 @@ def test_the_extra_metrics_of_a_changed_loss_are_kept(name, method):
     np.testing.assert_equal(
         np.array([metrics["one"], metrics["several"]]).T, [[np.nan] * 2, [7, 1.5]]
     )
+
+
+def test_an_override_that_nothing_calls_is_named(caplog):
+    type("Mine", (eqxrl.SAC,), {"_target": lambda *_: 0})
+    assert "Mine._target is not called" in caplog.text
+    assert "override compute_target" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "recurrent_ppo"])

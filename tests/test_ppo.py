@@ -58,7 +58,7 @@ def test_a_cut_off_step_is_valued_by_its_final_observation():
         )
         sizes = {"num_envs": 1, "num_steps": 2, "num_minibatches": 1}
         agent = eqxrl.PPO(Plateau(), gamma=0.9, network=lambda *_, key: Echo(), **sizes)
-        judged = jax.vmap(lambda step: agent._judge(Echo(), step))(rollout)
+        judged = jax.vmap(lambda step: blocks.judge(Echo(), agent.env.action_space, step))(rollout)
         return agent._add_advantages(agent.init(KEY), judged).advantage[0]
 
     assert advantage(terminated=False) == pytest.approx(11)
@@ -91,7 +91,7 @@ def test_clipped_actions_keep_their_sampled_log_probability():
     def first_loss(key):
         state, rollout, _ = agent._collect(agent.init(key), key)
         batch = agent._add_advantages(state, rollout)
-        return rollout.transition, batch, agent._loss(state.learner.network, batch)[1]
+        return rollout.transition, batch, agent.compute_loss(state.learner.network, batch, key)[1]
 
     rollout, batch, metrics = first_loss(KEY)
     assert np.isfinite(rollout.reward).all()

@@ -38,7 +38,7 @@ def test_no_trace_or_value_leaks_across_episodes():
 
 def test_loss_worked_values():
     batch = Batch(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([1, 0]), jnp.array([0.0, 7.0]))
-    loss, metrics = eqxrl.PQN(Match())._loss(lambda obs: obs, batch)
+    loss, metrics = eqxrl.PQN(Match()).compute_loss(lambda obs: obs, batch, KEY)
     assert (loss, metrics["mean_q"]) == ((4 + 16) / 4, 2.5)
 
 

@@ -13,7 +13,19 @@ from tests.helpers import ROOT, python
 # Each part of the package may import only those before it.
 LAYERS = [
     *["errors", "extras", "settings", "trees", "tuples", "envs", "blocks", "checks"],
-    *["nn", "policy", "agent", "recipes", "results", "stats", "ranking", "training", "storage"],
+    *[
+        "nn",
+        "policy",
+        "former_methods",
+        "agent",
+        "off_policy",
+        "recipes",
+        "results",
+        "stats",
+        "ranking",
+        "training",
+        "storage",
+    ],
     *["report", "experiments", "agents", "purejaxrl", "cli"],
 ]
 

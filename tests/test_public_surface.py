@@ -14,6 +14,7 @@ from eqxrl.settings import settings_of
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 OPERATORS = ("__call__", "__getitem__", "__iter__", "__len__")
+AGENT_METHODS = {"init", "step", "policy", "steps_per_iteration"}  # wherever they are defined
 ONLY_RETURNED = (
     *(eqxrl.TrainResult, eqxrl.Runs, eqxrl.Run, eqxrl.Chunk, eqxrl.Comparison),
     *(blocks.Collector, blocks.EnvBatch, blocks.Learner, blocks.Replay, blocks.RewardNormalizer),
@@ -32,7 +33,9 @@ def members(name, cls):
     fields = [x.name for x in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     fields += getattr(cls, "_fields", ())
     yield from (f"{name}.{x}" for x in [*fields, *inspect.get_annotations(cls)] if x[0] != "_")
-    for attribute, value in vars(cls).items():
+    inherited = {} if inspect.isabstract(cls) else dict.fromkeys(AGENT_METHODS & set(dir(cls)))
+    for attribute in inherited | vars(cls):
+        value = inspect.getattr_static(cls, attribute)
         is_callable = isinstance(value, staticmethod) or hasattr(value, "__wrapped__")
         if attribute[0] == "_" and attribute not in OPERATORS:
             continue

@@ -20,11 +20,17 @@ CRITICS = (lambda obs, action: 12 + action[0], lambda obs, action: 10 + action[0
 
 def equal_rows(terminated=False):
     zeros, flags = jnp.zeros((ROWS, 1)), jnp.ones(ROWS, bool)
-    return blocks.Transition(zeros, zeros, 2.0 * flags, zeros, flags & terminated, flags)
+    return blocks.ReplayBatch(
+        zeros, zeros, 2.0 * flags, zeros, flags & terminated, flags, discount=0.9
+    )
 
 
 def standard_normal(obs):
     return distrax.Independent(distrax.Normal(jnp.zeros(1), jnp.ones(1)), 1)
+
+
+def untrained(network):
+    return blocks.Learner(Packed(network), (), id, False)
 
 
 def test_critic_loss_worked_values():
@@ -33,34 +39,31 @@ def test_critic_loss_worked_values():
 
 
 def test_sac_s_log_density_is_that_of_a_squashed_normal_even_where_tanh_saturates():
-    agent, obs = eqxrl.SAC(Aim()), jnp.zeros((50, 1))
-    action, log_prob = agent._sample(standard_normal, obs, KEY)
+    obs = jnp.zeros((50, 1))
+    action, log_prob, _ = blocks.sample_squashed(standard_normal, obs, KEY)
     squashed = distrax.Transformed(standard_normal(obs), distrax.Block(distrax.Tanh(), 1))
     np.testing.assert_allclose(log_prob, squashed.log_prob(action), atol=1e-4)
 
-    action, log_prob = agent._sample(lambda _: distrax.Normal(30.0, 1.0), obs, KEY)
+    action, log_prob, _ = blocks.sample_squashed(lambda _: distrax.Normal(30.0, 1.0), obs, KEY)
     assert (action == 1).all()
     assert np.isfinite(log_prob).all()
 
 
 def test_sac_s_target_and_actor_loss_worked_values():
     entropy = 0.6698  # of tanh(N(0, 1)), by quadrature
-    agent, actor = (
-        eqxrl.SAC(Aim(), gamma=0.9),
-        blocks.Learner(Packed(standard_normal), (), id, False),
-    )
-    learners = sac.Learners(actor, actor, Packed(CRITICS), actor)
-    target = agent._target(learners, equal_rows(), 3.0, KEY)
+    agent, networks = eqxrl.SAC(Aim()), (untrained(standard_normal), untrained(CRITICS))
+    learners = sac.Learners(*networks, Packed(CRITICS), untrained(jnp.log(3.0)))
+    target = agent.compute_target(learners, equal_rows(), KEY)
     assert target.mean() == pytest.approx(2 + 0.9 * (10 + 3 * entropy), abs=0.03)
-    assert (agent._target(learners, equal_rows(terminated=True), 3.0, KEY) == 2).all()
-    loss, metrics = agent._actor_loss(standard_normal, CRITICS, equal_rows().obs, 3.0, KEY)
+    assert (agent.compute_target(learners, equal_rows(terminated=True), KEY) == 2).all()
+    loss, metrics = agent.compute_actor_loss(standard_normal, learners, equal_rows(), KEY)
     assert (loss, metrics["entropy"]) == pytest.approx((-10 - 3 * entropy, entropy), abs=0.03)
 
 
 def test_td3_s_target_has_clipped_noise_of_its_own_in_each_row():
     def target(batch, mean):
         learners = td3.Learners(None, None, lambda obs: obs + mean, Packed(CRITICS))
-        return eqxrl.TD3(Aim(), gamma=0.9)._target(learners, batch, KEY)
+        return eqxrl.TD3(Aim()).compute_target(learners, batch, KEY)
 
     noise = (target(equal_rows(), 0) - 11) / 0.9
     assert (noise.mean(), noise.std()) == pytest.approx((0, 0.2), abs=0.005)
@@ -70,7 +73,11 @@ def test_td3_s_target_has_clipped_noise_of_its_own_in_each_row():
 
 
 def test_td3_s_actor_loss_worked_values():
-    assert td3.actor_loss(lambda obs: obs / 2, CRITICS[0], jnp.array([[0.0], [2.0]]))[0] == -12.5
+    learners = td3.Learners(None, untrained(CRITICS), None, None)
+    batch = equal_rows()._replace(obs=jnp.array([[0.0], [2.0]]))
+    assert (
+        eqxrl.TD3(Aim()).compute_actor_loss(lambda obs: obs / 2, learners, batch, KEY)[0] == -12.5
+    )
 
 
 def test_td3_delays_its_actor_and_targets_for_any_number_of_envs():

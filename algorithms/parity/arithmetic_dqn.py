@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 from algorithms.dqn import linen
 from algorithms.parity.weights import change, linen_params
 from eqxrl import DQN, blocks
-from eqxrl.agents.dqn import VECTOR_STEPS
+from eqxrl.off_policy.loop import VECTOR_STEPS
 
 
 def compare(agent: DQN, config: dict[str, Any], key: PRNGKeyArray) -> dict[str, tuple[Any, Any]]:
@@ -23,13 +23,13 @@ def compare(agent: DQN, config: dict[str, Any], key: PRNGKeyArray) -> dict[str, 
 
     def vector_step(carry: Any, plan: Any) -> Any:
         state, theirs, timesteps = carry
-        state, _ = agent._act(state, plan)
+        state, _ = agent._collect(state, plan)
 
         def sample(index: int) -> linen.Transition:
             return _as_linen(state.replay.take(plan.replay.indices[index]))
 
         theirs, _ = linen.learn_and_sync(config, theirs, timesteps, sample)
-        epsilons = (plan.epsilon, linen.exploration_rate(config, timesteps))
+        epsilons = (plan.own.epsilon, linen.exploration_rate(config, timesteps))
         return (agent._learn(state, plan)[0], theirs, timesteps + config["NUM_ENVS"]), epsilons
 
     def iterate(carry: Any, iteration: Array) -> Any:
@@ -43,8 +43,9 @@ def compare(agent: DQN, config: dict[str, Any], key: PRNGKeyArray) -> dict[str, 
     params, target_params = linen_params(network), linen_params(target)
 
     batch, copied = state.replay.slots, theirs.replace(target_params=target_params)
+    whole = blocks.ReplayBatch(*batch._replace(terminated=batch.ended), discount=agent.gamma)
     loss, grads = eqx.filter_value_and_grad(
-        lambda net: agent._loss(net, target, batch, agent.gamma)[0]
+        lambda net: agent.compute_loss(net, target, whole, key)[0]
     )(network)
     their_loss, their_grads = jax.value_and_grad(linen.loss_fn)(
         params, config, copied, _as_linen(batch)

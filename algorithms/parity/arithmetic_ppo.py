@@ -40,7 +40,9 @@ def compare(agent: PPO, config: dict[str, Any], key: PRNGKeyArray) -> Pairs:
 
     # Away from the weights that acted, both clips are at work.
     moved = jitter(network, move_key, 8 / len(network.unpack().critic.layers[0].bias)).unpack()
-    loss, grads = eqx.filter_value_and_grad(lambda net: agent._loss(net, batch)[0])(moved)
+    loss, grads = eqx.filter_value_and_grad(lambda net: agent.compute_loss(net, batch, key)[0])(
+        moved
+    )
     their_loss, their_grads = jax.value_and_grad(linen.loss_fn)(
         linen_params(moved), config, theirs.apply_fn, samples
     )
@@ -50,7 +52,7 @@ def compare(agent: PPO, config: dict[str, Any], key: PRNGKeyArray) -> Pairs:
     minibatches = jax.tree.map(lambda x: x[indices], samples)
 
     def learn(learners: Any, iteration: Array) -> Any:
-        ours, _ = agent._learn(learners[0], batch, indices, iteration)
+        ours, _ = agent._learn(learners[0], batch, indices, iteration, key)
         theirs, _ = jax.lax.scan(
             lambda *x: linen.learn_minibatch(config, *x), learners[1], minibatches
         )

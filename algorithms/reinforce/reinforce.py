@@ -43,20 +43,20 @@ class Reinforce(eqxrl.AbstractAgent[State]):
         def choose(output: Any, obs: PyTree[Array], key: PRNGKeyArray) -> Any:
             return blocks.mask_distribution(output[0], obs, self.env.action_space).sample(seed=key)
 
-        action_key, env_key = jax.random.split(key)
+        action_key, env_key, loss_key = jax.random.split(key, 3)
         keys = jax.random.split(action_key, (self.num_steps, self.num_envs))
         network = state.learner.network
         collector, rollout, episodes = state.collector.roll_out(
             self.env, network, choose, keys, env_key
         )
         # Where the rollout or a time limit cuts an episode short, the baseline values the rest.
-        next_value = jax.vmap(jax.vmap(lambda obs: network(obs)[1]))(rollout.next_obs)
+        next_value = jax.vmap(lambda obs: blocks.state_values(network, obs, None))(rollout.next_obs)
         ends = {"terminal": rollout.terminated, "ended": rollout.ended, "invalid": rollout.invalid}
         returns = blocks.lambda_returns(
             rollout.reward, next_value, **ends, gamma=self.gamma, trace_lambda=1.0
         )
         samples = blocks.flatten((rollout.obs, rollout.action, returns, rollout.invalid))
-        learner, metrics = state.learner.update(lambda net: self._loss(net, *samples), self.lr)
+        learner, metrics = state.learner.update(lambda x: self.loss(x, samples, loss_key), self.lr)
         return State(learner, collector), eqxrl.Report(episodes, metrics)
 
     def policy(self, state: State) -> eqxrl.Policy:
@@ -64,15 +64,17 @@ class Reinforce(eqxrl.AbstractAgent[State]):
             state.learner.network, self.env.observation_space, self.env.action_space
         )
 
-    def _loss(self, network: Any, obs: Any, action: Array, target: Array, invalid: Array) -> Any:
-        def one(obs: PyTree[Array], action: Array, target: Array) -> Any:
-            distribution, value = network(obs)
-            distribution = blocks.mask_distribution(distribution, obs, self.env.action_space)
-            score = distribution.log_prob(action) * jax.lax.stop_gradient(target - value)
-            return 0.5 * (target - value) ** 2 - score, distribution.entropy()
+    def loss(self, network: Any, samples: Any, key: PRNGKeyArray) -> tuple[Array, blocks.Metrics]:
+        def one(network: Any, obs: PyTree[Array], action: Array, target: Array) -> Any:
+            output, space = network(obs), self.env.action_space
+            log_prob, entropy, value = blocks.read_output(space, output, obs, action)
+            score = log_prob * jax.lax.stop_gradient(target - value)
+            return 0.5 * (target - value) ** 2 - score, entropy
 
-        loss, entropy = (blocks.valid_mean(x, invalid) for x in jax.vmap(one)(obs, action, target))
-        return loss - self.ent_coef * entropy, {"entropy": entropy}
+        *inputs, invalid = samples
+        terms, statistics = blocks.apply_in_training(network, *inputs, key=key, through=one)
+        loss, entropy = (blocks.valid_mean(each, invalid) for each in terms)
+        return loss - self.ent_coef * entropy, {"entropy": entropy, **statistics}
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """Proximal policy optimisation (Schulman et al. 2017), with PureJaxRL's defaults."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import chex
-import distrax
 import jax
 import jax.numpy as jnp
 import optax
@@ -25,16 +25,6 @@ class PPOState(NamedTuple):
     learner: blocks.Learner
     collector: blocks.Collector
     reward_normalizer: blocks.RewardNormalizer
-
-
-class Judged(NamedTuple):
-    """Transitions, with what the network that acted makes of them in place of `next_obs`."""
-
-    transition: blocks.Transition
-    log_prob: Float[Array, "*sample"]
-    value: Float[Array, "*sample"]
-    final_value: Float[Array, "*sample"]
-    """That of the final observation. It counts only where an episode was truncated."""
 
 
 class Batch(NamedTuple):
@@ -136,14 +126,14 @@ class PPO(AbstractAgent[PPOState]):
     def step(
         self, state: PPOState, iteration: Int[Array, ""], key: PRNGKeyArray
     ) -> tuple[PPOState, Report]:
-        collect_key, shuffle_key = jax.random.split(key)
+        collect_key, shuffle_key, loss_key = jax.random.split(key, 3)
         state, rollout, episodes = self._collect(state, collect_key)
         batch = self._add_advantages(state, rollout)
         rows = self._rows(recurrent=batch.memory is not None)
         indices = blocks.minibatch_indices(
             shuffle_key, rows, self.num_minibatches, self.update_epochs
         )
-        learner, metrics = self._learn(state.learner, batch, indices, iteration)
+        learner, metrics = self._learn(state.learner, batch, indices, iteration, loss_key)
         targets = batch.value + batch.advantage
         metrics["explained_variance"] = blocks.explained_variance(
             batch.value, targets, batch.weight == 0
@@ -166,23 +156,25 @@ class PPO(AbstractAgent[PPOState]):
 
     def _collect(
         self, state: PPOState, key: PRNGKeyArray
-    ) -> tuple[PPOState, Judged, blocks.Episodes]:
+    ) -> tuple[PPOState, blocks.Judged, blocks.Episodes]:
         """Roll out the policy. Only acting is sequential: noise comes before, and values after."""
         network, collector, scaler = state.learner.network, state.collector, state.reward_normalizer
+        space, bootstrap = self.env.action_space, self.bootstrap_truncation
 
         def choose(output: Any, obs: PyTree[Array], noise: Array) -> Array:
-            return blocks.sample_with_noise(self._legal(output[0], obs), noise)
+            return blocks.sample_with_noise(blocks.mask_distribution(output[0], obs, space), noise)
 
         noise_key, env_key = jax.random.split(key)
         obs, memory = jax.tree.map(lambda leaf: leaf[0], (collector.obs, collector.memory))
-        like = self._legal(blocks.forward(network, obs, memory)[0][0], obs)
+        (distribution, _), _ = blocks.forward(network, obs, memory)
+        like = blocks.mask_distribution(distribution, obs, space)
         collector, rollout, episodes = collector.roll_out(
             self.env,
             network,
             choose,
             blocks.draw_action_noise(like, noise_key, (self.num_steps, self.num_envs)),
             env_key,
-            digest=lambda transitions: self._judge(network, transitions),
+            digest=lambda steps: blocks.judge(network, space, steps, final_values=bootstrap),
             pieces=self.num_minibatches,  # so that judging takes no more memory than an update
         )
         if self.normalize_reward:
@@ -191,24 +183,10 @@ class PPO(AbstractAgent[PPOState]):
             rollout = rollout._replace(transition=steps._replace(reward=reward))
         return PPOState(state.learner, collector, scaler), rollout, episodes
 
-    def _judge(self, network: Any, batch: blocks.Transition) -> Judged:
-        def judge(obs: PyTree[Array], memory: PyTree[Array], action: Array) -> Any:
-            output, memory = blocks.forward(network, obs, memory)
-            return *self._read(output, obs, action), memory
-
-        log_prob, _, value, memory = jax.vmap(judge)(batch.obs, batch.memory, batch.action)
-        final_value = jnp.zeros_like(value)
-        if self.bootstrap_truncation:  # from the memory as it is before any reset
-            final_value = blocks.when(
-                batch.truncated.any(),
-                lambda _: _values(network, batch.next_obs, memory),
-                final_value,
-            )
-        return Judged(batch._replace(next_obs=None), log_prob, value, final_value)
-
-    def _add_advantages(self, state: PPOState, rollout: Judged) -> Batch:
+    def _add_advantages(self, state: PPOState, rollout: blocks.Judged) -> Batch:
         steps, log_prob, value, final_value = rollout
-        last_value = _values(state.learner.network, state.collector.obs, state.collector.memory)
+        network, collector = state.learner.network, state.collector
+        last_value = blocks.state_values(network, collector.obs, collector.memory)
         next_value = jnp.concatenate([value[1:], last_value[None]])
         advantage = blocks.gae(
             steps.reward * self.reward_scale,
@@ -233,24 +211,40 @@ class PPO(AbstractAgent[PPOState]):
         batch: Batch,
         indices: Int[Array, "update sample"],
         iteration: Int[Array, ""],
-    ) -> tuple[blocks.Learner, dict[str, Any]]:
+        key: PRNGKeyArray,
+    ) -> tuple[blocks.Learner, blocks.Metrics]:
         lr = self.lr * (1 - iteration / self.iterations) if self.anneal_lr else self.lr
+        acted = learner.network
 
-        def update(learner: blocks.Learner, inputs: tuple[Array, Array]) -> Any:
-            rows, weight = inputs
+        def update(learner: blocks.Learner, inputs: tuple[Array, Array, PRNGKeyArray]) -> Any:
+            rows, weight, key = inputs
             minibatch = blocks.take(batch, rows)._replace(weight=weight)
-            return learner.update(lambda net: self._loss(net, minibatch), lr, self.max_grad_norm)
+            if not blocks.is_plain(acted):  # or dropout and batch statistics would move the ratio
+                (log_prob, _, _), _ = self._evaluate(acted, minibatch, key)
+                minibatch = minibatch._replace(log_prob=log_prob)
+            return learner.update(
+                lambda network: self.compute_loss(network, minibatch, key), lr, self.max_grad_norm
+            )
 
         weights = jax.vmap(lambda w: w * w.size / jnp.maximum(w.sum(), 1))(batch.weight[indices])
-        return blocks.scan(update, learner, (indices, weights))
+        return blocks.scan(update, learner, (indices, weights, jax.random.split(key, len(indices))))
 
-    def _loss(self, network: Any, batch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:
-        def evaluate(row: Batch) -> Any:
+    def _evaluate(self, network: Any, batch: Batch, key: PRNGKeyArray) -> Any:
+        """Log-probabilities, entropies and values in training, and the network's statistics."""
+        read = functools.partial(blocks.read_output, self.env.action_space)
+
+        def evaluate(network: Any, row: Batch) -> Any:
             if row.memory is None:
-                return self._read(network(row.obs), row.obs, row.action)
-            return blocks.unroll(network, self._read, row.obs, row.memory, row.ended, row.action)
+                return read(network(row.obs), row.obs, row.action)
+            return blocks.unroll(network, read, row.obs, row.memory, row.ended, row.action)
 
-        log_prob, entropy, value = jax.vmap(evaluate)(batch)
+        return blocks.apply_in_training(network, batch, key=key, through=evaluate)
+
+    def compute_loss(
+        self, network: Any, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], blocks.Metrics]:
+        """`policy loss + vf_coef·value loss − ent_coef·entropy` on a minibatch, and its metrics."""
+        (log_prob, entropy, value), statistics = self._evaluate(network, batch, key)
         log_ratio, weight = log_prob - batch.log_prob, batch.weight
         ratio = jnp.exp(log_ratio)
         advantage = standardized(batch.advantage, weight)
@@ -268,23 +262,8 @@ class PPO(AbstractAgent[PPOState]):
             "entropy": entropy,
             "approx_kl": jnp.mean(weight * (ratio - 1 - log_ratio)),
             "clip_fraction": jnp.mean(weight * (jnp.abs(ratio - 1) > self.clip_eps)),
+            **statistics,
         }
-
-    def _legal(self, distribution: Any, obs: PyTree[Array]) -> distrax.Distribution:
-        return blocks.mask_distribution(distribution, obs, self.env.action_space)
-
-    def _read(self, output: Any, obs: PyTree[Array], action: Array) -> tuple[Any, Any, Any]:
-        """The log-probability, entropy and value in one output of the network."""
-        distribution = self._legal(output[0], obs)
-        return distribution.log_prob(action), distribution.entropy(), output[1].reshape(())
-
-
-def _values(network: Any, obs: PyTree[Array], memory: PyTree[Array]) -> Float[Array, " sample"]:
-    def value(obs: PyTree[Array], memory: PyTree[Array]) -> Float[Array, ""]:
-        (_, value), _ = blocks.forward(network, obs, memory)
-        return value.reshape(())
-
-    return jax.vmap(value)(obs, memory)
 
 
 def adam(lr: Any) -> optax.GradientTransformation:

@@ -91,7 +91,7 @@ class PQN(AbstractAgent[PQNState]):
     def step(
         self, state: PQNState, iteration: Int[Array, ""], key: PRNGKeyArray
     ) -> tuple[PQNState, Report]:
-        explore_key, env_key, shuffle_key = jax.random.split(key, 3)
+        explore_key, env_key, shuffle_key, loss_key = jax.random.split(key, 4)
         progress, duration = iteration / self.iterations, self.epsilon_anneal_fraction
         annealed = jnp.where(progress < duration, progress / duration, 1.0)
         epsilon = self.epsilon_start + annealed * (self.epsilon_finish - self.epsilon_start)
@@ -109,14 +109,18 @@ class PQN(AbstractAgent[PQNState]):
         targets = self._targets(rollout, next_value)
         batch = blocks.flatten(Batch(rollout.obs, rollout.action, targets, rollout.invalid))
 
-        def update(learner: blocks.Learner, rows: Int[Array, " sample"]) -> Any:
+        def update(learner: blocks.Learner, inputs: tuple[Array, PRNGKeyArray]) -> Any:
+            rows, key = inputs
             minibatch = blocks.take(batch, rows)
-            return learner.update(lambda net: self._loss(net, minibatch), lr, self.max_grad_norm)
+            return learner.update(
+                lambda network: self.compute_loss(network, minibatch, key), lr, self.max_grad_norm
+            )
 
         indices = blocks.minibatch_indices(
             shuffle_key, self.steps_per_iteration, self.num_minibatches, self.update_epochs
         )
-        learner, metrics = blocks.scan(update, state.learner, indices)
+        keys = jax.random.split(loss_key, len(indices))
+        learner, metrics = blocks.scan(update, state.learner, (indices, keys))
         return PQNState(learner, collector), Report(episodes, {**metrics, "epsilon": epsilon})
 
     def policy(self, state: PQNState) -> Policy:
@@ -132,7 +136,8 @@ class PQN(AbstractAgent[PQNState]):
         self, network: Any, batch: blocks.Transition
     ) -> tuple[blocks.Transition, Float[Array, " sample"]]:
         """Transitions, with `max Q(s′, ·)` by the network that acted in place of `next_obs`."""
-        next_value = jax.vmap(lambda obs: blocks.best_value(network(obs), obs))(batch.next_obs)
+        q_values = blocks.apply(network, batch.next_obs)
+        next_value = jax.vmap(blocks.best_value)(q_values, batch.next_obs)
         return batch._replace(next_obs=None), next_value
 
     def _targets(
@@ -148,9 +153,12 @@ class PQN(AbstractAgent[PQNState]):
             invalid=rollout.invalid,
         )
 
-    def _loss(self, network: Any, batch: Batch) -> tuple[Float[Array, ""], dict[str, Array]]:
-        """`½·mean((Q(s, a) − G)²)`"""
-        q_value = blocks.value_of(jax.vmap(network)(batch.obs), batch.action)
+    def compute_loss(
+        self, network: Any, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], blocks.Metrics]:
+        """`½·mean((Q(s, a) − G)²)` on a minibatch, and its metrics."""
+        q_values, statistics = blocks.apply_in_training(network, batch.obs, key=key)
+        q_value = blocks.value_of(q_values, batch.action)
         chex.assert_equal_shape([q_value, batch.target])
         loss = 0.5 * blocks.valid_mean((q_value - batch.target) ** 2, batch.invalid)
-        return loss, {"mean_q": blocks.valid_mean(q_value, batch.invalid)}
+        return loss, {"mean_q": blocks.valid_mean(q_value, batch.invalid), **statistics}

@@ -12,30 +12,39 @@ from eqxrl.blocks.actions import (
     uniform_like,
     value_of,
 )
+from eqxrl.blocks.calls import apply, apply_in_training, is_plain
 from eqxrl.blocks.clock import Clock
 from eqxrl.blocks.collector import Collector
 from eqxrl.blocks.critics import critic_loss, critic_values
+from eqxrl.blocks.judging import Judged, judge, read_output, state_values
 from eqxrl.blocks.learner import Learner, move_towards, name_metrics
-from eqxrl.blocks.loops import repeat, scan, when
+from eqxrl.blocks.loops import Metrics, repeat, scan, when
 from eqxrl.blocks.memory import forward, unroll
 from eqxrl.blocks.minibatches import flatten, minibatch_indices, take, valid_mean
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
+from eqxrl.blocks.randomness import spare_keys
 from eqxrl.blocks.replay import Replay, ReplayPlan
 from eqxrl.blocks.returns import explained_variance, gae, lambda_returns, td_target
 from eqxrl.blocks.rollout import EnvBatch
-from eqxrl.blocks.transitions import Episodes, Transition
+from eqxrl.blocks.squashing import sample_squashed, with_noise
+from eqxrl.blocks.transitions import Episodes, ReplayBatch, Transition
 
 __all__ = [
     "Clock",
     "Collector",
     "EnvBatch",
     "Episodes",
+    "Judged",
     "Learner",
+    "Metrics",
     "ObservationNormalizer",
     "Replay",
+    "ReplayBatch",
     "ReplayPlan",
     "RewardNormalizer",
     "Transition",
+    "apply",
+    "apply_in_training",
     "best_value",
     "check_bounded",
     "critic_loss",
@@ -48,14 +57,20 @@ __all__ = [
     "forward",
     "gae",
     "greedy",
+    "is_plain",
+    "judge",
     "lambda_returns",
     "mask_distribution",
     "minibatch_indices",
     "move_towards",
     "name_metrics",
+    "read_output",
     "repeat",
+    "sample_squashed",
     "sample_with_noise",
     "scan",
+    "spare_keys",
+    "state_values",
     "take",
     "td_target",
     "uniform_like",
@@ -63,4 +78,5 @@ __all__ = [
     "valid_mean",
     "value_of",
     "when",
+    "with_noise",
 ]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.actions import to_env_action
+from eqxrl.blocks.calls import keys_for
 from eqxrl.blocks.loops import scan
 from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.blocks.minibatches import flatten
@@ -91,13 +92,14 @@ class Collector(eqx.Module):
         soon as it is collected. What it leaves out, such as `next_obs`, is never held whole.
         """
 
-        def act(obs: PyTree[Array], memory: PyTree[Array], noise: Array) -> Any:
-            output, memory = forward(network, obs, memory)
+        def act(obs: PyTree[Array], memory: PyTree[Array], noise: Array, key: Any) -> Any:
+            output, memory = forward(network, obs, memory, key)
             return choose(output, obs, noise), memory
 
         def step(before: Collector, randomness: Any) -> Any:
-            action, memory = jax.vmap(act)(before.obs, before.memory, randomness[0])
-            after, transition, episodes = before.step(env, action, randomness[1])
+            noise, network_keys, chance = randomness
+            action, memory = jax.vmap(act)(before.obs, before.memory, noise, network_keys)
+            after, transition, episodes = before.step(env, action, chance)
             blank = initial_memory(network)
             memory = jax.vmap(select, (0, None, 0))(transition.ended, blank, memory)
             transition = after.normalize(transition)._replace(obs=before.obs, memory=before.memory)
@@ -109,7 +111,8 @@ class Collector(eqx.Module):
                 rollout = _unflatten(digest(flatten(rollout)), len(rollout.reward))
             return after, (rollout, episodes)
 
-        randomness = (noise, self.envs.draw_chance(env, key, len(noise)))
+        network_keys = keys_for(network, key, noise.shape[:2])
+        randomness = (noise, network_keys, self.envs.draw_chance(env, key, len(noise)))
         pieces = max(count for count in range(1, pieces + 1) if len(noise) % count == 0)
         if pieces == 1:
             collector, outputs = collect_piece(self, randomness)

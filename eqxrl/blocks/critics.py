@@ -4,25 +4,47 @@ from collections.abc import Sequence
 from typing import Any
 
 import chex
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from eqxrl.blocks.calls import apply, apply_in_training, module_of
+from eqxrl.blocks.loops import Metrics
+from eqxrl.blocks.randomness import spare_keys
 from eqxrl.blocks.transitions import Transition
+from eqxrl.trees import Packed
 
 
 def critic_values(
-    critics: Sequence[Any], obs: PyTree[Array], action: Float[Array, "sample ..."]
+    critics: Sequence[Any] | Packed,
+    obs: PyTree[Array],
+    action: Float[Array, "sample ..."],
+    key: PRNGKeyArray | None = None,
 ) -> list[Float[Array, " sample"]]:
-    """Each critic's values for a batch."""
-    return [jax.vmap(critic)(obs, action).reshape(len(action)) for critic in critics]
+    """Each critic's values for a batch, as `apply` gives them."""
+    return [
+        apply(critic, obs, action, key=key).reshape(len(action))
+        for critic, key in _with_keys(critics, key)
+    ]
 
 
 def critic_loss(
-    critics: Sequence[Any], batch: Transition, target: Float[Array, " sample"]
-) -> tuple[Float[Array, ""], dict[str, Array]]:
+    critics: Sequence[Any],
+    batch: Transition,
+    target: Float[Array, " sample"],
+    key: PRNGKeyArray | None = None,
+) -> tuple[Float[Array, ""], Metrics]:
     """`½·Σᵢ mean((Qᵢ(s, a) − y)²)`, with the first critic's mean value as the metric `mean_q`."""
-    values = critic_values(critics, batch.obs, batch.action)
+    values, statistics = [], {}
+    for critic, own_key in _with_keys(critics, key):
+        value, own_statistics = apply_in_training(critic, batch.obs, batch.action, key=own_key)
+        values.append(value.reshape(len(batch.action)))
+        statistics |= own_statistics
     chex.assert_equal_shape([*values, target])
     errors = sum((each - target) ** 2 for each in values)
-    return 0.5 * jnp.mean(errors), {"mean_q": values[0].mean()}
+    return 0.5 * jnp.mean(errors), {"mean_q": values[0].mean(), **statistics}
+
+
+def _with_keys(critics: Any, key: PRNGKeyArray | None) -> list[tuple[Any, PRNGKeyArray | None]]:
+    critics = module_of(critics)
+    keys = [None] * len(critics) if key is None else spare_keys(key, (len(critics),))
+    return list(zip(critics, keys, strict=True))

@@ -1,5 +1,6 @@
 """A network with its optimiser."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,9 +12,12 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from eqxrl.blocks.calls import AbstractWrapper, module_of
+from eqxrl.blocks.frozen import is_frozen, is_untrained, split_weights
 from eqxrl.blocks.loops import Metrics
+from eqxrl.blocks.statistics import is_index, self_contained, statistics_of, with_statistics
 from eqxrl.errors import InputError
-from eqxrl.trees import Packed, cast_like
+from eqxrl.trees import Packed, cast_like, leaves_by_path, shape_mismatch
 
 Network = TypeVar("Network")
 
@@ -22,10 +26,12 @@ _LARGEST_FLATTENED = 2**15
 
 
 class Learner(eqx.Module):
-    """A network and the state of its optimiser. Every float array in the network is trained.
+    """A network and the state of its optimiser.
+
+    Every float array in the network is trained, except for statistics and `Frozen` parts.
 
     Attributes:
-        network: Callable like the module itself; `network.unpack()` is that module.
+        network: For `apply`, `forward` and `Policy`. `network.unpack()` is the module itself.
     """
 
     network: Packed
@@ -48,7 +54,8 @@ class Learner(eqx.Module):
                 a small network it then runs on one flat vector, in a few kernels instead of many.
         """
         transformation = _build(optimizer)
-        weights = eqx.filter(network, eqx.is_inexact_array)
+        network = self_contained(network)
+        weights, _ = split_weights(network)
         flat = elementwise and optax.tree.size(weights) <= _LARGEST_FLATTENED
         state = transformation.init(ravel_pytree(weights)[0] if flat else weights)
         # An optimiser with no state, such as plain SGD, fuses into the gradients as they are.
@@ -57,7 +64,21 @@ class Learner(eqx.Module):
 
     def weights(self) -> PyTree:
         """The network as the optimiser sees it: `None` in place of all that is not trained."""
-        return eqx.filter(self.network.unpack(), eqx.is_inexact_array)
+        return split_weights(self.network.unpack())[0]
+
+    def with_network(self, network: Any) -> "Learner":
+        """This learner with the weights and statistics of `network`, such as a policy's.
+
+        The optimiser's state is kept, and so are all parts of the network that are not arrays.
+        """
+        own, given = self.network.unpack(), self_contained(module_of(network))
+        if isinstance(own, AbstractWrapper) and not isinstance(given, AbstractWrapper):
+            given = eqx.tree_at(lambda wrapper: wrapper.network, own, given)
+        arrays, places = (leaves_by_path(Packed(each).arrays) for each in (given, own))
+        if mismatch := shape_mismatch(arrays, places):
+            raise InputError(f"The network does not fit the learner's: {mismatch}.")
+        packed = jax.tree.unflatten(jax.tree.structure(self.network), [arrays[x] for x in places])
+        return dataclasses.replace(self, network=cast_like(packed, self.network))
 
     def target_network(self) -> Packed:
         """A copy of the network in buffers of its own, since donated ones must not alias."""
@@ -71,11 +92,15 @@ class Learner(eqx.Module):
     ) -> tuple["Learner", Metrics]:
         """Take one step down `loss(network) -> (loss, metrics)`.
 
-        The metrics come back with `loss` and `grad_norm`, the norm before clipping, added.
+        The metrics come back with `loss` and `grad_norm`, the norm before clipping, added. The
+        statistics from `apply_in_training` are taken out of them, and go into the network.
         """
         network = self.network.unpack()
-        (value, metrics), grads = eqx.filter_value_and_grad(loss, has_aux=True)(network)
-        weights = eqx.filter(network, eqx.is_inexact_array)
+        weights, rest = split_weights(network)
+        (value, metrics), grads = eqx.filter_value_and_grad(
+            lambda weights: loss(eqx.combine(weights, rest)), has_aux=True
+        )(weights)
+        network, metrics = _take_statistics(network, metrics)
         restore: Callable[[PyTree], PyTree] = _unchanged
         if self._flat:
             (weights, restore), (grads, _) = ravel_pytree(weights), ravel_pytree(grads)
@@ -106,14 +131,29 @@ def name_metrics(**by_learner: Metrics) -> Metrics:
 
 
 def move_towards(target: Network, online: Network, tau: Float[ArrayLike, ""]) -> Network:
-    """Sync a target network: `τ·online + (1 − τ)·target` for its float arrays."""
+    """Sync a target network: `τ·online + (1 − τ)·target` for its weights and statistics.
 
-    def move(old: Array, new: Array) -> Array:
-        if not eqx.is_inexact_array(old):
-            return old
+    Other arrays, such as a layer's count of batches, are copied.
+    """
+
+    def move(old: Any, new: Any) -> Any:
+        if not eqx.is_inexact_array(old):  # a `Frozen` part too, which the sum might round
+            return new
         return jnp.asarray(tau * new + (1 - tau) * old, old.dtype)
 
-    return jax.tree.map(move, target, online)
+    return jax.tree.map(move, target, online, is_leaf=is_frozen)
+
+
+def _take_statistics(network: Network, metrics: Metrics) -> tuple[Network, Metrics]:
+    changing = [x.marker for x in jax.tree.leaves(network, is_untrained) if is_index(x)]
+    given = {name: metrics[name] for name in changing if name in metrics}
+    if changing and not given:
+        raise InputError(
+            "The network has stateful layers, and its loss gave no statistics for them. Add those "
+            "from blocks.apply_in_training to the loss's metrics."
+        )
+    names = statistics_of(network)
+    return with_statistics(network, given), {x: y for x, y in metrics.items() if x not in names}
 
 
 def _build(optimizer: Any) -> optax.GradientTransformation:

@@ -9,27 +9,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
+from eqxrl.blocks.calls import Bound, module_of, ready_to_act
+from eqxrl.blocks.statistics import statistics_of, with_statistics
 from eqxrl.errors import InputError
-from eqxrl.trees import Packed, cast_like, loses_values, select
-
-
-def _module(network: Any) -> Any:
-    return network.unpack() if isinstance(network, Packed) else network
+from eqxrl.trees import cast_like, loses_values, select
 
 
 def initial_memory(network: Any) -> PyTree[Array]:
     """The memory at an episode's start, or `None` for a network that has none."""
-    network = _module(network)
+    network = module_of(network)
     if not hasattr(network, "initial_memory"):
         return None
     memory = network.initial_memory()
     return cast_like(memory, memory)
 
 
-def forward(network: Any, obs: PyTree[Array], memory: PyTree[Array]) -> tuple[Any, PyTree[Array]]:
-    """What a network gives for one observation, and apart from that its next memory."""
+def forward(
+    network: Any, obs: PyTree[Array], memory: PyTree[Array], key: PRNGKeyArray | None = None
+) -> tuple[Any, PyTree[Array]]:
+    """What a network gives for one observation, and apart from that its next memory.
+
+    It is called as in acting, and `key` is for noisy layers.
+    """
+    network = ready_to_act(network, key)
     if memory is None:
         return network(obs), None
     *output, next_memory = network(obs, memory)
@@ -56,17 +60,24 @@ def unroll(
     The memory starts anew after each step that `ended`. Outputs go to `read` and are not returned,
     because some distributions cannot leave a loop.
 
-    A network may split itself into `unroll(obs, memory, ended) -> features` and `head(feature)`.
-    Only its recurrence then has to run step by step.
+    A plain network may split itself into `unroll(obs, memory, ended) -> features` and
+    `head(feature)`. Only its recurrence then has to run step by step.
     """
-    network = _module(network)
+    network = ready_to_act(network, None)
     if hasattr(network, "unroll") and hasattr(network, "head"):
         features = network.unroll(obs, memory, ended)
         return jax.vmap(lambda x, *rest: read(network.head(x), *rest))(features, obs, *others)
 
-    def step(memory: PyTree[Array], inputs: Any) -> Any:
-        ended, obs, *others = inputs
-        output, memory = forward(network, obs, memory)
-        return select(ended, initial_memory(network), memory), read(output, obs, *others)
+    bound = network if isinstance(network, Bound) else Bound(network, None)
 
-    return jax.lax.scan(step, memory, (ended, obs, *others))[1]
+    def step(carry: Any, inputs: Any) -> Any:
+        (memory, statistics, key), (ended, obs, *others) = carry, inputs
+        now = Bound(with_statistics(bound.network, statistics), key)
+        output, memory = forward(now, obs, memory)
+        memory = select(ended, initial_memory(network), memory)
+        return (memory, statistics_of(now.network), now.key), read(output, obs, *others)
+
+    start = (memory, statistics_of(bound.network), bound.key)
+    (_, statistics, bound.key), results = jax.lax.scan(step, start, (ended, obs, *others))
+    bound.network = with_statistics(bound.network, statistics)
+    return results

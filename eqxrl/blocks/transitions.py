@@ -6,6 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
+from eqxrl.blocks.returns import td_target
 from eqxrl.tuples import Extensible
 
 
@@ -39,6 +40,23 @@ class Transition(Extensible, _TransitionItems):  # pyright: ignore[reportIncompa
     @property
     def ended(self) -> Bool[Array, "..."]:
         return self.terminated | self.truncated
+
+
+class ReplayBatch(Transition):
+    """Transitions as an off-policy loss takes them, with observations and rewards scaled.
+
+    With `n_step`, each spans several steps, and its reward is their discounted sum.
+
+    Attributes:
+        terminated: No value follows `next_obs`.
+        discount: What the value of `next_obs` is multiplied by.
+    """
+
+    discount: Any = None
+
+    def target(self, next_value: Float[Array, " sample"]) -> Float[Array, " sample"]:
+        """`r + γⁿ·V(s′)`, or `r` alone where `s′` is terminal."""
+        return td_target(self.reward, next_value, self.terminated, self.discount)
 
 
 class _EpisodesItems(NamedTuple):

@@ -1,10 +1,11 @@
 """The default networks and their layers. All are unbatched."""
 
+from eqxrl.blocks.frozen import Frozen
 from eqxrl.envs.entries import Entries
 from eqxrl.nn.actor_critics import ActorCritic, Memory, RecurrentActorCritic
 from eqxrl.nn.cells import GRU, LSTM
 from eqxrl.nn.continuous import QActorCritic
-from eqxrl.nn.factory import architecture, build_network, check_factory
+from eqxrl.nn.factory import architecture, build_actor_and_critics, build_network, check_factory
 from eqxrl.nn.layers import MLP, Activation, Dense
 from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
 from eqxrl.nn.s5 import S5
@@ -21,6 +22,7 @@ __all__ = [
     "Dense",
     "Entries",
     "FlatTorso",
+    "Frozen",
     "LayerNormQNetwork",
     "Memory",
     "QActorCritic",
@@ -28,6 +30,7 @@ __all__ = [
     "RecurrentActorCritic",
     "Torso",
     "architecture",
+    "build_actor_and_critics",
     "build_network",
     "check_factory",
 ]

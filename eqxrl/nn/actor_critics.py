@@ -1,5 +1,6 @@
 """PPO's default networks. Their field names are part of the policy file format."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from eqxrl.nn.initializers import orthogonal
 from eqxrl.nn.layers import MLP, Activation, Architecture, activation_function, record
 from eqxrl.nn.s5 import S5
 from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso, make_torso
+from eqxrl.nn.towers import tower
 
 Memory = Literal["gru", "lstm", "s5"]
 """The name of a recurrent layer."""
@@ -78,25 +80,17 @@ class ActorCritic(eqx.Module):
         actor_obs: Sequence[str] | None = None,
         critic_obs: Sequence[str] | None = None,
     ) -> None:
-        def tower(key: PRNGKeyArray, entries: Any, size: int, gain: float) -> tuple[Any, MLP]:
-            torso_key, mlp_key = jax.random.split(key)
-            features = make_torso(torso, observation_space, activation, _HIDDEN, torso_key, entries)
-            sizes, last = [features.out_size, *hidden_sizes, size], orthogonal(gain)
-            return features, MLP(
-                sizes, activation, key=mlp_key, hidden_init=_HIDDEN, final_init=last
-            )
-
+        sizes: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
+        build = functools.partial(tower, observation_space, init=_HIDDEN, **sizes)
         actor_key, critic_key = jax.random.split(key)
         self.actions = _Actions(action_space)
-        self.actor_torso, self.actor = tower(actor_key, actor_obs, self.actions.size, gain=0.01)
-        self.critic_torso, self.critic = tower(critic_key, critic_obs, 1, gain=1.0)
-        self.architecture = record(
-            torso=torso,
-            hidden_sizes=hidden_sizes,
-            activation=activation,
-            actor_obs=actor_obs,
-            critic_obs=critic_obs,
+        self.actor_torso, self.actor = build(
+            actor_obs, self.actions.size, key=actor_key, final_init=orthogonal(0.01)
         )
+        self.critic_torso, self.critic = build(
+            critic_obs, 1, key=critic_key, final_init=orthogonal(1.0)
+        )
+        self.architecture = record(**sizes, actor_obs=actor_obs, critic_obs=critic_obs)
 
     def __call__(self, obs: PyTree[Array]) -> tuple[distrax.Distribution, Float[Array, ""]]:
         [value] = self.critic(self.critic_torso(obs))

@@ -1,5 +1,6 @@
 """The default networks of SAC and TD3. The actors' field names are part of the policy format."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +13,12 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from eqxrl.envs.spaces import Box, Space
 from eqxrl.nn.layers import MLP, Activation, Architecture, record
-from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso, make_torso
+from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso
+from eqxrl.nn.towers import tower
 
 # The papers' own frameworks draw weights with about this spread, which starts every output small.
 _INIT = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+_tower = functools.partial(tower, init=_INIT, final_init=_INIT)
 _LOG_STD_RANGE = (-20, 2)
 
 
@@ -40,18 +43,11 @@ class Actor(eqx.Module):
         gaussian: bool = False,
         actor_obs: Sequence[str] | None = None,
     ) -> None:
-        torso_key, head_key = jax.random.split(key)
+        sizes: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
         self.shape, self.gaussian = action_space.shape, gaussian
-        self.torso = make_torso(torso, observation_space, activation, _INIT, torso_key, actor_obs)
-        sizes = [self.torso.out_size, *hidden_sizes, math.prod(self.shape) * (1 + gaussian)]
-        self.head = MLP(sizes, activation, key=head_key, hidden_init=_INIT, final_init=_INIT)
-        self.architecture = record(
-            torso=torso,
-            hidden_sizes=hidden_sizes,
-            activation=activation,
-            gaussian=gaussian,
-            actor_obs=actor_obs,
-        )
+        outputs = math.prod(self.shape) * (1 + gaussian)
+        self.torso, self.head = _tower(observation_space, actor_obs, outputs, key=key, **sizes)
+        self.architecture = record(**sizes, gaussian=gaussian, actor_obs=actor_obs)
 
     def __call__(self, obs: PyTree[Array]) -> distrax.Distribution | Float[Array, "..."]:
         outputs = self.head(self.torso(obs))
@@ -67,22 +63,6 @@ class Critic(eqx.Module):
 
     torso: FlatTorso | ConvTorso
     head: MLP
-
-    def __init__(
-        self,
-        observation_space: PyTree[Space],
-        action_space: Box,
-        *,
-        key: PRNGKeyArray,
-        torso: Torso = "mlp",
-        hidden_sizes: Sequence[int] = (256, 256),
-        activation: Activation = "relu",
-        critic_obs: Sequence[str] | None = None,
-    ) -> None:
-        torso_key, head_key = jax.random.split(key)
-        self.torso = make_torso(torso, observation_space, activation, _INIT, torso_key, critic_obs)
-        sizes = [self.torso.out_size + math.prod(action_space.shape), *hidden_sizes, 1]
-        self.head = MLP(sizes, activation, key=head_key, hidden_init=_INIT, final_init=_INIT)
 
     def __call__(self, obs: PyTree[Array], action: Float[Array, "..."]) -> Float[Array, ""]:
         return self.head(jnp.concatenate([self.torso(obs), action.ravel()]))[0]
@@ -107,16 +87,8 @@ class QActorCritic(eqx.Module):
         actor_obs: Sequence[str] | None = None,
         critic_obs: Sequence[str] | None = None,
     ) -> None:
-        settings: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
-        actor_key, critic_key = jax.random.split(key)
-        self.actor = Actor(
-            observation_space,
-            action_space,
-            key=actor_key,
-            gaussian=gaussian,
-            actor_obs=actor_obs,
-            **settings,
-        )
-        self.critic = Critic(
-            observation_space, action_space, key=critic_key, critic_obs=critic_obs, **settings
-        )
+        sizes: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
+        spaces, (actor_key, critic_key) = (observation_space, action_space), jax.random.split(key)
+        self.actor = Actor(*spaces, key=actor_key, gaussian=gaussian, actor_obs=actor_obs, **sizes)
+        sizes["more_inputs"] = math.prod(action_space.shape)
+        self.critic = Critic(*_tower(observation_space, critic_obs, 1, key=critic_key, **sizes))

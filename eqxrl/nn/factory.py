@@ -1,13 +1,14 @@
 """Build the network that an agent's settings ask for, and check a user's own."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 from jaxtyping import PRNGKeyArray
 
+from eqxrl.blocks.statistics import self_contained
 from eqxrl.envs.entries import resolve
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.errors import InputError
@@ -89,13 +90,16 @@ def build_network(
         return asymmetric(default(*spaces, key=key, **sizes), actor_obs, critic_obs)
     if isinstance(network, str):
         return default(*spaces, key=key, torso=network, **settings)
-    module = network(*spaces, key=key)
+    module = self_contained(network(*spaces, key=key))
     if not isinstance(module, eqx.Module) or not (callable(module) or default is QActorCritic):
         raise InputError(
             f"network={show(network)}: must return a callable eqx.Module, not {show(module)}."
         )
     if any(map(is_key, jax.tree.leaves(module))):
-        raise InputError(f"network={show(network)}: must be deterministic, but holds a PRNG key.")
+        raise InputError(
+            f"network={show(network)}: holds a PRNG key, which would give the same noise at every "
+            "call. Let __call__ take key= instead."
+        )
     if default in (ActorCritic, RecurrentActorCritic):
         check_actor_critic(module, env)
         return asymmetric(module, actor_obs, critic_obs)
@@ -110,3 +114,14 @@ def build_network(
     if default in (QNetwork, LayerNormQNetwork):
         check_q_network(module, env)
     return restricted(module, actor_obs)
+
+
+def build_actor_and_critics(
+    network: str | Callable[..., Any],
+    env: AbstractEnv,
+    keys: Sequence[PRNGKeyArray],
+    **settings: Any,
+) -> tuple[Any, tuple[Any, ...]]:
+    """An actor and a critic for each key, from networks like `QActorCritic`."""
+    pairs = [build_network(network, QActorCritic, env, key, **settings) for key in keys]
+    return pairs[0].actor, tuple(pair.critic for pair in pairs)

@@ -1,11 +1,13 @@
 """Check what a user's own network gives, and say what is wrong before anything is trained."""
 
+from collections.abc import Callable
 from typing import Any
 
 import distrax
 import equinox as eqx
 import jax
 
+from eqxrl.blocks.calls import ready_to_act
 from eqxrl.blocks.memory import initial_memory
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.spaces import Box, Discrete, logits_shape, zeros_of
@@ -58,7 +60,7 @@ def check_q_network(network: Any, env: AbstractEnv) -> None:
     """Refuse a network that does not give one value for each of `env`'s actions."""
     if initial_memory(network) is not None:
         raise InputError("The network is recurrent, and of the agents only PPO trains those.")
-    output = eqx.filter_eval_shape(lambda: network(zeros_of(env.observation_space)))
+    output = eqx.filter_eval_shape(lambda: _output(network, env))
     space, shape = env.action_space, getattr(output, "shape", show(type(output)))
     if not isinstance(space, Discrete) or shape != (space.n,):
         raise InputError(f"The network must return a Q-value per action of {space}, not {shape}.")
@@ -71,7 +73,7 @@ def check_actor_and_critic(network: Any, env: AbstractEnv, *, gaussian: bool) ->
 
     def check() -> None:
         obs, action = zeros_of((env.observation_space, env.action_space))
-        output, value = network.actor(obs), network.critic(obs, action)
+        output, value = _callable(network.actor)(obs), _callable(network.critic)(obs, action)
         if not isinstance(value, jax.Array) or value.size != 1:
             raise InputError("The network's critic(obs, action) must return one value.")
         if gaussian and not isinstance(output, distrax.Distribution):
@@ -92,12 +94,16 @@ def check_actor_and_critic(network: Any, env: AbstractEnv, *, gaussian: bool) ->
     jax.eval_shape(check)
 
 
+def _callable(network: Any) -> Callable[..., Any]:
+    return ready_to_act(network, jax.random.key(0))
+
+
 def _output(network: Any, env: AbstractEnv) -> Any:
     """What the network gives for an observation, without its memory."""
     obs, memory = zeros_of(env.observation_space), initial_memory(network)
     if memory is None:
-        return network(obs)
-    match network(obs, memory):
+        return _callable(network)(obs)
+    match _callable(network)(obs, memory):
         case (distribution, value, next_memory):
             if mismatch := shape_mismatch(leaves_by_path(next_memory), leaves_by_path(memory)):
                 raise InputError(f"The network's memory must keep its shape, but {mismatch}.")

@@ -1,6 +1,7 @@
 """The default networks of DQN and PQN. Their field names are part of the policy file format."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -8,7 +9,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from eqxrl.envs.spaces import Discrete, Space
 from eqxrl.nn.layers import LECUN_NORMAL, MLP, Activation, Architecture, record
-from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso, make_torso
+from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso
+from eqxrl.nn.towers import tower
 
 
 class QNetwork(eqx.Module):
@@ -34,19 +36,10 @@ class QNetwork(eqx.Module):
         dueling: bool = False,
         actor_obs: Sequence[str] | None = None,
     ) -> None:
-        torso_key, head_key = jax.random.split(key)
-        self.torso = make_torso(
-            torso, observation_space, activation, LECUN_NORMAL, torso_key, actor_obs
-        )
-        sizes = [self.torso.out_size, *hidden_sizes, action_space.n + dueling]
-        self.head, self.dueling = MLP(sizes, activation, key=head_key), dueling
-        self.architecture = record(
-            torso=torso,
-            hidden_sizes=hidden_sizes,
-            activation=activation,
-            dueling=dueling,
-            actor_obs=actor_obs,
-        )
+        sizes: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
+        outputs, self.dueling = action_space.n + dueling, dueling
+        self.torso, self.head = tower(observation_space, actor_obs, outputs, key=key, **sizes)
+        self.architecture = record(**sizes, dueling=dueling, actor_obs=actor_obs)
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " action"]:
         outputs = self.head(self.torso(obs))
@@ -77,23 +70,13 @@ class LayerNormQNetwork(eqx.Module):
         activation: Activation = "relu",
         actor_obs: Sequence[str] | None = None,
     ) -> None:
-        torso_key, head_key = jax.random.split(key)
+        sizes: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
         init = jax.nn.initializers.he_normal() if torso == "conv" else LECUN_NORMAL
-        self.torso = make_torso(
-            torso,
-            observation_space,
-            activation,
-            init,
-            torso_key,
-            actor_obs,
-            layer_norm=True,
-            scale=1 / 255,
+        options: Any = {"init": init, "layer_norm": True, "scale": 1 / 255}
+        self.torso, self.head = tower(
+            observation_space, actor_obs, action_space.n, key=key, **sizes, **options
         )
-        sizes = [self.torso.out_size, *hidden_sizes, action_space.n]
-        self.head = MLP(sizes, activation, key=head_key, hidden_init=init, layer_norm=True)
-        self.architecture = record(
-            torso=torso, hidden_sizes=hidden_sizes, activation=activation, actor_obs=actor_obs
-        )
+        self.architecture = record(**sizes, actor_obs=actor_obs)
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " action"]:
         return self.head(self.torso(obs))

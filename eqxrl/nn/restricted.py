@@ -3,31 +3,40 @@
 Such a network sees zeros in their place, so its code needs no change.
 """
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
+from eqxrl.blocks.calls import AbstractWrapper, Bound
 from eqxrl.blocks.memory import forward, initial_memory
+from eqxrl.blocks.statistics import statistics_of, with_statistics
 from eqxrl.envs.entries import blanked
 
 Names = tuple[str, ...] | None
 
 
-class Restricted(eqx.Module):
+class Restricted(AbstractWrapper):
     """A network that reads only `entries`."""
 
     network: Any
     entries: Names = eqx.field(static=True)
 
-    def __call__(self, obs: PyTree[Array], *others: Any) -> Any:
-        return self.network(blanked(obs, self.entries), *others)
+    def run(self, obs: PyTree[Array], *others: Any, key: PRNGKeyArray | None) -> tuple[Any, Any]:
+        bound = Bound(self.network, key)
+        output = bound(blanked(obs, self.entries), *others)
+        return output, dataclasses.replace(self, network=bound.network)
 
 
-class Asymmetric(eqx.Module):
-    """An actor-critic that runs once for its actor and once for its critic, with a memory each."""
+class Asymmetric(AbstractWrapper):
+    """An actor-critic that runs once for its actor and once for its critic.
+
+    The two runs see other inputs, so each has a memory and statistics of its own.
+    """
 
     network: Any
+    critic_statistics: tuple[eqx.nn.StateIndex, ...]
     actor_obs: Names = eqx.field(static=True)
     critic_obs: Names = eqx.field(static=True)
 
@@ -35,12 +44,22 @@ class Asymmetric(eqx.Module):
         memory = initial_memory(self.network)
         return None if memory is None else (memory, memory)
 
-    def __call__(self, obs: PyTree[Array], memory: PyTree[Array] = None) -> Any:
+    def run(
+        self, obs: PyTree[Array], memory: PyTree[Array] = None, *, key: PRNGKeyArray | None
+    ) -> tuple[Any, Any]:
+        # Each of the network's indices has its twin among `critic_statistics`.
+        twins = dict(zip(statistics_of(self.network), self.critic_statistics, strict=True))
+        critic = with_statistics(self.network, {name: x.init for name, x in twins.items()})
+        actor, critic = Bound(self.network, key), Bound(critic, key)
+
         of_actor, of_critic = memory or (None, None)
-        acting, of_actor = forward(self.network, blanked(obs, self.actor_obs), of_actor)
-        judging, of_critic = forward(self.network, blanked(obs, self.critic_obs), of_critic)
+        acting, of_actor = forward(actor, blanked(obs, self.actor_obs), of_actor)
+        judging, of_critic = forward(critic, blanked(obs, self.critic_obs), of_critic)
         outputs = (acting[0], judging[1])
-        return outputs if memory is None else (*outputs, (of_actor, of_critic))
+
+        left = {twins[name].marker: x for name, x in statistics_of(critic.network).items()}
+        after = with_statistics(dataclasses.replace(self, network=actor.network), left)
+        return outputs if memory is None else (*outputs, (of_actor, of_critic)), after
 
 
 class _SplitAsymmetric(Asymmetric):
@@ -71,7 +90,8 @@ def asymmetric(network: Any, actor_obs: Names, critic_obs: Names) -> Any:
     if actor_obs is None and critic_obs is None:
         return network
     splits = hasattr(network, "unroll") and hasattr(network, "head")
-    return (_SplitAsymmetric if splits else Asymmetric)(network, actor_obs, critic_obs)
+    statistics = tuple(map(eqx.nn.StateIndex, statistics_of(network).values()))
+    return (_SplitAsymmetric if splits else Asymmetric)(network, statistics, actor_obs, critic_obs)
 
 
 def acting_part(network: Any) -> tuple[Any, Names]:

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.agent import Report
-from eqxrl.agents.dqn import DQN, VECTOR_STEPS
+from eqxrl.agents.dqn import DQN
 from eqxrl.agents.ppo import PPO
 from eqxrl.blocks import Clock, Episodes
 from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
+from eqxrl.off_policy.loop import VECTOR_STEPS
 from eqxrl.policy import Policy
 from eqxrl.purejaxrl import purejaxql
 from eqxrl.purejaxrl.implied import with_implied

@@ -1,0 +1,48 @@
+"""Continuous actions in [-1, 1]."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+
+from eqxrl.blocks.actions import draw_action_noise, sample_with_noise
+from eqxrl.blocks.calls import apply, apply_in_training
+from eqxrl.blocks.memory import forward
+from eqxrl.blocks.randomness import draw
+from eqxrl.blocks.statistics import Statistics
+
+
+def sample_squashed(
+    actor: Any, obs: PyTree[Array], key: PRNGKeyArray, *, training: bool = False
+) -> tuple[Float[Array, "sample ..."], Float[Array, " sample"], Statistics]:
+    """`tanh` of a sample from the actor for each observation, and its log-density.
+
+    In `training`, the actor's new statistics come third, as from `apply_in_training`.
+    """
+
+    def sample(actor: Any, obs: PyTree[Array], noise: Array) -> tuple[Array, Array]:
+        distribution = actor(obs)
+        raw = sample_with_noise(distribution, noise)
+        # log(1 − tanh²), in a form that stays finite where tanh rounds to ±1.
+        log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
+        return jnp.tanh(raw), distribution.log_prob(raw) - log_slope.sum()
+
+    like, _ = forward(actor, jax.tree.map(lambda leaf: leaf[0], obs), None)
+    noise = draw_action_noise(like, key, (len(jax.tree.leaves(obs)[0]),))
+    if not training:
+        return *apply(actor, obs, noise, key=key, through=sample), {}
+    (action, log_prob), statistics = apply_in_training(actor, obs, noise, key=key, through=sample)
+    return action, log_prob, statistics
+
+
+def with_noise(
+    action: Float[Array, "*shape"],
+    key: PRNGKeyArray,
+    spread: Float[ArrayLike, ""],
+    limit: Float[ArrayLike, ""] = math.inf,
+) -> Float[Array, "*shape"]:
+    """Actions plus normal noise of at most `limit`, drawn for each number, and kept in [-1, 1]."""
+    noise = spread * draw(jax.random.normal, key, action.shape, action.dtype)
+    return jnp.clip(action + jnp.clip(noise, jnp.negative(limit), limit), -1, 1)

@@ -1,0 +1,1 @@
+"""What agents that learn from replay have in common."""

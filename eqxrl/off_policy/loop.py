@@ -1,0 +1,182 @@
+"""The loop of every agent that learns from replay: plan, act, store, sample, update, sync."""
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
+
+from eqxrl import blocks, nn
+from eqxrl.agent import AbstractAgent, Report
+from eqxrl.envs.spaces import Box
+from eqxrl.settings import setting
+
+State = TypeVar("State")
+
+VECTOR_STEPS = 50  # per iteration: enough to draw randomness in bulk, few enough for fine curves
+
+
+class Moment(NamedTuple):
+    """What `act` and `update` are told of the vector step that they are called in.
+
+    Attributes:
+        key: A key for this call alone.
+        plan: This vector step's row of what the agent's `plan` gave.
+        lr: The learning rate of this update.
+        earlier_updates: How many updates this vector step has had before this one.
+    """
+
+    key: PRNGKeyArray
+    plan: PyTree[Array]
+    lr: Float[ArrayLike, ""] = 0.0
+    earlier_updates: Int[ArrayLike, ""] = 0
+
+
+class VectorStep(NamedTuple):
+    """What a vector step will do. A whole iteration is planned ahead, to keep the loop bare."""
+
+    chance: PyTree
+    replay: blocks.ReplayPlan
+    warming_up: Bool[Array, "*step"]
+    annealed_lr: Float[Array, "*step update"]
+    keys: Shaped[Array, "*step 2"]
+    own: PyTree[Array]
+
+
+class AbstractOffPolicyAgent(AbstractAgent[State]):
+    """An agent that learns from replay. It supplies `init`, `act`, `update` and `policy`.
+
+    Its state is a named tuple that has `replay` and `collector`, from `init_experience`, among
+    its fields. Intervals count env steps, summed over envs. Continuous actions are in [-1, 1],
+    which spans the env's bounds, and are taken at random until learning starts.
+    """
+
+    total_timesteps: int = 100_000
+    num_envs: int = 1
+    buffer_size: int = 1_000_000
+    batch_size: int = 256
+    learning_starts: int = 1000
+    training_interval: int = 1
+    n_step: int = setting(1, "Rewards in a target before it bootstraps.", at_least=1, at_most=1000)
+    tau: float = 0.005
+    lr: float = 3e-4
+    anneal_lr: bool = False
+    gamma: float = 0.99
+    reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
+    max_grad_norm: float = math.inf
+    actor_obs: nn.Entries = None
+    normalize_obs: bool = False
+    bootstrap_truncation: bool = True
+    network: nn.Torso | Callable = "mlp"
+    optimizer: Literal["adam"] | Callable = "adam"
+
+    # What an iteration's key is split for. A seed's results depend on the order.
+    _key_order: ClassVar = ("replay", "env", "calls", "plan")
+
+    def __check_init__(self) -> None:
+        blocks.check_bounded(self.env)
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.num_envs * VECTOR_STEPS
+
+    def init_learner(self, network: PyTree) -> blocks.Learner:
+        """A network, or a tuple of them, with this agent's optimiser."""
+        optimizer = self.optimizer if callable(self.optimizer) else optax.adam
+        return blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.adam)
+
+    def init_experience(self, key: PRNGKeyArray) -> tuple[blocks.Replay, blocks.Collector]:
+        """An empty replay, and envs at their starts."""
+        env = self.env
+        collector = blocks.Collector.init(env, key, self.num_envs, normalize_obs=self.normalize_obs)
+        blank = collector.envs.blank_transition(env)
+        return blocks.Replay.init(blank, self.buffer_size, action_space=env.action_space), collector
+
+    def plan(self, clock: blocks.Clock, key: PRNGKeyArray) -> PyTree[Array]:
+        """Any schedules and noise that the agent needs in an iteration, a row per vector step."""
+        return None
+
+    @abc.abstractmethod
+    def act(self, state: State, obs: PyTree[Array], now: Moment) -> Shaped[Array, "env ..."]:
+        """An exploring action for each env."""
+
+    @abc.abstractmethod
+    def update(
+        self, state: State, batch: blocks.ReplayBatch, now: Moment
+    ) -> tuple[State, blocks.Metrics]:
+        """Learn from one batch. In this call the state's `replay` and `collector` are `None`."""
+
+    def sync(self, state: State, plan: PyTree[Array]) -> State:
+        """What is due after a vector step's updates, even if it had none."""
+        return state
+
+    def step(
+        self, state: State, iteration: Int[Array, ""], key: PRNGKeyArray
+    ) -> tuple[State, Report]:
+        def vector_step(state: State, due: VectorStep) -> Any:
+            state, episodes = self._collect(state, due)
+            state, metrics = self._learn(state, due)
+            return state, (episodes, metrics)
+
+        steps = self._plan(state, blocks.Clock(iteration, VECTOR_STEPS, self.num_envs), key)
+        state, (episodes, metrics) = blocks.scan(vector_step, state, steps)
+        return state, Report(episodes, metrics)
+
+    def _plan(self, state: Any, clock: blocks.Clock, key: PRNGKeyArray) -> VectorStep:
+        keys = dict(zip(self._key_order, jax.random.split(key, 4), strict=True))
+        schedule = {"every": self.training_interval, "after": self.learning_starts}
+        replay = state.replay.plan(clock, keys["replay"], self.batch_size, **schedule, compact=True)
+        return VectorStep(
+            chance=state.collector.envs.draw_chance(self.env, keys["env"], VECTOR_STEPS),
+            replay=replay,
+            warming_up=clock.env_steps() < self.learning_starts,
+            annealed_lr=self._annealed_rates(clock, most_updates=replay.indices.shape[1]),
+            keys=jax.random.split(keys["calls"], (VECTOR_STEPS, 2)),
+            own=self.plan(clock, keys["plan"]),
+        )
+
+    def _annealed_rates(
+        self, clock: blocks.Clock, most_updates: int
+    ) -> Float[Array, "step update"]:
+        rate = self.lr * (1 - clock.iteration / self.iterations)
+        return jnp.full((VECTOR_STEPS, most_updates), rate)
+
+    def _collect(self, state: Any, due: VectorStep) -> tuple[State, blocks.Episodes]:
+        action = self.act(state, state.collector.obs, Moment(due.keys[0], due.own))
+        if continuous := isinstance(self.env.action_space, Box):
+            action = jnp.where(due.warming_up, blocks.uniform_like(action, due.keys[0]), action)
+        collector, transition, episodes = state.collector.step(
+            self.env, action, due.chance, squashed=continuous
+        )
+        replay = state.replay.add(transition, due.replay.position)
+        return state._replace(replay=replay, collector=collector), episodes
+
+    def _learn(self, state: Any, due: VectorStep) -> tuple[State, blocks.Metrics]:
+        def update(index: Int[Array, ""], learning: State) -> tuple[State, blocks.Metrics]:
+            lr = due.annealed_lr[index] if self.anneal_lr else self.lr
+            now = Moment(jax.random.fold_in(due.keys[1], index), due.own, lr, index)
+            return self.update(learning, self._sample(state, due.replay, index), now)
+
+        # A replay that passed through the branch on whether an update is due would be copied.
+        learning = state._replace(replay=None, collector=None)
+        most = len(due.replay.indices)
+        learning, metrics = blocks.repeat(due.replay.updates, update, learning, at_most=most)
+        state = learning._replace(replay=state.replay, collector=state.collector)
+        return self.sync(state, due.own), metrics
+
+    def _sample(
+        self, state: Any, plan: blocks.ReplayPlan, index: Int[Array, ""]
+    ) -> blocks.ReplayBatch:
+        steps, discount = state.replay.take_n_steps(
+            plan.indices[index], plan.position, self.n_step, self.gamma
+        )
+        # Replay holds raw observations, so that old ones follow the current statistics.
+        steps = state.collector.normalize(steps)._replace(
+            reward=steps.reward * self.reward_scale,
+            terminated=steps.terminated if self.bootstrap_truncation else steps.ended,
+        )
+        return blocks.ReplayBatch(*steps, invalid=steps.invalid, discount=discount)
