@@ -1,20 +1,32 @@
+import atexit
 import os
+import shutil
 import signal
+import tempfile
 
 # The suite's time goes into compiling, so trade some run time for it. Subprocesses inherit this.
 os.environ["XLA_FLAGS"] = (
     "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
 ) + os.environ.get("XLA_FLAGS", "")
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+# Workers and subprocesses share compiled programs. Name a folder to keep them between sessions.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="eqxrl-tests-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# An entry that another process is still writing is compiled again, which is no cause for a warning.
+HALF_WRITTEN = "ignore:Error reading persistent compilation cache entry"
+os.environ["PYTHONWARNINGS"] = HALF_WRITTEN
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 # On a GPU: leave memory for other test processes, and multiply in full float32.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
 import hypothesis
+import jax
 import jaxtyping
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 # Check the shape annotations of the maths at run time.
 jaxtyping.install_import_hook(["eqxrl.agents", "eqxrl.blocks", "eqxrl.nn"], "beartype.beartype")
@@ -24,6 +36,20 @@ hypothesis.settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", HALF_WRITTEN)
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_compilation_cache():
+    """`compilation_cache=false` is global, and must not outlast the test that gave it."""
+    enabled = jax.config.jax_enable_compilation_cache
+    yield
+    if jax.config.jax_enable_compilation_cache != enabled:
+        jax.config.update("jax_enable_compilation_cache", enabled)
+        compilation_cache.reset_cache()
 
 
 @pytest.fixture

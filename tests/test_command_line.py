@@ -44,11 +44,15 @@ def test_config_yaml_repeats_the_run(trained, command, tmp_path):
     assert "already holds a run" in err
 
 
-def test_the_compilation_cache_serves_other_seeds_and_rates_and_can_be_turned_off(tmp_path):
-    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(tmp_path))
+def a_new_user(home):
+    """An environment with an empty home, and nothing of the suite's own compilation cache."""
+    kept = {name: value for name, value in os.environ.items() if not re.match("JAX_.*CACHE", name)}
+    return kept | dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(home))
 
+
+def test_the_compilation_cache_serves_other_seeds_and_rates_and_can_be_turned_off(tmp_path):
     def cached_after(*words, **variables):
-        environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "true"} | folders | variables
+        environment = a_new_user(tmp_path) | variables
         small = ["total_timesteps=500", "learning_starts=0", "hidden_sizes=[]", "eval_episodes=0"]
         done = python(
             "-m", "eqxrl", "dqn", "recipe=none", *small, *words, cwd=tmp_path, env=environment
@@ -79,9 +83,7 @@ jax.config.update("jax_compilation_cache_max_size", -1)
 cache.use_compilation_cache(True)
 print(jax.config.values["jax_compilation_cache_max_size"])
 """
-    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(tmp_path))
-    environment = {x: y for x, y in os.environ.items() if "COMPILATION_CACHE" not in x} | folders
-    done = python("-c", script, env=environment)
+    done = python("-c", script, env=a_new_user(tmp_path))
     assert (done.stdout, done.stderr) == ("jit rec\n-1\n", "")
 
 
