@@ -15,8 +15,7 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # An entry that another process is still writing is compiled again, which is no cause for a warning.
-HALF_WRITTEN = "ignore:Error reading persistent compilation cache entry"
-os.environ["PYTHONWARNINGS"] = HALF_WRITTEN
+os.environ["PYTHONWARNINGS"] = "ignore:Error reading persistent compilation cache entry"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 # On a GPU: leave memory for other test processes, and multiply in full float32.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -39,7 +38,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
-    config.addinivalue_line("filterwarnings", HALF_WRITTEN)
+    config.addinivalue_line("filterwarnings", os.environ["PYTHONWARNINGS"])
 
 
 @pytest.fixture(autouse=True)
