@@ -34,15 +34,17 @@ def guarded_step(
 
     It is then a truncation, with zeros for its reward and for the floats of its observation.
     An action that is not finite is no fault of the env's. Its NaN goes on, so that a diverged seed
-    shows as one. The step from a `bad_start` is invalid whatever the action.
+    shows as one. The step from a `bad_start` is invalid too.
     """
     step, pick_doubtful = call_with_doubts(lambda *x: step_env(env, *x), state, action, key)
+    # By way of the reward, so that no later kernel reads the flag, which would cost a copy.
+    step = step._replace(reward=jnp.where(bad_start, jnp.nan, step.reward))
     # Without the barrier, XLA repeats the step in each of the kernels that read from it.
     step = jax.lax.optimization_barrier(step)
     invalid = ~is_sound((pick_doubtful(step.obs), step.reward))
     if step.invalid is not None:
         invalid |= step.invalid
-    invalid = invalid & all_finite(action) | bad_start
+    invalid &= all_finite(action)
 
     def finite(leaf: Array) -> Array:
         return jnp.where(invalid, 0, leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
