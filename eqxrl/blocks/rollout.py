@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ from eqxrl.blocks.minibatches import take, with_stand_ins
 from eqxrl.blocks.randomness import draw
 from eqxrl.blocks.starts import StartPool, is_marked, marked_starts
 from eqxrl.blocks.transitions import Episodes, Transition
-from eqxrl.envs.guard import guarded_step, is_sound
+from eqxrl.envs.guard import guarded_step_in_rollout, is_sound
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.stepping import reset_env
 from eqxrl.trees import cast_like, select
@@ -89,21 +89,20 @@ class EnvBatch(eqx.Module):
         self, env: AbstractEnv, action: Shaped[Array, "env ..."], chance: PyTree
     ) -> tuple["EnvBatch", Transition, Episodes]:
         """Step every env with one step's `chance`, and restart those whose episode ended."""
-        step_env = functools.partial(guarded_step, env)
-        stepped = jax.vmap(step_env)(self.state, action, chance.step_keys, self.bad_start)
+        step_env = functools.partial(guarded_step_in_rollout, env)
+        stepped, sound = jax.vmap(step_env)(self.state, action, chance.step_keys, self.bad_start)
         reached = cast_like((stepped.obs, stepped.state), (self.obs, self.state))
         outcome = (stepped.reward, reached[0], stepped.terminated, stepped.truncated)
         transition = Transition(self.obs, action, *outcome, invalid=stepped.invalid)
         ended = transition.ended
 
-        def go_on(ended: Array, invalid: Array, seen: Any, reached: Any, start: Any) -> Any:
-            (obs, state), bad = _next_start(env, reached, start, invalid)
-            return select(ended, (select(bad, seen, obs), state), reached), bad
-
         pool, starts = self.pool, chance.starts_or_key
         if pool is not None:
             pool, starts = pool.hand_out(env, ended, chance.starts_or_key)
-        (obs, state), bad = jax.vmap(go_on)(ended, stepped.invalid, self.obs, reached, starts)
+        next_start = jax.vmap(functools.partial(_next_start, env))
+        (obs, state), bad = next_start(reached, starts, stepped.invalid, sound)
+        obs = jax.vmap(select)(bad, self.obs, obs)
+        obs, state = jax.vmap(select)(ended, (obs, state), reached)
 
         totals = (self.returns + stepped.reward, self.lengths + 1)
         # A bad start is no episode, or its 0 would pose as a return.
@@ -114,9 +113,16 @@ class EnvBatch(eqx.Module):
 
 
 def _next_start(
-    env: AbstractEnv, reached: PyTree[Array], fresh: PyTree[Array], invalid: Bool[Array, ""]
+    env: AbstractEnv,
+    reached: PyTree[Array],
+    fresh: PyTree[Array],
+    invalid: Bool[Array, ""],
+    held_is_sound: Bool[Array, ""] | None,
 ) -> tuple[PyTree[Array], Bool[Array, ""]]:
     """What would follow one env's episode, and whether that is a bad start."""
     restarted = env.restart(reached[1], fresh)
     start = select(invalid, cast_like(fresh, reached), cast_like(restarted, reached))
-    return start, is_marked(fresh[0]) if restarted[0] is fresh[0] else ~is_sound(start[0])
+    if restarted[0] is fresh[0]:
+        return start, is_marked(fresh[0])
+    sound = is_sound(restarted[0]) if held_is_sound is None else held_is_sound
+    return start, jnp.where(invalid, is_marked(fresh[0]), ~sound)

@@ -24,24 +24,39 @@ def is_sound(tree: PyTree) -> Bool[Array, ""]:
 
 
 def guarded_step(
-    env: AbstractEnv,
-    state: PyTree,
-    action: Shaped[Array, "..."],
-    key: PRNGKeyArray,
-    bad_start: Bool[ArrayLike, ""] = False,
+    env: AbstractEnv, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray
 ) -> Any:
     """`step_env`, where a step whose observation or reward is not sound is `invalid`.
 
     It is then a truncation, with zeros for its reward and for the floats of its observation.
     An action that is not finite is no fault of the env's. Its NaN goes on, so that a diverged seed
-    shows as one. The step from a `bad_start` is invalid too.
+    shows as one.
+    """
+    return guarded_step_in_rollout(env, state, action, key, bad_start=False)[0]
+
+
+def guarded_step_in_rollout(
+    env: AbstractEnv,
+    state: PyTree,
+    action: Shaped[Array, "..."],
+    key: PRNGKeyArray,
+    bad_start: Bool[ArrayLike, ""],
+) -> tuple[Any, Bool[Array, ""] | None]:
+    """`guarded_step`, which is also invalid from a `bad_start`.
+
+    For an env that has reset itself, it tells besides whether the start in its state is sound.
     """
     step, pick_doubtful = call_with_doubts(lambda *x: step_env(env, *x), state, action, key)
     # By way of the reward, so that no later kernel reads the flag, which would cost a copy.
     step = step._replace(reward=jnp.where(bad_start, jnp.nan, step.reward))
     # Without the barrier, XLA repeats the step in each of the kernels that read from it.
     step = jax.lax.optimization_barrier(step)
-    invalid = ~is_sound((pick_doubtful(step.obs), step.reward))
+    if (held := _held_start(env, step)) is None:
+        obs_is_sound, held_is_sound = is_sound(pick_doubtful(step.obs)), None
+    else:  # stacked, so that one kernel checks both
+        both = jax.tree.map(lambda *x: jnp.stack(x), step.obs, held)
+        obs_is_sound, held_is_sound = jax.vmap(is_sound)(both)
+    invalid = ~(obs_is_sound & is_sound(step.reward))
     if step.invalid is not None:
         invalid |= step.invalid
     invalid &= all_finite(action)
@@ -49,13 +64,21 @@ def guarded_step(
     def finite(leaf: Array) -> Array:
         return jnp.where(invalid, 0, leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
 
-    return step._replace(
+    step = step._replace(
         obs=jax.tree.map(finite, step.obs),
         reward=finite(step.reward),
         terminated=step.terminated & ~invalid,
         truncated=step.truncated | invalid,
         invalid=invalid,
     )
+    return step, held_is_sound
+
+
+def _held_start(env: AbstractEnv, step: Any) -> PyTree[Array] | None:
+    """The observation that `restart` gives, if it takes it straight from the state."""
+    obs, _ = env.restart(step.state, jax.tree.map(jnp.copy, (step.obs, step.state)))
+    in_state, leaves = set(map(id, jax.tree.leaves(step.state))), jax.tree.leaves(obs)
+    return obs if leaves and in_state.issuperset(map(id, leaves)) else None
 
 
 def call_with_doubts(
