@@ -22,7 +22,7 @@ test_learns = contract.test_learns_from_observations_near_1000
 test_a_saved_policy_is_whole = contract.test_a_saved_policy_is_whole
 test_reports = contract.test_reports_true_steps_and_finite_diagnostics
 test_a_key_decides_the_result = contract.test_a_key_decides_the_result
-test_goes_on_from_invalid_steps = invalid_steps.test_evaluation_ends_there_and_says_so
+test_goes_on_from_invalid_steps = invalid_steps.test_evaluation_scores_no_bad_start
 
 
 def test_the_env_computes_in_64_bits(result):  # noqa: F811

@@ -32,7 +32,7 @@ def join_typed(in_file: Pairs, typed: Pairs, known: Collection[str]) -> tuple[Pa
 
 def with_companions(config: Pairs, in_file: Pairs, known: Collection[str]) -> Pairs:
     """One config of a file's list, with the keys from outside the list that its own need."""
-    groups: list[set[str]] = [set(SIZES) - set(known)]
+    groups = [set[str](SIZES) - set(known)]
     if _follows_a_horizon(in_file, config, known):
         groups.append(_SCHEDULE)
     needed = {name for group in groups if group & _names(config) for name in group} - _names(config)
