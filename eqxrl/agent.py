@@ -119,7 +119,7 @@ class AbstractAgent(eqx.Module, Generic[State]):
 
     def __repr__(self) -> str:
         """The env, and the settings that are not at their defaults."""
-        given = [repr(self.env.name)]
+        given = [repr(self.env)]
         for name, value in values_of(self).items():
             setting = settings_of(self)[name]
             if setting.default is dataclasses.MISSING or value != plain(setting(setting.default)):

@@ -19,7 +19,7 @@ from eqxrl.blocks.actions import (
     mask_distribution,
     to_env_action,
 )
-from eqxrl.blocks.calls import in_inference, keys_for, module_of
+from eqxrl.blocks.calls import Network, in_inference, keys_for, module_of
 from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.blocks.statistics import self_contained
@@ -62,7 +62,7 @@ class Policy(eqx.Module):
 
     def __init__(
         self,
-        network: Any,
+        network: Network,
         observation_space: PyTree[Space],
         action_space: Space,
         *,

@@ -10,6 +10,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 SMALLER = {
     r"(?i)(total_timesteps(: int)?\W+)[\d_]+": r"\g<1>2048",
     r"\b(trials|runs|max_steps)=\d+": r"\1=2",
+    r"30, 8, 4, 0.3": "2, 16, 1, 0.3",
     r"seeds=8": "seeds=5",
 }
 

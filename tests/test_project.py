@@ -45,7 +45,8 @@ def test_imports_run_one_way():
             package, part, *_ = [*name.split("."), None]
             assert package not in ("flax", "algorithms", "scripts", "tests"), path
             if package == "eqxrl" and layer == "agents":
-                assert name.removeprefix("eqxrl.") in eqxrl.__all__, path
+                public = [*eqxrl.__all__, *(f"blocks.{x}" for x in eqxrl.blocks.__all__)]
+                assert name.removeprefix("eqxrl.") in public, path
                 assert part not in ("train", "run", "evaluate", "main"), path
                 assert part not in ("PPO", "DQN", "PQN", "SAC", "TD3"), path
             elif package == "eqxrl" and not layer.startswith("__"):

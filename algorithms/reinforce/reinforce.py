@@ -55,7 +55,8 @@ class Reinforce(eqxrl.AbstractAgent[State]):
         returns = blocks.lambda_returns(
             rollout.reward, next_value, **ends, gamma=self.gamma, trace_lambda=1.0
         )
-        samples = blocks.flatten((rollout.obs, rollout.action, returns, rollout.invalid))
+        baseline = jax.vmap(lambda obs: blocks.state_values(network, obs, None))(rollout.obs)
+        samples = blocks.flatten((rollout.obs, rollout.action, returns, baseline, rollout.invalid))
         learner, metrics = state.learner.update(lambda x: self.loss(x, samples, loss_key), self.lr)
         return State(learner, collector), eqxrl.Report(episodes, metrics)
 
@@ -65,11 +66,10 @@ class Reinforce(eqxrl.AbstractAgent[State]):
         )
 
     def loss(self, network: Any, samples: Any, key: PRNGKeyArray) -> tuple[Array, blocks.Metrics]:
-        def one(network: Any, obs: PyTree[Array], action: Array, target: Array) -> Any:
+        def one(network: Any, obs: Any, action: Array, target: Array, base: Array) -> Any:
             output, space = network(obs), self.env.action_space
             log_prob, entropy, value = blocks.read_output(space, output, obs, action)
-            score = log_prob * jax.lax.stop_gradient(target - value)
-            return 0.5 * (target - value) ** 2 - score, entropy
+            return 0.5 * (target - value) ** 2 - log_prob * (target - base), entropy
 
         *inputs, invalid = samples
         terms, statistics = blocks.apply_in_training(network, *inputs, key=key, through=one)

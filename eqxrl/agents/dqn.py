@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqxrl import AbstractQAgent, blocks, nn, setting
+from eqxrl.blocks import Metrics, Network, ReplayBatch
 
 
 class DQN(AbstractQAgent):
@@ -30,12 +31,12 @@ class DQN(AbstractQAgent):
     def implied_settings(self) -> dict[str, Any]:
         return nn.architecture(self, hidden_sizes=(120, 84), activation="relu", dueling=False)
 
-    def init_network(self, key: PRNGKeyArray) -> Any:
+    def init_network(self, key: PRNGKeyArray) -> Network:
         return nn.build_network(self.network, nn.QNetwork, self.env, key, **self.implied_settings)
 
     def compute_loss(
-        self, network: Any, target_network: Any, batch: blocks.ReplayBatch, key: PRNGKeyArray
-    ) -> tuple[Float[Array, ""], blocks.Metrics]:
+        self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
         """`mean((Q(s, a) − r − γⁿ·Q_target(s′, a′))²)`, where `a′` is the best legal action."""
         target_key, choice_key, online_key = jax.random.split(key, 3)
         next_q_values = blocks.apply(target_network, batch.next_obs, key=target_key)

@@ -229,11 +229,11 @@ class PPO(AbstractAgent[PPOState]):
         weights = jax.vmap(lambda w: w * w.size / jnp.maximum(w.sum(), 1))(batch.weight[indices])
         return blocks.scan(update, learner, (indices, weights, jax.random.split(key, len(indices))))
 
-    def _evaluate(self, network: Any, batch: Batch, key: PRNGKeyArray) -> Any:
+    def _evaluate(self, network: blocks.Network, batch: Batch, key: PRNGKeyArray) -> Any:
         """Log-probabilities, entropies and values in training, and the network's statistics."""
         read = functools.partial(blocks.read_output, self.env.action_space)
 
-        def evaluate(network: Any, row: Batch) -> Any:
+        def evaluate(network: blocks.Network, row: Batch) -> Any:
             if row.memory is None:
                 return read(network(row.obs), row.obs, row.action)
             return blocks.unroll(network, read, row.obs, row.memory, row.ended, row.action)
@@ -241,7 +241,7 @@ class PPO(AbstractAgent[PPOState]):
         return blocks.apply_in_training(network, batch, key=key, through=evaluate)
 
     def compute_loss(
-        self, network: Any, batch: Batch, key: PRNGKeyArray
+        self, network: blocks.Network, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], blocks.Metrics]:
         """`policy loss + vf_coef·value loss − ent_coef·entropy` on a minibatch, and its metrics."""
         (log_prob, entropy, value), statistics = self._evaluate(network, batch, key)
@@ -277,7 +277,7 @@ def standardized(
     if advantage.size == 1:
         return advantage
     centred = advantage - jnp.mean(weight * advantage)
-    return centred / (jnp.sqrt(jnp.mean(weight * centred**2)) + 1e-8)
+    return centred / (blocks.safe_sqrt(jnp.mean(weight * centred**2)) + 1e-8)
 
 
 def clipped_surrogate_loss(

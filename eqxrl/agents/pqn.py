@@ -133,7 +133,7 @@ class PQN(AbstractAgent[PQNState]):
         )
 
     def _judge(
-        self, network: Any, batch: blocks.Transition
+        self, network: blocks.Network, batch: blocks.Transition
     ) -> tuple[blocks.Transition, Float[Array, " sample"]]:
         """Transitions, with `max Q(s′, ·)` by the network that acted in place of `next_obs`."""
         q_values = blocks.apply(network, batch.next_obs)
@@ -154,7 +154,7 @@ class PQN(AbstractAgent[PQNState]):
         )
 
     def compute_loss(
-        self, network: Any, batch: Batch, key: PRNGKeyArray
+        self, network: blocks.Network, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], blocks.Metrics]:
         """`½·mean((Q(s, a) − G)²)` on a minibatch, and its metrics."""
         q_values, statistics = blocks.apply_in_training(network, batch.obs, key=key)

@@ -1,5 +1,6 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018), and its defaults."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +9,14 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from eqxrl import AbstractOffPolicyAgent, Box, Moment, Policy, blocks, nn, setting
+from eqxrl.blocks import Learner, Metrics, Network, ReplayBatch
 
 
 class Learners(NamedTuple):
-    actor: blocks.Learner
-    critics: blocks.Learner
+    actor: Learner
+    critics: Learner
     target_critics: Any
-    log_temperature: blocks.Learner
+    log_temperature: Learner
 
     @property
     def temperature(self) -> Float[Array, ""]:
@@ -58,16 +60,14 @@ class SAC(AbstractOffPolicyAgent[SACState]):
         settings = {"gaussian": True, **self.implied_settings}
         networks = nn.build_actor_and_critics(self.network, self.env, keys, **settings)
         actor, critics = map(self.init_learner, networks)
-        log_temperature = blocks.Learner.init(jnp.log(self.initial_temperature), optax.adam)
+        log_temperature = Learner.init(jnp.log(self.initial_temperature), optax.adam)
         learners = Learners(actor, critics, critics.target_network(), log_temperature)
         return SACState(learners, *self.init_experience(env_key))
 
     def act(self, state: SACState, obs: PyTree[Array], now: Moment) -> Float[Array, "env ..."]:
         return blocks.sample_squashed(state.learners.actor.network, obs, now.key)[0]
 
-    def update(
-        self, state: SACState, batch: blocks.ReplayBatch, now: Moment
-    ) -> tuple[SACState, blocks.Metrics]:
+    def update(self, state: SACState, batch: ReplayBatch, now: Moment) -> tuple[SACState, Metrics]:
         target_key, actor_key, critic_key = jax.random.split(now.key, 3)
         learners, step = state.learners, (now.lr, self.max_grad_norm)
         target = self.compute_target(learners, batch, target_key)
@@ -89,7 +89,7 @@ class SAC(AbstractOffPolicyAgent[SACState]):
         return state, {"temperature": learners.temperature, **metrics}
 
     def compute_target(
-        self, learners: Learners, batch: blocks.ReplayBatch, key: PRNGKeyArray
+        self, learners: Learners, batch: ReplayBatch, key: PRNGKeyArray
     ) -> Float[Array, " sample"]:
         """`r + γ·(min Q_target(s′, a′) − α·log π(a′|s′))`, with `a′` from the current actor."""
         action, log_prob, _ = blocks.sample_squashed(learners.actor.network, batch.next_obs, key)
@@ -97,14 +97,14 @@ class SAC(AbstractOffPolicyAgent[SACState]):
         return batch.target(jnp.minimum(*values) - learners.temperature * log_prob)
 
     def compute_critic_loss(
-        self, critics: Any, batch: blocks.ReplayBatch, target: Array, key: PRNGKeyArray
-    ) -> tuple[Float[Array, ""], blocks.Metrics]:
+        self, critics: Sequence[Network], batch: ReplayBatch, target: Array, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
         """`½·Σᵢ mean((Qᵢ(s, a) − target)²)`"""
         return blocks.critic_loss(critics, batch, target, key)
 
     def compute_actor_loss(
-        self, actor: Any, learners: Learners, batch: blocks.ReplayBatch, key: PRNGKeyArray
-    ) -> tuple[Float[Array, ""], blocks.Metrics]:
+        self, actor: Network, learners: Learners, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
         """`mean(α·log π(a|s) − min Q(s, a))`, differentiated through the sampled `a`."""
         action, log_prob, statistics = blocks.sample_squashed(actor, batch.obs, key, training=True)
         value = jnp.minimum(*blocks.critic_values(learners.critics.network, batch.obs, action, key))

@@ -1,5 +1,6 @@
 """Twin delayed deterministic policy gradients (Fujimoto et al. 2018), with its paper's defaults."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -7,11 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl import AbstractOffPolicyAgent, Box, Moment, Policy, blocks, nn, setting
+from eqxrl.blocks import Learner, Metrics, Network, ReplayBatch
 
 
 class Learners(NamedTuple):
-    actor: blocks.Learner
-    critics: blocks.Learner
+    actor: Learner
+    critics: Learner
     target_actor: Any
     target_critics: Any
 
@@ -67,9 +69,7 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
         action = blocks.apply(state.learners.actor.network, obs, key=now.key)
         return blocks.with_noise(action, now.key, self.exploration_noise)
 
-    def update(
-        self, state: TD3State, batch: blocks.ReplayBatch, now: Moment
-    ) -> tuple[TD3State, blocks.Metrics]:
+    def update(self, state: TD3State, batch: ReplayBatch, now: Moment) -> tuple[TD3State, Metrics]:
         critic_key, actor_key = blocks.spare_keys(now.key, (2,))
         learners, step = state.learners, (now.lr, self.max_grad_norm)
         target = self.compute_target(learners, batch, now.key)
@@ -93,7 +93,7 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
         return state._replace(learners=Learners(actor, critics, *targets)), metrics
 
     def compute_target(
-        self, learners: Learners, batch: blocks.ReplayBatch, key: PRNGKeyArray
+        self, learners: Learners, batch: ReplayBatch, key: PRNGKeyArray
     ) -> Float[Array, " sample"]:
         """`r + γ·min Q_target(s′, π_target(s′) + ε)`, with clipped noise of its own in each row."""
         action = blocks.apply(learners.target_actor, batch.next_obs, key=key)
@@ -102,14 +102,14 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
         return batch.target(jnp.minimum(*values))
 
     def compute_critic_loss(
-        self, critics: Any, batch: blocks.ReplayBatch, target: Array, key: PRNGKeyArray
-    ) -> tuple[Float[Array, ""], blocks.Metrics]:
+        self, critics: Sequence[Network], batch: ReplayBatch, target: Array, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
         """`½·Σᵢ mean((Qᵢ(s, a) − target)²)`"""
         return blocks.critic_loss(critics, batch, target, key)
 
     def compute_actor_loss(
-        self, actor: Any, learners: Learners, batch: blocks.ReplayBatch, key: PRNGKeyArray
-    ) -> tuple[Float[Array, ""], blocks.Metrics]:
+        self, actor: Network, learners: Learners, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
         """`−mean(Q₁(s, π(s)))`"""
         action, statistics = blocks.apply_in_training(actor, batch.obs, key=key)
         value, _ = blocks.critic_values(learners.critics.network, batch.obs, action, key)

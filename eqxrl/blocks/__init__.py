@@ -12,10 +12,11 @@ from eqxrl.blocks.actions import (
     uniform_like,
     value_of,
 )
-from eqxrl.blocks.calls import apply, apply_in_training, is_plain
+from eqxrl.blocks.calls import Network, apply, apply_in_training, is_plain
 from eqxrl.blocks.clock import Clock
 from eqxrl.blocks.collector import Collector
 from eqxrl.blocks.critics import critic_loss, critic_values
+from eqxrl.blocks.derivatives import safe_sqrt
 from eqxrl.blocks.judging import Judged, judge, read_output, state_values
 from eqxrl.blocks.learner import Learner, move_towards, name_metrics
 from eqxrl.blocks.loops import Metrics, repeat, scan, when
@@ -37,6 +38,7 @@ __all__ = [
     "Judged",
     "Learner",
     "Metrics",
+    "Network",
     "ObservationNormalizer",
     "Replay",
     "ReplayBatch",
@@ -66,6 +68,7 @@ __all__ = [
     "name_metrics",
     "read_output",
     "repeat",
+    "safe_sqrt",
     "sample_squashed",
     "sample_with_noise",
     "scan",

@@ -8,7 +8,7 @@ plain, and is called as it is.
 import abc
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -18,6 +18,9 @@ from eqxrl.blocks.frozen import Frozen
 from eqxrl.blocks.randomness import spare_keys
 from eqxrl.blocks.statistics import Statistics, indices_of, statistics_of, with_state
 from eqxrl.trees import Packed
+
+Network: TypeAlias = Callable[..., Any]
+"""An Equinox module that is written for one observation, or a `Learner`'s network."""
 
 
 class AbstractWrapper(eqx.Module):
@@ -86,7 +89,7 @@ def takes_key(network: Any) -> bool:
     return callable(network) and "key" in inspect.signature(network).parameters
 
 
-def is_plain(network: Any) -> bool:
+def is_plain(network: Network) -> bool:
     """Whether it takes no key and has no state, and so is the same in training as in acting."""
     network = module_of(network)
     return not takes_key(network) and not indices_of(network)
@@ -114,7 +117,7 @@ def _call(network: Callable[..., Any], *inputs: Any) -> Any:
 
 
 def apply(
-    network: Any,
+    network: Network,
     *batches: PyTree[Array],
     key: PRNGKeyArray | None = None,
     through: Callable[..., PyTree[Array]] = _call,
@@ -136,7 +139,7 @@ def apply(
 
 
 def apply_in_training(
-    network: Any,
+    network: Network,
     *batches: PyTree[Array],
     key: PRNGKeyArray | None,
     through: Callable[..., PyTree[Array]] = _call,

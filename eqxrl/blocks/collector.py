@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.actions import to_env_action
-from eqxrl.blocks.calls import keys_for
+from eqxrl.blocks.calls import Network, keys_for
 from eqxrl.blocks.loops import scan
 from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.blocks.minibatches import flatten
@@ -34,7 +34,7 @@ class Collector(eqx.Module):
         num_envs: int,
         *,
         normalize_obs: bool = False,
-        network: Any = None,
+        network: Network | None = None,
     ) -> "Collector":
         """The `network` matters only if it is recurrent."""
         envs = EnvBatch.reset(env, key, num_envs)
@@ -74,7 +74,7 @@ class Collector(eqx.Module):
     def roll_out(
         self,
         env: AbstractEnv,
-        network: Any,
+        network: Network,
         choose: Callable[[Any, PyTree[Array], Array], Array],
         noise: Shaped[Array, "step env ..."],
         key: PRNGKeyArray,

@@ -7,7 +7,7 @@ import chex
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from eqxrl.blocks.calls import apply, apply_in_training, module_of
+from eqxrl.blocks.calls import Network, apply, apply_in_training, module_of
 from eqxrl.blocks.loops import Metrics
 from eqxrl.blocks.randomness import spare_keys
 from eqxrl.blocks.transitions import Transition
@@ -15,7 +15,7 @@ from eqxrl.trees import Packed
 
 
 def critic_values(
-    critics: Sequence[Any] | Packed,
+    critics: Sequence[Network] | Packed,
     obs: PyTree[Array],
     action: Float[Array, "sample ..."],
     key: PRNGKeyArray | None = None,
@@ -28,7 +28,7 @@ def critic_values(
 
 
 def critic_loss(
-    critics: Sequence[Any],
+    critics: Sequence[Network],
     batch: Transition,
     target: Float[Array, " sample"],
     key: PRNGKeyArray | None = None,

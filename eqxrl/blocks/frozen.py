@@ -1,5 +1,6 @@
 """Which parts of a network are trained."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -16,7 +17,7 @@ class Frozen(eqx.nn.StatefulLayer):
     inference mode, so its statistics stay as they are. Gradients still pass to its inputs.
     """
 
-    module: Any
+    module: Callable[..., Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays, others = eqx.partition(self.module, eqx.is_array)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree, Shaped
 
 from eqxrl.blocks.actions import mask_distribution
-from eqxrl.blocks.calls import apply
+from eqxrl.blocks.calls import Network, apply
 from eqxrl.blocks.loops import when
 from eqxrl.blocks.memory import forward
 from eqxrl.blocks.transitions import Transition
@@ -37,22 +37,26 @@ def read_output(
 
 
 def state_values(
-    network: Any, obs: PyTree[Array], memory: PyTree[Array]
+    network: Network, obs: PyTree[Array], memory: PyTree[Array]
 ) -> Float[Array, " sample"]:
     """The value of each observation, given what the network remembered before it."""
 
-    def value(network: Any, obs: PyTree[Array], memory: PyTree[Array]) -> Float[Array, ""]:
+    def value(network: Network, obs: PyTree[Array], memory: PyTree[Array]) -> Float[Array, ""]:
         (_, value), _ = forward(network, obs, memory)
         return value.reshape(())
 
     return apply(network, obs, memory, through=value)
 
 
-def judge(network: Any, space: Space, batch: Transition, *, final_values: bool = True) -> Judged:
+def judge(
+    network: Network, space: Space, batch: Transition, *, final_values: bool = True
+) -> Judged:
     """Judge a flat batch. Final observations are valued only if an episode in it was truncated."""
     read = functools.partial(read_output, space)
 
-    def judge_one(network: Any, obs: PyTree[Array], memory: PyTree[Array], action: Array) -> Any:
+    def judge_one(
+        network: Network, obs: PyTree[Array], memory: PyTree[Array], action: Array
+    ) -> Any:
         output, memory = forward(network, obs, memory)
         return *read(output, obs, action), memory
 

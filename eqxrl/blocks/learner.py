@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from eqxrl.blocks.calls import AbstractWrapper, module_of
+from eqxrl.blocks.derivatives import optimizer_step, safe_sqrt
 from eqxrl.blocks.frozen import is_frozen, is_untrained, split_weights
 from eqxrl.blocks.loops import Metrics
 from eqxrl.blocks.statistics import is_index, self_contained, statistics_of, with_statistics
@@ -41,14 +42,14 @@ class Learner(eqx.Module):
 
     @staticmethod
     def init(
-        network: Any,
+        network: PyTree,
         optimizer: Callable[[Any], optax.GradientTransformation],
         *,
         elementwise: bool = False,
     ) -> "Learner":
         """
         Args:
-            network: Any module.
+            network: Any module, or a tuple of them that is trained by one loss.
             optimizer: Builds an optax optimiser from a traced learning rate.
             elementwise: Promises that the optimiser treats every number alike, as Adam does. For
                 a small network it then runs on one flat vector, in a few kernels instead of many.
@@ -66,7 +67,7 @@ class Learner(eqx.Module):
         """The network as the optimiser sees it: `None` in place of all that is not trained."""
         return split_weights(self.network.unpack())[0]
 
-    def with_network(self, network: Any) -> "Learner":
+    def with_network(self, network: PyTree) -> "Learner":
         """This learner with the weights and statistics of `network`, such as a policy's.
 
         The optimiser's state is kept, and so are all parts of the network that are not arrays.
@@ -107,10 +108,11 @@ class Learner(eqx.Module):
 
         grads, grad_norm = _with_norm(grads)
         if max_grad_norm is not jnp.inf:  # with the default, an unread norm is never computed
-            shrink = jnp.minimum(1.0, max_grad_norm / grad_norm)
+            too_long = grad_norm > max_grad_norm  # `inf / norm` would make an outer gradient NaN
+            shrink = jnp.where(too_long, max_grad_norm, 1.0) / jnp.where(too_long, grad_norm, 1.0)
             grads = jax.tree.map(lambda grad: grad * shrink.astype(grad.dtype), grads)
         state = _with_rate(self.optimizer_state, self._optimizer, lr, weights)
-        updates, state = self._optimizer(lr).update(grads, state, weights)
+        updates, state = optimizer_step(self._optimizer, lr, grads, state, weights)
 
         network = cast_like(Packed(eqx.apply_updates(network, restore(updates))), self.network)
         learner = Learner(network, state, self._optimizer, self._flat)
@@ -179,12 +181,12 @@ def _build(optimizer: Any) -> optax.GradientTransformation:
 def _with_norm(grads: PyTree[Array]) -> tuple[PyTree[Array], Float[Array, ""]]:
     """The same gradients, and their global norm."""
     if jax.default_backend() == "cpu" or eqx.is_array(grads):
-        return grads, optax.tree.norm(grads)
+        return grads, safe_sqrt(optax.tree.norm(grads, squared=True))
     # Left apart, each takes a GPU a kernel for its norm, and several more to copy its weight and
     # optimiser state into the layout that its product happened to have.
     joined, part = ravel_pytree(grads)
     joined = jax.lax.optimization_barrier(joined)
-    return part(joined), optax.tree.norm(joined)
+    return part(joined), safe_sqrt(optax.tree.norm(joined, squared=True))
 
 
 def _unchanged(tree: PyTree) -> PyTree:

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
-from eqxrl.blocks.calls import Bound, module_of, ready_to_act
+from eqxrl.blocks.calls import Bound, Network, module_of, ready_to_act
 from eqxrl.blocks.statistics import statistics_of, with_statistics
 from eqxrl.errors import InputError
 from eqxrl.trees import cast_like, loses_values, select
 
 
-def initial_memory(network: Any) -> PyTree[Array]:
+def initial_memory(network: Network | None) -> PyTree[Array]:
     """The memory at an episode's start, or `None` for a network that has none."""
     network = module_of(network)
     if not hasattr(network, "initial_memory"):
@@ -27,7 +27,7 @@ def initial_memory(network: Any) -> PyTree[Array]:
 
 
 def forward(
-    network: Any, obs: PyTree[Array], memory: PyTree[Array], key: PRNGKeyArray | None = None
+    network: Network, obs: PyTree[Array], memory: PyTree[Array], key: PRNGKeyArray | None = None
 ) -> tuple[Any, PyTree[Array]]:
     """What a network gives for one observation, and apart from that its next memory.
 
@@ -48,7 +48,7 @@ def forward(
 
 
 def unroll(
-    network: Any,
+    network: Network,
     read: Callable[..., PyTree[Array]],
     obs: PyTree[Array],
     memory: PyTree[Array],

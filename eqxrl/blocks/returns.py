@@ -87,4 +87,4 @@ def explained_variance(
         valid_mean((x - valid_mean(x, invalid)) ** 2, invalid)
         for x in (target, target - prediction)
     )
-    return jnp.where(variance > 0, 1 - left / variance, jnp.nan)
+    return jnp.where(variance > 0, 1 - left / jnp.where(variance > 0, variance, 1), jnp.nan)

@@ -1,28 +1,27 @@
 """Continuous actions in [-1, 1]."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.actions import draw_action_noise, sample_with_noise
-from eqxrl.blocks.calls import apply, apply_in_training
+from eqxrl.blocks.calls import Network, apply, apply_in_training
 from eqxrl.blocks.memory import forward
 from eqxrl.blocks.randomness import draw
 from eqxrl.blocks.statistics import Statistics
 
 
 def sample_squashed(
-    actor: Any, obs: PyTree[Array], key: PRNGKeyArray, *, training: bool = False
+    actor: Network, obs: PyTree[Array], key: PRNGKeyArray, *, training: bool = False
 ) -> tuple[Float[Array, "sample ..."], Float[Array, " sample"], Statistics]:
     """`tanh` of a sample from the actor for each observation, and its log-density.
 
     In `training`, the actor's new statistics come third, as from `apply_in_training`.
     """
 
-    def sample(actor: Any, obs: PyTree[Array], noise: Array) -> tuple[Array, Array]:
+    def sample(actor: Network, obs: PyTree[Array], noise: Array) -> tuple[Array, Array]:
         distribution = actor(obs)
         raw = sample_with_noise(distribution, noise)
         # log(1 − tanh²), in a form that stays finite where tanh rounds to ±1.

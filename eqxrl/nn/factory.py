@@ -32,9 +32,9 @@ def refuse_instance(network: Any) -> None:
         )
 
 
-def check_factory(agent: Any, *names: str) -> None:
+def check_factory(agent: eqx.Module, *names: str) -> None:
     """Refuse an `agent.network` that is no factory, or one beside the settings of these `names`."""
-    if not callable(network := agent.network):
+    if not callable(network := _network_of(agent)):
         return
     try:
         inspect.signature(network).bind("observation_space", "action_space", key="key")
@@ -51,16 +51,20 @@ def check_factory(agent: Any, *names: str) -> None:
             )
 
 
-def architecture(agent: Any, **usual: Any) -> dict[str, Any]:
+def architecture(agent: eqx.Module, **usual: Any) -> dict[str, Any]:
     """The agent's values of these settings, or the `usual` ones where it has `None`.
 
     Beside a factory in `agent.network` there are none. In either case, the agent's `actor_obs` and
     `critic_obs` are added where they leave out some of the observation.
     """
-    if callable(agent.network):
+    if callable(_network_of(agent)):
         return entries_read(agent)
     sizes = {x: usual[x] if getattr(agent, x) is None else getattr(agent, x) for x in usual}
     return sizes | entries_read(agent)
+
+
+def _network_of(agent: Any) -> str | Callable[..., Any]:
+    return agent.network
 
 
 def entries_read(agent: Any) -> dict[str, tuple[str, ...]]:
@@ -72,7 +76,7 @@ def entries_read(agent: Any) -> dict[str, tuple[str, ...]]:
 
 def build_network(
     network: str | Callable[..., Any],
-    default: Any,
+    default: Callable[..., eqx.Module],
     env: AbstractEnv,
     key: PRNGKeyArray,
     **settings: Any,

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl import blocks
 from eqxrl.agent import Report
+from eqxrl.blocks import Metrics, Network, ReplayBatch
 from eqxrl.envs.spaces import Discrete
 from eqxrl.off_policy.loop import VECTOR_STEPS, AbstractOffPolicyAgent, Moment
 from eqxrl.policy import Policy
@@ -18,7 +19,7 @@ from eqxrl.settings import INT32_MAX, setting
 
 class QState(NamedTuple):
     learner: blocks.Learner
-    target_network: Any
+    target_network: Network
     replay: blocks.Replay
     collector: blocks.Collector
 
@@ -55,13 +56,13 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
     _key_order = ("plan", "env", "replay", "calls")
 
     @abc.abstractmethod
-    def init_network(self, key: PRNGKeyArray) -> Any:
+    def init_network(self, key: PRNGKeyArray) -> Network:
         """A module from one observation to a Q-value per action."""
 
     @abc.abstractmethod
     def compute_loss(
-        self, network: Any, target_network: Any, batch: blocks.ReplayBatch, key: PRNGKeyArray
-    ) -> tuple[Float[Array, ""], blocks.Metrics]:
+        self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
         """The loss of `network` on one batch, and its metrics."""
 
     def init(self, key: PRNGKeyArray) -> QState:
@@ -74,15 +75,15 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         return QPlan(self._epsilon(clock), exploration, clock.events(self.target_update_interval))
 
     def act(self, state: QState, obs: PyTree[Array], now: Moment) -> Int[Array, " env"]:
-        def choose(network: Any, obs: PyTree[Array], noise: Float[Array, "2"]) -> Int[Array, ""]:
+        def choose(
+            network: Network, obs: PyTree[Array], noise: Float[Array, "2"]
+        ) -> Int[Array, ""]:
             return blocks.epsilon_greedy(network(obs), obs, now.plan.epsilon, noise)
 
         network, noise = state.learner.network, now.plan.exploration
         return blocks.apply(network, obs, noise, key=now.key, through=choose)
 
-    def update(
-        self, state: QState, batch: blocks.ReplayBatch, now: Moment
-    ) -> tuple[QState, blocks.Metrics]:
+    def update(self, state: QState, batch: ReplayBatch, now: Moment) -> tuple[QState, Metrics]:
         learner, metrics = state.learner.update(
             lambda network: self.compute_loss(network, state.target_network, batch, now.key),
             now.lr,
@@ -91,7 +92,7 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         return state._replace(learner=learner), metrics
 
     def sync(self, state: QState, plan: QPlan) -> QState:
-        def move(_: Int[Array, ""], target_network: Any) -> Any:
+        def move(_: Int[Array, ""], target_network: Network) -> Any:
             return blocks.move_towards(target_network, state.learner.network, self.tau), {}
 
         most = math.ceil(self.num_envs / self.target_update_interval)

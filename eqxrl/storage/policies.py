@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.blocks.calls import Network
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
@@ -77,7 +78,9 @@ def _manifest(policy: Policy) -> dict[str, Any]:
     }
 
 
-def load_policy(path: str | os.PathLike[str], *, like: Any = None) -> Policy:
+def load_policy(
+    path: str | os.PathLike[str], *, like: AbstractAgent | Policy | Network | None = None
+) -> Policy:
     """Read a policy.
 
     Args:
