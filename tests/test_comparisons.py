@@ -16,8 +16,10 @@ import eqxrl
 from eqxrl.ranking import rank
 from eqxrl.report.aggregates import IQM
 from eqxrl.report.escaping import for_latex
+from eqxrl.report.outputs import check_output
 from eqxrl.report.references import read_references
 from eqxrl.report.tables import print_results
+from tests.helpers import ROOT
 from tests.made_up_runs import POINTS, changed, made_up, stopped
 
 SLOW = made_up({"Pong": [-30, 0], "Maze": [10, 30]})
@@ -207,6 +209,26 @@ def test_only_its_own_earlier_file_is_replaced(suffix, tmp_path):
     with pytest.raises(eqxrl.InputError, match=f"a{suffix} was not written by"):
         comparison.save(path)
     assert path.read_bytes() == foreign
+
+
+@pytest.mark.parametrize("suffix", [".png", ".pdf", ".svg"])
+def test_a_figure_of_the_first_release_is_replaced(suffix, tmp_path):
+    from matplotlib.figure import Figure
+
+    path = tmp_path / f"compare{suffix}"
+    for size, dpi in [((4.8, 3.32), 250), ((14.4, 4 * 4.28), 100)]:  # one panel, and ten
+        Figure(figsize=size).savefig(path, dpi=dpi)
+        check_output(path)
+    Figure().savefig(path)
+    with pytest.raises(eqxrl.InputError, match="was not written by"):
+        check_output(path)
+
+
+def test_the_stored_figure_of_the_first_release_is_replaced(tmp_path):
+    earlier = (ROOT / "tests/fixtures/format-1/finished/curves.png").read_bytes()
+    (path := tmp_path / "compare.png").write_bytes(earlier)
+    eqxrl.compare(made_up([[1]])).save(path)
+    assert path.read_bytes() != earlier
 
 
 @pytest.mark.parametrize("padded", [False, True])

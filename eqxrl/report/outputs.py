@@ -1,6 +1,7 @@
 """Write a table or a figure in place of an earlier one, but never in place of any other file."""
 
 import re
+import struct
 import zlib
 from pathlib import Path
 
@@ -17,6 +18,12 @@ _FIGURE_MARKS = {
     ".png": rb"\A\x89PNG.{0,200}tEXtSoftware\0%s",
     ".pdf": rb"/Creator \(%s\)[^>]*>>\s*endobj\s*xref[^>]*>>[^>]*\Z",
     ".svg": rb"\A.{0,1500}<dc:title>%s</dc:title>",
+}
+_MATPLOTLIB_SIZES = {
+    ".png": rb"\A\x89PNG.{8}IHDR(.{8}).{0,200}tEXtSoftware\0Matplotlib.{0,200}pHYs(.{4})",
+    ".pdf": rb"/MediaBox \[ 0 0 (\d+\.?\d*) (\d+\.?\d*) \].*/Creator \(Matplotlib[^>]*>>"
+    rb"\s*endobj\s*xref[^>]*>>[^>]*\Z",
+    ".svg": rb'\A.{0,400}width="(\d+\.?\d*)pt" height="(\d+\.?\d*)pt".{0,1500}<dc:title>Matplotlib',
 }
 # People edit these by hand, which a checksum in the last line tells.
 _SIGNATURES = {".tex": "% Written by eqxrl, {:08x}\n", ".md": "<!-- Written by eqxrl, {:08x} -->\n"}
@@ -50,8 +57,33 @@ def _is_replaceable(content: bytes, suffix: str) -> bool:
     if not content:
         return True
     if suffix in FIGURES:
-        return bool(re.search(_FIGURE_MARKS[suffix] % CREATOR.encode(), content, re.DOTALL))
+        is_marked = re.search(_FIGURE_MARKS[suffix] % CREATOR.encode(), content, re.DOTALL)
+        return bool(is_marked) or _is_of_first_release(content, suffix)
     lines = content.decode("utf-8-sig", "replace").replace("\r\n", "\n").splitlines(keepends=True)
     if suffix == ".csv":
         return lines[:1] == [f"{CSV_HEADER}\n"]
     return "".join(lines) == _signed("".join(lines[:-1]), suffix)
+
+
+def _is_of_first_release(content: bytes, suffix: str) -> bool:
+    """Its figures have only Matplotlib's mark, but one of few sizes, none of them usual."""
+    if (size := _inches(content, suffix)) is None:
+        return False
+    for panels in range(1, 100):
+        columns, rows = min(panels, 3), (panels + 2) // 3
+        for legend_lines in range(1, 9):
+            width, height = 4.8 * columns, (3 + 0.16 * legend_lines) * rows
+            if abs(size[0] - width) < 0.011 and abs(size[1] - height) < 0.011:  # a pixel
+                return True
+    return False
+
+
+def _inches(content: bytes, suffix: str) -> tuple[float, float] | None:
+    """The size of a figure that Matplotlib wrote. A PNG must be at 250 or 100 dots an inch."""
+    if not (found := re.search(_MATPLOTLIB_SIZES[suffix], content, re.DOTALL)):
+        return None
+    if suffix != ".png":
+        return float(found[1]) / 72, float(found[2]) / 72
+    width, height, per_metre = struct.unpack(">III", found[1] + found[2])
+    dpi = round(per_metre * 0.0254)
+    return (width / dpi, height / dpi) if dpi in (100, 250) else None
