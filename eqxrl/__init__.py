@@ -8,6 +8,7 @@ from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.experiments.run import run
+from eqxrl.experiments.train import train
 from eqxrl.off_policy.loop import AbstractOffPolicyAgent, Moment
 from eqxrl.off_policy.q_learning import AbstractQAgent
 from eqxrl.policy import Policy
@@ -19,7 +20,7 @@ from eqxrl.settings import setting
 from eqxrl.storage.policies import load_policy, save_policy
 from eqxrl.storage.run_folder import load_runs
 from eqxrl.training.evaluate import evaluate
-from eqxrl.training.train import TrainResult, train
+from eqxrl.training.train import TrainResult
 
 # isort: split
 # Agents are written against the names above, as a user's own would be.

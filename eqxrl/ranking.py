@@ -47,6 +47,14 @@ def rank(runs: Runs, *, scored_on_one_env: bool = False) -> list[list[int]]:
     return [sorted(configs, key=merit, reverse=True) for configs in by_task.values()]
 
 
+def best_run(runs: Runs) -> Run:
+    """The best seed of the best config that has a finished one. Some run must have finished."""
+    ranked = [runs[config, :] for ranking in rank(runs) for config in ranking]
+    seeds = next(found for each in ranked if (found := [x for x in each if x.status == "finished"]))
+    merits = scores(seeds, greedy=is_evaluated(seeds))
+    return seeds[merits.index(max(merits))]
+
+
 def task_of(run: Run) -> str:
     """Equal for runs on one env with the same parameters."""
     return repr((run.settings["env"], sorted(run.settings["env_params"].items())))

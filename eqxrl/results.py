@@ -61,6 +61,9 @@ class Run:
     error: str | None = dataclasses.field(default=None, repr=False)
     recipe: str | None = dataclasses.field(default=None, repr=False)
     eval_mishaps: dict[str, int] = dataclasses.field(default_factory=dict, repr=False)
+    _get_state: Callable[[Callable[[str], bool]], dict[str, np.ndarray]] | None = dataclasses.field(
+        default=None, repr=False
+    )
 
     @functools.cached_property
     def policy(self) -> Policy:

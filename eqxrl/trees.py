@@ -123,6 +123,12 @@ def leaves_by_path(tree: PyTree, is_leaf: Any = None) -> dict[str, Any]:
     }
 
 
+def nodes_by_path(tree: PyTree, kind: type | tuple[type, ...]) -> dict[str, Any]:
+    """The outermost nodes of a class."""
+    nodes = leaves_by_path(tree, lambda node: isinstance(node, kind))
+    return {path: node for path, node in nodes.items() if isinstance(node, kind)}
+
+
 def shape_mismatch(found: dict[str, Any], expected: dict[str, Any]) -> str | None:
     """Words for the first difference in names or shapes between two sets of leaves."""
     for path in {**expected, **found}:

@@ -14,11 +14,11 @@ from eqxrl.envs.params import split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
-from eqxrl.ranking import is_evaluated, rank, scores
+from eqxrl.ranking import best_run
 from eqxrl.report.numbers import counted, score
 from eqxrl.report.render import RenderOptions, render
 from eqxrl.report.tables import losses, print_table, summarise
-from eqxrl.results import Run, Runs, config_labels
+from eqxrl.results import Runs, config_labels
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, settings_of
 from eqxrl.storage.policies import load_policy
 from eqxrl.storage.run_folder import load_runs
@@ -134,16 +134,10 @@ def render_command(agents: Agents, words: list[str]) -> None:
     if path.is_file():
         policy, trained, out = request.policy(), {}, path.with_suffix(".gif")
     else:
-        best = _best(request.runs(agents))
+        best = best_run(request.runs(agents))
         policy, trained, out = best.policy, best.settings, path / "policy.gif"
         print(f"Playing config {best.config}, seed {best.seed}.")
     out = Path(options.out).expanduser() if options.out else out
     pace = {"greedy": options.greedy, "max_steps": options.max_steps, "fps": options.fps}
     total = render(out, policy, request.env(trained), jax.random.key(options.seed), **pace)
     print(f"Return {score(total)}. Saved in {out}")
-
-
-def _best(runs: Runs) -> Run:
-    ranked = [runs[config, :] for ranking in rank(runs) for config in ranking]
-    seeds = next(found for each in ranked if (found := [x for x in each if x.status == "finished"]))
-    return seeds[np.argmax(scores(seeds, greedy=is_evaluated(seeds)))]

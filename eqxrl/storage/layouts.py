@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from eqxrl.blocks.learner import Learner
 from eqxrl.blocks.rollout import EnvBatch
-from eqxrl.trees import is_key, leaves_by_path
+from eqxrl.trees import is_key, leaves_by_path, nodes_by_path
 
 Arrays = dict[str, Any]
 
@@ -35,7 +35,7 @@ def raw_arrays(tree: PyTree) -> Arrays:
 
 def to_stored(tree: PyTree) -> Arrays:
     arrays = raw_arrays(tree)
-    for path, learner in _nodes(tree, Learner).items():
+    for path, learner in nodes_by_path(tree, Learner).items():
         arrays = _parted(arrays, path, leaves_by_path(learner.weights()))
     return arrays
 
@@ -43,23 +43,18 @@ def to_stored(tree: PyTree) -> Arrays:
 def from_stored(arrays: Arrays, like: PyTree) -> Arrays:
     """The arrays in the layout of `like`, a fresh state. What does not fit is left as it is."""
     wanted = leaves_by_path(like)
-    for path, learner in _nodes(like, Learner).items():
+    for path, learner in nodes_by_path(like, Learner).items():
         arrays = _parted(arrays, path, dict(_in_format_1_order(learner.weights())))
         weights = leaves_by_path(learner.weights())
         for name in _vectors(wanted, path, weights):
             arrays = _joined(arrays, name, wanted[name].shape[:-1], weights)
-    for path, envs in _nodes(like, EnvBatch).items():
+    for path, envs in nodes_by_path(like, EnvBatch).items():
         pool = f"{path}/pool/"
         if envs.pool is None:
             arrays = {name: x for name, x in arrays.items() if not name.startswith(pool)}
         elif not any(name.startswith(pool) for name in arrays):
             arrays = arrays | {pool + name: x for name, x in raw_arrays(envs.pool).items()}
     return arrays
-
-
-def _nodes(tree: PyTree, kind: type) -> dict[str, Any]:
-    nodes = leaves_by_path(tree, lambda node: isinstance(node, kind))
-    return {path: node for path, node in nodes.items() if isinstance(node, kind)}
 
 
 def _vectors(arrays: Arrays, learner: str, weights: Arrays) -> Iterator[str]:

@@ -101,14 +101,27 @@ def start(agent: AbstractAgent, state: PyTree, key: PRNGKeyArray, log_points: in
     return Carry(state, Curves.empty(agent.iterations, log_points, report))
 
 
-def advance(agent: AbstractAgent, carry: Carry, key: PRNGKeyArray, first: Any, last: Any) -> Carry:
-    """Run the iterations from `first` up to `last`. How a run is cut up changes no result."""
-    ends = jnp.asarray(point_ends(agent.iterations, len(carry.curves.means)), jnp.int32)
+def advance(
+    agent: AbstractAgent,
+    carry: Carry,
+    key: PRNGKeyArray,
+    first: Any,
+    last: Any,
+    *,
+    ends: Any = None,
+    offset: Int[Array, ""] | None = None,
+) -> Carry:
+    """Run the iterations from `first` up to `last`. How a run is cut up changes no result.
+
+    A piece of a run counts those from its `offset`, and has points with `ends` of its own.
+    """
+    if ends is None:
+        ends = jnp.asarray(point_ends(agent.iterations, len(carry.curves.means)), jnp.int32)
 
     def iterate(iteration: Int[Array, ""], at: tuple[Carry, Int[Array, ""]]) -> Any:
         (state, curves), point = at
         iteration = jax.lax.convert_element_type(iteration, jnp.int32)
-        state, report = step(agent, state, iteration, key)
+        state, report = step(agent, state, iteration if offset is None else offset + iteration, key)
         return Carry(state, curves.add(point, report)), point + (iteration + 1 >= ends[point])
 
     return jax.lax.fori_loop(first, last, iterate, (carry, jnp.sum(first >= ends)))[0]

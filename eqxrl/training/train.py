@@ -2,28 +2,37 @@
 
 import functools
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Shaped, UInt
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.envs.guard import describe_invalid, is_hopeless
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.results import INVALID
-from eqxrl.settings import AbstractOptions, show
+from eqxrl.settings import AbstractOptions, setting, show
 from eqxrl.training import loop
-from eqxrl.training.curves import log_points_setting, point_ends
+from eqxrl.training.curves import log_points_setting
+from eqxrl.training.pieces import (
+    Pieces,
+    check_piece,
+    env_mark,
+    with_fresh_episodes,
+    with_fresh_pools,
+)
+from eqxrl.training.warm import Arrays, warmed
 from eqxrl.trees import Packed, cast_like, for_jit, is_key, leaves_by_path, shape_mismatch
 
 
 class _Options(AbstractOptions):
     log_points: int = log_points_setting()
+    pieces: int | None = setting(None, "How many pieces the run is cut into.", at_least=1)
 
 
 class TrainResult(eqx.Module):
@@ -34,80 +43,119 @@ class TrainResult(eqx.Module):
             `episode_return` and `episode_length` are their means, NaN where none did.
             `invalid_steps` counts the steps in which the env gave NaN or infinity.
         policy: The final policy.
-        state: The agent's whole state, which `train(agent, key, state=...)` starts from.
+        state: The agent's whole state. `train(agent, key, state=...)` goes on from it, or from
+            this result.
     """
 
     metrics: dict[str, Shaped[Array, "*batch point"]]
     policy: Policy
     state: PyTree
-    _iterations: int = eqx.field(static=True)
+    _env_mark: UInt[Array, "*batch"]
+    _piece: Int[Array, "*batch"] | None
+    _cut: Pieces = eqx.field(static=True)
     _steps_per_iteration: int = eqx.field(static=True)
-    _log_points: int = eqx.field(static=True)
 
     @property
-    def steps(self) -> Int[np.ndarray, " point"]:
-        """The env steps taken at each point."""
-        return point_ends(self._iterations, self._log_points) * self._steps_per_iteration
+    def steps(self) -> Int[np.ndarray, "*batch point"]:
+        """The env steps taken at each point. A piece counts from the start of its run."""
+        piece = 0 if self._piece is None else self._piece
+        return self._cut.ends_of(piece) * self._steps_per_iteration
 
     def __repr__(self) -> str:
-        steps = self._iterations * self._steps_per_iteration
+        steps = self._cut.iterations * self._steps_per_iteration
         batch = getattr(self.metrics.get("episodes"), "shape", ())[:-1]
         sizes = f"steps={steps}, batch={batch}" if batch else f"steps={steps}"
+        sizes += "" if self._piece is None else f", pieces={self._cut.count}"
         return f"TrainResult({sizes}, metrics={list(self.metrics)})"
 
 
-def train(
-    agent: AbstractAgent, key: PRNGKeyArray, *, state: PyTree = None, log_points: int = 200
+def train_from(
+    agent: AbstractAgent,
+    key: PRNGKeyArray,
+    state: PyTree,
+    taken: Arrays | None,
+    log_points: int,
+    piece: Any,
+    pieces: int | None,
 ) -> TrainResult:
-    """Train `agent` from `key`. Pure: use it under `jax.jit`, and `jax.vmap` keys or floats.
-
-    Args:
-        agent: The algorithm, its env and its settings.
-        key: The source of all randomness.
-        state: An earlier result's state to start from. Schedules, and replay, start anew.
-        log_points: The most points on each curve.
-
-    Raises:
-        InputError: Most of the env's steps were invalid. Under a transformation nothing can be
-            raised, so the policy's weights are NaN instead.
-    """
-    check_agent(agent)
+    """`eqxrl.train`, once its `start_from` has become the leaves that are `taken` from there."""
     check_key(key)
-    result = _train(for_jit(agent), key, state, _Options(log_points=log_points).log_points)
-    tell_of_invalid(agent, result.metrics[INVALID])
+    options = _Options(log_points=log_points, pieces=pieces)
+    if state is not None and taken is not None:
+        raise InputError("Give state to go on, or start_from to begin a new run, but not both.")
+    if (piece is None) != (pieces is None):
+        raise InputError("piece and pieces go together, as in piece=0, pieces=10.")
+    if options.pieces:
+        check_piece(agent, piece, options.pieces, has_state=state is not None)
+        piece = piece if isinstance(piece, Tracer) else np.int32(piece)
+    origin = _Origin(state, None, taken)
+    if isinstance(state, TrainResult):
+        origin = _Origin(state.state, state._env_mark, None)
+    cut = Pieces(agent.iterations, options.pieces or 1, options.log_points)
+    result = _train(for_jit(agent), key, origin, piece, cut)
+    if not isinstance(result.metrics[INVALID], Tracer):
+        iterations = np.diff(cut.edges)[piece or 0]
+        tell_of_invalid(agent, result.metrics[INVALID], int(iterations))
     return result
 
 
-@functools.partial(jax.jit, static_argnames="log_points")
+class _Origin(NamedTuple):
+    """A state and the mark of its env, or the leaves of a warm start, or nothing."""
+
+    state: PyTree
+    env_mark: UInt[Array, ""] | None
+    taken: Arrays | None
+
+
+@functools.partial(jax.jit, static_argnames="cut")
 def _train(
-    packed: Packed[AbstractAgent], key: PRNGKeyArray, state: PyTree, log_points: int
+    packed: Packed[AbstractAgent],
+    key: PRNGKeyArray,
+    origin: _Origin,
+    piece: Int[Array, ""] | None,
+    cut: Pieces,
 ) -> TrainResult:
     agent, keys = packed.unpack(), loop.Keys.of(key)
-    fresh = loop.initial_state(agent, keys.init)
-    carry = loop.start(
-        agent, fresh if state is None else _adopt(state, fresh), keys.train, log_points
-    )
-    state, curves = loop.advance(agent, carry, keys.train, 0, agent.iterations)
-    sizes = (agent.iterations, agent.steps_per_iteration, log_points)
+    state = fresh = loop.initial_state(agent, keys.init)
+    mark = env_mark(agent.env)
+    if origin.taken is not None:
+        state = warmed(fresh, origin.taken)
+    elif origin.env_mark is not None:
+        state = with_fresh_episodes(origin.env_mark != mark, _adopt(origin.state, fresh), fresh)
+    elif origin.state is not None:
+        state = _adopt(origin.state, fresh)
+        state = with_fresh_pools(state, fresh) if piece is None else state
+
+    if piece is None:
+        carry, iterations = loop.start(agent, state, keys.train, cut.log_points), agent.iterations
+        state, curves = loop.advance(agent, carry, keys.train, 0, iterations)
+    else:
+        piece = jax.lax.convert_element_type(piece, jnp.int32)
+        (state, curves), iterations = cut.train(agent, state, keys.train, piece)
     metrics, policy = curves.metrics(), loop.policy_of(agent, state)
-    policy = spoilt_if(is_mostly_invalid(agent, metrics[INVALID]), policy)
-    return TrainResult(metrics, policy, state, *sizes)
+    policy = spoilt_if(is_mostly_invalid(agent, metrics[INVALID], iterations), policy)
+    return TrainResult(metrics, policy, state, mark, piece, cut, agent.steps_per_iteration)
 
 
-def tell_of_invalid(agent: AbstractAgent, counts: Shaped[Array, "..."]) -> None:
-    """Warn of a whole run's invalid steps, or fail if most were. Traced counts tell nothing."""
+def tell_of_invalid(
+    agent: AbstractAgent, counts: Shaped[Array, "..."], iterations: int | None = None
+) -> None:
+    """Warn of a run's invalid steps, or fail if most were. Traced counts tell nothing."""
     if isinstance(counts, Tracer):
         return
     invalid = jax.device_get(counts).sum(dtype=float)
-    steps = agent.iterations * agent.steps_per_iteration
+    steps = (iterations or agent.iterations) * agent.steps_per_iteration
     if is_hopeless(invalid, steps):
         raise InputError(describe_invalid(agent.env.name, invalid, steps))
     if invalid:
         logging.getLogger("eqxrl").warning(describe_invalid(agent.env.name, invalid, steps))
 
 
-def is_mostly_invalid(agent: AbstractAgent, counts: Shaped[Array, "..."]) -> Bool[Array, ""]:
-    steps = float(agent.iterations * agent.steps_per_iteration)
+def is_mostly_invalid(
+    agent: AbstractAgent, counts: Shaped[Array, "..."], iterations: Any = None
+) -> Bool[Array, ""]:
+    iterations = agent.iterations if iterations is None else iterations
+    steps = iterations * float(agent.steps_per_iteration)
     return is_hopeless(counts.sum(dtype=jnp.float32), steps)
 
 
