@@ -1,14 +1,20 @@
 import atexit
 import os
+import runpy
 import shutil
 import signal
 import tempfile
+from pathlib import Path
 
 # The suite's time goes into compiling, so trade some run time for it. Subprocesses inherit this.
 os.environ["XLA_FLAGS"] = (
     "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
 ) + os.environ.get("XLA_FLAGS", "")
+# Without source lines in its programs, JAX traces and lowers a quarter quicker.
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+# Dozens of processes import the same modules, and need not each compile them.
+os.environ["PYTHONDONTWRITEBYTECODE"] = ""
 # Workers and subprocesses share compiled programs. Name a folder to keep them between sessions.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="eqxrl-tests-")
@@ -27,6 +33,10 @@ import jaxtyping
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+STARTUP = Path(__file__).parent / "startup"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+
 # Check the shape annotations of the maths at run time.
 jaxtyping.install_import_hook(["eqxrl.agents", "eqxrl.blocks", "eqxrl.nn"], "beartype.beartype")
 
@@ -39,6 +49,19 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", os.environ["PYTHONWARNINGS"])
+
+
+# Those that start last decide how long a worker sits idle at the end, so they must be short.
+LONGEST_FILES = [
+    *["suites", "contract", "lock_step", "resume", "notebooks", "project", "any_module"],
+    *["command_line", "parity", "memory", "invalid_steps", "x64", "fixtures", "entries"],
+]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    ranks = {f"test_{name}": rank for rank, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 
 @pytest.fixture(autouse=True)

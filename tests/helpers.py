@@ -18,7 +18,7 @@ from eqxrl.cli.gather import gather
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
-# For a process that trains at length. With the suite's quicker compiling, each step copies replay.
+# For a process that compiles as a user's does. The suite's own flags compile four times quicker.
 OPTIMISED = os.environ | {"XLA_FLAGS": "--xla_backend_optimization_level=1"}
 
 _SMALL_OFF_POLICY = {

@@ -114,6 +114,7 @@ def test_warm_up_runs_no_update_under_vmap_in_chunks():
     assert 10 <= len(calls) <= 10 * 8  # 10 updates a block; running both branches would make 150
 
 
+@pytest.mark.slow
 def test_learns_cartpole():
     agent = eqxrl.DQN(
         "CartPole-v1", total_timesteps=60_000, learning_starts=1000, epsilon_anneal_time=20_000

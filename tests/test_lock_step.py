@@ -1,18 +1,21 @@
 """The lock-step level passes the real agents, and fails each fault that is planted in them."""
 
 import functools
+import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from algorithms.parity import lock_step, main
 from algorithms.parity.lock_step import CASES, check_case
 from algorithms.parity.lock_step.checks import SEEDS_THAT_MAY_PART, check_record
 from algorithms.parity.lock_step.recording import record
 from eqxrl import DQN, PPO, blocks
 from eqxrl.blocks import returns
 from eqxrl.blocks.starts import StartPool
+from tests.helpers import python
 
 
 @functools.cache
@@ -29,6 +32,18 @@ def test_whole_runs_end_with_the_references_weights_and_curves(name):
     checks = check_record(name, sound(name))
     assert not failures(checks)
     assert {"weight changes", "return curve"} <= {check.quantity for check in checks}
+
+
+def test_the_quick_suite_passes_and_writes_its_results(monkeypatch, tmp_path):
+    # It is in this file so that it can take the runs above, and need not record them again.
+    monkeypatch.setattr(lock_step, "check_case", lambda name: check_record(name, sound(name)))
+    assert main.main(["--quick", "--out", str(tmp_path)]) == 0
+    report = python("scripts/parity.py", "--quick", "--report", "--out", tmp_path)
+    assert report.stdout.splitlines()[-1].startswith("Passed.")
+    written = {path.name for path in tmp_path.iterdir()}
+    assert {"parity.md", "lock_step.json", "returns.png", "throughput.png"} <= written
+    [race] = json.loads((tmp_path / "throughput.json").read_text())["results"]
+    assert race["verdict"] is None
 
 
 def one_shuffle_for_all_epochs(real, key, size, num_minibatches, epochs):
@@ -61,8 +76,8 @@ def traces_of_32_steps(real, terms, decays):
     return real(terms, decays.at[31::32].set(0))
 
 
-def at_most_one_sync(real, count, update, state, names, *, at_most):
-    return real(count, update, state, names, at_most=at_most if names else 1)
+def at_most_one_sync(real, count, update, state, *, at_most):
+    return real(count, update, state, at_most=1 if update.__name__ == "move" else at_most)
 
 
 PLANTED = [

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.helpers import OPTIMISED, ROOT
+from tests.helpers import ROOT
 
 # The wait for a silent process is cut short only once it is dead, so a slow machine loses none.
 SCRIPT = """
@@ -25,7 +25,7 @@ WORDS = "dqn recipe=none seeds=2 block_width=1 total_timesteps=1e9 hidden_sizes=
 def started(*words):
     command = [sys.executable, "-c", SCRIPT, *WORDS.split(), *words]
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=ROOT, env=OPTIMISED, **pipes) as process:
+    with subprocess.Popen(command, cwd=ROOT, **pipes) as process:
         try:
             yield process
         finally:

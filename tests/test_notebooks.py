@@ -7,11 +7,14 @@ import pytest
 from tests.helpers import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+TWO_CALLS_A_ROUND = "overhead.MODES = {x: (2, seeds) for x, (_, seeds) in overhead.MODES.items()}"
 SMALLER = {
     r"(?i)(total_timesteps(: int)?\W+)[\d_]+": r"\g<1>2048",
     r"\b(trials|runs|max_steps)=\d+": r"\1=2",
     r"30, 8, 4, 0.3": "2, 16, 1, 0.3",
     r"seeds=8": "seeds=5",
+    r"for _ in range\(5\)": "for _ in range(1)",
+    r"(?m)^modes = ": f"{TWO_CALLS_A_ROUND}\nmodes = ",
 }
 
 

@@ -18,14 +18,13 @@ from eqxrl.purejaxrl.make_train import agent_from_config
 from tests.helpers import OPTIMISED, ROOT, python
 from tests.test_project import imports_of
 
+SMALL_DQN = {"BUFFER_SIZE": 160, "HIDDEN_SIZES": [4]}
 
-def test_the_quick_suite_passes_and_writes_its_results(tmp_path):
+
+@pytest.mark.slow
+def test_the_quick_suite_passes_with_the_optimising_compiler(tmp_path):
     done = python("scripts/parity.py", "--quick", "--out", tmp_path, env=OPTIMISED)
     assert done.stdout.splitlines()[-1].startswith("Passed.")
-    written = {path.name for path in tmp_path.iterdir()}
-    assert {"parity.md", "lock_step.json", "returns.png", "throughput.png"} <= written
-    [race] = json.loads((tmp_path / "throughput.json").read_text())["results"]
-    assert race["verdict"] is None
 
 
 @pytest.mark.parametrize("script", ["parity", "benchmark"])
@@ -125,7 +124,7 @@ def test_an_episode_that_ends_on_a_tenth_s_last_step_counts_in_that_tenth():
 
 def test_both_sides_of_dqn_are_cut_at_the_same_steps():
     config = {"ENV_NAME": "MountainCar-v0", "NUM_ENVS": 1, "TOTAL_TIMESTEPS": 750, "TAU": 1.0}
-    curves = returns.check_case(Case("dqn", config, seeds=2))["curves"]
+    curves = returns.check_case(Case("dqn", config | SMALL_DQN, seeds=2))["curves"]
     # Tenths end at 100, 150, 250, 300, 400, 450, 550, 600, 700 and 750; episodes at each 200.
     for side in ("eqxrl", "Linen"):
         assert np.flatnonzero(np.isfinite(curves[side][0])).tolist() == [2, 4, 7]
@@ -133,7 +132,7 @@ def test_both_sides_of_dqn_are_cut_at_the_same_steps():
 
 def test_a_diverged_seed_fails_although_its_returns_are_finite(capsys):
     config = {**CASES["dqn-Catch-bsuite"].config, "TOTAL_TIMESTEPS": 8000, "LR": 1e30}
-    result = returns.check_case(Case("dqn", config, seeds=2))
+    result = returns.check_case(Case("dqn", config | SMALL_DQN, seeds=2))
     assert [each["verdict"] for each in result["verdicts"]] == ["fail", "fail"]
     assert "**FAIL**" in report.returns_section([{"part": "dqn", **result}])
     said = capsys.readouterr().err

@@ -127,6 +127,7 @@ def test_default_widths_follow_the_action_space():
     assert eqxrl.PPO("Pendulum-v1").implied_settings["hidden_sizes"] == (256, 256)
 
 
+@pytest.mark.slow
 def test_learns_cartpole():
     result = eqxrl.train(eqxrl.PPO("CartPole-v1", total_timesteps=60_000, lr=1e-3), KEY)
     assert np.nanmean(result.metrics["episode_return"][-30:]) > 120  # at random: 22

@@ -1,14 +1,13 @@
 """The package's layout, its wheel, and the examples in its docs."""
 
 import ast
-import os
 import re
 import zipfile
 
 import pytest
 
 import eqxrl
-from tests.helpers import ROOT, python
+from tests.helpers import OPTIMISED, ROOT, python
 
 # Each part of the package may import only those before it.
 LAYERS = [
@@ -82,7 +81,7 @@ def test_the_wheel_holds_only_the_package_and_trains_elsewhere(tmp_path):
     assert {"eqxrl/py.typed", "eqxrl/recipes/ppo.yaml"} <= set(names)
     script = "import eqxrl; print(eqxrl.__file__); eqxrl.main()"
     words = ["dqn", "total_timesteps=500", "hidden_sizes=[]", "eval_episodes=0"]
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    environment = OPTIMISED | {"PYTHONPATH": str(tmp_path / "site")}
     done = python("-c", script, *words, cwd=tmp_path, env=environment)
     assert done.stdout.startswith(str(tmp_path / "site"))
     assert "Saved in" in done.stdout
@@ -116,7 +115,8 @@ def test_the_readme_s_commands_run(command, tmp_path, monkeypatch):
     ]
     assert commands
     for line in commands:
-        status, _, err = command(line)
+        smaller = " buffer_size=1000 hidden_sizes=[8]" if line.startswith("dqn ") else ""
+        status, _, err = command(line + smaller)
         assert status == 0, err
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
 import resource
 import shlex
 import signal
@@ -17,20 +18,20 @@ import optax
 import pytest
 
 import eqxrl
-from tests.helpers import OPTIMISED, ROOT, SMALL_AGENTS, assert_identical, assert_same_runs, python
+from tests.helpers import ROOT, SMALL_AGENTS, assert_identical, assert_same_runs, python
 from tests.toy_envs import Match
 
 # Replay, every schedule, statistics and evaluation, in three blocks that take a second or so each.
 WORDS = shlex.split(
-    "dqn seeds=3 lr=1e-3,3e-3 block_width=2 total_timesteps=6e5 hidden_sizes=[8] batch_size=16 "
-    "buffer_size=1e5 learning_starts=500 anneal_lr=true normalize_obs=true eval_points=4 "
+    "dqn seeds=3 lr=1e-3,3e-3 block_width=2 total_timesteps=1e5 hidden_sizes=[8] batch_size=16 "
+    "buffer_size=1000 learning_starts=500 anneal_lr=true normalize_obs=true eval_points=4 "
     "eval_episodes=2 checkpoint_seconds=0 recipe=none"
 )
 # A write is too brief to hit from outside, so the process kills itself before it renames a draft.
 KILLED_IN_A_WRITE = """
 import signal, sys, eqxrl
 def kill(event, arguments):
-    if event == "os.rename" and "block2-iteration600" in str(arguments[0]):
+    if event == "os.rename" and "block2-iteration100" in str(arguments[0]):
         signal.raise_signal(signal.SIGKILL)
 sys.addaudithook(kill)
 eqxrl.main()
@@ -38,15 +39,9 @@ eqxrl.main()
 
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    cache = str(tmp_path_factory.mktemp("cache"))
-    return OPTIMISED | {"JAX_ENABLE_COMPILATION_CACHE": "true", "JAX_COMPILATION_CACHE_DIR": cache}
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, environment):
+def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    python("-m", "eqxrl", *WORDS, f"out={folder}", env=environment)
+    python("-m", "eqxrl", *WORDS, f"out={folder}")
     return folder
 
 
@@ -56,10 +51,10 @@ def assert_same_folders(first, second):
 
 
 @contextlib.contextmanager
-def started(environment, *words):
+def started(*words, **variables):
     command = [sys.executable, "-m", "eqxrl", *map(str, words)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=ROOT, env=environment, **pipes) as process:
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, **pipes) as process:
         try:
             yield process
         finally:
@@ -74,15 +69,14 @@ def wait_for(process, folder, pattern):
         time.sleep(0.001)
 
 
-def test_kills_and_signals_at_any_moment_change_no_bit(unbroken, environment, command, tmp_path):
-    cold = environment | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    with started(cold, *WORDS, f"out={tmp_path}") as process:
+def test_kills_and_signals_at_any_moment_change_no_bit(unbroken, command, tmp_path):
+    with started(*WORDS, f"out={tmp_path}", JAX_ENABLE_COMPILATION_CACHE="false") as process:
         assert process.stderr.readline().startswith("Network")
         assert process.stderr.readline().startswith("Compiling")
         status, _, err = command(f"resume {tmp_path}")
         assert (status, "another process is using it" in err) == (2, True)
     for number in (signal.SIGTERM, signal.SIGINT):  # early on, so that the run cannot end first
-        with started(environment, "resume", tmp_path, "checkpoint_seconds=inf") as process:
+        with started("resume", tmp_path, "checkpoint_seconds=inf") as process:
             before = set(tmp_path.glob("checkpoint/block*"))
             while "%" not in process.stderr.readline():
                 assert process.poll() is None
@@ -91,16 +85,16 @@ def test_kills_and_signals_at_any_moment_change_no_bit(unbroken, environment, co
             assert f"resume {tmp_path}" in process.stderr.read()
             assert set(tmp_path.glob("checkpoint/block*")) - before
     words = ["resume", tmp_path, "checkpoint_seconds=0"]
-    killed = python("-c", KILLED_IN_A_WRITE, *words, env=environment, check=False)
+    killed = python("-c", KILLED_IN_A_WRITE, *words, check=False)
     assert killed.returncode == -signal.SIGKILL
     assert list(tmp_path.glob("checkpoint/.*.tmp"))
-    python("-m", "eqxrl", *WORDS, f"out={tmp_path}", "resume=true", env=environment)
+    python("-m", "eqxrl", *WORDS, f"out={tmp_path}", "resume=true")
     assert_same_folders(tmp_path, unbroken)
     assert not [*tmp_path.rglob("*.tmp"), *tmp_path.glob("checkpoint")]
     assert command(f"resume {tmp_path}")[0] == 0
 
 
-def test_six_runs_spread_over_four_devices(unbroken, environment, tmp_path):
+def test_six_runs_spread_over_four_devices(unbroken, tmp_path):
     script = f"""
 import jax, eqxrl
 from eqxrl.experiments.plan import Plan
@@ -109,13 +103,13 @@ Plan.lanes = lambda plan, runs, place: places.add(place) or lanes(plan, runs, pl
 eqxrl.main(argv={[*WORDS, f"out={tmp_path}"]})
 print(len(places))
 """
-    forced = environment | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    forced = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     assert python("-c", script, env=forced).stdout.endswith("\n3\n")  # a device for each block
     assert len(json.loads((tmp_path / "summary.json").read_text())["devices"]) == 4
     assert_same_folders(tmp_path, unbroken)
 
 
-def test_two_processes_share_a_folder_and_survive_the_loss_of_one(unbroken, environment, tmp_path):
+def test_two_processes_share_a_folder_and_survive_the_loss_of_one(unbroken, tmp_path):
     @contextlib.contextmanager
     def job(*words):
         with socket.socket() as probe:
@@ -123,9 +117,7 @@ def test_two_processes_share_a_folder_and_survive_the_loss_of_one(unbroken, envi
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         words = [*words, f"coordinator_address={address}", "num_processes=2"]
         with contextlib.ExitStack() as stack:
-            yield [
-                stack.enter_context(started(environment, *words, f"process_id={i}")) for i in "01"
-            ]
+            yield [stack.enter_context(started(*words, f"process_id={i}")) for i in "01"]
 
     with job(*WORDS, f"out={tmp_path}") as (_, second):
         wait_for(second, tmp_path, "checkpoint/block1-iteration*")
@@ -138,13 +130,14 @@ def test_two_processes_share_a_folder_and_survive_the_loss_of_one(unbroken, envi
     assert_same_folders(tmp_path, unbroken)
 
     one_block = tmp_path / "one"
-    with job("dqn", "recipe=none", "total_timesteps=500", f"out={one_block}") as processes:
+    small = ["total_timesteps=500", "hidden_sizes=[]", "buffer_size=100", "eval_episodes=0"]
+    with job("dqn", "recipe=none", *small, f"out={one_block}") as processes:
         outputs = [process.communicate() for process in processes]
     summary = json.loads((one_block / "summary.json").read_bytes())
     assert summary["timing"]["steps"] == 500, outputs
 
 
-AGENT = SMALL_AGENTS["dqn"](Match(), buffer_size=100_000)
+AGENT = SMALL_AGENTS["dqn"](Match(), buffer_size=1000)
 
 
 def run(out, stop_at=None, agent=AGENT, **options):
@@ -202,7 +195,7 @@ def test_an_agent_that_has_gained_a_metric_resumes(tmp_path):
 
 def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(halfway, whole):
     before, limits = checkpoints(halfway), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**14, limits[1]))
     try:
         with pytest.raises(OSError, match=r"too large.*block0-iteration\d+.safetensors"):
             run(halfway, resume=True, checkpoint_seconds=0)
@@ -244,23 +237,22 @@ def test_a_finished_run_is_not_passed_off_as_another(command, tmp_path):
 
 
 def test_a_lost_policy_is_trained_again(tmp_path):
-    agent, options = dataclasses.replace(AGENT, buffer_size=1000), {"seeds": 3, "block_width": 1}
+    options = {"seeds": 3, "block_width": 1}
 
     def interrupt(chunk):
         if chunk.seed == 2:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        eqxrl.run(agent, out=tmp_path, callback=interrupt, **options)
+        eqxrl.run(AGENT, out=tmp_path, callback=interrupt, **options)
     lost = next(tmp_path.glob("policies/*"))
     before = eqxrl.load_policy(lost)
     lost.unlink()
-    eqxrl.run(agent, out=tmp_path, resume=True, **options)
+    eqxrl.run(AGENT, out=tmp_path, resume=True, **options)
     assert_identical(eqxrl.load_policy(lost), before)
 
 
 def test_a_search_resumes_within_its_winner_s_runs(tmp_path):
-    agent = dataclasses.replace(AGENT, buffer_size=1000)
     search = {"sweep": {"lr": "loguniform(1e-6,1e-2)"}, "trials": 2, "block_width": 1}
 
     def interrupt(chunk):
@@ -268,6 +260,6 @@ def test_a_search_resumes_within_its_winner_s_runs(tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        eqxrl.run(agent, out=tmp_path / "a", callback=interrupt, **search)
-    resumed = eqxrl.run(agent, out=tmp_path / "a", resume=True, **search)
-    assert_same_runs(resumed.winner, eqxrl.run(agent, out=tmp_path / "b", **search).winner)
+        eqxrl.run(AGENT, out=tmp_path / "a", callback=interrupt, **search)
+    resumed = eqxrl.run(AGENT, out=tmp_path / "a", resume=True, **search)
+    assert_same_runs(resumed.winner, eqxrl.run(AGENT, out=tmp_path / "b", **search).winner)
