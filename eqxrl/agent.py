@@ -17,7 +17,7 @@ from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
 from eqxrl.errors import InputError, unknown_name
 from eqxrl.former_methods import honour_private_methods, offer_private_loss
-from eqxrl.nn.factory import entries_read, refuse_instance
+from eqxrl.nn.factory import check_pixels, entries_read, refuse_instance
 from eqxrl.policy import Policy
 from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, settings_of, values_of
 from eqxrl.settings.converting import Limits
@@ -60,6 +60,12 @@ _COMMON_SETTINGS = {
         "privileged_state."
     ),
     "critic_obs": Description("Entries that the critic reads; null is all."),
+    "frame_stack": Description(
+        "How many of the latest observations a network sees.", Limits(at_least=1, at_most=1000)
+    ),
+    "channels_first": Description(
+        "Whether an image is [channel, height, width]; null tells by its shape."
+    ),
     "bootstrap_truncation": Description(
         "Bootstrap through a time limit; false treats it as terminal, as PureJaxRL does."
     ),
@@ -128,7 +134,7 @@ class AbstractAgent(eqx.Module, Generic[State]):
 
     def __check_init__(self) -> None:
         if not isinstance(space := self.env.action_space, self.acts_in):
-            able = [x.__name__ for x in _built_in(AbstractAgent) if isinstance(space, x.acts_in)]
+            able = [x.__name__ for x in built_in_agents() if isinstance(space, x.acts_in)]
             raise InputError(
                 f"env={self.env.name}: its actions are {type(space).__name__}, and "
                 f"{type(self).__name__} needs {' or '.join(x.__name__ for x in self.acts_in)}. "
@@ -141,6 +147,7 @@ class AbstractAgent(eqx.Module, Generic[State]):
             )
         if any(getattr(self, name, None) is not None for name in ("actor_obs", "critic_obs")):
             entries_read(self)  # which refuses a misspelt one
+        check_pixels(self)
         warm_up = getattr(self, "learning_starts", None)
         if isinstance(warm_up, int) and self.iterations * self.steps_per_iteration <= warm_up:
             logging.getLogger("eqxrl").warning(
@@ -194,9 +201,9 @@ def is_built_in(agent_class: type[AbstractAgent]) -> bool:
     return agent_class.__module__.startswith("eqxrl.")
 
 
-def _built_in(base: type[AbstractAgent]) -> Iterator[type[AbstractAgent]]:
+def built_in_agents(base: type[AbstractAgent] = AbstractAgent) -> Iterator[type[AbstractAgent]]:
     for each in filter(is_built_in, base.__subclasses__()):
-        yield from _built_in(each) if inspect.isabstract(each) else [each]
+        yield from built_in_agents(each) if inspect.isabstract(each) else [each]
 
 
 def describe_agent(agent: AbstractAgent, *, implied: bool = True) -> dict[str, Any]:

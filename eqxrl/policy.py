@@ -3,14 +3,14 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import distrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.actions import (
     draw_exploration,
@@ -20,6 +20,7 @@ from eqxrl.blocks.actions import (
     to_env_action,
 )
 from eqxrl.blocks.calls import Network, in_inference, keys_for, module_of
+from eqxrl.blocks.frames import pushed, restarted, stacked_space
 from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.blocks.statistics import self_contained
@@ -27,7 +28,7 @@ from eqxrl.envs.entries import Entries, blanked, is_needed, needed_spaces, resol
 from eqxrl.envs.spaces import Discrete, Space, describe_space, spaces_by_path, zeros_of
 from eqxrl.errors import InputError
 from eqxrl.nn.restricted import acting_part
-from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
+from eqxrl.trees import Packed, leaves_by_path, select, shape_mismatch
 
 Keys = tuple[str, ...]
 """The way to a leaf of an observation. Its path will not do, since a key may hold a slash."""
@@ -49,6 +50,8 @@ class Policy(eqx.Module):
             distribution get there through `tanh`.
         actor_obs: The entries of a dict observation that it acts on, if not those that the network
             was built to read. It needs no others, and the network sees zeros in their place.
+        frame_stack: How many of the latest observations the network takes. The policy is given
+            one at a time, and keeps the others in its memory.
     """
 
     _network: Packed
@@ -59,6 +62,7 @@ class Policy(eqx.Module):
     normalizer: ObservationNormalizer
     exploration: Float[Array, "..."]
     squashed: bool = eqx.field(static=True)
+    frame_stack: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -70,6 +74,7 @@ class Policy(eqx.Module):
         exploration: Float[ArrayLike, ""] = 0.0,
         squashed: bool = False,
         actor_obs: Entries = None,
+        frame_stack: int = 1,
     ) -> None:
         spaces = spaces_by_path(observation_space)
         network, entries = acting_part(self_contained(module_of(network)))
@@ -77,7 +82,7 @@ class Policy(eqx.Module):
         self._actor_obs = resolve("actor_obs", actor_obs, spaces) if actor_obs else entries
         self._observation_keys = _keys_of(observation_space)
         self._observation_spaces = tuple(spaces.values())
-        self.action_space = action_space
+        self.action_space, self.frame_stack = action_space, frame_stack
         self.normalizer = normalizer or ObservationNormalizer(observation_space, enabled=False)
         self.exploration, self.squashed = jnp.asarray(exploration, jnp.float32), squashed
 
@@ -117,13 +122,33 @@ class Policy(eqx.Module):
         return _act(self, obs, memory, key)
 
     def initial_memory(self) -> PyTree:
-        """The memory at an episode's start: `None`, unless the network is recurrent."""
-        return initial_memory(self.network)
+        """The memory at an episode's start: `None`, unless it is recurrent or stacks frames."""
+        memory = initial_memory(self.network)
+        if self.frame_stack == 1:
+            return memory
+        frames = []
+        for path, space in network_spaces(self).items():
+            is_scaled = self.normalizer.moments[self._observation_paths.index(path)] is not None
+            frames.append(jnp.zeros(space.shape, jnp.float32 if is_scaled else space.dtype))
+        return _Stacking(frames, jnp.bool(False), memory)
+
+
+class _Stacking(NamedTuple):
+    """The memory of a policy that stacks frames, which it keeps as the network sees them."""
+
+    frames: list[Array]
+    begun: Bool[Array, ""]
+    of_network: PyTree[Array]
 
 
 def trained_spaces(policy: Policy) -> dict[str, Space]:
     """The space of every leaf in training, whether or not the actor reads it."""
     return OrderedDict(zip(policy._observation_paths, policy._observation_spaces, strict=True))
+
+
+def network_spaces(policy: Policy) -> dict[str, Space]:
+    """The space of every leaf that the network takes."""
+    return stacked_space(trained_spaces(policy), policy.frame_stack)
 
 
 def _keys_of(observation_space: PyTree[Space]) -> tuple[Keys, ...]:
@@ -191,7 +216,13 @@ def _network_input(policy: Policy, obs: PyTree[Array]) -> PyTree[Array]:
 
 def _forward(policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None) -> Any:
     try:
-        return forward(policy._network, _network_input(policy, obs), memory, key)
+        seen = _network_input(policy, obs)
+        if policy.frame_stack == 1:
+            return forward(policy._network, seen, memory, key)
+        (frames, begun, of_network), (leaves, structure) = memory, jax.tree.flatten(seen)
+        frames = select(begun, pushed(list(frames), leaves), restarted(list(frames), leaves))
+        output, of_network = forward(policy._network, structure.unflatten(frames), of_network, key)
+        return output, _Stacking(frames, jnp.bool(True), of_network)
     except (AttributeError, LookupError) as error:
         if tuple(leaves_by_path(obs)) == policy._observation_paths:
             raise

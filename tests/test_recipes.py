@@ -30,6 +30,13 @@ def test_python_and_the_command_line_get_the_same_recipe(agent, env, capsys):
     assert f"Recipe for {env}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("agent", [eqxrl.PPO, eqxrl.DQN, eqxrl.PQN])
+def test_one_recipe_covers_a_suite(agent):
+    assert eqxrl.load_recipe(agent, "Atari/Pong")["network"] == "nature"
+    assert recipes.recipe_name_for(agent, "atari/Breakout") == "atari/*"
+    assert recipes.recipe_name_for(agent, "Pong-misc") is None
+
+
 def test_no_shipped_recipe_is_dropped_as_unfit():
     for agent in AGENTS:
         assert recipes.recipes_of(agent).keys() == recipes.read_recipes(agent).keys()

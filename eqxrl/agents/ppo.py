@@ -70,6 +70,8 @@ class PPO(AbstractAgent[PPOState]):
     max_grad_norm: float = 0.5
     actor_obs: nn.Entries = None
     critic_obs: nn.Entries = None
+    frame_stack: int = 1
+    channels_first: bool | None = None
     normalize_obs: bool = False
     normalize_reward: bool = setting(False, "Scale rewards by the spread of discounted returns.")
     bootstrap_truncation: bool = True
@@ -115,11 +117,10 @@ class PPO(AbstractAgent[PPOState]):
             self.network, default, self.env, network_key, **self.implied_settings
         )
         optimizer = self.optimizer if callable(self.optimizer) else adam
+        seen: Any = {"normalize_obs": self.normalize_obs, "frame_stack": self.frame_stack}
         return PPOState(
             blocks.Learner.init(network, optimizer, elementwise=optimizer is adam),
-            blocks.Collector.init(
-                self.env, env_key, self.num_envs, normalize_obs=self.normalize_obs, network=network
-            ),
+            blocks.Collector.init(self.env, env_key, self.num_envs, network=network, **seen),
             blocks.RewardNormalizer.init(self.num_envs),
         )
 
@@ -142,7 +143,8 @@ class PPO(AbstractAgent[PPOState]):
 
     def policy(self, state: PPOState) -> Policy:
         spaces = (self.env.observation_space, self.env.action_space)
-        return Policy(state.learner.network, *spaces, normalizer=state.collector.normalizer)
+        network, normalizer = state.learner.network, state.collector.normalizer
+        return Policy(network, *spaces, normalizer=normalizer, frame_stack=self.frame_stack)
 
     def _rows(self, recurrent: bool) -> int:
         rows = self.num_envs if recurrent else self.steps_per_iteration

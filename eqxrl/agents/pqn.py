@@ -49,6 +49,8 @@ class PQN(AbstractAgent[PQNState]):
     gamma: float = 0.99
     max_grad_norm: float = 10.0
     actor_obs: nn.Entries = None
+    frame_stack: int = 1
+    channels_first: bool | None = None
     normalize_obs: bool = False
     bootstrap_truncation: bool = True
     hidden_sizes: tuple[int, ...] | None = setting(
@@ -81,11 +83,10 @@ class PQN(AbstractAgent[PQNState]):
             self.network, nn.LayerNormQNetwork, self.env, network_key, **self.implied_settings
         )
         optimizer = self.optimizer if callable(self.optimizer) else optax.radam
+        seen: Any = {"normalize_obs": self.normalize_obs, "frame_stack": self.frame_stack}
         return PQNState(
             blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.radam),
-            blocks.Collector.init(
-                self.env, env_key, self.num_envs, normalize_obs=self.normalize_obs
-            ),
+            blocks.Collector.init(self.env, env_key, self.num_envs, **seen),
         )
 
     def step(
@@ -130,6 +131,7 @@ class PQN(AbstractAgent[PQNState]):
             self.env.action_space,
             normalizer=state.collector.normalizer,
             exploration=self.epsilon_finish,
+            frame_stack=self.frame_stack,
         )
 
     def _judge(

@@ -112,6 +112,4 @@ class SAC(AbstractOffPolicyAgent[SACState]):
         return loss, {"entropy": -log_prob.mean(), **statistics}
 
     def policy(self, state: SACState) -> Policy:
-        spaces = (self.env.observation_space, self.env.action_space)
-        actor = state.learners.actor.network
-        return Policy(actor, *spaces, normalizer=state.collector.normalizer, squashed=True)
+        return self.make_policy(state, state.learners.actor.network)

@@ -116,11 +116,4 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
         return -value.mean(), statistics
 
     def policy(self, state: TD3State) -> Policy:
-        return Policy(
-            state.learners.actor.network,
-            self.env.observation_space,
-            self.env.action_space,
-            normalizer=state.collector.normalizer,
-            exploration=self.exploration_noise,
-            squashed=True,
-        )
+        return self.make_policy(state, state.learners.actor.network, self.exploration_noise)

@@ -17,6 +17,7 @@ from eqxrl.blocks.clock import Clock
 from eqxrl.blocks.collector import Collector
 from eqxrl.blocks.critics import critic_loss, critic_values
 from eqxrl.blocks.derivatives import safe_sqrt
+from eqxrl.blocks.frame_replay import FrameReplay
 from eqxrl.blocks.judging import Judged, judge, read_output, state_values
 from eqxrl.blocks.learner import Learner, move_towards, name_metrics
 from eqxrl.blocks.loops import Metrics, repeat, scan, when
@@ -35,6 +36,7 @@ __all__ = [
     "Collector",
     "EnvBatch",
     "Episodes",
+    "FrameReplay",
     "Judged",
     "Learner",
     "Metrics",

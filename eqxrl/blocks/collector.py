@@ -1,5 +1,6 @@
 """Gather experience."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.actions import to_env_action
 from eqxrl.blocks.calls import Network, keys_for
+from eqxrl.blocks.frames import pushed, restarted, stacked_space
 from eqxrl.blocks.loops import scan
 from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.blocks.minibatches import flatten
@@ -17,6 +19,7 @@ from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.blocks.rollout import EnvBatch
 from eqxrl.blocks.transitions import Episodes, Transition
 from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.spaces import zeros_of
 from eqxrl.trees import select
 
 
@@ -26,6 +29,7 @@ class Collector(eqx.Module):
     envs: EnvBatch
     normalizer: ObservationNormalizer
     memory: PyTree[Array]
+    frames: PyTree[Array] = None
 
     @staticmethod
     def init(
@@ -35,18 +39,33 @@ class Collector(eqx.Module):
         *,
         normalize_obs: bool = False,
         network: Network | None = None,
+        frame_stack: int = 1,
     ) -> "Collector":
-        """The `network` matters only if it is recurrent."""
+        """The `network` matters only if it is recurrent.
+
+        With a `frame_stack`, every observation that the collector gives is a stack of the latest.
+        """
         envs = EnvBatch.reset(env, key, num_envs)
         normalizer = ObservationNormalizer(env.observation_space, enabled=normalize_obs)
         memory = jax.tree.map(lambda x: jnp.repeat(x[None], num_envs, 0), initial_memory(network))
         normalizer = select(envs.bad_start.all(), normalizer, normalizer.update(envs.obs))
-        return Collector(envs, normalizer, memory)
+        if frame_stack == 1:
+            return Collector(envs, normalizer, memory)
+        blank = jax.tree.leaves(zeros_of(stacked_space(env.observation_space, frame_stack)))
+        blank = jax.tree.unflatten(jax.tree.structure(envs.obs), blank)
+        return Collector(envs, normalizer, memory, jax.vmap(restarted, (None, 0))(blank, envs.obs))
+
+    def blank_transition(self, env: AbstractEnv) -> Transition:
+        """A transition with the shapes and dtypes of those that `step` gives, for a buffer."""
+        blank = self.envs.blank_transition(env)
+        return (
+            blank if self.frames is None else blank._replace(obs=self.frames, next_obs=self.frames)
+        )
 
     @property
     def obs(self) -> PyTree[Array]:
         """What each env shows now, normalised."""
-        return self.normalizer(self.envs.obs)
+        return self.normalizer(self.envs.obs if self.frames is None else self.frames)
 
     def step(
         self,
@@ -63,7 +82,13 @@ class Collector(eqx.Module):
         """
         env_action = to_env_action(env.action_space, action, squashed=squashed)
         envs, transition, episodes = self.envs.step(env, env_action, chance)
-        collector = Collector(envs, self.normalizer.update(envs.obs), self.memory)
+        if (frames := self.frames) is not None:
+            reached = jax.vmap(pushed)(frames, transition.next_obs)
+            transition = transition._replace(obs=frames, next_obs=reached)
+            frames = jax.vmap(select)(
+                transition.ended, jax.vmap(restarted)(frames, envs.obs), reached
+            )
+        collector = Collector(envs, self.normalizer.update(envs.obs), self.memory, frames)
         return collector, transition._replace(action=action.astype(env_action.dtype)), episodes
 
     def normalize(self, batch: Transition) -> Transition:
@@ -103,7 +128,7 @@ class Collector(eqx.Module):
             blank = initial_memory(network)
             memory = jax.vmap(select, (0, None, 0))(transition.ended, blank, memory)
             transition = after.normalize(transition)._replace(obs=before.obs, memory=before.memory)
-            return Collector(after.envs, after.normalizer, memory), (transition, episodes)
+            return dataclasses.replace(after, memory=memory), (transition, episodes)
 
         def collect_piece(before: Collector, randomness: Any) -> Any:
             after, (rollout, episodes) = scan(step, before, randomness)

@@ -3,10 +3,10 @@
 import sys
 
 from eqxrl.agent import AbstractAgent
-from eqxrl.errors import InputError, match_name
+from eqxrl.errors import InputError
 from eqxrl.experiments import hosts
 from eqxrl.experiments.sweeps.grid import Config
-from eqxrl.recipes import load_recipe, recipes_of
+from eqxrl.recipes import load_recipe, recipe_name_for
 from eqxrl.results import describe_config
 from eqxrl.settings import settings_of
 
@@ -27,7 +27,7 @@ def choose_recipes(
     chosen = _own_recipes(agent_class, envs, given)
     for env in dict.fromkeys(envs):
         if env in chosen:
-            _announce(match_name("recipe", env, recipes_of(agent_class)), chosen[env])
+            _announce(recipe_name_for(agent_class, env) or env, chosen[env])
         else:
             _say(f"No recipe for {env}, so the defaults apply.")
     settings = settings_of(agent_class)
@@ -37,8 +37,7 @@ def choose_recipes(
 
 def recipe_name(agent_class: type[AbstractAgent], choice: str, env: str) -> str | None:
     """That of the recipe which `choose_recipes` gives this env, if it gives one."""
-    names = {name.lower(): name for name in recipes_of(agent_class)}
-    return names.get((env if choice.lower() == AUTO else choice).lower())
+    return recipe_name_for(agent_class, env if choice.lower() == AUTO else choice)
 
 
 def mention_displaced(agent_class: type[AbstractAgent], envs: list[str], given: set[str]) -> None:
@@ -51,8 +50,8 @@ def mention_displaced(agent_class: type[AbstractAgent], envs: list[str], given: 
 def _own_recipes(
     agent_class: type[AbstractAgent], envs: list[str], given: set[str]
 ) -> dict[str, Config]:
-    known = {name.lower(): recipe for name, recipe in recipes_of(agent_class).items()}
-    return {env: _without(known[env.lower()], given) for env in envs if env.lower() in known}
+    covered = [env for env in envs if recipe_name_for(agent_class, env)]
+    return {env: _without(load_recipe(agent_class, env), given) for env in covered}
 
 
 def _without(recipe: Config, given: set[str]) -> Config:

@@ -52,9 +52,12 @@ class AbstractEnv(eqx.Module):
     Attributes:
         costly_reset: Set it if `reset` is slow although its state is small. Starts are then made
             only as they are needed, as large ones always are.
+        stacked_frames: Set it if the first axis of its screens holds so many of the latest frames,
+            oldest first. Replay then keeps each frame once.
     """
 
     costly_reset: ClassVar[bool] = False
+    stacked_frames: ClassVar[int] = 1
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

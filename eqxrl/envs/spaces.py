@@ -1,5 +1,6 @@
 """Spaces. Shapes are static and bounds are leaves, so a sweep may change a bound."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -94,6 +95,12 @@ class Box(eqx.Module):
         self.dtype = np.dtype(dtype)
         if not traced and not np.all(self.low <= self.high):
             raise InputError(f"Box(low={low}, high={high}): low must not be above high.")
+
+    def stacked(self, depth: int) -> "Box":
+        """This box with a first axis of `depth`. Its bounds broadcast, so they are not read."""
+        box = copy.copy(self)
+        object.__setattr__(box, "shape", (depth, *self.shape))
+        return box
 
     @property
     def is_bounded(self) -> bool:

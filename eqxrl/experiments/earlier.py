@@ -41,9 +41,16 @@ def as_begun(request: Request) -> Request:
                 f"{folder} was begun before {name} was a setting, as with {name}={show(former)}, "
                 f"not {show(value)}. A run can be resumed only with its own settings."
             )
-        if name in FORMERLY:
+        if name in FORMERLY and _matters(request, name):
             changes[name] = former
     return _changed(request, changes) if changes else request
+
+
+def _matters(request: Request, name: str) -> bool:
+    """An agent implies a setting only where the env gives it something to do."""
+    if name not in defaults_of(request.agent):
+        return True
+    return any(name in variant.agent.implied_settings for variant in request.variants)
 
 
 def _names_in(stored: dict[str, Any]) -> set[str]:

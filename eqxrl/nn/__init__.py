@@ -2,14 +2,15 @@
 
 from eqxrl.blocks.frozen import Frozen
 from eqxrl.envs.entries import Entries
-from eqxrl.nn.actor_critics import ActorCritic, Memory, RecurrentActorCritic
+from eqxrl.nn.actor_critics import ActorCritic, Memory, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.cells import GRU, LSTM
 from eqxrl.nn.continuous import QActorCritic
+from eqxrl.nn.convolution import Conv
 from eqxrl.nn.factory import architecture, build_actor_and_critics, build_network, check_factory
 from eqxrl.nn.layers import MLP, Activation, Dense
 from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
 from eqxrl.nn.s5 import S5
-from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso
+from eqxrl.nn.torsos import ConvTorso, FlatTorso, PixelTorso, Torso
 
 __all__ = [
     "GRU",
@@ -18,6 +19,7 @@ __all__ = [
     "S5",
     "Activation",
     "ActorCritic",
+    "Conv",
     "ConvTorso",
     "Dense",
     "Entries",
@@ -25,9 +27,11 @@ __all__ = [
     "Frozen",
     "LayerNormQNetwork",
     "Memory",
+    "PixelTorso",
     "QActorCritic",
     "QNetwork",
     "RecurrentActorCritic",
+    "SharedActorCritic",
     "Torso",
     "architecture",
     "build_actor_and_critics",

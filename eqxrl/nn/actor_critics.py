@@ -16,10 +16,10 @@ from eqxrl.envs.spaces import Box, Space, logits_shape
 from eqxrl.errors import match_name
 from eqxrl.nn.cells import GRU, LSTM, AbstractCell
 from eqxrl.nn.initializers import orthogonal
-from eqxrl.nn.layers import MLP, Activation, Architecture, activation_function, record
+from eqxrl.nn.layers import MLP, Activation, Architecture, activation_function
 from eqxrl.nn.s5 import S5
-from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso, make_torso
-from eqxrl.nn.towers import tower
+from eqxrl.nn.torsos import AnyTorso, Torso, make_torso
+from eqxrl.nn.towers import described, tower, tower_sizes
 
 Memory = Literal["gru", "lstm", "s5"]
 """The name of a recurrent layer."""
@@ -61,9 +61,9 @@ class ActorCritic(eqx.Module):
     Each reads the whole observation, or the entries that are listed for it.
     """
 
-    actor_torso: FlatTorso | ConvTorso
+    actor_torso: AnyTorso
     actor: MLP
-    critic_torso: FlatTorso | ConvTorso
+    critic_torso: AnyTorso
     critic: MLP
     actions: _Actions
     architecture: Architecture = eqx.field(static=True)
@@ -79,8 +79,9 @@ class ActorCritic(eqx.Module):
         activation: Activation = "tanh",
         actor_obs: Sequence[str] | None = None,
         critic_obs: Sequence[str] | None = None,
+        channels_first: bool | None = None,
     ) -> None:
-        sizes: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
+        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
         build = functools.partial(tower, observation_space, init=_HIDDEN, **sizes)
         actor_key, critic_key = jax.random.split(key)
         self.actions = _Actions(action_space)
@@ -90,17 +91,58 @@ class ActorCritic(eqx.Module):
         self.critic_torso, self.critic = build(
             critic_obs, 1, key=critic_key, final_init=orthogonal(1.0)
         )
-        self.architecture = record(**sizes, actor_obs=actor_obs, critic_obs=critic_obs)
+        self.architecture = described(
+            [self.actor_torso, self.critic_torso], sizes, actor_obs=actor_obs, critic_obs=critic_obs
+        )
 
     def __call__(self, obs: PyTree[Array]) -> tuple[distrax.Distribution, Float[Array, ""]]:
         [value] = self.critic(self.critic_torso(obs))
         return self.actions(self.actor(self.actor_torso(obs))), value
 
 
+class SharedActorCritic(eqx.Module):
+    """One tower that both read, as is usual for screens: `obs -> (distribution, value)`."""
+
+    torso: AnyTorso
+    head: MLP
+    actions: _Actions
+    architecture: Architecture = eqx.field(static=True)
+
+    def __init__(
+        self,
+        observation_space: PyTree[Space],
+        action_space: Space,
+        *,
+        key: PRNGKeyArray,
+        torso: Torso = "nature",
+        hidden_sizes: Sequence[int] = (512,),
+        activation: Activation = "relu",
+        actor_obs: Sequence[str] | None = None,
+        channels_first: bool | None = None,
+    ) -> None:
+        def last(key: PRNGKeyArray, shape: Any, dtype: Any = jnp.float32) -> Array:
+            """The actor's columns are small, and the last one is the critic's."""
+            (inputs, outputs), (actor_key, critic_key) = shape, jax.random.split(key)
+            actor = orthogonal(0.01)(actor_key, (inputs, outputs - 1), dtype)
+            return jnp.hstack([actor, orthogonal(1.0)(critic_key, (inputs, 1), dtype)])
+
+        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
+        self.actions = _Actions(action_space)
+        options: Any = {"key": key, "init": _HIDDEN, "final_init": last, **sizes}
+        self.torso, self.head = tower(
+            observation_space, actor_obs, self.actions.size + 1, **options
+        )
+        self.architecture = described([self.torso], sizes, actor_obs=actor_obs)
+
+    def __call__(self, obs: PyTree[Array]) -> tuple[distrax.Distribution, Float[Array, ""]]:
+        outputs = self.head(self.torso(obs))
+        return self.actions(outputs[:-1]), outputs[-1]
+
+
 class RecurrentActorCritic(eqx.Module):
     """An encoder, a memory and two heads: `(obs, memory) -> (distribution, value, memory)`."""
 
-    torso: FlatTorso | ConvTorso
+    torso: AnyTorso
     encoder: MLP
     cell: AbstractCell
     actor: MLP
@@ -119,6 +161,7 @@ class RecurrentActorCritic(eqx.Module):
         memory_size: int = 128,
         hidden_sizes: Sequence[int] = (128,),
         activation: Activation = "relu",
+        channels_first: bool | None = None,
     ) -> None:
         def head(key: PRNGKeyArray, size: int, gain: float) -> MLP:
             inits: dict[str, Any] = {"hidden_init": orthogonal(2.0), "final_init": orthogonal(gain)}
@@ -127,20 +170,16 @@ class RecurrentActorCritic(eqx.Module):
         torso_key, encoder_key, cell_key, actor_key, critic_key = jax.random.split(key, 5)
         memory_class = _CELLS[match_name("memory", memory, _CELLS)]
         self.cell = memory_class(memory_size, key=cell_key)
-        self.torso = make_torso(torso, observation_space, activation, _HIDDEN, torso_key)
+        options: Any = {"activation": activation, "init": _HIDDEN, "channels_first": channels_first}
+        self.torso = make_torso(torso, observation_space, None, key=torso_key, **options)
         sizes = [self.torso.out_size, *[memory_size // 2] * (memory_class is S5), memory_size]
         inits: dict[str, Any] = {"hidden_init": _HIDDEN, "final_init": _HIDDEN}
         self.encoder = MLP(sizes, activation, key=encoder_key, **inits)
         self.actions = _Actions(action_space)
         self.actor = head(actor_key, self.actions.size, gain=0.01)
         self.critic = head(critic_key, 1, gain=1.0)
-        self.architecture = record(
-            torso=torso,
-            memory=memory,
-            memory_size=memory_size,
-            hidden_sizes=hidden_sizes,
-            activation=activation,
-        )
+        given = tower_sizes(torso, hidden_sizes, activation, channels_first)
+        self.architecture = described([self.torso], given, memory=memory, memory_size=memory_size)
 
     def initial_memory(self) -> Float[Array, "..."]:
         return self.cell.initial_memory()

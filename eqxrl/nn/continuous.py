@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import distrax
 import equinox as eqx
@@ -12,9 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from eqxrl.envs.spaces import Box, Space
-from eqxrl.nn.layers import MLP, Activation, Architecture, record
-from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso
-from eqxrl.nn.towers import tower
+from eqxrl.nn.layers import MLP, Activation, Architecture
+from eqxrl.nn.torsos import AnyTorso, Torso
+from eqxrl.nn.towers import described, tower, tower_sizes
 
 # The papers' own frameworks draw weights with about this spread, which starts every output small.
 _INIT = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
@@ -25,7 +24,7 @@ _LOG_STD_RANGE = (-20, 2)
 class Actor(eqx.Module):
     """`obs -> action` in [-1, 1], or if `gaussian`, `obs -> distribution` before any `tanh`."""
 
-    torso: FlatTorso | ConvTorso
+    torso: AnyTorso
     head: MLP
     shape: tuple[int, ...] = eqx.field(static=True)
     gaussian: bool = eqx.field(static=True)
@@ -42,12 +41,13 @@ class Actor(eqx.Module):
         activation: Activation = "relu",
         gaussian: bool = False,
         actor_obs: Sequence[str] | None = None,
+        channels_first: bool | None = None,
     ) -> None:
-        sizes: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
+        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
         self.shape, self.gaussian = action_space.shape, gaussian
         outputs = math.prod(self.shape) * (1 + gaussian)
         self.torso, self.head = _tower(observation_space, actor_obs, outputs, key=key, **sizes)
-        self.architecture = record(**sizes, gaussian=gaussian, actor_obs=actor_obs)
+        self.architecture = described([self.torso], sizes, gaussian=gaussian, actor_obs=actor_obs)
 
     def __call__(self, obs: PyTree[Array]) -> distrax.Distribution | Float[Array, "..."]:
         outputs = self.head(self.torso(obs))
@@ -61,7 +61,7 @@ class Actor(eqx.Module):
 class Critic(eqx.Module):
     """`(obs, action) -> value`, for an action in [-1, 1]."""
 
-    torso: FlatTorso | ConvTorso
+    torso: AnyTorso
     head: MLP
 
     def __call__(self, obs: PyTree[Array], action: Float[Array, "..."]) -> Float[Array, ""]:
@@ -86,8 +86,9 @@ class QActorCritic(eqx.Module):
         gaussian: bool = False,
         actor_obs: Sequence[str] | None = None,
         critic_obs: Sequence[str] | None = None,
+        channels_first: bool | None = None,
     ) -> None:
-        sizes: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
+        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
         spaces, (actor_key, critic_key) = (observation_space, action_space), jax.random.split(key)
         self.actor = Actor(*spaces, key=actor_key, gaussian=gaussian, actor_obs=actor_obs, **sizes)
         sizes["more_inputs"] = math.prod(action_space.shape)

@@ -1,22 +1,30 @@
 """Check what a user's own network gives, and say what is wrong before anything is trained."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import distrax
 import equinox as eqx
 import jax
+from jaxtyping import PyTree
 
 from eqxrl.blocks.calls import ready_to_act
 from eqxrl.blocks.memory import initial_memory
-from eqxrl.envs.interface import AbstractEnv
-from eqxrl.envs.spaces import Box, Discrete, logits_shape, zeros_of
+from eqxrl.envs.spaces import Box, Discrete, Space, logits_shape, zeros_of
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.trees import leaves_by_path, shape_mismatch
 
 
-def check_actor_critic(network: Any, env: AbstractEnv) -> None:
+class Task(NamedTuple):
+    """An env as a network sees it."""
+
+    name: str
+    observation_space: PyTree[Space]
+    action_space: Space
+
+
+def check_actor_critic(network: Any, env: Task) -> None:
     """Refuse a network that does not give a distribution over `env`'s actions and a value."""
     space = env.action_space
 
@@ -56,7 +64,7 @@ def check_actor_critic(network: Any, env: AbstractEnv) -> None:
     jax.eval_shape(check)
 
 
-def check_q_network(network: Any, env: AbstractEnv) -> None:
+def check_q_network(network: Any, env: Task) -> None:
     """Refuse a network that does not give one value for each of `env`'s actions."""
     if initial_memory(network) is not None:
         raise InputError("The network is recurrent, and of the agents only PPO trains those.")
@@ -66,7 +74,7 @@ def check_q_network(network: Any, env: AbstractEnv) -> None:
         raise InputError(f"The network must return a Q-value per action of {space}, not {shape}.")
 
 
-def check_actor_and_critic(network: Any, env: AbstractEnv, *, gaussian: bool) -> None:
+def check_actor_and_critic(network: Any, env: Task, *, gaussian: bool) -> None:
     """Refuse a network that lacks the actor or the critic that SAC or TD3 needs."""
     if not all(isinstance(getattr(network, x, None), eqx.Module) for x in ("actor", "critic")):
         raise InputError("The network must have two fields, actor and critic, each an eqx.Module.")
@@ -98,7 +106,7 @@ def _callable(network: Any) -> Callable[..., Any]:
     return ready_to_act(network, jax.random.key(0))
 
 
-def _output(network: Any, env: AbstractEnv) -> Any:
+def _output(network: Any, env: Task) -> Any:
     """What the network gives for an observation, without its memory."""
     obs, memory = zeros_of(env.observation_space), initial_memory(network)
     if memory is None:
@@ -111,7 +119,7 @@ def _output(network: Any, env: AbstractEnv) -> Any:
     return None
 
 
-def _check_shapes(distribution: distrax.Distribution, env: AbstractEnv) -> None:
+def _check_shapes(distribution: distrax.Distribution, env: Task) -> None:
     shapes = (tuple(distribution.batch_shape), tuple(distribution.event_shape))
     if shapes != ((), env.action_space.shape):
         raise InputError(

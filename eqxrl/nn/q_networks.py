@@ -8,9 +8,9 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from eqxrl.envs.spaces import Discrete, Space
-from eqxrl.nn.layers import LECUN_NORMAL, MLP, Activation, Architecture, record
-from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso
-from eqxrl.nn.towers import tower
+from eqxrl.nn.layers import LECUN_NORMAL, MLP, Activation, Architecture
+from eqxrl.nn.torsos import AnyTorso, Torso
+from eqxrl.nn.towers import described, tower, tower_sizes
 
 
 class QNetwork(eqx.Module):
@@ -19,7 +19,7 @@ class QNetwork(eqx.Module):
     With `dueling`, its last layer gives a value and advantages, and `Q = V + A − mean(A)`.
     """
 
-    torso: FlatTorso | ConvTorso
+    torso: AnyTorso
     head: MLP
     dueling: bool = eqx.field(static=True)
     architecture: Architecture = eqx.field(static=True)
@@ -35,11 +35,12 @@ class QNetwork(eqx.Module):
         activation: Activation = "relu",
         dueling: bool = False,
         actor_obs: Sequence[str] | None = None,
+        channels_first: bool | None = None,
     ) -> None:
-        sizes: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
+        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
         outputs, self.dueling = action_space.n + dueling, dueling
         self.torso, self.head = tower(observation_space, actor_obs, outputs, key=key, **sizes)
-        self.architecture = record(**sizes, dueling=dueling, actor_obs=actor_obs)
+        self.architecture = described([self.torso], sizes, dueling=dueling, actor_obs=actor_obs)
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " action"]:
         outputs = self.head(self.torso(obs))
@@ -52,10 +53,10 @@ class QNetwork(eqx.Module):
 class LayerNormQNetwork(eqx.Module):
     """PQN's network, with a layer norm before each activation: `obs -> q_values`.
 
-    The convolutional one has He-normal weights, and divides its image by 255.
+    The convolutional ones have He-normal weights, and `conv` divides any image by 255.
     """
 
-    torso: FlatTorso | ConvTorso
+    torso: AnyTorso
     head: MLP
     architecture: Architecture = eqx.field(static=True)
 
@@ -69,14 +70,15 @@ class LayerNormQNetwork(eqx.Module):
         hidden_sizes: Sequence[int] = (256, 256),
         activation: Activation = "relu",
         actor_obs: Sequence[str] | None = None,
+        channels_first: bool | None = None,
     ) -> None:
-        sizes: Any = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
-        init = jax.nn.initializers.he_normal() if torso == "conv" else LECUN_NORMAL
-        options: Any = {"init": init, "layer_norm": True, "scale": 1 / 255}
+        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
+        init = jax.nn.initializers.he_normal() if torso != "mlp" else LECUN_NORMAL
+        options: Any = {"init": init, "layer_norm": True, "conv_scale": 1 / 255}
         self.torso, self.head = tower(
             observation_space, actor_obs, action_space.n, key=key, **sizes, **options
         )
-        self.architecture = record(**sizes, actor_obs=actor_obs)
+        self.architecture = described([self.torso], sizes, actor_obs=actor_obs)
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " action"]:
         return self.head(self.torso(obs))

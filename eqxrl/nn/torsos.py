@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import typing
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -14,11 +15,15 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from eqxrl.envs.entries import is_among
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space, spaces_by_path, start_of
-from eqxrl.errors import InputError, match_name
+from eqxrl.errors import match_name
+from eqxrl.nn.images import channels_last, find_image, images_in
 from eqxrl.nn.layers import LECUN_NORMAL, Activation, Dense, LayerNorm, activation_function
+from eqxrl.nn.pixel_stacks import ImpalaStack, NatureStack
 
-Torso = Literal["mlp", "conv"]
-"""Names `FlatTorso` or `ConvTorso`."""
+Torso = Literal["mlp", "conv", "nature", "impala"]
+"""Names `FlatTorso`, `ConvTorso`, or a `PixelTorso` with one of its two stacks."""
+
+PIXEL_STACKS = {"nature": NatureStack, "impala": ImpalaStack}
 
 
 class FlatTorso(eqx.Module):
@@ -58,7 +63,7 @@ def _categories(space: Space) -> int:
 
 
 class ConvTorso(eqx.Module):
-    """MinAtar's torso: one unpadded convolution over a `[height, width, channel]` image.
+    """MinAtar's torso: one unpadded convolution over an image.
 
     The image is multiplied by `scale` first, and `layer_norm` normalises over the filters.
     Any other leaves of the observation, or of its `entries`, are flattened and appended.
@@ -69,6 +74,7 @@ class ConvTorso(eqx.Module):
     rest: FlatTorso
     scale: float = eqx.field(static=True)
     _image_index: int = eqx.field(static=True)
+    channels_first: bool = eqx.field(static=True)
     kernel_size: int = eqx.field(static=True)
     activation: Activation = eqx.field(static=True)
     out_size: int = eqx.field(static=True)
@@ -85,18 +91,15 @@ class ConvTorso(eqx.Module):
         layer_norm: bool = False,
         scale: float = 1.0,
         entries: Sequence[str] | None = None,
+        channels_first: bool | None = None,
     ) -> None:
         self.norm, self.scale = LayerNorm(num_filters) if layer_norm else None, scale
         spaces = OrderedDict(spaces_by_path(observation_space))
-        images = _images(spaces, entries, kernel_size)
-        if len(images) != 1:
-            shapes = [space.shape for path, space in spaces.items() if is_among(path, entries)]
-            raise InputError(
-                "network=conv: needs one [height, width, channel] image of at least "
-                f"{kernel_size}x{kernel_size} in the observation, whose shapes are {shapes}."
-            )
-        self._image_index = list(spaces).index(images[0])
-        height, width, channels = spaces.pop(images[0]).shape
+        path, (height, width, channels), self.channels_first = find_image(
+            "conv", observation_space, entries, channels_first, kernel_size
+        )
+        self._image_index = list(spaces).index(path)
+        del spaces[path]
         self.filters = Dense(kernel_size**2 * channels, num_filters, key=key, init=init)
         self.rest = FlatTorso(spaces, entries)
         self.kernel_size, self.activation = kernel_size, activation
@@ -105,7 +108,8 @@ class ConvTorso(eqx.Module):
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " feature"]:
         leaves = jax.tree.leaves(obs)
-        image = leaves.pop(self._image_index).astype(jnp.float32) * self.scale
+        image = channels_last(leaves.pop(self._image_index), self.channels_first)
+        image = image.astype(jnp.float32) * self.scale
         # Patches times a matrix: under `vmap` over seeds a convolution becomes a grouped one,
         # which is slow on a CPU.
         height, width = (side - self.kernel_size + 1 for side in image.shape[:2])
@@ -118,34 +122,67 @@ class ConvTorso(eqx.Module):
         return jnp.concatenate([features, self.rest(leaves)]) if self.rest.out_size else features
 
 
-def _images(
-    observation_space: PyTree[Space], entries: Sequence[str] | None, least_side: int = 3
-) -> list[str]:
-    return [
-        path
-        for path, space in spaces_by_path(observation_space).items()
-        if is_among(path, entries) and len(space.shape) == 3 and min(space.shape[:2]) >= least_side
-    ]
+class PixelTorso(eqx.Module):
+    """A stack of convolutions over a screen, whose integers are first divided by 255.
+
+    Any other leaves of the observation, or of its `entries`, are flattened and appended.
+    """
+
+    stack: NatureStack | ImpalaStack
+    rest: FlatTorso
+    _image_index: int = eqx.field(static=True)
+    channels_first: bool = eqx.field(static=True)
+    out_size: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        observation_space: PyTree[Space],
+        stack: Literal["nature", "impala"] = "nature",
+        *,
+        key: PRNGKeyArray,
+        activation: Activation = "relu",
+        init: Initializer = LECUN_NORMAL,
+        layer_norm: bool = False,
+        entries: Sequence[str] | None = None,
+        channels_first: bool | None = None,
+    ) -> None:
+        stack_class = PIXEL_STACKS[match_name("stack", stack, PIXEL_STACKS)]
+        spaces = OrderedDict(spaces_by_path(observation_space))
+        path, shape, self.channels_first = find_image(
+            stack, observation_space, entries, channels_first, stack_class.least_side
+        )
+        self._image_index = list(spaces).index(path)
+        del spaces[path]
+        self.stack = layers = stack_class(shape[-1], activation, init, layer_norm, key)
+        self.rest = FlatTorso(spaces, entries)
+        maps = jax.eval_shape(lambda: layers(jnp.zeros(shape, jnp.float32)))
+        self.out_size = maps.size + self.rest.out_size
+
+    def __call__(self, obs: PyTree[Array]) -> Float[Array, " feature"]:
+        leaves = jax.tree.leaves(obs)
+        image = channels_last(leaves.pop(self._image_index), self.channels_first)
+        scale = 1 / 255 if jnp.issubdtype(image.dtype, jnp.integer) else 1
+        features = self.stack(image.astype(jnp.float32) * scale).ravel()
+        return jnp.concatenate([features, self.rest(leaves)]) if self.rest.out_size else features
+
+
+AnyTorso = FlatTorso | ConvTorso | PixelTorso
 
 
 def make_torso(
     torso: Torso,
     observation_space: PyTree[Space],
-    activation: Activation,
-    init: Initializer,
-    key: PRNGKeyArray,
-    entries: Sequence[str] | None = None,
-    **conv_options: Any,
-) -> FlatTorso | ConvTorso:
+    entries: Sequence[str] | None,
+    *,
+    conv_scale: float = 1.0,
+    **options: Any,
+) -> AnyTorso:
+    """The `options` are those that `ConvTorso` and `PixelTorso` share."""
+    name: Any = match_name("torso", torso, typing.get_args(Torso))
     # An actor may read pixels beside a critic that reads only the state.
-    is_blind = _images(observation_space, None) and not _images(observation_space, entries)
-    if match_name("torso", torso, ("mlp", "conv")) == "mlp" or is_blind:
+    is_blind = images_in(observation_space, None) and not images_in(observation_space, entries)
+    if name == "mlp" or is_blind:
         return FlatTorso(observation_space, entries)
-    return ConvTorso(
-        observation_space,
-        key=key,
-        activation=activation,
-        init=init,
-        entries=entries,
-        **conv_options,
-    )
+    if name == "conv":
+        return ConvTorso(observation_space, entries=entries, scale=conv_scale, **options)
+    return PixelTorso(observation_space, name, entries=entries, **options)

@@ -1,14 +1,15 @@
 """A torso with an MLP after it, which is what every default network is made of."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.nn.initializers import Initializer
 from jaxtyping import PRNGKeyArray, PyTree
 
 from eqxrl.envs.spaces import Space
-from eqxrl.nn.layers import LECUN_NORMAL, MLP, Activation
-from eqxrl.nn.torsos import ConvTorso, FlatTorso, Torso, make_torso
+from eqxrl.nn.layers import LECUN_NORMAL, MLP, Activation, Architecture, record
+from eqxrl.nn.torsos import AnyTorso, FlatTorso, Torso, make_torso
 
 
 def tower(
@@ -24,20 +25,19 @@ def tower(
     final_init: Initializer = LECUN_NORMAL,
     more_inputs: int = 0,
     layer_norm: bool = False,
-    scale: float = 1.0,
-) -> tuple[FlatTorso | ConvTorso, MLP]:
+    conv_scale: float = 1.0,
+    channels_first: bool | None = None,
+) -> tuple[AnyTorso, MLP]:
     """The torso reads `entries`. The MLP takes its features and `more_inputs`, as an action."""
     torso_key, mlp_key = jax.random.split(key)
-    features = make_torso(
-        torso,
-        observation_space,
-        activation,
-        init,
-        torso_key,
-        entries,
-        layer_norm=layer_norm,
-        scale=scale,
-    )
+    options: Any = {
+        "activation": activation,
+        "init": init,
+        "layer_norm": layer_norm,
+        "key": torso_key,
+    }
+    options |= {"conv_scale": conv_scale, "channels_first": channels_first}
+    features = make_torso(torso, observation_space, entries, **options)
     sizes = [features.out_size + more_inputs, *hidden_sizes, out_size]
     return features, MLP(
         sizes,
@@ -47,3 +47,17 @@ def tower(
         final_init=final_init,
         layer_norm=layer_norm,
     )
+
+
+def tower_sizes(
+    torso: Torso, hidden_sizes: Sequence[int], activation: Activation, channels_first: bool | None
+) -> dict[str, Any]:
+    """What every default network hands on to `tower`."""
+    names = ("torso", "hidden_sizes", "activation", "channels_first")
+    return dict(zip(names, (torso, hidden_sizes, activation, channels_first), strict=True))
+
+
+def described(torsos: Sequence[AnyTorso], sizes: dict[str, Any], **others: Any) -> Architecture:
+    """A network's arguments, with the image's layout as it was read, so that no file guesses it."""
+    layouts = [torso.channels_first for torso in torsos if not isinstance(torso, FlatTorso)]
+    return record(**sizes | {"channels_first": layouts[0] if layouts else None}, **others)

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, 
 from eqxrl import blocks, nn
 from eqxrl.agent import AbstractAgent, Report
 from eqxrl.envs.spaces import Box
+from eqxrl.policy import Policy
 from eqxrl.settings import setting
 
 State = TypeVar("State")
@@ -69,6 +70,8 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
     max_grad_norm: float = math.inf
     actor_obs: nn.Entries = None
+    frame_stack: int = 1
+    channels_first: bool | None = None
     normalize_obs: bool = False
     bootstrap_truncation: bool = True
     network: nn.Torso | Callable = "mlp"
@@ -89,12 +92,31 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
         optimizer = self.optimizer if callable(self.optimizer) else optax.adam
         return blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.adam)
 
-    def init_experience(self, key: PRNGKeyArray) -> tuple[blocks.Replay, blocks.Collector]:
-        """An empty replay, and envs at their starts."""
-        env = self.env
-        collector = blocks.Collector.init(env, key, self.num_envs, normalize_obs=self.normalize_obs)
-        blank = collector.envs.blank_transition(env)
-        return blocks.Replay.init(blank, self.buffer_size, action_space=env.action_space), collector
+    def init_experience(self, key: PRNGKeyArray) -> tuple[Any, blocks.Collector]:
+        """An empty `Replay`, or for screens a `FrameReplay`, and envs at their starts."""
+        seen: Any = {"normalize_obs": self.normalize_obs, "frame_stack": self.frame_stack}
+        collector = blocks.Collector.init(self.env, key, self.num_envs, **seen)
+        blank, space = collector.blank_transition(self.env), self.env.action_space
+        depth = self.frame_stack * self.env.stacked_frames
+        if depth > 1 or self.network in ("nature", "impala"):
+            replay = blocks.FrameReplay.init(blank, self.buffer_size, depth, action_space=space)
+        else:
+            replay = blocks.Replay.init(blank, self.buffer_size, action_space=space)
+        return replay, collector
+
+    def make_policy(
+        self, state: Any, network: blocks.Network, exploration: Float[ArrayLike, ""] = 0.0
+    ) -> Policy:
+        """A policy in which `network` sees and acts as it does in training."""
+        return Policy(
+            network,
+            self.env.observation_space,
+            self.env.action_space,
+            normalizer=state.collector.normalizer,
+            exploration=exploration,
+            squashed=isinstance(self.env.action_space, Box),
+            frame_stack=self.frame_stack,
+        )
 
     def plan(self, clock: blocks.Clock, key: PRNGKeyArray) -> PyTree[Array]:
         """Any schedules and noise that the agent needs in an iteration, a row per vector step."""

@@ -107,13 +107,7 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         return state, Report(report.episodes, {**report.metrics, "epsilon": epsilon})
 
     def policy(self, state: QState) -> Policy:
-        return Policy(
-            state.learner.network,
-            self.env.observation_space,
-            self.env.action_space,
-            normalizer=state.collector.normalizer,
-            exploration=self.epsilon_finish,
-        )
+        return self.make_policy(state, state.learner.network, self.epsilon_finish)
 
     def _epsilon(self, clock: blocks.Clock) -> Float[Array, " step"]:
         steps, duration = clock.env_steps(), self.epsilon_anneal_time

@@ -1,5 +1,6 @@
-"""Tuned settings: a YAML file per agent, with an entry per env."""
+"""Tuned settings: a YAML file per agent, with an entry per env or family of envs."""
 
+import fnmatch
 import importlib.resources
 from typing import Any
 
@@ -23,7 +24,16 @@ def load_recipe(agent: type[AbstractAgent], env: str) -> dict[str, Any]:
             "as in load_recipe(eqxrl.PPO, 'CartPole-v1')."
         )
     recipes = recipes_of(agent)
-    return recipes[match_name(f"recipe of {agent.__name__}", env, recipes)]
+    name = recipe_name_for(agent, env) or match_name(f"recipe of {agent.__name__}", env, recipes)
+    return recipes[name]
+
+
+def recipe_name_for(agent: type[AbstractAgent], env: str) -> str | None:
+    """The env's own entry, or else the first pattern, such as `atari/*`, that covers it."""
+    names = list(recipes_of(agent))
+    own = [name for name in names if name.lower() == env.lower()]
+    covering = [name for name in names if fnmatch.fnmatchcase(env.lower(), name.lower())]
+    return next(iter(own + covering), None)
 
 
 def recipes_of(agent: type[AbstractAgent]) -> dict[str, dict[str, Any]]:

@@ -108,3 +108,9 @@ jumanji/Snake-v1:
   gamma: 0.95
   activation: relu
   normalize_obs: true  # it observes a step count that reaches 4,000
+
+atari/*:  # CleanRL's settings
+  total_timesteps: 1e7
+  num_envs: 8
+  clip_eps: 0.1
+  network: nature

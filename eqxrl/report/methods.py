@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from eqxrl.agent import AbstractAgent, agent_name, is_built_in
+from eqxrl.agent import agent_name, built_in_agents
 from eqxrl.envs.entries import ALL
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
@@ -80,11 +80,11 @@ def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
 
 def _in_full(run: Run, agent: str) -> dict[str, Any]:
     """Its settings, with each that its version did not have yet as that version behaved."""
-    classes = [
-        x for x in AbstractAgent.__subclasses__() if is_built_in(x) and agent_name(x) == agent
-    ]
+    classes = [each for each in built_in_agents() if agent_name(each) == agent]
     defaults = plain(defaults_of(classes[0])) if classes else {}
     settings = {name: FORMERLY.get(name, defaults[name]) for name in defaults} | run.settings
+    if settings.get("channels_first") is False:  # which a run records only where it was given
+        settings["channels_first"] = None
     # Among a run's settings, null entries are all entries.
     return settings | {x: None for x in ("actor_obs", "critic_obs") if settings.get(x) == ALL}
 

@@ -24,6 +24,10 @@ def _describe(settings: dict[str, Any]) -> str:
         parts.append("no memory")
     if (sizes := settings.get("hidden_sizes")) is not None:
         parts.append(f"hidden sizes {show(sizes)}")
+    if (depth := settings.get("frame_stack", 1)) != 1:
+        parts.append(f"{show(depth)} frames")
+    if settings.get("channels_first"):
+        parts.append("channels first")
     if activation := settings.get("activation"):
         parts.append(show(activation))
     return ", ".join(parts)

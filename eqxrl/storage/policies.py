@@ -13,13 +13,14 @@ import jax
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.calls import Network
+from eqxrl.blocks.frames import stacked_space
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
-from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic
+from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.continuous import Actor
 from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
-from eqxrl.policy import Policy, check_single, nest, trained_spaces
+from eqxrl.policy import Policy, check_single, nest, network_spaces, trained_spaces
 from eqxrl.settings import show
 from eqxrl.storage import probes
 from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
@@ -28,6 +29,7 @@ from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
 # The only classes that a file can name.
 _DEFAULT_NETWORKS: dict[str, Any] = {
     "actor_critic": ActorCritic,
+    "shared_actor_critic": SharedActorCritic,
     "recurrent_actor_critic": RecurrentActorCritic,
     "q_network": QNetwork,
     "layer_norm_q_network": LayerNormQNetwork,
@@ -75,6 +77,7 @@ def _manifest(policy: Policy) -> dict[str, Any]:
         "normalized": any(policy.normalizer.moments),
         "actions": _describe_space(policy.action_space),
         "squashed": policy.squashed,
+        "frame_stack": policy.frame_stack,
     }
 
 
@@ -101,9 +104,10 @@ def load_policy(
             _read_space(manifest["actions"], arrays, "actions"),
             manifest["network"],
         )
-        squashed = manifest["squashed"]
+        squashed, depth = manifest["squashed"], manifest.get("frame_stack", 1)
+        seen = stacked_space(observations, depth)
         custom = described["type"] == "custom"
-        network = None if custom else _blank_network(described, observations, actions)
+        network = None if custom else _blank_network(described, seen, actions)
         normalizer = jax.eval_shape(
             lambda: ObservationNormalizer(observations, enabled=manifest["normalized"])
         )
@@ -121,6 +125,7 @@ def load_policy(
         actions,
         normalizer=normalizer,
         squashed=squashed,
+        frame_stack=depth,
         actor_obs=manifest.get("actor_obs") or tuple(observations),
     )
     probe = arrays.pop("probe", None)
@@ -200,7 +205,7 @@ def _describe_shapes(structure: Any, *shapes: jax.ShapeDtypeStruct) -> dict[str,
         if type(network) is default:
             described = {"type": name, **dict(network.architecture)}
             # One that was built for other spaces, or operated on since, cannot be rebuilt.
-            blank = _blank_network(described, trained_spaces(policy), policy.action_space)
+            blank = _blank_network(described, network_spaces(policy), policy.action_space)
             if eqx.tree_equal(blank, policy._network):
                 return described
     return {"type": "custom", "name": type(network).__name__}
@@ -210,6 +215,7 @@ def _blank_network(described: dict[str, Any], observations: Any, actions: Space)
     """The shapes of a default network."""
     build = _DEFAULT_NETWORKS[described["type"]]
     arguments = {name: value for name, value in described.items() if name != "type"}
+    arguments.setdefault("channels_first", False)  # as every image was read in format 1
     return jax.eval_shape(
         lambda: Packed(build(observations, actions, key=jax.random.key(0), **arguments))
     )

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from eqxrl.blocks.memory import forward
+from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.envs.spaces import Box, Discrete, Space, start_of
-from eqxrl.policy import Policy, nest, trained_spaces
+from eqxrl.policy import Policy, nest, network_spaces
 
 _STEPS, _MOST_OUTPUTS = 4, 64
 
@@ -45,9 +45,9 @@ def _probe(policy: Policy) -> Float[Array, " output"]:
         numbers = [jnp.ravel(x) for part in parts for x in _numbers(part)]
         return memory, jnp.concatenate(numbers, dtype=jnp.float32)[:_MOST_OUTPUTS]
 
-    observations = nest(policy._observation_keys, map(_samples, trained_spaces(policy).values()))
+    observations = nest(policy._observation_keys, map(_samples, network_spaces(policy).values()))
     with jax.default_matmul_precision("highest"):
-        return jax.lax.scan(step, policy.initial_memory(), observations)[1].ravel()
+        return jax.lax.scan(step, initial_memory(policy.network), observations)[1].ravel()
 
 
 _probe_batch = jax.jit(jax.vmap(_probe))

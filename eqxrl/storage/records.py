@@ -13,7 +13,7 @@ SUMMARY, PLAN = "summary.json", "checkpoint/plan.json"
 
 # What runs did before they had a setting of an agent or of `RunOptions`, where its default now does
 # something else. Any other setting, and any env parameter, must by default change nothing.
-FORMERLY = {"actor_obs": "all"}
+FORMERLY = {"actor_obs": "all", "channels_first": False}
 
 
 class _Either(NamedTuple):
