@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from algorithms import machine
-from algorithms.benchmark import adapter, peer, scaling
+from algorithms.benchmark import adapter, convolution, peer, scaling
 from algorithms.benchmark.overhead import MODES, WORKLOADS, time_rounds
 from algorithms.benchmark.pages import Page, update_page
 from algorithms.benchmark.races import HEADER, Entrant, race
@@ -55,6 +55,14 @@ ADAPTERS = Page(
     ["env", "rounds", *HEADER],
     list(adapter.STEPS),
 )
+CONVOLUTIONS = Page(
+    "convolutions",
+    "Convolutions in a loop",
+    "One update of the Nature network on stacks of 84×84 frames. Speed is a multiple of that of "
+    f"JAX's own convolution outside a loop: {_ROUNDS}.",
+    ["batch", "rounds", "form", "ms", "speed"],
+    ["32", "256"],
+)
 SCALING = Page(
     "scaling",
     "Many seeds",
@@ -73,6 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--jaxnasium", metavar="PYTHON", help="an interpreter with jaxnasium[algs]")
     add("--agents", nargs="+", choices=peer.ENVS, help="race only these against other libraries")
     add("--adapters", nargs="*", choices=adapter.STEPS, help="race these envs; with none, all")
+    add("--convolutions", action="store_true", help="time updates of the Nature network")
     add("--scaling", action="store_true", help="time commands of up to 1,024 seeds")
     add("--out", type=Path, help="default: algorithms/results/DEVICE")
     arguments = parser.parse_args(argv)
@@ -103,6 +112,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.adapters is not None:
         envs = arguments.adapters or ADAPTERS.entries
         update_page(ADAPTERS, folder, envs, lambda env: _adapter_rows(env, rounds))
+    if arguments.convolutions:
+        batches = CONVOLUTIONS.entries
+        update_page(CONVOLUTIONS, folder, batches, lambda x: convolution.rows(int(x), rounds))
     if arguments.scaling:
         update_page(SCALING, folder, SCALING.entries, lambda words: [scaling.measure(words)])
 

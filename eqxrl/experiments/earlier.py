@@ -47,8 +47,8 @@ def as_begun(request: Request) -> Request:
 
 
 def _matters(request: Request, name: str) -> bool:
-    """An agent implies a setting only where the env gives it something to do."""
-    if name not in defaults_of(request.agent):
+    """An agent implies a setting that is null only where the env gives it something to do."""
+    if defaults_of(request.agent).get(name, True) is not None:
         return True
     return any(name in variant.agent.implied_settings for variant in request.variants)
 

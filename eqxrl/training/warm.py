@@ -161,9 +161,14 @@ def _traits(policy: Policy) -> dict[str, str]:
         "actions": describe_space(policy.action_space, bounds=False),
         "normalize_obs": show(any(x is not None for x in policy.normalizer.moments)),
         "squashed": show(policy.squashed),
+        "frame_stack": show(policy.frame_stack),
     }
     if type(policy.network).__module__.startswith("eqxrl.nn."):
         architecture = dict(getattr(policy.network, "architecture", ()))
-        names = [name for name in ("hidden_sizes", "activation") if name in architecture]
+        names = [
+            name
+            for name in ("hidden_sizes", "activation", "channels_first")
+            if name in architecture
+        ]
         traits |= {name: show(architecture[name]) for name in names}
     return traits
