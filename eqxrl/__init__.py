@@ -24,18 +24,25 @@ from eqxrl.training.train import TrainResult
 
 # isort: split
 # Agents are written against the names above, as a user's own would be.
+from eqxrl.agents.c51 import C51
 from eqxrl.agents.dqn import DQN
+from eqxrl.agents.iqn import IQN
 from eqxrl.agents.ppo import PPO
 from eqxrl.agents.pqn import PQN
+from eqxrl.agents.qrdqn import QRDQN
+from eqxrl.agents.rainbow import Rainbow
 from eqxrl.agents.sac import SAC
 from eqxrl.agents.td3 import TD3
 from eqxrl.cli.main import main
 from eqxrl.purejaxrl.make_train import make_train
 
 __all__ = [
+    "C51",
     "DQN",
+    "IQN",
     "PPO",
     "PQN",
+    "QRDQN",
     "SAC",
     "TD3",
     "AbstractAgent",
@@ -51,6 +58,7 @@ __all__ = [
     "Moment",
     "MultiDiscrete",
     "Policy",
+    "Rainbow",
     "Report",
     "Run",
     "Runs",

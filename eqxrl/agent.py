@@ -21,6 +21,7 @@ from eqxrl.nn.factory import check_pixels, entries_read, refuse_instance
 from eqxrl.policy import Policy
 from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, settings_of, values_of
 from eqxrl.settings.converting import Limits
+from eqxrl.settings.idle import refuse_idle
 
 State = TypeVar("State")
 
@@ -47,6 +48,10 @@ _COMMON_SETTINGS = {
     "epsilon_finish": Description("Last exploration rate.", _SHARE),
     "lr": Description("Learning rate.", Limits(above=0)),
     "anneal_lr": Description("Decay the learning rate linearly over the run."),
+    "lr_schedule": Description(
+        "How the rate changes over the run, in place of anneal_lr. In Python, also a function from "
+        "the share of training done to a multiple of lr."
+    ),
     "gamma": Description("Discount factor.", _SHARE),
     "max_grad_norm": Description(
         "Clip gradients to this global norm; inf turns clipping off.",
@@ -148,6 +153,7 @@ class AbstractAgent(eqx.Module, Generic[State]):
         if any(getattr(self, name, None) is not None for name in ("actor_obs", "critic_obs")):
             entries_read(self)  # which refuses a misspelt one
         check_pixels(self)
+        refuse_idle(self)
         warm_up = getattr(self, "learning_starts", None)
         if isinstance(warm_up, int) and self.iterations * self.steps_per_iteration <= warm_up:
             logging.getLogger("eqxrl").warning(
@@ -189,6 +195,10 @@ class AbstractAgent(eqx.Module, Generic[State]):
     @abc.abstractmethod
     def policy(self, state: State) -> Policy:
         """What has been learned, ready to act, evaluate and save."""
+
+    def warnings_for(self, metrics: Mapping[str, Any]) -> list[str]:
+        """What a finished run's curves show to be wrong with these settings. The driver logs it."""
+        return []
 
 
 def agent_name(agent_class: type[AbstractAgent]) -> str:

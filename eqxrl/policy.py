@@ -20,6 +20,7 @@ from eqxrl.blocks.actions import (
     to_env_action,
 )
 from eqxrl.blocks.calls import Network, in_inference, keys_for, module_of
+from eqxrl.blocks.distributional import action_scores
 from eqxrl.blocks.frames import pushed, restarted, stacked_space
 from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.blocks.normalizers import ObservationNormalizer
@@ -52,6 +53,8 @@ class Policy(eqx.Module):
             was built to read. It needs no others, and the network sees zeros in their place.
         frame_stack: How many of the latest observations the network takes. The policy is given
             one at a time, and keeps the others in its memory.
+        categorical: Where the network gives a row for each action, those are the logits of evenly
+            spaced returns, and not quantiles.
     """
 
     _network: Packed
@@ -63,6 +66,7 @@ class Policy(eqx.Module):
     exploration: Float[Array, "..."]
     squashed: bool = eqx.field(static=True)
     frame_stack: int = eqx.field(static=True)
+    categorical: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -75,6 +79,7 @@ class Policy(eqx.Module):
         squashed: bool = False,
         actor_obs: Entries = None,
         frame_stack: int = 1,
+        categorical: bool = False,
     ) -> None:
         spaces = spaces_by_path(observation_space)
         network, entries = acting_part(self_contained(module_of(network)))
@@ -83,6 +88,7 @@ class Policy(eqx.Module):
         self._observation_keys = _keys_of(observation_space)
         self._observation_spaces = tuple(spaces.values())
         self.action_space, self.frame_stack = action_space, frame_stack
+        self.categorical = categorical
         self.normalizer = normalizer or ObservationNormalizer(observation_space, enabled=False)
         self.exploration, self.squashed = jnp.asarray(exploration, jnp.float32), squashed
 
@@ -248,10 +254,14 @@ def _act(
         distribution = mask_distribution(output, obs, space)
         action = jnp.asarray(distribution.mode() if key is None else distribution.sample(seed=key))
         action = jnp.tanh(action) if policy.squashed else action
-    elif key is None:
-        action = greedy(output, obs) if isinstance(space, Discrete) else output
     elif isinstance(space, Discrete):
-        action = epsilon_greedy(output, obs, policy.exploration, draw_exploration(key, ()))
+        scores = action_scores(output, policy.categorical)
+        if key is None:
+            action = greedy(scores, obs)
+        else:
+            action = epsilon_greedy(scores, obs, policy.exploration, draw_exploration(key, ()))
+    elif key is None:
+        action = output
     else:
         action = output + policy.exploration * jax.random.normal(key, space.shape)
     return to_env_action(space, jnp.asarray(action), squashed=policy.squashed), memory

@@ -78,6 +78,17 @@ SMALL_AGENTS = {
 }
 SMALL_AGENTS["recurrent_ppo"] = functools.partial(SMALL_AGENTS["ppo"], memory="gru", memory_size=8)
 
+# Those that are a loss and a network on the same loop. Their contract tests are marked slow.
+_SMALL_Q = SMALL_AGENTS["dqn"].keywords
+_NOISY_Q = {name: value for name, value in _SMALL_Q.items() if "epsilon" not in name}
+_SUPPORT = {"v_min": -1, "v_max": 8, "num_atoms": 19}
+MORE_AGENTS = {
+    "c51": functools.partial(eqxrl.C51, **_SMALL_Q, **_SUPPORT),
+    "qrdqn": functools.partial(eqxrl.QRDQN, **_SMALL_Q, num_quantiles=8),
+    "iqn": functools.partial(eqxrl.IQN, **_SMALL_Q | {"hidden_sizes": (16, 16)}, num_quantiles=8),
+    "rainbow": functools.partial(eqxrl.Rainbow, **_NOISY_Q, **_SUPPORT),
+}
+
 # Their own warnings, such as Brax's that it is not maintained.
 suites_may_warn = pytest.mark.filterwarnings(
     "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"

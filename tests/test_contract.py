@@ -266,8 +266,8 @@ def test_traces_on_every_gymnax_env(name, least):
     [
         (eqxrl.DQN, "Pendulum-v1", "PPO, SAC, TD3"),
         (eqxrl.PQN, Lock(), "PPO"),
-        (eqxrl.SAC, "CartPole-v1", "DQN, PPO, PQN"),
-        (eqxrl.TD3, "CartPole-v1", "DQN, PPO, PQN"),
+        (eqxrl.SAC, "CartPole-v1", "C51, DQN, IQN, PPO, PQN, QRDQN, Rainbow"),
+        (eqxrl.TD3, "CartPole-v1", "C51, DQN, IQN, PPO, PQN, QRDQN, Rainbow"),
     ],
 )
 def test_an_agent_that_cannot_act_names_those_that_can(agent_class, env, able):

@@ -139,3 +139,40 @@ def test_a_minibatch_of_one_keeps_its_advantage():
     np.testing.assert_allclose(ppo.standardized(advantage, jnp.array([1.5, 1.5, 0]))[:2], [-1, 1])
     agent = small_ppo(Match(), total_timesteps=1280, num_minibatches=128, update_epochs=1)
     assert eqxrl.train(agent, KEY).metrics["episode_return"][-1] > 0.95
+
+
+def test_switches_of_the_loss_worked_values():
+    class Constant(eqx.Module):
+        def __call__(self, obs):
+            return distrax.Categorical(logits=jnp.zeros(2)), jnp.ones(())
+
+    def losses(**switches):
+        zeros, ones = jnp.zeros(2), jnp.ones(2)
+        taken = (zeros, zeros.astype(int), jnp.log(ones / 2), zeros)
+        batch = ppo.Batch(*taken, advantage=jnp.array([1.0, 3]), ended=ones < 0, weight=ones)
+        _, metrics = eqxrl.PPO(Plateau(), **switches).compute_loss(Constant(), batch, KEY)
+        return metrics["policy_loss"], metrics["value_loss"]
+
+    assert losses() == pytest.approx((0, (0.8**2 + 2.8**2) / 4))
+    assert losses(normalize_advantage=False, clip_value=False) == pytest.approx((-2, 1))
+
+
+def test_target_kl_drops_the_rest_of_an_iteration_and_layer_norm_is_saved(tmp_path):
+    agent = small_ppo(Aim(), total_timesteps=256, target_kl=1e-3, layer_norm=True)
+    result = eqxrl.train(agent, KEY)
+    kept = 16 * result.metrics["updates_kept"]
+    assert ((kept >= 1) & (kept < 16)).all()
+    assert result.state.learner.optimizer_state[0].count == kept.sum()
+    eqxrl.save_policy(tmp_path / "policy", result.policy)
+    assert eqxrl.load_policy(tmp_path / "policy").network.actor.norms[0] is not None
+
+
+@pytest.mark.parametrize("agent_class", [eqxrl.PPO, eqxrl.PQN, eqxrl.DQN])
+def test_schedules_worked_values(agent_class):
+    rates = {"constant": 2, "linear": 1.5, "cosine": 1 + 0.5**0.5, (lambda done: done): 0.5}
+    for schedule, rate in rates.items():
+        agent = agent_class(Plateau(), lr=2, lr_schedule=schedule)
+        assert blocks.learning_rate(agent, 0.25) == pytest.approx(rate)
+        if agent_class is eqxrl.DQN:
+            clock = blocks.Clock(jnp.int32(agent.iterations // 4), 50, agent.num_envs)
+            assert agent._annealed_rates(clock, 1)[0, 0] == pytest.approx(rate)

@@ -57,12 +57,20 @@ class PPO(AbstractAgent[PPOState]):
     update_epochs: int = 4
     num_minibatches: int = 4
     lr: float = 2.5e-4
-    anneal_lr: bool = True
+    anneal_lr: bool = setting(
+        True, "Decay the learning rate linearly over the run.", unless="lr_schedule"
+    )
+    lr_schedule: blocks.Schedule = None
     gamma: float = 0.99
     reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
     gae_lambda: float = setting(0.95, "Decay of the advantage trace.", at_least=0, at_most=1)
     objective: Literal["clip", "dpo"] = setting("clip", "The clipped surrogate, or DPO's drift.")
     clip_eps: float = setting(0.2, "Clip range of the probability ratio and the value.", above=0)
+    clip_value: bool = setting(True, "Clip the value too; false takes its plain squared error.")
+    normalize_advantage: bool = setting(True, "Standardise the advantages of each minibatch.")
+    target_kl: float | None = setting(
+        None, "Skip an iteration's other updates once approx_kl passes 1.5 times this.", above=0
+    )
     dpo_alpha: float = setting(2.0, "Where DPO's drift sets in for a good action.", above=0)
     dpo_beta: float = setting(0.6, "Where DPO's drift sets in for a bad action.", above=0)
     ent_coef: float = setting(0.01, "Weight of the entropy bonus.", at_least=0)
@@ -88,11 +96,12 @@ class PPO(AbstractAgent[PPOState]):
     activation: nn.Activation | None = setting(
         None, "Their nonlinearity; null is tanh. With a memory it is relu, or leaky_relu for s5."
     )
+    layer_norm: bool = setting(False, "Put a layer norm before each of those.")
     network: nn.Torso | Callable = "mlp"
     optimizer: Literal["adam"] | Callable = "adam"
 
     def __check_init__(self) -> None:
-        nn.check_factory(self, "hidden_sizes", "activation", "memory", "memory_size")
+        nn.check_factory(self, "hidden_sizes", "activation", "layer_norm", "memory", "memory_size")
         if self.memory_size and not self.memory:
             raise InputError(
                 f"memory_size={self.memory_size}: would have no effect with no memory."
@@ -105,7 +114,7 @@ class PPO(AbstractAgent[PPOState]):
 
     @property
     def implied_settings(self) -> dict[str, Any]:
-        usual = ARCHITECTURES[self.memory]
+        usual = ARCHITECTURES[self.memory] | {"layer_norm": False}
         if not self.memory and isinstance(self.env.action_space, Box):
             usual = usual | {"hidden_sizes": (256, 256)}
         return nn.architecture(self, **usual, **({"memory": None} if self.memory else {}))
@@ -215,7 +224,7 @@ class PPO(AbstractAgent[PPOState]):
         iteration: Int[Array, ""],
         key: PRNGKeyArray,
     ) -> tuple[blocks.Learner, blocks.Metrics]:
-        lr = self.lr * (1 - iteration / self.iterations) if self.anneal_lr else self.lr
+        lr = blocks.learning_rate(self, iteration / self.iterations)
         acted = learner.network
 
         def update(learner: blocks.Learner, inputs: tuple[Array, Array, PRNGKeyArray]) -> Any:
@@ -229,7 +238,12 @@ class PPO(AbstractAgent[PPOState]):
             )
 
         weights = jax.vmap(lambda w: w * w.size / jnp.maximum(w.sum(), 1))(batch.weight[indices])
-        return blocks.scan(update, learner, (indices, weights, jax.random.split(key, len(indices))))
+        inputs = (indices, weights, jax.random.split(key, len(indices)))
+        if (target_kl := self.target_kl) is None:
+            return blocks.scan(update, learner, inputs)
+        return blocks.scan_until(
+            lambda seen: seen["approx_kl"] > 1.5 * target_kl, update, learner, inputs
+        )
 
     def _evaluate(self, network: blocks.Network, batch: Batch, key: PRNGKeyArray) -> Any:
         """Log-probabilities, entropies and values in training, and the network's statistics."""
@@ -249,14 +263,18 @@ class PPO(AbstractAgent[PPOState]):
         (log_prob, entropy, value), statistics = self._evaluate(network, batch, key)
         log_ratio, weight = log_prob - batch.log_prob, batch.weight
         ratio = jnp.exp(log_ratio)
-        advantage = standardized(batch.advantage, weight)
-        target = batch.value + batch.advantage
+        advantage, target = batch.advantage, batch.value + batch.advantage
+        if self.normalize_advantage:
+            advantage = standardized(advantage, weight)
 
         if self.objective == "dpo":
             policy_loss = drift_loss(log_ratio, advantage, self.dpo_alpha, self.dpo_beta, weight)
         else:
             policy_loss = clipped_surrogate_loss(ratio, advantage, self.clip_eps, weight)
-        value_loss = clipped_value_loss(value, batch.value, target, self.clip_eps, weight)
+        if self.clip_value:
+            value_loss = clipped_value_loss(value, batch.value, target, self.clip_eps, weight)
+        else:
+            value_loss = 0.5 * jnp.mean(weight * (value - target) ** 2)
         entropy = jnp.mean(weight * entropy)
         return policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy, {
             "policy_loss": policy_loss,

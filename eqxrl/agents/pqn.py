@@ -45,7 +45,10 @@ class PQN(AbstractAgent[PQNState]):
     )
     reward_scale: float = setting(0.1, "What rewards are multiplied by in targets.", above=0)
     lr: float = 1e-4
-    anneal_lr: bool = True
+    anneal_lr: bool = setting(
+        True, "Decay the learning rate linearly over the run.", unless="lr_schedule"
+    )
+    lr_schedule: blocks.Schedule = None
     gamma: float = 0.99
     max_grad_norm: float = 10.0
     actor_obs: nn.Entries = None
@@ -96,7 +99,7 @@ class PQN(AbstractAgent[PQNState]):
         progress, duration = iteration / self.iterations, self.epsilon_anneal_fraction
         annealed = jnp.where(progress < duration, progress / duration, 1.0)
         epsilon = self.epsilon_start + annealed * (self.epsilon_finish - self.epsilon_start)
-        lr = self.lr * (1 - progress) if self.anneal_lr else self.lr
+        lr = blocks.learning_rate(self, progress)
 
         collector, (rollout, next_value), episodes = state.collector.roll_out(
             self.env,

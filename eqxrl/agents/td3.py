@@ -63,7 +63,7 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
 
     def plan(self, clock: blocks.Clock, key: PRNGKeyArray) -> Int[Array, " step"]:
         """The updates since the actor's last one."""
-        return clock.count_modulo(self.training_interval, self.policy_delay)
+        return self.updates_modulo(clock, self.policy_delay)
 
     def act(self, state: TD3State, obs: PyTree[Array], now: Moment) -> Float[Array, "env ..."]:
         action = blocks.apply(state.learners.actor.network, obs, key=now.key)

@@ -8,6 +8,7 @@ from eqxrl.blocks.actions import (
     epsilon_greedy,
     greedy,
     mask_distribution,
+    mask_values,
     sample_with_noise,
     uniform_like,
     value_of,
@@ -17,17 +18,29 @@ from eqxrl.blocks.clock import Clock
 from eqxrl.blocks.collector import Collector
 from eqxrl.blocks.critics import critic_loss, critic_values
 from eqxrl.blocks.derivatives import safe_sqrt
+from eqxrl.blocks.distributional import (
+    action_scores,
+    categorical_loss,
+    check_support,
+    midpoints,
+    project,
+    quantile_huber_loss,
+    row_of,
+    support_warnings,
+)
 from eqxrl.blocks.frame_replay import FrameReplay
 from eqxrl.blocks.judging import Judged, judge, read_output, state_values
 from eqxrl.blocks.learner import Learner, move_towards, name_metrics
-from eqxrl.blocks.loops import Metrics, repeat, scan, when
+from eqxrl.blocks.loops import Metrics, repeat, scan, scan_until, when
 from eqxrl.blocks.memory import forward, unroll
 from eqxrl.blocks.minibatches import flatten, minibatch_indices, take, valid_mean
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
+from eqxrl.blocks.priorities import PrioritizedReplay, importance_weights
 from eqxrl.blocks.randomness import spare_keys
 from eqxrl.blocks.replay import Replay, ReplayPlan
 from eqxrl.blocks.returns import explained_variance, gae, lambda_returns, td_target
 from eqxrl.blocks.rollout import EnvBatch
+from eqxrl.blocks.schedules import Schedule, learning_rate
 from eqxrl.blocks.squashing import sample_squashed, with_noise
 from eqxrl.blocks.transitions import Episodes, ReplayBatch, Transition
 
@@ -42,15 +55,20 @@ __all__ = [
     "Metrics",
     "Network",
     "ObservationNormalizer",
+    "PrioritizedReplay",
     "Replay",
     "ReplayBatch",
     "ReplayPlan",
     "RewardNormalizer",
+    "Schedule",
     "Transition",
+    "action_scores",
     "apply",
     "apply_in_training",
     "best_value",
+    "categorical_loss",
     "check_bounded",
+    "check_support",
     "critic_loss",
     "critic_values",
     "draw_action_noise",
@@ -61,21 +79,30 @@ __all__ = [
     "forward",
     "gae",
     "greedy",
+    "importance_weights",
     "is_plain",
     "judge",
     "lambda_returns",
+    "learning_rate",
     "mask_distribution",
+    "mask_values",
+    "midpoints",
     "minibatch_indices",
     "move_towards",
     "name_metrics",
+    "project",
+    "quantile_huber_loss",
     "read_output",
     "repeat",
+    "row_of",
     "safe_sqrt",
     "sample_squashed",
     "sample_with_noise",
     "scan",
+    "scan_until",
     "spare_keys",
     "state_values",
+    "support_warnings",
     "take",
     "td_target",
     "uniform_like",

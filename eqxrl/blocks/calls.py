@@ -86,7 +86,9 @@ def takes_key(network: Any) -> bool:
         return takes_key(network.network)
     if isinstance(network, Frozen):
         return takes_key(network.module)
-    return callable(network) and "key" in inspect.signature(network).parameters
+    # A default network takes one whatever its settings, and says whether it has any use for it.
+    has_use = callable(network) and getattr(network, "_uses_key", True)
+    return has_use and "key" in inspect.signature(network).parameters
 
 
 def is_plain(network: Network) -> bool:
@@ -121,6 +123,7 @@ def apply(
     *batches: PyTree[Array],
     key: PRNGKeyArray | None = None,
     through: Callable[..., PyTree[Array]] = _call,
+    shared: bool = False,
 ) -> PyTree[Array]:
     """A network's outputs for a batch, as in acting: running statistics, and no dropout.
 
@@ -130,12 +133,13 @@ def apply(
         key: For noisy layers, which are off without one. Each sample gets its own.
         through: Is called as `through(network, *row)` in place of `network(*row)`, with a network
             that needs no key or state. Read a distribution there, since some cannot leave `vmap`.
+        shared: All samples get one key, so that noise is drawn only once.
     """
 
     def on_row(key: PRNGKeyArray | None, *row: PyTree[Array]) -> PyTree[Array]:
         return through(ready_to_act(network, key), *row)
 
-    return jax.vmap(on_row, axis_name="batch")(keys_for(network, key, _shape(batches)), *batches)
+    return _over_rows(on_row, network, batches, key, shared, out_axes=0)
 
 
 def apply_in_training(
@@ -143,6 +147,7 @@ def apply_in_training(
     *batches: PyTree[Array],
     key: PRNGKeyArray | None,
     through: Callable[..., PyTree[Array]] = _call,
+    shared: bool = False,
 ) -> tuple[PyTree[Array], Statistics]:
     """Like `apply`, with dropout and the batch's own statistics. This is the call for a loss.
 
@@ -157,9 +162,17 @@ def apply_in_training(
         bound = Bound(network, key)
         return through(bound, *row), statistics_of(bound.network)
 
-    keys = keys_for(network, key, _shape(batches))
-    return jax.vmap(on_row, out_axes=(0, None), axis_name="batch")(keys, *batches)
+    return _over_rows(on_row, network, batches, key, shared, out_axes=(0, None))
 
 
-def _shape(batches: PyTree[Array]) -> tuple[int]:
-    return (len(jax.tree.leaves(batches)[0]),)
+def _over_rows(
+    on_row: Callable[..., Any],
+    network: Network,
+    batches: tuple[PyTree[Array], ...],
+    key: PRNGKeyArray | None,
+    shared: bool,
+    out_axes: Any,
+) -> Any:
+    keys = keys_for(network, key, () if shared else (len(jax.tree.leaves(batches)[0]),))
+    in_axes = (None if shared else 0, *[0] * len(batches))
+    return jax.vmap(on_row, in_axes, out_axes, axis_name="batch")(keys, *batches)

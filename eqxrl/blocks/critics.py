@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from eqxrl.blocks.calls import Network, apply, apply_in_training, module_of
 from eqxrl.blocks.loops import Metrics
 from eqxrl.blocks.randomness import spare_keys
-from eqxrl.blocks.transitions import Transition
+from eqxrl.blocks.transitions import ReplayBatch, Transition
 from eqxrl.trees import Packed
 
 
@@ -40,8 +40,12 @@ def critic_loss(
         values.append(value.reshape(len(batch.action)))
         statistics |= own_statistics
     chex.assert_equal_shape([*values, target])
-    errors = sum((each - target) ** 2 for each in values)
-    return 0.5 * jnp.mean(errors), {"mean_q": values[0].mean(), **statistics}
+    losses: Any = sum((each - target) ** 2 for each in values)
+    metrics = {"mean_q": values[0].mean(), **statistics}
+    if not isinstance(batch, ReplayBatch):
+        return 0.5 * jnp.mean(losses), metrics
+    errors = jnp.mean(jnp.abs(jnp.stack(values) - target), axis=0)
+    return 0.5 * batch.mean(losses), metrics | batch.priorities(errors)
 
 
 def _with_keys(critics: Any, key: PRNGKeyArray | None) -> list[tuple[Any, PRNGKeyArray | None]]:

@@ -119,10 +119,17 @@ class FrameReplay(eqx.Module):
         batch, discount = self.steps.take_n_steps(self.among_whole(indices), position, n, gamma)
         return self._with_frames(batch), discount
 
+    @property
+    def size(self) -> int:
+        return self.steps.size
+
+    def usable(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
+        return self.steps.usable(self.among_whole(indices))
+
     def among_whole(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
         """`indices`, with a later step of the same env for each that has lost a frame."""
         num_envs = len(self.head)
-        rows, latest_row = len(self.steps.slots.reward) // num_envs, self.position // num_envs
+        rows, latest_row = self.size // num_envs, self.position // num_envs
         row, env = jnp.divmod(indices.astype(jnp.int32), num_envs)
         age = (latest_row - row) % rows % self.whole[env]
         return (latest_row - age) % rows * num_envs + env

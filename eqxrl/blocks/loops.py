@@ -50,6 +50,28 @@ def scan(
     return state, layout.stacked(tables)
 
 
+def scan_until(
+    is_too_far: Callable[[Metrics], Bool[Array, ""]],
+    update: Callable[[State, Any], tuple[State, Metrics]],
+    state: State,
+    inputs: PyTree[Array],
+) -> tuple[State, Metrics]:
+    """`scan`, which drops the first update whose metrics are too far, and all after it.
+
+    Later metrics are NaN, and `updates_kept` is added. Dropped updates still take their time.
+    """
+
+    def step(carry: tuple[State, Array], row: Any) -> Any:
+        before, stopped = carry
+        after, metrics = update(before, row)
+        stops = stopped | is_too_far(metrics)
+        metrics = jax.tree.map(lambda value: jnp.where(stopped, jnp.nan, value), metrics)
+        return (select(stops, before, after), stops), {**metrics, "updates_kept": ~stops}
+
+    (state, _), metrics = scan(step, (state, jnp.bool(False)), inputs)
+    return state, metrics
+
+
 def _promoted(leaf: Any, next_leaf: jax.ShapeDtypeStruct) -> Any:
     """As in `lax.scan`, a state that begins as a Python number takes the dtype that steps give."""
     if jax.typeof(leaf).weak_type and jnp.result_type(leaf) != next_leaf.dtype:

@@ -66,20 +66,21 @@ class Replay(eqx.Module):
         every: int,
         after: int,
         compact: bool = False,
+        times: int = 1,
     ) -> ReplayPlan:
-        """One iteration, with an update `every` so many env steps `after` the first so many.
+        """One iteration, with `times` updates `every` so many env steps `after` the first so many.
 
         A step's samples are among the slots that are written once it is. Beside a small ring they
         are a notable share of memory, so `compact` keeps them in the narrowest integers that fit.
         Those suit `take` and `take_n_steps`, but other arithmetic on them may overflow.
         """
-        shape = (clock.num_steps, math.ceil(self._num_envs / every), batch_size)
+        shape = (clock.num_steps, math.ceil(self._num_envs / every) * times, batch_size)
         filled = clock.steps_up_to(self._rows)[:, None, None] * self._num_envs
         indices = jax.random.randint(key, shape, 0, filled, jnp.int32)
         if compact:
             indices = indices.astype(np.min_scalar_type(-self._rows * self._num_envs))
         position = clock.steps_modulo(self._rows) * self._num_envs
-        return ReplayPlan(position, clock.events(every, after), indices)
+        return ReplayPlan(position, clock.events(every, after) * times, indices)
 
     def add(self, batch: PyTree[Shaped[Array, "env ..."]], position: Int[Array, ""]) -> "Replay":
         def write(slots: Array, new: Array) -> Array:
@@ -92,7 +93,7 @@ class Replay(eqx.Module):
         return Replay(slots, self._rows, self._num_envs, self._action_dtype)
 
     def take(self, indices: Int[Array, " sample"]) -> PyTree[Shaped[Array, "sample ..."]]:
-        return self._read(self._valid(indices))
+        return self._read(self.usable(indices))
 
     def take_n_steps(
         self,
@@ -108,7 +109,7 @@ class Replay(eqx.Module):
         """
         if n == 1:
             return self.take(indices), gamma
-        indices = self._valid(indices)
+        indices = self.usable(indices)
         row, env = jnp.divmod(indices, self._num_envs)
         ahead = jnp.arange(min(n, self._rows))[:, None]
         slots = (row + ahead) % self._rows * self._num_envs + env
@@ -128,7 +129,12 @@ class Replay(eqx.Module):
             return batch
         return batch._replace(action=batch.action.astype(self._action_dtype))
 
-    def _valid(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
+    @property
+    def size(self) -> int:
+        return self._rows * self._num_envs
+
+    def usable(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
+        """The slots that are read for these: a stand-in for each that is invalid."""
         indices = jnp.asarray(indices, jnp.int32)
         parts = list(filter(_has_flags, jax.tree.leaves(self.slots, _has_flags)))
         if not parts:

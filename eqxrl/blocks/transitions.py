@@ -3,11 +3,14 @@
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from eqxrl.blocks.returns import td_target
 from eqxrl.tuples import Extensible
+
+PRIORITIES = "priorities"
 
 
 class _TransitionItems(NamedTuple):
@@ -50,13 +53,27 @@ class ReplayBatch(Transition):
     Attributes:
         terminated: No value follows `next_obs`.
         discount: What the value of `next_obs` is multiplied by.
+        weight: With prioritised replay, what each sample's loss is multiplied by.
     """
 
     discount: Any = None
+    weight: Any = None
 
     def target(self, next_value: Float[Array, " sample"]) -> Float[Array, " sample"]:
         """`r + γⁿ·V(s′)`, or `r` alone where `s′` is terminal."""
         return td_target(self.reward, next_value, self.terminated, self.discount)
+
+    def targets(self, next_values: Float[Array, "sample atom"]) -> Float[Array, "sample atom"]:
+        """`target`, for each of several values of every `s′`."""
+        return jax.vmap(self.target, in_axes=1, out_axes=1)(next_values)
+
+    def mean(self, losses: Float[Array, " sample"]) -> Float[Array, ""]:
+        """The batch's loss, from that of each sample."""
+        return jnp.mean(losses if self.weight is None else self.weight * losses)
+
+    def priorities(self, errors: Float[Array, " sample"]) -> dict[str, Array]:
+        """What a loss adds to its metrics for prioritised replay, which takes it out again."""
+        return {} if self.weight is None else {PRIORITIES: errors}
 
 
 class _EpisodesItems(NamedTuple):

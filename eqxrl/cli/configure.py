@@ -19,6 +19,7 @@ from eqxrl.experiments.sweeps.grid import Config, cross, expand, spell
 from eqxrl.experiments.sweeps.variants import make_variants
 from eqxrl.settings import AbstractOptions, setting, settings_of, show
 from eqxrl.settings.converting import split_commas
+from eqxrl.settings.idle import idle_settings
 
 
 class EnvOptions(AbstractOptions):
@@ -143,6 +144,8 @@ def _recipes(
         return [{}], [None] * len(configs)
     envs = [_env_name(agent_class, fixed | config) for config in configs]
     always_given = set(fixed) | set.intersection(*map(set, configs))
+    for config in configs:  # a recipe must not set what the given switches leave idle
+        always_given |= idle_settings(agent_class, fixed | config).keys()
     if command.config and not is_chosen:
         mention_displaced(agent_class, envs, always_given)
         return [{}], [None] * len(configs)

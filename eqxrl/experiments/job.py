@@ -54,6 +54,7 @@ class Job:
         _warn_of_invalid_steps(runs)
         if all(run.status == "failed" for run in runs) and not self._is_winner:
             raise InputError(runs[0, 0].error)  # any other failure of them all was raised as it was
+        _pass_on_warnings(self._request, runs)
         return runs
 
     def _run_in(self, home: Home, began: float) -> Runs:
@@ -147,3 +148,11 @@ def _warn_of_invalid_steps(runs: Runs) -> None:
         if invalid := sum(run.metrics[INVALID].sum() for run in on_env):
             steps = sum(run.steps[-1] for run in on_env)
             logging.getLogger("eqxrl").warning(describe_invalid(env, invalid, steps))
+
+
+def _pass_on_warnings(request: Request, runs: Runs) -> None:
+    """Those of the first run whose agent has any. A search could give thousands alike."""
+    for run in runs:
+        if lines := request.variants[run.config].agent.warnings_for(run.metrics):
+            logging.getLogger("eqxrl").warning(" ".join(lines))
+            return

@@ -8,7 +8,8 @@ from eqxrl.nn.continuous import QActorCritic
 from eqxrl.nn.convolution import Conv
 from eqxrl.nn.factory import architecture, build_actor_and_critics, build_network, check_factory
 from eqxrl.nn.layers import MLP, Activation, Dense
-from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
+from eqxrl.nn.noisy import NoisyDense
+from eqxrl.nn.q_networks import ImplicitQuantileNetwork, LayerNormQNetwork, QNetwork
 from eqxrl.nn.s5 import S5
 from eqxrl.nn.torsos import ConvTorso, FlatTorso, PixelTorso, Torso
 
@@ -25,8 +26,10 @@ __all__ = [
     "Entries",
     "FlatTorso",
     "Frozen",
+    "ImplicitQuantileNetwork",
     "LayerNormQNetwork",
     "Memory",
+    "NoisyDense",
     "PixelTorso",
     "QActorCritic",
     "QNetwork",

@@ -79,9 +79,10 @@ class ActorCritic(eqx.Module):
         activation: Activation = "tanh",
         actor_obs: Sequence[str] | None = None,
         critic_obs: Sequence[str] | None = None,
+        layer_norm: bool = False,
         channels_first: bool | None = None,
     ) -> None:
-        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
+        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first, layer_norm)
         build = functools.partial(tower, observation_space, init=_HIDDEN, **sizes)
         actor_key, critic_key = jax.random.split(key)
         self.actions = _Actions(action_space)
@@ -118,6 +119,7 @@ class SharedActorCritic(eqx.Module):
         hidden_sizes: Sequence[int] = (512,),
         activation: Activation = "relu",
         actor_obs: Sequence[str] | None = None,
+        layer_norm: bool = False,
         channels_first: bool | None = None,
     ) -> None:
         def last(key: PRNGKeyArray, shape: Any, dtype: Any = jnp.float32) -> Array:
@@ -126,7 +128,7 @@ class SharedActorCritic(eqx.Module):
             actor = orthogonal(0.01)(actor_key, (inputs, outputs - 1), dtype)
             return jnp.hstack([actor, orthogonal(1.0)(critic_key, (inputs, 1), dtype)])
 
-        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
+        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first, layer_norm)
         self.actions = _Actions(action_space)
         options: Any = {"key": key, "init": _HIDDEN, "final_init": last, **sizes}
         self.torso, self.head = tower(
@@ -161,10 +163,12 @@ class RecurrentActorCritic(eqx.Module):
         memory_size: int = 128,
         hidden_sizes: Sequence[int] = (128,),
         activation: Activation = "relu",
+        layer_norm: bool = False,
         channels_first: bool | None = None,
     ) -> None:
         def head(key: PRNGKeyArray, size: int, gain: float) -> MLP:
             inits: dict[str, Any] = {"hidden_init": orthogonal(2.0), "final_init": orthogonal(gain)}
+            inits["layer_norm"] = layer_norm
             return MLP([memory_size, *hidden_sizes, size], activation, key=key, **inits)
 
         torso_key, encoder_key, cell_key, actor_key, critic_key = jax.random.split(key, 5)
@@ -178,7 +182,7 @@ class RecurrentActorCritic(eqx.Module):
         self.actions = _Actions(action_space)
         self.actor = head(actor_key, self.actions.size, gain=0.01)
         self.critic = head(critic_key, 1, gain=1.0)
-        given = tower_sizes(torso, hidden_sizes, activation, channels_first)
+        given = tower_sizes(torso, hidden_sizes, activation, channels_first, layer_norm)
         self.architecture = described([self.torso], given, memory=memory, memory_size=memory_size)
 
     def initial_memory(self) -> Float[Array, "..."]:

@@ -17,7 +17,7 @@ from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic, SharedActo
 from eqxrl.nn.continuous import QActorCritic
 from eqxrl.nn.images import has_channels_first, images_in
 from eqxrl.nn.outputs import Task, check_actor_and_critic, check_actor_critic, check_q_network
-from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
+from eqxrl.nn.q_networks import ImplicitQuantileNetwork, LayerNormQNetwork, QNetwork
 from eqxrl.nn.restricted import RestrictedPair, asymmetric, restricted
 from eqxrl.settings import settings_of, show
 from eqxrl.trees import is_key
@@ -50,7 +50,11 @@ def check_factory(agent: eqx.Module, *names: str) -> None:
             f"action_space, *, key), but: {error}."
         ) from None
     for name in names:
-        if (value := getattr(agent, name)) is not None and value is not False:
+        value, default = (
+            getattr(agent, name),
+            getattr(settings_of(agent).get(name), "default", None),
+        )
+        if value is not None and value is not False and not (value is default is True):
             raise InputError(
                 f"{name}={show(value)}: would have no effect beside network={show(network)}. "
                 "Set it in your factory, and leave it at its default here."
@@ -159,8 +163,9 @@ def build_network(
         return RestrictedPair(
             restricted(parts.actor, actor_obs), restricted(parts.critic, critic_obs)
         )
-    if default in (QNetwork, LayerNormQNetwork):
-        check_q_network(module, task)
+    if default in (QNetwork, LayerNormQNetwork, ImplicitQuantileNetwork):
+        implicit = default is ImplicitQuantileNetwork
+        check_q_network(module, task, settings.get("outputs"), implicit=implicit)
     return restricted(module, actor_obs)
 
 

@@ -1,5 +1,6 @@
 """Dense layers."""
 
+import functools
 import itertools
 import typing
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
 from eqxrl.errors import match_name
 from eqxrl.nn.matmul import matmul
+from eqxrl.nn.noisy import NoisyDense
 
 Activation = Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"]
 """The name of a nonlinearity."""
@@ -88,10 +90,11 @@ class LayerNorm(eqx.Module):
 class MLP(eqx.Module):
     """Dense layers of the given sizes, input first, with an activation between them.
 
-    With `layer_norm`, one comes before each activation.
+    With `layer_norm`, one comes before each activation. `noisy` layers have initial weights of
+    their own, and add noise when the call is given a key.
     """
 
-    layers: tuple[Dense, ...]
+    layers: tuple[Dense | NoisyDense, ...]
     norms: tuple[LayerNorm | None, ...]
     activation: Activation = eqx.field(static=True)
 
@@ -104,18 +107,29 @@ class MLP(eqx.Module):
         hidden_init: Initializer = LECUN_NORMAL,
         final_init: Initializer = LECUN_NORMAL,
         layer_norm: bool = False,
+        noisy: bool = False,
     ) -> None:
         self.norms = tuple(LayerNorm(size) if layer_norm else None for size in sizes[1:-1])
         shapes = list(itertools.pairwise(sizes))
         inits = [hidden_init] * (len(shapes) - 1) + [final_init]
         keys = jax.random.split(key, len(shapes))
         self.layers = tuple(
-            Dense(*shape, key=key, init=init)
+            NoisyDense(*shape, key=key) if noisy else Dense(*shape, key=key, init=init)
             for shape, key, init in zip(shapes, keys, inits, strict=True)
         )
         self.activation = activation
 
-    def __call__(self, x: Shaped[Array, " in_size"]) -> Float[Array, " out_size"]:
-        for layer, norm in zip(self.layers[:-1], self.norms, strict=True):
+    @property
+    def _uses_key(self) -> bool:
+        return isinstance(self.layers[0], NoisyDense)
+
+    def __call__(
+        self, x: Shaped[Array, " in_size"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " out_size"]:
+        layers: Any = self.layers
+        if key is not None and self._uses_key:
+            keys = jax.random.split(key, len(layers))
+            layers = [functools.partial(one, key=k) for one, k in zip(layers, keys, strict=True)]
+        for layer, norm in zip(layers[:-1], self.norms, strict=True):
             x = activation_function(self.activation)(norm(layer(x)) if norm else layer(x))
-        return self.layers[-1](x)
+        return layers[-1](x)

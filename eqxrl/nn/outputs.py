@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from eqxrl.blocks.calls import ready_to_act
+from eqxrl.blocks.calls import ready_to_act, takes_key
 from eqxrl.blocks.memory import initial_memory
 from eqxrl.envs.spaces import Box, Discrete, Space, logits_shape, zeros_of
 from eqxrl.errors import InputError
@@ -64,14 +64,20 @@ def check_actor_critic(network: Any, env: Task) -> None:
     jax.eval_shape(check)
 
 
-def check_q_network(network: Any, env: Task) -> None:
-    """Refuse a network that does not give one value for each of `env`'s actions."""
+def check_q_network(network: Any, env: Task, outputs: int | None, *, implicit: bool) -> None:
+    """Refuse a network that does not give one value, or so many `outputs`, for each action."""
     if initial_memory(network) is not None:
         raise InputError("The network is recurrent, and of the agents only PPO trains those.")
     output = eqx.filter_eval_shape(lambda: _output(network, env))
+    if implicit:
+        if not (takes_key(network) and isinstance(output, tuple) and len(output) == 2):
+            raise InputError("The network must take key=, and return (quantiles, fractions).")
+        output, _ = output
     space, shape = env.action_space, getattr(output, "shape", show(type(output)))
-    if not isinstance(space, Discrete) or shape != (space.n,):
-        raise InputError(f"The network must return a Q-value per action of {space}, not {shape}.")
+    each = (outputs,) if outputs else ()
+    if not isinstance(space, Discrete) or shape != (space.n, *each):
+        wanted = f"a row of {outputs} numbers" if outputs else "a Q-value"
+        raise InputError(f"The network must return {wanted} per action of {space}, not {shape}.")
 
 
 def check_actor_and_critic(network: Any, env: Task, *, gaussian: bool) -> None:

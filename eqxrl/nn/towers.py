@@ -25,6 +25,7 @@ def tower(
     final_init: Initializer = LECUN_NORMAL,
     more_inputs: int = 0,
     layer_norm: bool = False,
+    noisy: bool = False,
     conv_scale: float = 1.0,
     channels_first: bool | None = None,
 ) -> tuple[AnyTorso, MLP]:
@@ -46,15 +47,20 @@ def tower(
         hidden_init=init,
         final_init=final_init,
         layer_norm=layer_norm,
+        noisy=noisy,
     )
 
 
 def tower_sizes(
-    torso: Torso, hidden_sizes: Sequence[int], activation: Activation, channels_first: bool | None
+    torso: Torso,
+    hidden_sizes: Sequence[int],
+    activation: Activation,
+    channels_first: bool | None,
+    layer_norm: bool = False,
 ) -> dict[str, Any]:
     """What every default network hands on to `tower`."""
-    names = ("torso", "hidden_sizes", "activation", "channels_first")
-    return dict(zip(names, (torso, hidden_sizes, activation, channels_first), strict=True))
+    sizes = {"torso": torso, "hidden_sizes": hidden_sizes, "activation": activation}
+    return sizes | {"channels_first": channels_first} | ({"layer_norm": True} if layer_norm else {})
 
 
 def described(torsos: Sequence[AnyTorso], sizes: dict[str, Any], **others: Any) -> Architecture:

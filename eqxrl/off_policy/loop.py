@@ -12,7 +12,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, 
 
 from eqxrl import blocks, nn
 from eqxrl.agent import AbstractAgent, Report
+from eqxrl.blocks.schedules import schedule_of
+from eqxrl.blocks.transitions import PRIORITIES
 from eqxrl.envs.spaces import Box
+from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.settings import setting
 
@@ -42,6 +45,7 @@ class VectorStep(NamedTuple):
 
     chance: PyTree
     replay: blocks.ReplayPlan
+    done: Float[Array, "*step"]
     warming_up: Bool[Array, "*step"]
     annealed_lr: Float[Array, "*step update"]
     keys: Shaped[Array, "*step 2"]
@@ -62,10 +66,27 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     batch_size: int = 256
     learning_starts: int = 1000
     training_interval: int = 1
+    updates_per_step: int = setting(
+        1, "Updates each time that training_interval is up.", at_least=1, at_most=10_000
+    )
+    prioritized: bool = setting(False, "Replay transitions more often the larger their errors.")
+    priority_exponent: float = setting(
+        0.6, "The power of the error that a chance follows.", at_least=0, needs="prioritized"
+    )
+    importance_exponent: float = setting(
+        0.4,
+        "How far weights undo that at first; it rises to 1.",
+        at_least=0,
+        at_most=1,
+        needs="prioritized",
+    )
     n_step: int = setting(1, "Rewards in a target before it bootstraps.", at_least=1, at_most=1000)
     tau: float = 0.005
     lr: float = 3e-4
-    anneal_lr: bool = False
+    anneal_lr: bool = setting(
+        False, "Decay the learning rate linearly over the run.", unless="lr_schedule"
+    )
+    lr_schedule: blocks.Schedule = None
     gamma: float = 0.99
     reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
     max_grad_norm: float = math.inf
@@ -93,7 +114,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
         return blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.adam)
 
     def init_experience(self, key: PRNGKeyArray) -> tuple[Any, blocks.Collector]:
-        """An empty `Replay`, or for screens a `FrameReplay`, and envs at their starts."""
+        """An empty replay of the kind that the settings ask for, and envs at their starts."""
         seen: Any = {"normalize_obs": self.normalize_obs, "frame_stack": self.frame_stack}
         collector = blocks.Collector.init(self.env, key, self.num_envs, **seen)
         blank, space = collector.blank_transition(self.env), self.env.action_space
@@ -102,10 +123,14 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             replay = blocks.FrameReplay.init(blank, self.buffer_size, depth, action_space=space)
         else:
             replay = blocks.Replay.init(blank, self.buffer_size, action_space=space)
-        return replay, collector
+        return blocks.PrioritizedReplay.init(replay) if self.prioritized else replay, collector
 
     def make_policy(
-        self, state: Any, network: blocks.Network, exploration: Float[ArrayLike, ""] = 0.0
+        self,
+        state: Any,
+        network: blocks.Network,
+        exploration: Float[ArrayLike, ""] = 0.0,
+        categorical: bool = False,
     ) -> Policy:
         """A policy in which `network` sees and acts as it does in training."""
         return Policy(
@@ -116,11 +141,16 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             exploration=exploration,
             squashed=isinstance(self.env.action_space, Box),
             frame_stack=self.frame_stack,
+            categorical=categorical,
         )
 
     def plan(self, clock: blocks.Clock, key: PRNGKeyArray) -> PyTree[Array]:
         """Any schedules and noise that the agent needs in an iteration, a row per vector step."""
         return None
+
+    def updates_modulo(self, clock: blocks.Clock, period: int) -> Int[Array, " step"]:
+        """The updates before each vector step, modulo `period`, as if there were no warm-up."""
+        return clock.count_modulo(self.training_interval, period) * self.updates_per_step % period
 
     @abc.abstractmethod
     def act(self, state: State, obs: PyTree[Array], now: Moment) -> Shaped[Array, "env ..."]:
@@ -151,10 +181,12 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     def _plan(self, state: Any, clock: blocks.Clock, key: PRNGKeyArray) -> VectorStep:
         keys = dict(zip(self._key_order, jax.random.split(key, 4), strict=True))
         schedule = {"every": self.training_interval, "after": self.learning_starts}
-        replay = state.replay.plan(clock, keys["replay"], self.batch_size, **schedule, compact=True)
+        schedule |= {"times": self.updates_per_step, "compact": True}
+        replay = state.replay.plan(clock, keys["replay"], self.batch_size, **schedule)
         return VectorStep(
             chance=state.collector.envs.draw_chance(self.env, keys["env"], VECTOR_STEPS),
             replay=replay,
+            done=clock.env_steps() / float(self.iterations * self.steps_per_iteration),
             warming_up=clock.env_steps() < self.learning_starts,
             annealed_lr=self._annealed_rates(clock, most_updates=replay.indices.shape[1]),
             keys=jax.random.split(keys["calls"], (VECTOR_STEPS, 2)),
@@ -164,7 +196,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     def _annealed_rates(
         self, clock: blocks.Clock, most_updates: int
     ) -> Float[Array, "step update"]:
-        rate = self.lr * (1 - clock.iteration / self.iterations)
+        rate = blocks.learning_rate(self, clock.iteration / self.iterations)
         return jnp.full((VECTOR_STEPS, most_updates), rate)
 
     def _collect(self, state: Any, due: VectorStep) -> tuple[State, blocks.Episodes]:
@@ -178,24 +210,47 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
         return state._replace(replay=replay, collector=collector), episodes
 
     def _learn(self, state: Any, due: VectorStep) -> tuple[State, blocks.Metrics]:
-        def update(index: Int[Array, ""], learning: State) -> tuple[State, blocks.Metrics]:
-            lr = due.annealed_lr[index] if self.anneal_lr else self.lr
+        replay, slots, weights, errors = state.replay, due.replay.indices, None, None
+        if self.prioritized:  # drawn and changed out here, since a branch would copy the priorities
+            keys = blocks.spare_keys(due.keys[1], (len(slots),))
+            slots, chances = jax.vmap(replay.draw)(slots, keys)
+            exponent = self.importance_exponent + due.done * (1 - self.importance_exponent)
+            weights = jax.vmap(blocks.importance_weights, (0, None))(chances, exponent)
+            errors = jnp.full(slots.shape, jnp.nan, jnp.float32)
+
+        def update(index: Int[Array, ""], carry: Any) -> tuple[Any, blocks.Metrics]:
+            (learning, errors), weight = carry, None if weights is None else weights[index]
+            lr = self.lr if schedule_of(self) == "constant" else due.annealed_lr[index]
             now = Moment(jax.random.fold_in(due.keys[1], index), due.own, lr, index)
-            return self.update(learning, self._sample(state, due.replay, index), now)
+            batch = self._sample(state, slots[index], due.replay.position)._replace(weight=weight)
+            learning, metrics = self.update(learning, batch, now)
+            if self.prioritized:
+                errors = errors.at[index].set(self._take_priorities(metrics))
+            return (learning, errors), metrics
 
         # A replay that passed through the branch on whether an update is due would be copied.
-        learning = state._replace(replay=None, collector=None)
-        most = len(due.replay.indices)
-        learning, metrics = blocks.repeat(due.replay.updates, update, learning, at_most=most)
-        state = learning._replace(replay=state.replay, collector=state.collector)
-        return self.sync(state, due.own), metrics
+        carry = (state._replace(replay=None, collector=None), errors)
+        (learning, errors), metrics = blocks.repeat(
+            due.replay.updates, update, carry, at_most=len(slots)
+        )
+        if errors is not None:
+            replay = replay.with_errors(slots.ravel(), errors.ravel(), self.priority_exponent)
+        return self.sync(
+            learning._replace(replay=replay, collector=state.collector), due.own
+        ), metrics
+
+    def _take_priorities(self, metrics: blocks.Metrics) -> Float[Array, " sample"]:
+        if PRIORITIES not in metrics:
+            raise InputError(
+                f"prioritized=true: {type(self).__name__}'s loss must average with batch.mean, and "
+                "add batch.priorities(errors) to its metrics."
+            )
+        return metrics.pop(PRIORITIES).astype(jnp.float32)
 
     def _sample(
-        self, state: Any, plan: blocks.ReplayPlan, index: Int[Array, ""]
+        self, state: Any, slots: Int[Array, " sample"], position: Int[Array, ""]
     ) -> blocks.ReplayBatch:
-        steps, discount = state.replay.take_n_steps(
-            plan.indices[index], plan.position, self.n_step, self.gamma
-        )
+        steps, discount = state.replay.take_n_steps(slots, position, self.n_step, self.gamma)
         # Replay holds raw observations, so that old ones follow the current statistics.
         steps = state.collector.normalize(steps)._replace(
             reward=steps.reward * self.reward_scale,

@@ -2,19 +2,21 @@
 
 import abc
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from eqxrl import blocks
+from eqxrl import blocks, nn
 from eqxrl.agent import Report
 from eqxrl.blocks import Metrics, Network, ReplayBatch
 from eqxrl.envs.spaces import Discrete
 from eqxrl.off_policy.loop import VECTOR_STEPS, AbstractOffPolicyAgent, Moment
 from eqxrl.policy import Policy
 from eqxrl.settings import INT32_MAX, setting
+
+_RATE: Any = {"at_least": 0, "at_most": 1, "unless": "noisy"}
 
 
 class QState(NamedTuple):
@@ -31,9 +33,15 @@ class QPlan(NamedTuple):
 
 
 class AbstractQAgent(AbstractOffPolicyAgent[QState]):
-    """An agent of DQN's family, with PureJaxRL's defaults. It supplies a network and a loss."""
+    """An agent of DQN's family, with PureJaxRL's defaults. It supplies a network and a loss.
+
+    Attributes:
+        categorical: Where the network gives a row for each action, those are the logits of evenly
+            spaced returns, and not quantiles.
+    """
 
     acts_in = (Discrete,)
+    categorical: ClassVar[bool] = False
 
     total_timesteps: int = 500_000
     num_envs: int = 10
@@ -45,25 +53,73 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         500, "Env steps between syncs of the target network.", above=0, at_most=INT32_MAX
     )
     tau: float = 1.0
-    epsilon_start: float = 1.0
-    epsilon_finish: float = 0.05
-    epsilon_anneal_time: float = setting(250_000, "Env steps from first to last rate.", at_least=0)
+    epsilon_start: float = setting(1.0, "First exploration rate.", **_RATE)
+    epsilon_finish: float = setting(0.05, "Last exploration rate.", **_RATE)
+    epsilon_anneal_time: float = setting(
+        250_000, "Env steps from first to last rate.", at_least=0, unless="noisy"
+    )
+    double: bool = setting(
+        False, "Let the online network choose the next action to value.", unless="munchausen"
+    )
+    dueling: bool = setting(False, "Learn a state's value and its actions' advantages apart.")
+    noisy: bool = setting(False, "Explore by noisy layers, in place of random actions.")
     lr: float = 2.5e-4
     anneal_lr: bool = setting(
-        False, "Scale the rate by 1 - updates / vector steps in all, which need not reach 0."
+        False,
+        "Scale the rate by 1 - updates / vector steps in all, which need not reach 0.",
+        unless="lr_schedule",
     )
+    hidden_sizes: tuple[int, ...] | None = setting(
+        None, "Widths of the hidden layers; null is [120,84].", above=0
+    )
+    activation: nn.Activation | None = setting(None, "Nonlinearity of those; null is relu.")
 
     _key_order = ("plan", "env", "replay", "calls")
 
+    def __check_init__(self) -> None:
+        nn.check_factory(self, "hidden_sizes", "activation", "dueling")
+
+    @property
+    def implied_settings(self) -> dict[str, Any]:
+        usual = {"hidden_sizes": (120, 84), "activation": "relu", "dueling": False, "noisy": False}
+        return nn.architecture(self, **usual)
+
+    @property
+    def shares_noise(self) -> bool:
+        """Whether a batch gets one key, as the default noisy layers do, and not one per sample."""
+        return self.noisy and not callable(self.network)
+
     @abc.abstractmethod
     def init_network(self, key: PRNGKeyArray) -> Network:
-        """A module from one observation to a Q-value per action."""
+        """A module from one observation to a Q-value, or a row of numbers, per action."""
 
     @abc.abstractmethod
     def compute_loss(
         self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], Metrics]:
         """The loss of `network` on one batch, and its metrics."""
+
+    def predict(
+        self, network: Network, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Any, Metrics]:
+        """The network's outputs for `batch.obs` in training, and statistics for the metrics."""
+        return blocks.apply_in_training(network, batch.obs, key=key, shared=self.shares_noise)
+
+    def look_ahead(
+        self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Any, Int[Array, " sample"]]:
+        """The target network's outputs for `batch.next_obs`, and the action to value there."""
+
+        def best(output: Any, obs: PyTree[Array]) -> Int[Array, ""]:
+            return blocks.greedy(blocks.action_scores(output, self.categorical), obs)
+
+        (target_key, choice_key), obs = jax.random.split(key), batch.next_obs
+        outputs = preferred = blocks.apply(
+            target_network, obs, key=target_key, shared=self.shares_noise
+        )
+        if self.double:
+            preferred = blocks.apply(network, obs, key=choice_key, shared=self.shares_noise)
+        return outputs, jax.vmap(best)(preferred, obs)
 
     def init(self, key: PRNGKeyArray) -> QState:
         network_key, env_key = jax.random.split(key)
@@ -78,7 +134,8 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         def choose(
             network: Network, obs: PyTree[Array], noise: Float[Array, "2"]
         ) -> Int[Array, ""]:
-            return blocks.epsilon_greedy(network(obs), obs, now.plan.epsilon, noise)
+            scores = blocks.action_scores(network(obs), self.categorical)
+            return blocks.epsilon_greedy(scores, obs, now.plan.epsilon, noise)
 
         network, noise = state.learner.network, now.plan.exploration
         return blocks.apply(network, obs, noise, key=now.key, through=choose)
@@ -107,9 +164,12 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         return state, Report(report.episodes, {**report.metrics, "epsilon": epsilon})
 
     def policy(self, state: QState) -> Policy:
-        return self.make_policy(state, state.learner.network, self.epsilon_finish)
+        epsilon = 0.0 if self.noisy else self.epsilon_finish
+        return self.make_policy(state, state.learner.network, epsilon, self.categorical)
 
     def _epsilon(self, clock: blocks.Clock) -> Float[Array, " step"]:
+        if self.noisy:
+            return jnp.zeros(clock.num_steps, jnp.float32)
         steps, duration = clock.env_steps(), self.epsilon_anneal_time
         annealed = jnp.where(steps < duration, steps / duration, 1.0)
         return self.epsilon_start + annealed * (self.epsilon_finish - self.epsilon_start)
@@ -117,9 +177,12 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
     def _annealed_rates(
         self, clock: blocks.Clock, most_updates: int
     ) -> Float[Array, "step update"]:
+        if self.lr_schedule:
+            return super()._annealed_rates(clock, most_updates)
         skipped = self.learning_starts // self.training_interval
         earlier = jnp.maximum(clock.env_steps() // self.training_interval - skipped, 0)
         # PureJaxRL divides by the vector steps. With several updates in each, that turns negative.
         total_steps = self.iterations * self.steps_per_iteration
         horizon = total_steps / min(self.num_envs, self.training_interval)
-        return self.lr * (1 - (earlier[:, None] + jnp.arange(most_updates)) / horizon)
+        within = jnp.arange(most_updates) // self.updates_per_step
+        return self.lr * (1 - (earlier[:, None] + within) / horizon)

@@ -20,6 +20,8 @@ INT32_MAX = 2**31 - 1
 class Description(NamedTuple):
     meaning: str = ""
     limits: Limits = Limits()
+    needs: str = ""
+    unless: str = ""
 
 
 def setting(
@@ -29,14 +31,19 @@ def setting(
     above: float | None = None,
     at_least: float | None = None,
     at_most: float | None = None,
+    needs: str = "",
+    unless: str = "",
 ) -> Any:
     """Declare a field of an agent or env with the help text and range that go with it.
 
     ```python
     clip_eps: float = setting(0.2, "Largest useful change of the probability ratio.", above=0)
     ```
+
+    An agent's setting may have an effect only while the one that it `needs` is on, or `unless`
+    another is. Otherwise any value but its default is refused, and recipes leave it out.
     """
-    description = Description(meaning, Limits(above, at_least, at_most))
+    description = Description(meaning, Limits(above, at_least, at_most), needs, unless)
     return dataclasses.field(default=default, metadata={"description": description})
 
 

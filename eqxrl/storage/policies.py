@@ -19,7 +19,7 @@ from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.continuous import Actor
-from eqxrl.nn.q_networks import LayerNormQNetwork, QNetwork
+from eqxrl.nn.q_networks import ImplicitQuantileNetwork, LayerNormQNetwork, QNetwork
 from eqxrl.policy import Policy, check_single, nest, network_spaces, trained_spaces
 from eqxrl.settings import show
 from eqxrl.storage import probes
@@ -32,6 +32,7 @@ _DEFAULT_NETWORKS: dict[str, Any] = {
     "shared_actor_critic": SharedActorCritic,
     "recurrent_actor_critic": RecurrentActorCritic,
     "q_network": QNetwork,
+    "implicit_quantile_network": ImplicitQuantileNetwork,
     "layer_norm_q_network": LayerNormQNetwork,
     "actor": Actor,
 }
@@ -78,6 +79,7 @@ def _manifest(policy: Policy) -> dict[str, Any]:
         "actions": _describe_space(policy.action_space),
         "squashed": policy.squashed,
         "frame_stack": policy.frame_stack,
+        "categorical": policy.categorical,
     }
 
 
@@ -126,6 +128,7 @@ def load_policy(
         normalizer=normalizer,
         squashed=squashed,
         frame_stack=depth,
+        categorical=manifest.get("categorical", False),
         actor_obs=manifest.get("actor_obs") or tuple(observations),
     )
     probe = arrays.pop("probe", None)

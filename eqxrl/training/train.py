@@ -96,6 +96,8 @@ def train_from(
     if not isinstance(result.metrics[INVALID], Tracer):
         iterations = np.diff(cut.edges)[piece or 0]
         tell_of_invalid(agent, result.metrics[INVALID], int(iterations))
+        for line in agent.warnings_for(result.metrics):
+            logging.getLogger("eqxrl").warning(line)
     return result
 
 

@@ -1,0 +1,38 @@
+"""Implicit quantile networks (Dabney et al. 2018), with DQN's defaults."""
+
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from eqxrl import AbstractQAgent, blocks, nn, setting
+from eqxrl.blocks import Metrics, Network, ReplayBatch
+
+
+class IQN(AbstractQAgent):
+    """IQN for discrete actions: DQN that learns the whole quantile function of its returns.
+
+    A network takes one observation and a `key`, from which it draws fractions in (0, 1). It gives
+    the quantiles at those, shaped `[action, quantile]`, and then the fractions.
+    """
+
+    num_quantiles: int = setting(32, "Fractions drawn in each call.", at_least=1, at_most=10_000)
+
+    @property
+    def shares_noise(self) -> bool:
+        return False  # each sample draws fractions of its own
+
+    def init_network(self, key: PRNGKeyArray) -> Network:
+        settings = {"outputs": self.num_quantiles, **self.implied_settings}
+        return nn.build_network(self.network, nn.ImplicitQuantileNetwork, self.env, key, **settings)
+
+    def compute_loss(
+        self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
+        """The quantile Huber loss of `Z_τ(s, a)` against `r + γⁿ·Z_target,τ′(s′, a′)`."""
+        (next_outputs, _), next_action = self.look_ahead(network, target_network, batch, key)
+        targets = batch.targets(blocks.row_of(next_outputs, next_action))
+
+        (outputs, fractions), statistics = self.predict(network, batch, key)
+        quantiles = blocks.row_of(outputs, batch.action)
+        losses = jax.vmap(blocks.quantile_huber_loss)(quantiles, fractions, targets)
+        metrics = {"mean_q": quantiles.mean(), **batch.priorities(losses), **statistics}
+        return batch.mean(losses), metrics

@@ -1,0 +1,66 @@
+"""Rainbow (Hessel et al. 2018). Its six parts are on, and the rest of its defaults are DQN's."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped
+
+from eqxrl import AbstractQAgent, blocks, nn, setting
+from eqxrl.blocks import Metrics, Network, ReplayBatch
+
+_LARGEST_PRIORITY = 100  # a cross-entropy has no bound, and one sample could crowd out the rest
+
+
+class Rainbow(AbstractQAgent):
+    """Rainbow for discrete actions: C51 with five more additions, each of which can be turned off.
+
+    A network maps one observation to logits, shaped `[action, atom]`, or to a Q-value per action
+    if it is not `distributional`. Your own has noisy and dueling layers only if you give it those.
+    """
+
+    double: bool = True
+    dueling: bool = True
+    noisy: bool = True
+    n_step: int = 3
+    prioritized: bool = True
+    priority_exponent: float = 0.5
+    distributional: bool = setting(True, "Learn masses on atoms; false learns means, as DQN does.")
+    num_atoms: int = setting(
+        51, "Returns that it gives a mass to.", at_least=2, at_most=10_000, needs="distributional"
+    )
+    v_min: float = setting(
+        -100.0, "The lowest of those, as discounted and scaled.", needs="distributional"
+    )
+    v_max: float = setting(100.0, "The highest of those.", needs="distributional")
+
+    def __check_init__(self) -> None:
+        blocks.check_support(self.v_min, self.v_max)
+
+    @property
+    def categorical(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.distributional
+
+    def init_network(self, key: PRNGKeyArray) -> Network:
+        settings = {"outputs": self.num_atoms if self.distributional else None}
+        settings |= self.implied_settings
+        return nn.build_network(self.network, nn.QNetwork, self.env, key, **settings)
+
+    def compute_loss(
+        self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
+        """C51's cross-entropy, or without atoms the Huber loss of DQN's error."""
+        next_outputs, next_action = self.look_ahead(network, target_network, batch, key)
+        outputs, statistics = self.predict(network, batch, key)
+        if self.distributional:
+            rows = blocks.row_of(outputs, batch.action), blocks.row_of(next_outputs, next_action)
+            losses, metrics = blocks.categorical_loss(*rows, batch, self.v_min, self.v_max)
+            errors = jnp.minimum(losses, _LARGEST_PRIORITY)
+        else:
+            q_value = blocks.value_of(outputs, batch.action)
+            errors = q_value - batch.target(blocks.value_of(next_outputs, next_action))
+            losses, metrics = optax.huber_loss(errors), {"mean_q": q_value.mean()}
+        return batch.mean(losses), {**metrics, **batch.priorities(errors), **statistics}
+
+    def warnings_for(self, metrics: Mapping[str, Shaped[ArrayLike, " point"]]) -> list[str]:
+        return blocks.support_warnings(metrics, self.v_min, self.v_max)

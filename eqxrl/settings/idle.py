@@ -1,0 +1,35 @@
+"""Settings that have an effect only while another is on, or off."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from jax.core import Tracer
+
+from eqxrl.errors import InputError
+from eqxrl.settings.declaring import settings_of
+from eqxrl.settings.describing import show
+
+
+def idle_settings(owner: Any, values: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that these values leave with no effect, each with the one that does it."""
+    settings, idle = settings_of(owner), {}
+    for name, each in settings.items():
+        for switch, is_needed in ((each.description.needs, True), (each.description.unless, False)):
+            if switch in values and switch in settings:
+                with contextlib.suppress(InputError):  # a bad value is reported where it is used
+                    if bool(settings[switch](values[switch])) != is_needed:
+                        idle[name] = switch
+    return idle
+
+
+def refuse_idle(module: Any) -> None:
+    """Refuse a value, other than its default, of a setting that has no effect."""
+    settings = settings_of(module)
+    static = {name: getattr(module, name) for name, each in settings.items() if not each.traced}
+    for name, switch in idle_settings(module, static).items():
+        value, default = getattr(module, name), settings[name](settings[name].default)
+        if not isinstance(value, Tracer) and value != default:
+            raise InputError(
+                f"{name}={show(value)}: would have no effect with {switch}={show(static[switch])}."
+            )

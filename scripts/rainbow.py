@@ -1,0 +1,6 @@
+"""Train Rainbow: `python scripts/rainbow.py env=CartPole-v1`. See `--help`."""
+
+import eqxrl
+
+if __name__ == "__main__":
+    eqxrl.main(eqxrl.Rainbow)

@@ -1,0 +1,136 @@
+"""DQN's family: its maths on worked values, and each agent on a toy whose values are known."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import eqxrl
+from eqxrl import blocks, nn
+from eqxrl.agents.dqn import munchausen_target
+from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS, assert_identical, request
+from tests.toy_envs import Match, Plateau
+
+
+def batch_of(reward, discount, obs=None):
+    one, no = jnp.zeros((1, 1)) if obs is None else obs, jnp.zeros(1, bool)
+    return blocks.ReplayBatch(
+        one, jnp.zeros(1, int), jnp.full(1, reward), one, no, no, discount=discount
+    )
+
+
+def test_projection_worked_values():
+    atoms, masses = jnp.array([-1.0, 0, 1]), jnp.array([0.2, 0.5, 0.3])
+    np.testing.assert_allclose(blocks.project(0.5 + 0.5 * atoms, masses, atoms), [0, 0.45, 0.55])
+    np.testing.assert_allclose(blocks.project(9 * atoms, masses, atoms), masses)
+    logits = jnp.log(masses)[None]
+    [loss], metrics = blocks.categorical_loss(logits, logits, batch_of(0.5, 1.0), -1.0, 1.0)
+    assert loss == pytest.approx(-np.log([0.2, 0.5, 0.3]) @ [0.1, 0.35, 0.55])
+    assert (metrics["below_v_min"], metrics["above_v_max"]) == pytest.approx((0, 0.3))
+
+
+def test_quantile_loss_worked_values():
+    quantiles, targets = jnp.array([0.0, 1]), jnp.array([0.5, 3])
+    assert blocks.quantile_huber_loss(quantiles, blocks.midpoints(2), targets) == 0.90625
+
+
+def test_munchausen_worked_values():
+    def target(q_values, next_q_values=(2.0, 2), obs=None):
+        rows = jnp.array([q_values]), jnp.array([next_q_values])
+        return munchausen_target(*rows, batch_of(1.0, 0.99, obs), 0.9, 0.03)[0]
+
+    assert target([1, 1.03]) == pytest.approx(2.96513, abs=1e-5)
+    assert target([1.0, 3]) == pytest.approx(2.10059, abs=1e-5)
+    only_first = {"action_mask": jnp.array([[True, False]])}
+    assert target([1.0, 3], [2.0, 50], only_first) == pytest.approx(2.98)
+
+
+def test_a_noisy_layer_has_factored_noise_and_none_without_a_key():
+    layer, x = nn.NoisyDense(4, 3, key=KEY), jnp.ones(4)
+    np.testing.assert_allclose(layer(x), x @ layer.weight + layer.bias, atol=1e-6)
+    noise = blocks.apply(layer, jnp.ones((20_000, 4)), key=KEY) - layer(x)
+    # E|ε| is 0.7228 for a normal that is cut at ±2, and σ is 0.5/√4.
+    np.testing.assert_allclose(noise.var(axis=0), 0.25**2 * 0.7228 * (4 * 0.7228 + 1), rtol=0.05)
+    assert np.ptp(blocks.apply(layer, jnp.ones((2, 4)), key=KEY, shared=True), axis=0).max() == 0
+
+
+class Gamble(Match):
+    """Action 0 pays 1. Action 1 pays −1 or 5, which is more on average."""
+
+    def step(self, state, action, key):
+        reward = jnp.where(action == 0, 1.0, jnp.where(jax.random.bernoulli(key), 5, -1))
+        return super().step(state, action, key)._replace(reward=reward)
+
+
+@pytest.mark.parametrize("name", ["c51", "qrdqn", "iqn", "rainbow"])
+def test_the_distribution_of_returns_is_learned_and_saved(name, tmp_path):
+    atoms = {"v_min": -1, "v_max": 5, "num_atoms": 7} if name in ("c51", "rainbow") else {}
+    policy = eqxrl.train(MORE_AGENTS[name](Gamble(), **atoms), KEY).policy
+    output, _ = blocks.forward(policy.network, jnp.ones(1), None)
+    _, gamble = output[0] if name == "iqn" else output
+    if atoms:
+        np.testing.assert_allclose(jax.nn.softmax(gamble), [0.5, 0, 0, 0, 0, 0, 0.5], atol=0.1)
+    else:
+        np.testing.assert_allclose([gamble[0], gamble[-1]], [-1, 5], atol=0.5)
+    eqxrl.save_policy(tmp_path / "policy", policy)
+    loaded = eqxrl.load_policy(tmp_path / "policy")
+    assert_identical(loaded, policy)
+    assert (loaded([1.0])[0], loaded.categorical) == (1, bool(atoms))
+
+
+def test_dqn_s_additions_learn_the_true_values():
+    additions = {"loss": "huber", "munchausen": True, "noisy": True, "prioritized": True}
+    settings = {x: y for x, y in SMALL_AGENTS["dqn"].keywords.items() if "epsilon" not in x}
+    result = eqxrl.train(eqxrl.DQN(Plateau(), **settings, **additions, munchausen_tau=1e-3), KEY)
+    values = jax.vmap(result.policy.network)(jnp.array([[0.0], [1.0]]))
+    np.testing.assert_allclose(values.max(axis=1), [1, 2], atol=0.1)
+    assert result.metrics["epsilon"].max() == 0
+    assert "priorities" not in result.metrics
+
+
+def test_each_part_of_rainbow_can_be_turned_off():
+    def lines_of_program(**settings):
+        agent = eqxrl.Rainbow(Match(), hidden_sizes=[], **settings)
+        state = jax.eval_shape(agent.init, KEY)
+        return str(jax.make_jaxpr(agent.step)(state, jnp.int32(0), KEY)).count("\n")
+
+    whole, switches = (
+        lines_of_program(),
+        ("double", "dueling", "noisy", "prioritized", "distributional"),
+    )
+    for part in [{"n_step": 1}, *({name: False} for name in switches)]:
+        assert lines_of_program(**part) < whole, part
+
+
+def test_returns_beyond_the_support_get_a_warning(caplog):
+    agent = MORE_AGENTS["c51"](Gamble(), v_min=-1, v_max=2, num_atoms=7)
+    eqxrl.train(agent, KEY)
+    assert "of the targets' mass lay above v_max=2" in caplog.text
+    assert "v_min" not in caplog.text
+    caplog.clear()
+    eqxrl.run(agent, eval_episodes=0)
+    assert caplog.text.count("above v_max=2") == 1
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings", "message"),
+    [
+        (eqxrl.DQN, {"priority_exponent": 1}, "no effect with prioritized=false"),
+        (eqxrl.DQN, {"noisy": True, "epsilon_finish": 0.1}, "no effect with noisy=true"),
+        (eqxrl.DQN, {"munchausen": True, "double": True}, "no effect with munchausen=true"),
+        (eqxrl.Rainbow, {"distributional": False, "v_max": 5}, "with distributional=false"),
+        (eqxrl.PPO, {"lr_schedule": "cosine", "anneal_lr": False}, "with lr_schedule=cosine"),
+        (eqxrl.C51, {"v_min": 100}, "must be below v_max=100"),
+        (eqxrl.C51, {"network": lambda *_, key: eqx.nn.Linear(1, 2, key=key)}, "a row of 51"),
+        (eqxrl.IQN, {"network": lambda *_, key: eqx.nn.Linear(1, 2, key=key)}, "fractions"),
+    ],
+)
+def test_what_cannot_be_meant_is_refused(agent, settings, message):
+    with pytest.raises(eqxrl.InputError, match=message):
+        jax.eval_shape(agent(Match(), **settings).init, KEY)
+
+
+def test_a_recipe_leaves_out_what_a_switch_makes_idle():
+    agent = request(eqxrl.DQN, "env=CartPole-v1", "noisy=true", "lr_schedule=cosine").agent
+    assert (agent.noisy, agent.double, agent.anneal_lr) == (True, True, False)
