@@ -117,9 +117,12 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
 def _check_randomness(name: str, call: Callable[[], PyTree]) -> Iterator[str]:
     """Python runs only while JAX traces, so what it draws is a constant from then on."""
 
-    def traced_anew() -> list[np.ndarray]:
+    def traced_anew() -> jax.stages.Lowered:
         with _trace_number()(next(_trace_numbers)):
-            leaves = jax.tree.leaves(jax.jit(lambda: call())())
+            return jax.jit(lambda: call()).lower()
+
+    def outputs(program: jax.stages.Lowered) -> list[np.ndarray]:
+        leaves = jax.tree.leaves(program.compile()())
         return [np.array(leaf) for leaf in leaves if not is_key(leaf)]
 
     def generators() -> Any:
@@ -127,10 +130,14 @@ def _check_randomness(name: str, call: Callable[[], PyTree]) -> Iterator[str]:
         return random.getstate(), list(words), rest
 
     # The global generators show any draw. One of the env's own shows only in what comes out.
-    first, before = traced_anew(), generators()
-    others = [traced_anew() for _ in range(_TRACES - 1)]
-    same = functools.partial(np.allclose, rtol=1e-4, atol=1e-6, equal_nan=True)
-    if generators() != before or not all(all(map(same, first, other)) for other in others):
+    programs, before = [traced_anew()], generators()
+    programs += [traced_anew() for _ in range(_TRACES - 1)]
+    draws = generators() != before
+    if not draws and len({program.as_text() for program in programs}) > 1:  # else none need compile
+        first, *others = map(outputs, programs)
+        same = functools.partial(np.allclose, rtol=1e-4, atol=1e-6, equal_nan=True)
+        draws = not all(all(map(same, first, other)) for other in others)
+    if draws:
         yield (
             f"{name} draws random numbers outside JAX, as with np.random or random. Once it is "
             "compiled, every call gets the same ones. Draw from its key, with jax.random."
