@@ -106,12 +106,18 @@ def test_new_floats_and_keys_compile_nothing(agent, result, match):
     assert second > 1.5 * first
 
 
-def test_logging_and_the_style_of_key_change_no_weight(agent, result):
-    coarse = eqxrl.train(agent, jax.random.PRNGKey(0), log_points=4)
-    assert_identical(coarse.state, result.state)
+def assert_has_four_pooled_points(coarse, result):
     assert list(coarse.steps) == [3200, 6400, 9600, 12_800]
     fine = np.asarray(result.metrics["episode_return"]).reshape(4, -1).mean(axis=1)
     np.testing.assert_allclose(coarse.metrics["episode_return"], fine, rtol=1e-5)
+
+
+def test_logging_and_the_style_of_key_change_no_weight():
+    agent = SMALL_AGENTS["dqn"](Match(offset=1000), normalize_obs=True)
+    result = eqxrl.train(agent, KEY)
+    coarse = eqxrl.train(agent, jax.random.PRNGKey(0), log_points=4)
+    assert_identical(coarse.state, result.state)
+    assert_has_four_pooled_points(coarse, result)
 
 
 def test_vmaps_over_seeds_and_floats_with_one_trace(make, match):
@@ -209,14 +215,15 @@ def test_own_network_and_optimizer(make, match, tmp_path):
         assert_identical(eqxrl.load_policy(tmp_path / "own.safetensors", like=like), policy)
 
 
-def test_run_equals_train_in_any_chunks(agent, result, monkeypatch):
-    whole = eqxrl.run(agent)[0, 0]
+def test_run_equals_train_in_any_chunks_and_with_fewer_log_points(agent, result, monkeypatch):
+    whole = eqxrl.run(agent, log_points=4)[0, 0]
     monkeypatch.setattr("eqxrl.experiments.trainer._STRIDE_SECONDS", 0)
     with compilations() as seen:
-        chopped = eqxrl.run(agent)[0, 0]
+        chopped = eqxrl.run(agent, log_points=4)[0, 0]
     assert seen == []
     assert_identical((chopped.policy, chopped.metrics), (whole.policy, whole.metrics))
     assert_identical(whole.policy, result.policy)
+    assert_has_four_pooled_points(whole, result)
     assert whole.eval_return is None
 
 
@@ -232,24 +239,27 @@ def test_memory_does_not_grow_with_the_steps(make, match):
     assert steps[-1] == 64_000_000_000
 
 
-def test_lowers_for_cuda_with_no_host_callback(make, match):
-    def lower(agent):
-        def train(keys):
-            return jax.tree.leaves(jax.vmap(lambda key: eqxrl.train(agent, key))(keys))
+def lower(agent):
+    def train(keys):
+        return jax.tree.leaves(jax.vmap(lambda key: eqxrl.train(agent, key))(keys))
 
-        return jax.export.export(jax.jit(train), platforms=["cuda"])(jax.random.split(KEY))
+    return jax.export.export(jax.jit(train), platforms=["cuda"])(jax.random.split(KEY))
 
+
+def test_lowers_for_cuda_with_no_host_callback(make):
     env = "Pendulum-v1" if is_continuous(make) else "Breakout-MinAtar"
     targets = re.findall(r"custom_call @(\w+)", lower(make(env)).mlir_module())
     assert not [target for target in targets if "callback" in target]
 
-    class Chatty(make.func):
+
+def test_a_host_callback_would_be_noticed():
+    class Chatty(eqxrl.DQN):
         def step(self, state, iteration, key):
             jax.debug.print("{}", iteration)
             return super().step(state, iteration, key)
 
     with pytest.raises((NotImplementedError, ValueError), match=r"callback|lowering platform"):
-        lower(Chatty(match(), **make.keywords))
+        lower(Chatty(Match(), **SMALL_AGENTS["dqn"].keywords))
 
 
 @pytest.mark.parametrize(("name", "least"), [("ppo", 26), ("dqn", 21), ("sac", 5)])
