@@ -41,6 +41,7 @@ nav:
   - docs/sweeps.md
   - docs/papers.md
   - docs/envs.md
+  - docs/python-envs.md
   - docs/pixels.md
   - docs/extending.md
   - docs/purejaxrl.md

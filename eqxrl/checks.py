@@ -1,5 +1,6 @@
 """Play an env at random, and say what would spoil training on it."""
 
+import contextlib
 import functools
 import itertools
 import random
@@ -12,6 +13,8 @@ from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.actions import action_mask_of, random_action
 from eqxrl.envs.guard import LARGEST
+from eqxrl.envs.hosted.interface import AbstractHostedEnv
+from eqxrl.envs.hosted.unguarded import play_unguarded
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.envs.spaces import Box, Discrete, describe_space, spaces_by_path, start_of
@@ -22,6 +25,7 @@ from eqxrl.trees import cast_like, is_key, leaves_by_path, shape_mismatch
 
 _EPISODES = 16
 _TRACES = 3
+_REPEATED_STEPS = 20
 _trace_numbers = itertools.count()
 
 
@@ -38,7 +42,9 @@ def check_env(env: EnvLike, *, max_steps: int = 10_000) -> list[str]:
         raise InputError(f"max_steps={show(max_steps)}: must be a positive integer.")
     findings: dict[str, None] = {}
     try:
-        for finding in _play(make_env(env), max_steps):
+        env = make_env(env)
+        play: Any = _play_hosted if isinstance(env, AbstractHostedEnv) else _play
+        for finding in play(env, max_steps):
             findings[finding] = None
     except InputError as error:
         findings[str(error)] = None
@@ -82,10 +88,7 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
         if time == 1:
             yield from _check_dtypes(seen, obs)
         yield from _check_observations(declared, obs, running, may_act=running & ~ended)
-        if not np.isfinite(result.reward)[running].all():
-            yield "A reward is NaN or infinite."
-        elif _is_huge(np.asarray(result.reward)[running]):
-            yield f"A reward is beyond {LARGEST:g}, which counts as infinite."
+        yield from _check_rewards(np.asarray(result.reward)[running])
         at_start = _numbers(state) == start
         clocks &= ~at_start[running & ~ended].any(axis=0)
         rewound &= at_start[running & ended].all(axis=0)
@@ -94,24 +97,67 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
         if not (running := running & ~ended).any():
             break
 
+    yield from _check_ends(running, lengths, any_truncated)
+    # An env may reset itself if its `restart` then takes over from that state.
+    own_restart = type(env).restart is not AbstractEnv.restart
+    rewinds = not running.any() and lengths.max() > 1 and clocks.any() and rewound[clocks].all()
+    if rewinds and not own_restart:
+        yield (
+            "An episode's last step gives a state like a first one, so the final observation "
+            "is lost. step must not reset: eqxrl does that."
+        )
+
+
+def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
+    @jax.jit
+    def choose(obs: PyTree, time: int) -> Array:
+        keys = jax.random.split(jax.random.key(time), _EPISODES)
+        return jax.vmap(functools.partial(random_action, env.action_space))(obs, keys)
+
+    declared, early = spaces_by_path(env.observation_space), []
+    running, lengths, any_truncated = np.ones(_EPISODES, bool), np.zeros(_EPISODES, int), False
+    with contextlib.closing(play_unguarded(env, [0], _EPISODES, choose)) as steps:
+        for time, seen in enumerate(itertools.islice(steps, max_steps + 1)):
+            if time <= _REPEATED_STEPS:
+                early.append(_numbers((seen.obs, seen.reward)))
+            ended = seen.terminated | seen.truncated
+            yield from _check_observations(declared, seen.obs, running, may_act=running & ~ended)
+            yield from _check_rewards(seen.reward[running])
+            any_truncated |= (seen.truncated & ~seen.terminated)[running].any()
+            lengths[running] = time
+            if not (running := running & ~ended).any():
+                break
+    yield from _check_ends(running, lengths, any_truncated)
+    if (early[0] == early[0][0]).all():
+        yield "Every episode starts alike. Unless that is meant, reset must use self.np_random."
+    with contextlib.closing(play_unguarded(env, [0], _EPISODES, choose)) as steps:
+        again = [_numbers((x.obs, x.reward)) for x in itertools.islice(steps, len(early))]
+    if not np.array_equal(early, again, equal_nan=True):
+        yield (
+            "The same seeds and actions gave other episodes, so no run will repeat. Call "
+            "super().reset(seed=seed), and draw only from self.np_random."
+        )
+
+
+def _check_rewards(rewards: np.ndarray) -> Iterator[str]:
+    if not np.isfinite(rewards).all():
+        yield "A reward is NaN or infinite."
+    elif _is_huge(rewards):
+        yield f"A reward is beyond {LARGEST:g}, which counts as infinite."
+
+
+def _check_ends(running: np.ndarray, lengths: np.ndarray, any_truncated: Any) -> Iterator[str]:
+    longest = lengths.max()
     if running.any():
         yield (
-            f"{running.sum()} of {_EPISODES} episodes had not ended after {max_steps} steps. Set "
+            f"{running.sum()} of {_EPISODES} episodes had not ended after {longest} steps. Set "
             "truncated at a time limit."
         )
-    elif (longest := lengths.max()) > 1:
-        if not any_truncated and (lengths == longest).sum() >= _EPISODES // 4:
-            yield (
-                f"Many episodes are terminated at step {longest}, and none lasts longer. If that "
-                "is a time limit, set truncated instead, so that learning bootstraps through it."
-            )
-        # An env may reset itself if its `restart` then takes over from that state.
-        own_restart = type(env).restart is not AbstractEnv.restart
-        if clocks.any() and rewound[clocks].all() and not own_restart:
-            yield (
-                "An episode's last step gives a state like a first one, so the final observation "
-                "is lost. step must not reset: eqxrl does that."
-            )
+    elif longest > 1 and not any_truncated and (lengths == longest).sum() >= _EPISODES // 4:
+        yield (
+            f"Many episodes are terminated at step {longest}, and none lasts longer. If that "
+            "is a time limit, set truncated instead, so that learning bootstraps through it."
+        )
 
 
 def _check_randomness(name: str, call: Callable[[], PyTree]) -> Iterator[str]:

@@ -43,6 +43,7 @@ from eqxrl.blocks.rollout import EnvBatch
 from eqxrl.blocks.schedules import Schedule, learning_rate
 from eqxrl.blocks.squashing import sample_squashed, with_noise
 from eqxrl.blocks.transitions import Episodes, ReplayBatch, Transition
+from eqxrl.envs.hosted.calls import close_envs
 
 __all__ = [
     "Clock",
@@ -69,6 +70,7 @@ __all__ = [
     "categorical_loss",
     "check_bounded",
     "check_support",
+    "close_envs",
     "critic_loss",
     "critic_values",
     "draw_action_noise",

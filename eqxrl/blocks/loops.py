@@ -91,17 +91,17 @@ def when(condition: Bool[Array, ""], change: Callable[[State], State], state: St
     def change_where_needed(state: State) -> State:
         return select(condition, cast_like(traced(state), state), state)
 
-    return jax.lax.cond(_in_any_lane(condition), change_where_needed, lambda same: same, state)
+    return jax.lax.cond(in_any_lane(condition), change_where_needed, lambda same: same, state)
 
 
 @custom_vmap
-def _in_any_lane(condition: Bool[Array, ""]) -> Bool[Array, ""]:
+def in_any_lane(condition: Bool[Array, ""]) -> Bool[Array, ""]:
     return condition
 
 
-@_in_any_lane.def_vmap
+@in_any_lane.def_vmap
 def _reduce_lanes(_size: int, _batched: Any, conditions: Array) -> tuple[Array, bool]:
-    return _in_any_lane(conditions.any()), False  # called again, for an outer `vmap`
+    return in_any_lane(conditions.any()), False  # called again, for an outer `vmap`
 
 
 def repeat(

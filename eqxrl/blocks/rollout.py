@@ -14,6 +14,8 @@ from eqxrl.blocks.randomness import draw
 from eqxrl.blocks.starts import StartPool, is_marked, marked_starts
 from eqxrl.blocks.transitions import Episodes, Transition
 from eqxrl.envs.guard import guarded_step_in_rollout, is_sound
+from eqxrl.envs.hosted.calls import draw_entropy, open_envs, step_envs
+from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.stepping import reset_env
 from eqxrl.trees import cast_like, select
@@ -41,6 +43,9 @@ class EnvBatch(eqx.Module):
 
     An env whose start is not finite has a length of -1, and an earlier observation stands in for
     its own. Its next step is invalid, and starts it anew.
+
+    The `state` of Python envs stays on the host. A batch of them can be stepped only once, and
+    `close_envs` closes them.
     """
 
     obs: PyTree[Array]
@@ -51,11 +56,15 @@ class EnvBatch(eqx.Module):
 
     @staticmethod
     def reset(env: AbstractEnv, key: PRNGKeyArray, num_envs: int) -> "EnvBatch":
-        obs, state = marked_starts(lambda key: reset_env(env, key), jax.random.split(key, num_envs))
-        start_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((obs, state)))
-        costly = env.costly_reset or start_size > _LARGEST_START_DRAWN_AHEAD
-        pool = StartPool.empty((obs, state)) if costly else None
-        bad = jax.vmap(is_marked)(obs)
+        if isinstance(env, AbstractHostedEnv):
+            (state, obs, bad), pool = open_envs(env, key, num_envs), None
+        else:
+            keys = jax.random.split(key, num_envs)
+            obs, state = marked_starts(lambda key: reset_env(env, key), keys)
+            start_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((obs, state)))
+            costly = env.costly_reset or start_size > _LARGEST_START_DRAWN_AHEAD
+            pool = StartPool.empty((obs, state)) if costly else None
+            bad = jax.vmap(is_marked)(obs)
         obs = jax.vmap(select)(bad, jax.tree.map(jnp.zeros_like, obs), obs)
         obs = take(obs, with_stand_ins(jnp.arange(num_envs), bad))
         return EnvBatch(obs, state, jnp.zeros(num_envs, jnp.float32), -bad.astype(jnp.int32), pool)
@@ -77,6 +86,8 @@ class EnvBatch(eqx.Module):
 
         On a CPU each draw is a loop of tiny operations, so the sequential loop is spared them.
         """
+        if isinstance(env, AbstractHostedEnv):
+            return draw_entropy(key, num_steps)
         num_envs = len(self.returns)
         step_keys, reset_keys = draw(jax.random.split, key, (2, num_steps, num_envs))
         if self.pool is not None:
@@ -89,6 +100,8 @@ class EnvBatch(eqx.Module):
         self, env: AbstractEnv, action: Shaped[Array, "env ..."], chance: PyTree
     ) -> tuple["EnvBatch", Transition, Episodes]:
         """Step every env with one step's `chance`, and restart those whose episode ended."""
+        if isinstance(env, AbstractHostedEnv):
+            return self._step_on_host(env, action, chance)
         step_env = functools.partial(guarded_step_in_rollout, env)
         stepped, sound = jax.vmap(step_env)(self.state, action, chance.step_keys, self.bad_start)
         reached = cast_like((stepped.obs, stepped.state), (self.obs, self.state))
@@ -110,6 +123,21 @@ class EnvBatch(eqx.Module):
         returns = jnp.where(ended, 0, totals[0])
         lengths = jnp.where(ended, -bad.astype(jnp.int32), totals[1])
         return EnvBatch(obs, state, returns, lengths, pool), transition, episodes
+
+    def _step_on_host(
+        self, env: AbstractHostedEnv, action: Shaped[Array, "env ..."], entropy: Array
+    ) -> tuple["EnvBatch", Transition, Episodes]:
+        """Nothing is learned from a skipped step either, but it is no fault and ends no episode."""
+        ticket, step = step_envs(env, self.state, action, entropy)
+        outcome = (step.reward, step.reached, step.terminated, step.truncated)
+        transition = Transition(self.obs, action, *outcome, invalid=step.invalid | step.skipped)
+        totals = (self.returns + step.score, self.lengths + 1)
+        ended = step.over & ~step.skipped & ~self.bad_start
+        episodes = Episodes(ended, *totals, step.info, invalid=step.invalid)
+        obs = jax.vmap(select)(step.bad_start, self.obs, step.obs)
+        returns = jnp.where(step.over, 0, totals[0])
+        lengths = jnp.where(step.over, -step.bad_start.astype(jnp.int32), totals[1])
+        return EnvBatch(obs, ticket, returns, lengths, None), transition, episodes
 
 
 def _next_start(

@@ -1,7 +1,7 @@
 """The `list` command."""
 
 from eqxrl.agent import AbstractAgent, agent_name
-from eqxrl.envs.registry import SUITES, make_env
+from eqxrl.envs.registry import ALL_SUITES, make_env
 from eqxrl.envs.spaces import describe_space, spaces_by_path
 from eqxrl.envs.suites.gymnax.adapter import gymnax_names
 from eqxrl.errors import InputError
@@ -19,12 +19,12 @@ def list_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
         print("Agents:", *(f"  {agent_name(agent)}" for agent in agents), sep="\n")
         print("Envs:", *(f"  {name}" for name in gymnax_names()), sep="\n")
         print("Suites:")
-        for name, suite in SUITES.items():
+        for name, suite in ALL_SUITES.items():
             how = f"installed; `list {name}` names its envs"
             missing = f'not installed; pip install ".[{name}]"'
             print(f"  {name:<12}{how if is_installed(suite.package) else missing}")
         return
-    if suite := SUITES.get(words[0].lower().removesuffix("/")):
+    if suite := ALL_SUITES.get(words[0].lower().removesuffix("/")):
         print(*suite.names(), sep="\n")
         return
     env = make_env(words[0].removeprefix("env="))

@@ -8,6 +8,10 @@ from typing import Any, NoReturn, Protocol, TypeAlias, runtime_checkable
 import jax.numpy as jnp
 
 from eqxrl.envs.foreign_spaces import kind_of, read_actions, read_observations
+from eqxrl.envs.hosted.atari import AtariEnv
+from eqxrl.envs.hosted.envpool import EnvPoolEnv
+from eqxrl.envs.hosted.gymnasium import GymnasiumEnv
+from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.interface import AbstractEnv, ParamValue
 from eqxrl.envs.spaces import Box, Space, describe_space, spaces_by_path
 from eqxrl.envs.suites.base import AbstractSuiteEnv
@@ -22,6 +26,11 @@ from eqxrl.settings import show
 SUITES: dict[str, type[AbstractSuiteEnv]] = {
     each.suite: each for each in (BraxEnv, PlaygroundEnv, NavixEnv, CraftaxEnv, JumanjiEnv)
 }
+ALL_SUITES: dict[str, type[AbstractSuiteEnv] | type[AbstractHostedEnv]] = {
+    **SUITES,
+    **{each.suite: each for each in (GymnasiumEnv, AtariEnv, EnvPoolEnv)},
+}
+"""Those in JAX, and then those in Python."""
 
 
 @runtime_checkable
@@ -32,8 +41,8 @@ class ForeignEnv(Protocol):
     def step(self) -> Callable[..., Any]: ...
 
 
-EnvLike: TypeAlias = str | AbstractEnv | ForeignEnv | tuple[ForeignEnv, Any]
-"""What `make_env` takes: a name, an env, or an `(instance, params)` pair."""
+EnvLike: TypeAlias = str | AbstractEnv | ForeignEnv | tuple[ForeignEnv, Any] | Callable[[], Any]
+"""A name, an env, an `(instance, params)` pair, or what returns an env of Gymnasium."""
 
 
 def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
@@ -41,8 +50,8 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
 
     Args:
         env: A name from `eqxrl list` in any letter case, an `AbstractEnv`, an env object of one
-            of the suites, a gymnax-style instance, or the
-            `(instance, params)` pair that `gymnax.make` returns.
+            of the suites, a gymnax-style instance, the `(instance, params)` pair that
+            `gymnax.make` returns, or a callable that returns an env of Gymnasium.
         **params: New values. Floats may be traced.
     """
     if isinstance(env, str) and env.startswith("<"):
@@ -50,7 +59,7 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
     if isinstance(env, str):
         env = full_name(env)
     if isinstance(env, str) and "/" in env:
-        env = SUITES[match_name("suite", env.partition("/")[0], SUITES)].from_name(env)
+        env = ALL_SUITES[match_name("suite", env.partition("/")[0], ALL_SUITES)].from_name(env)
     elif isinstance(env, str):
         env = _from_plain_name(env)
     elif suite := _suite_of(env):
@@ -60,10 +69,20 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
     elif isinstance(env, tuple) and len(env) == 2 and _is_gymnax_style(env[0]):
         suite = _suite_of(env[0])
         env = suite.from_pair(*env) if suite else gymnax.GymnaxEnv(*env)
+    elif "gymnasium" in _packages(type(env)):
+        raise InputError(
+            f"env=<{type(env).__name__}>: is one env of Gymnasium, and training needs many. Give "
+            "its name, as gymnasium/NAME, or its class, or a function that builds one."
+        )
+    elif _makes_envs(env):
+        env = GymnasiumEnv.from_callable(env)
+    if isinstance(env, AbstractHostedEnv):
+        return env.with_params(**params)  # which builds a copy, and so checks it
     if not isinstance(env, AbstractEnv):
         raise InputError(
             f"env={show(env)}: must be a name, or an instance of an eqxrl.AbstractEnv or of a "
-            "gymnax-style class with reset, step and action_space methods."
+            "gymnax-style class with reset, step and action_space methods, or a callable that "
+            "returns an env of Gymnasium."
         )
     _check_actions(env)
     _check_observations(env)
@@ -127,7 +146,7 @@ def _from_plain_name(name: str) -> AbstractEnv:
     try:
         return gymnax.from_name(name)
     except InputError as error:
-        prefixes = ", ".join(f"{suite}/" for suite in SUITES)
+        prefixes = ", ".join(f"{suite}/" for suite in ALL_SUITES)
         raise InputError(f"{error} Other suites' names begin with: {prefixes}.") from None
 
 
@@ -135,11 +154,20 @@ def _suite_of(env: Any) -> type[AbstractSuiteEnv] | None:
     """Found by the packages of its classes, so that no suite has to be imported."""
     is_env = not isinstance(env, type) and hasattr(env, "reset")
     for layer in (getattr(env, "unwrapped", env), env) if is_env else ():
-        packages = {each.__module__.partition(".")[0] for each in inspect.getmro(type(layer))}
         for suite in SUITES.values():
-            if suite.package in packages:
+            if suite.package in _packages(type(layer)):
                 return suite
     return None
+
+
+def _packages(cls: type) -> set[str]:
+    return {each.__module__.partition(".")[0] for each in inspect.getmro(cls)}
+
+
+def _makes_envs(env: Any) -> bool:
+    if isinstance(env, type):
+        return "gymnasium" in _packages(env)
+    return callable(env) and not isinstance(env, AbstractEnv)
 
 
 def _is_gymnax_style(env: Any) -> bool:

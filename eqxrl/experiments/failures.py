@@ -5,6 +5,7 @@ import re
 import traceback
 from collections.abc import Iterator
 
+from eqxrl.envs.hosted.waiting import own_errors
 from eqxrl.errors import InputError
 
 _LONGEST_MESSAGE = 500
@@ -27,7 +28,8 @@ class ConfigError(Exception):
 def config_at_fault() -> Iterator[None]:
     """Goes around a config's own work, and never around a callback or a write to the disk."""
     try:
-        yield
+        with own_errors():
+            yield
     except InputError:
         raise
     except Exception as error:

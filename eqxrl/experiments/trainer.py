@@ -1,6 +1,7 @@
 """Train one block from Python, stride by stride, with evaluation and checkpoints between."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Shaped
 
+from eqxrl.envs.hosted.waiting import Keeper
 from eqxrl.experiments.failures import config_at_fault
 from eqxrl.experiments.placement import RunBlock
 from eqxrl.experiments.plan import Plan
@@ -34,7 +36,13 @@ class BlockTrainer:
     """
 
     def __init__(
-        self, plan: Plan, block: RunBlock, lanes: Lanes, program: Program, store: Checkpoints | None
+        self,
+        plan: Plan,
+        block: RunBlock,
+        lanes: Lanes,
+        program: Program,
+        store: Checkpoints | None,
+        envs: Keeper,
     ) -> None:
         self.block, self._lanes, self._program, self._store = block, lanes, program, store
         self._ends = point_ends(lanes.agent.iterations, plan.options.log_points)
@@ -42,7 +50,10 @@ class BlockTrainer:
         self._scored_points = point_ends(points, self._eval_points) - 1 if self._eval_points else []
 
         with config_at_fault():
-            self._carry = jax.block_until_ready(program.start(lanes))
+            self._envs, self._carry = (
+                envs,
+                envs.take_over(jax.block_until_ready(program.start(lanes))),
+            )
         self._scores = np.full((np.size(lanes.seeds), points), np.nan, np.float32)
         self._partial = np.zeros(len(self._scores), np.int32)  # episodes, in earlier evaluations
         self.done = 0
@@ -56,6 +67,7 @@ class BlockTrainer:
             carry = self._carry._replace(state=arrays["state"], curves=curves)
             del self._carry  # the device need not hold both
             self._carry = jax.device_put(carry, jax.tree.leaves(lanes)[0].sharding, may_alias=False)
+            self._start_episodes_anew()
         self._saved_at, self._saved_when = self.done, time.monotonic()
 
     @property
@@ -68,15 +80,14 @@ class BlockTrainer:
         stop = next(stop for stop in (*evaluations, self._ends[-1]) if stop > self.done)
         first, last = self.done, int(min(self.done + self._stride, stop))
         began = time.perf_counter()
-        with config_at_fault():
-            carry = self._program.advance(self._lanes, self._carry, np.int32(first), np.int32(last))
-            self._carry, self.done = jax.block_until_ready(carry), last
+        (self._run_with_python_envs if self._envs.has_envs else self._run)(last)
         # Copying the curves after a stride must stay a small share, however long they are.
         seconds = _STRIDE_SECONDS * max(1, self._copying_seconds / _CHEAP_COPY_SECONDS)
         fitting = int((last - first) * seconds / (time.perf_counter() - began))
         self._stride = max(1, min(fitting, 8 * self._stride))
         if last in evaluations:
-            scored = self._score()
+            with self.saved_on_error():
+                scored = self._score()
             self._scores[:, np.searchsorted(self._ends, last)] = scored.eval_return
             if scored.mishaps is not None and not self.is_done:
                 self._partial += np.asarray(scored.mishaps.cut) + np.asarray(scored.mishaps.invalid)
@@ -114,6 +125,34 @@ class BlockTrainer:
             mishaps = self.mishaps[-1].counts() | {"earlier": self._partial[:count]}
         finite, eval_return = scored.finite[:count], scored.eval_return[:count]
         return Finished(self.metrics(), finite, eval_return, mishaps), scored.policy
+
+    def _run(self, last: int) -> None:
+        with config_at_fault():
+            span = np.int32(self.done), np.int32(last)
+            carry = self._program.advance(self._lanes, self._carry, *span)
+            self._carry, self.done = jax.block_until_ready(carry), last
+
+    def _run_with_python_envs(self, last: int) -> None:
+        """An iteration at a time, so that no more than one is lost to an env that has failed."""
+        while self.done < last and not self._envs.error:
+            self._run(self.done + 1)
+            self._envs.note(self._carry)
+        if error := self._envs.error:
+            self.save()
+            if self.block.halves():  # they will be tried again, and may then pass
+                logging.getLogger("eqxrl").error(f"An env raised {error!r}.")
+            with config_at_fault():
+                raise error
+
+    def _start_episodes_anew(self) -> None:
+        if self._envs.has_envs:
+            self._carry = self._envs.start_anew(self._carry)
+        if self._envs.has_envs and not self.is_done:
+            runs = ", ".join(f"config {config} seed {seed}" for config, seed in self.block.runs)
+            logging.getLogger("eqxrl").warning(
+                f"Going on with new episodes in {runs}, since a Python env's state is not saved. "
+                "The results are not bit-identical to those of a run that was never stopped."
+            )
 
     def _score(self) -> Scored:
         with config_at_fault():

@@ -1,6 +1,7 @@
 """Share a plan's blocks among threads, one per device or core."""
 
 import collections
+import contextlib
 import logging
 import threading
 import time
@@ -10,6 +11,7 @@ from typing import Any
 
 import jax
 
+from eqxrl.envs.hosted.waiting import Keeper
 from eqxrl.experiments.failures import ConfigError, config_at_fault
 from eqxrl.experiments.monitor import Monitor
 from eqxrl.experiments.outcomes import Outcomes
@@ -92,7 +94,8 @@ class WorkerPool:
     def _train_or_split(self, block: RunBlock, place: jax.sharding.Sharding) -> None:
         """An exception does not say which lane raised it, so each half is tried on its own."""
         try:
-            return self._train_block(block, place)
+            with contextlib.closing(Keeper()) as envs:
+                return self._train_block(block, place, envs)
         except ConfigError as error:
             error.let_go()
             self._outcomes.errors[block.name] = str(error)
@@ -113,11 +116,11 @@ class WorkerPool:
             logging.getLogger("eqxrl").error(f"{name} failed: {self._outcomes.errors[block.name]}")
         self._monitor.fail(block)
 
-    def _train_block(self, block: RunBlock, place: jax.sharding.Sharding) -> None:
+    def _train_block(self, block: RunBlock, place: jax.sharding.Sharding, envs: Keeper) -> None:
         with config_at_fault():
             lanes = self._plan.lanes(block.runs, place)
             program = self._program(block, lanes, place)
-        trainer = BlockTrainer(self._plan, block, lanes, program, self._outcomes.store)
+        trainer = BlockTrainer(self._plan, block, lanes, program, self._outcomes.store, envs)
         self._monitor.skip(block, trainer.done)
         self._monitor.observe(block, trainer.done, trainer.metrics())
         while not trainer.is_done:

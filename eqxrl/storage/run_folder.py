@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 
 from eqxrl.agent import AbstractAgent
-from eqxrl.envs.registry import SUITES
+from eqxrl.envs.registry import ALL_SUITES
 from eqxrl.errors import InputError
 from eqxrl.extras import is_installed
 from eqxrl.policy import Policy
@@ -46,7 +46,8 @@ _PACKAGES = ("eqxrl", "jax", "jaxlib", "equinox", "optax", "distrax", "gymnax")
 
 @functools.cache
 def describe_platform() -> dict[str, Any]:
-    suites = [name for name, suite in SUITES.items() if is_installed(suite.package)]
+    installed = [name for name, suite in ALL_SUITES.items() if is_installed(suite.package)]
+    suites = ["ale-py" if name == "atari" else name for name in installed]
     versions = {name: importlib.metadata.version(name) for name in (*_PACKAGES, *suites)}
     return {
         "versions": {"python": platform.python_version(), **versions},

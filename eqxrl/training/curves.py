@@ -45,7 +45,7 @@ def _samples(report: Report) -> dict[str, tuple[Array, Bool[Array, "..."]]]:
     """For each curve, its values in this report and which of them count."""
     ended, invalid = report.episodes.ended, report.episodes.invalid
     samples = {
-        name: (values, ended & ~invalid if name.startswith(INFO) else ended)
+        name: (values, ended & ~invalid & ~jnp.isnan(values) if name.startswith(INFO) else ended)
         for name, values in _episode_metrics(report.episodes).items()
     }
     samples[INVALID] = (jnp.zeros_like(invalid), invalid)  # only its count is of interest

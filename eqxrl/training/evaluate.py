@@ -11,6 +11,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.minibatches import take
 from eqxrl.envs.guard import guarded_step, is_hopeless, is_sound
+from eqxrl.envs.hosted.interface import AbstractHostedEnv
+from eqxrl.envs.hosted.waiting import own_errors
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.envs.spaces import Box, describe_space, spaces_by_path
@@ -18,6 +20,7 @@ from eqxrl.envs.stepping import reset_env
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy, check_observation
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
+from eqxrl.training.hosted_play import play_hosted
 from eqxrl.training.train import check_key
 from eqxrl.trees import Packed, cast_like, for_jit
 
@@ -44,17 +47,18 @@ def evaluate(
         policy: One policy. `jax.vmap` this function over a batch of them.
         env: Anything that `make_env` takes.
         key: The source of the episodes' randomness.
-        episodes: How many to play, each in an env of its own, so that none is favoured.
+        episodes: How many to play, each from a start of its own, so that none is favoured.
         greedy: Take the best action; otherwise explore as in training.
         max_steps: Cut off an episode that has not ended by then. Outside a transformation, a
             warning tells of that, and of invalid steps and starts. If most episodes end in an
             invalid step, all returns are NaN.
     """
     env, options = checked_env(policy, env, key), EvaluationOptions(episodes, max_steps)
-    played = play(policy, for_jit(env), key, options.episodes, greedy, options.max_steps)
-    if not isinstance(played.returns, Tracer):
-        for line in jax.device_get(played.mishaps).describe(env.name).values():
-            logging.getLogger("eqxrl").warning(line)
+    with own_errors():
+        played = play(policy, for_jit(env), key, options.episodes, greedy, options.max_steps)
+        if not isinstance(played.returns, Tracer):
+            for line in jax.device_get(played.mishaps).describe(env.name).values():
+                logging.getLogger("eqxrl").warning(line)
     return played.returns
 
 
@@ -168,6 +172,10 @@ def play(
     max_steps: int,
 ) -> Played:
     env = packed_env.unpack()
+    if isinstance(env, AbstractHostedEnv):
+        record = play_hosted(policy, env, key, episodes, greedy, max_steps)
+        counts = (record.cut.sum(), record.invalid.sum(), record.replaced.sum())
+        return _judged(record.returns, Mishaps(*counts, jnp.int32(episodes), record.lengths.max()))
 
     def play_episode(start: Playing, key: PRNGKeyArray) -> Playing:
         return jax.lax.while_loop(
@@ -182,7 +190,11 @@ def play(
     last = jax.vmap(play_episode)(starts, play_keys)
     invalid, replaced = last.invalid.sum(), drawn.invalid.sum() - starts.invalid.sum()
     mishaps = Mishaps(jnp.sum(~last.ended), invalid, replaced, jnp.int32(episodes), last.time.max())
-    return Played(jnp.where(is_hopeless(invalid, episodes), jnp.nan, last.total), mishaps)
+    return _judged(last.total, mishaps)
+
+
+def _judged(returns: Float[Array, " episode"], mishaps: Mishaps) -> Played:
+    return Played(jnp.where(is_hopeless(mishaps.invalid, len(returns)), jnp.nan, returns), mishaps)
 
 
 def _sound_in_turn(bad: Bool[Array, " episode"]) -> Int[Array, " episode"]:

@@ -14,6 +14,7 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.collector import Collector
 from eqxrl.blocks.normalizers import RewardNormalizer
 from eqxrl.blocks.rollout import EnvBatch
+from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.errors import InputError
 from eqxrl.settings import show
@@ -58,6 +59,11 @@ class Pieces(NamedTuple):
 
 
 def check_piece(agent: AbstractAgent, piece: Any, pieces: int, *, has_state: bool) -> None:
+    if isinstance(agent.env, AbstractHostedEnv):
+        raise InputError(
+            f"pieces={pieces}: {agent.env.name} runs in Python, so no result can hold its episodes "
+            "for the next piece. Use eqxrl.run, with a callback."
+        )
     if pieces > agent.iterations:
         raise InputError(f"pieces={pieces}: the run has only {agent.iterations} iterations.")
     is_whole = isinstance(piece, int | np.integer | np.ndarray | jax.Array)

@@ -13,6 +13,9 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Shaped, UInt
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.envs.guard import describe_invalid, is_hopeless
+from eqxrl.envs.hosted.calls import close_envs
+from eqxrl.envs.hosted.interface import AbstractHostedEnv
+from eqxrl.envs.hosted.waiting import own_errors
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.results import INVALID
@@ -90,14 +93,17 @@ def train_from(
         piece = piece if isinstance(piece, Tracer) else np.int32(piece)
     origin = _Origin(state, None, taken)
     if isinstance(state, TrainResult):
-        origin = _Origin(state.state, state._env_mark, None)
+        is_hosted = isinstance(agent.env, AbstractHostedEnv)  # whose episodes always start anew
+        origin = _Origin(state.state, None if is_hosted else state._env_mark, None)
     cut = Pieces(agent.iterations, options.pieces or 1, options.log_points)
-    result = _train(for_jit(agent), key, origin, piece, cut)
-    if not isinstance(result.metrics[INVALID], Tracer):
+    with own_errors():
+        result = _train(for_jit(agent), key, origin, piece, cut)
+        if isinstance(result.metrics[INVALID], Tracer):
+            return result
         iterations = np.diff(cut.edges)[piece or 0]
         tell_of_invalid(agent, result.metrics[INVALID], int(iterations))
-        for line in agent.warnings_for(result.metrics):
-            logging.getLogger("eqxrl").warning(line)
+    for line in agent.warnings_for(result.metrics):
+        logging.getLogger("eqxrl").warning(line)
     return result
 
 
@@ -136,7 +142,9 @@ def _train(
         (state, curves), iterations = cut.train(agent, state, keys.train, piece)
     metrics, policy = curves.metrics(), loop.policy_of(agent, state)
     policy = spoilt_if(is_mostly_invalid(agent, metrics[INVALID], iterations), policy)
-    return TrainResult(metrics, policy, state, mark, piece, cut, agent.steps_per_iteration)
+    return TrainResult(
+        metrics, policy, close_envs(state), mark, piece, cut, agent.steps_per_iteration
+    )
 
 
 def tell_of_invalid(

@@ -1,0 +1,241 @@
+"""Any env of Gymnasium, by name or from a callable, in this process or in subprocesses."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import PyTree
+
+from eqxrl.envs.foreign_spaces import read_observations
+from eqxrl.envs.hosted.interface import AbstractCopies, AbstractHostedEnv, Outcome, Spaces
+from eqxrl.envs.params import convert_like
+from eqxrl.envs.suites.base import Held, Options
+from eqxrl.errors import InputError, match_name
+from eqxrl.extras import is_installed
+from eqxrl.settings import Description, make_setting
+from eqxrl.settings.converting import Limits
+
+_OWN_PARAMS = {"subprocesses": False, "info_keys": None}
+_ANNOTATIONS = {"info_keys": tuple[str, ...] | str, "max_episode_steps": int}
+_TRIAL_STEPS = 1000
+
+
+class GymnasiumEnv(AbstractHostedEnv):
+    """Its source is an `EnvSpec` of the registry, or a callable that returns an env."""
+
+    suite = package = "gymnasium"
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [f"gymnasium/{name}" for name in cls.imported().registry]
+
+    @classmethod
+    def from_name(cls, name: str) -> Self:
+        """As in `gymnasium.make`, `MODULE:NAME` first imports the module that registers it."""
+        module, colon, name = name.partition("/")[2].rpartition(":")
+        if module and not is_installed(module):
+            raise InputError(f"env=gymnasium/{module}:{name}: there is no module {module}.")
+        if module or (name.lower().startswith("ale/") and is_installed("ale_py")):
+            importlib.import_module(module or "ale_py")
+        registry = cls.imported().registry
+        name = match_name("env of gymnasium", name, registry)
+        return cls(Held(registry[name]), f"gymnasium/{module}{colon}{name}")
+
+    @classmethod
+    def from_callable(cls, make: Callable[[], Any]) -> Self:
+        return cls(Held(make))
+
+    def _default_params(self) -> Options:
+        source = self.source.raw
+        if not self.registered_name:
+            return _keywords(source) | _OWN_PARAMS
+        keywords = _keywords(self._constructor()) | _plain_entries(source.kwargs)
+        return keywords | {"max_episode_steps": source.max_episode_steps} | _OWN_PARAMS
+
+    def _convert(self, name: str, value: Any, default: Any) -> Any:
+        if name in _ANNOTATIONS:
+            described = Description("", Limits(at_least=1))
+            convert: Any = make_setting(f"env_params.{name}", _ANNOTATIONS[name], None, described)
+            return convert(value)
+        # A default of 0 or 10 is often meant as a float.
+        is_fraction = type(default) is int and isinstance(value, float) and value % 1
+        is_scalar = type(default) in (bool, int, float, str) and not is_fraction
+        return convert_like(name, value, default) if is_scalar else value
+
+    def _constructor(self) -> Any:
+        entry_point = self.source.raw.entry_point
+        if callable(entry_point):
+            return entry_point
+        try:
+            return self.imported(".envs.registration").load_env_creator(entry_point)
+        except (ImportError, self.imported().error.DependencyNotInstalled) as error:
+            raise InputError(
+                f"env={self.name}: cannot be imported ({error}). For Box2D and MuJoCo, run in "
+                'eqxrl\'s folder: pip install ".[gymnasium]"'
+            ) from error
+
+    def _maker(self, *, drawn: bool = False) -> Callable[[], Any]:
+        source = self.source.raw
+        given = {x: v for x, v in self.changes.values.items() if x not in _OWN_PARAMS}
+        if drawn and (self.registered_name or "render_mode" in _parameters(source)):
+            given["render_mode"] = "rgb_array"
+        if not self.registered_name:
+            return functools.partial(source, **given)
+        return functools.partial(self.imported().make, source, disable_env_checker=True, **given)
+
+    @contextlib.contextmanager
+    def one_copy(self) -> Iterator[Any]:
+        """An env as its author made it."""
+        with contextlib.closing(_wrapper().checked(self._maker()())) as env:
+            yield env
+
+    def _find_spaces(self) -> Spaces:
+        with self.one_copy() as other:
+            pass
+        with self.one_copy() as env:
+            if env.unwrapped is other.unwrapped:
+                raise InputError("returns the same env each time, and must build a new one.")
+            start = env.reset(seed=0)
+            if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
+                raise InputError("reset must return (observation, info).")
+            masked = _wrapper().tells_mask(env, start[1])
+            read_observations(env.observation_space)  # which refuses what has no shape
+            conformed = _wrapper().Conformed(env, masked)
+            conformed.reset(seed=0)
+            return Spaces(conformed.observation_space, env.action_space, masked)
+
+    def _find_info_names(self) -> tuple[str, ...]:
+        """Those of one episode of random play, since many envs tell some only at its end."""
+        if (chosen := self.params["info_keys"]) is not None:
+            return (chosen,) if isinstance(chosen, str) else tuple(dict.fromkeys(chosen))
+        names = set()
+        # Training will meet any fault too, and can then write a checkpoint.
+        with contextlib.suppress(Exception), self.one_copy() as raw:
+            env = _wrapper().Conformed(_wrapper().Listening(raw, names), self.spaces.masked)
+            obs, _ = env.reset(seed=0)
+            env.action_space.seed(0)
+            for _ in range(_TRIAL_STEPS):
+                action = _wrapper().sample(env.action_space, obs)
+                obs, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    break
+        return tuple(sorted(names))
+
+    def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
+        vector, remote = self.imported().vector, self.params["subprocesses"] and not drawn
+        make = functools.partial(
+            _wrapper().make_copy, self._maker(drawn=drawn), self.spaces.masked, remote
+        )
+        options = {"copy": False, "autoreset_mode": vector.AutoresetMode.DISABLED}
+        if not remote:
+            return _Copies(self.name, vector.SyncVectorEnv([make] * len(seeds), **options), seeds)
+        # A fork of a process that runs JAX's threads may deadlock.
+        options |= {"context": "spawn", "shared_memory": False, "worker": _wrapper().work}
+        with _noticing_death(self.name):
+            envs = vector.AsyncVectorEnv([make] * len(seeds), **options)
+        return _RemoteCopies(self.name, envs, seeds)
+
+
+class _Copies(AbstractCopies):
+    def __init__(self, name: str, envs: Any, seeds: Sequence[int]) -> None:
+        self._name, self._envs, self._seeds = name, envs, list(seeds)
+
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    def start(self) -> Any:
+        return self._call(self._envs.reset, seed=self._seeds)[0]
+
+    def step(self, actions: PyTree[np.ndarray]) -> Outcome:
+        return Outcome(*self._call(self._envs.step, actions))
+
+    def restart(self, which: np.ndarray) -> tuple[Any, Any]:
+        return self._call(self._envs.reset, options={"reset_mask": which})[0], which
+
+    def scalars(self, info: Any, index: int) -> dict[str, float]:
+        return dict(info[_wrapper().TOLD][index])
+
+    def draw(self) -> np.ndarray:
+        picture = self._envs.render()[0] if self._envs.render_mode == "rgb_array" else None
+        if picture is None:
+            raise InputError(
+                f"env={self._name}: it cannot be drawn. Its callable must take render_mode, or "
+                'return an env whose render_mode is "rgb_array".'
+            )
+        return picture
+
+    def close(self) -> None:
+        self._envs.close()
+
+
+class _RemoteCopies(_Copies):
+    _is_busy = False
+
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._is_busy = True
+        with _noticing_death(self._name):
+            result = method(*args, **kwargs)
+        self._is_busy = False
+        for error in result[-1].get(_wrapper().RAISED, ()):
+            if error is not None:
+                raise error
+        return result
+
+    def close(self) -> None:
+        envs = self._envs
+        try:
+            if not self._is_busy:  # else a pipe is broken, or half read
+                envs.close()
+        finally:
+            envs.closed = True
+            for process, pipe in zip(envs.processes, envs.parent_pipes, strict=True):
+                process.kill()
+                process.join()
+                if pipe is not None:
+                    pipe.close()
+
+
+@contextlib.contextmanager
+def _noticing_death(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, ConnectionError) as error:
+        raise RuntimeError(
+            f"A subprocess of env={name} died. If it did so at the start, put the script's work "
+            'under `if __name__ == "__main__":`, since each subprocess imports the script.'
+        ) from error
+
+
+@functools.cache
+def _wrapper() -> Any:
+    GymnasiumEnv.imported()
+    return importlib.import_module("eqxrl.envs.hosted.wrapper")
+
+
+def _parameters(function: Any) -> Any:
+    """A class is read by its `__init__`, since `gymnasium.Env` is generic."""
+    return inspect.signature(
+        function.__init__ if inspect.isclass(function) else function
+    ).parameters
+
+
+def _keywords(function: Any) -> Options:
+    parameters = _parameters(function).values()
+    return _plain_entries({x.name: x.default for x in parameters if x.kind != x.POSITIONAL_ONLY})
+
+
+def _plain_entries(values: Options) -> Options:
+    """Those that a run folder can record, and so give back."""
+    return {x: v for x, v in values.items() if _is_plain(v) and x != "render_mode"}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, dict):
+        return all(type(name) is str and _is_plain(x) for name, x in value.items())
+    return value is None or type(value) in (bool, int, float, str)

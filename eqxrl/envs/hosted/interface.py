@@ -1,0 +1,212 @@
+"""What an env on the host gives: a description for JAX, and copies that can be stepped."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Bool, PyTree, Shaped
+
+from eqxrl.envs.foreign_spaces import read_actions, read_observations
+from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.params import convert_like
+from eqxrl.envs.spaces import Space
+from eqxrl.envs.suites.base import Held, Options
+from eqxrl.errors import InputError, match_name
+from eqxrl.extras import import_extra
+from eqxrl.settings import plain, show
+
+
+class Outcome(NamedTuple):
+    """One step of every copy, before any reset. Its arrays may be reused by the next call.
+
+    Attributes:
+        learned_reward: What an agent learns from, if that is not the reward that is reported.
+        life_lost: Where learning sees a terminal step, though the episode goes on.
+    """
+
+    obs: Any
+    reward: Shaped[np.ndarray, " env"]
+    terminated: Bool[np.ndarray, " env"]
+    truncated: Bool[np.ndarray, " env"]
+    info: Any
+    learned_reward: Shaped[np.ndarray, " env"] | None = None
+    life_lost: Bool[np.ndarray, " env"] | None = None
+
+
+class AbstractCopies(abc.ABC):
+    """A library's vector env. It never resets itself: a `Session` does."""
+
+    @abc.abstractmethod
+    def start(self) -> Any:
+        """The first observations, which follow from the seeds."""
+
+    @abc.abstractmethod
+    def step(self, actions: PyTree[np.ndarray]) -> Outcome: ...
+
+    @abc.abstractmethod
+    def restart(self, which: Bool[np.ndarray, " env"]) -> tuple[Any, Any]:
+        """Reset these copies. Gives observations, and the index of their rows in those."""
+
+    def scalars(self, info: Any, index: int) -> dict[str, float]:
+        """What an outcome's `info` tells of the copy whose episode has just ended."""
+        return {}
+
+    @abc.abstractmethod
+    def draw(self) -> Shaped[np.ndarray, "height width 3"]:
+        """A picture of the first copy, if it was opened to be drawn."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class Spaces(NamedTuple):
+    """Those of one copy, as Gymnasium declares them.
+
+    Attributes:
+        masked: The observations have gained a mask that the env gives in some other way.
+    """
+
+    observations: Any
+    actions: Any
+    masked: bool = False
+
+
+class AbstractHostedEnv(AbstractEnv):
+    """A recipe for copies of an env. It holds none, so it is as immutable as any other env.
+
+    Attributes:
+        suite: The prefix of its names, and the name of its extra.
+        package: What is imported.
+        source: What the suite builds copies from.
+        changes: The parameters that are not at their defaults. All are static.
+    """
+
+    suite: ClassVar[str]
+    package: ClassVar[str]
+
+    source: Held = eqx.field(static=True)
+    registered_name: str | None = eqx.field(static=True, default=None)
+    changes: "Changes" = eqx.field(static=True, default_factory=lambda: Changes({}))
+
+    @classmethod
+    @abc.abstractmethod
+    def names(cls) -> list[str]: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def from_name(cls, name: str) -> Self: ...
+
+    @abc.abstractmethod
+    def _default_params(self) -> Options: ...
+
+    @abc.abstractmethod
+    def _find_spaces(self) -> Spaces: ...
+
+    @abc.abstractmethod
+    def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
+        """A copy for each seed. The caller closes them."""
+
+    def _find_info_names(self) -> tuple[str, ...]:
+        return ()
+
+    def _convert(self, name: str, value: Any, default: Any) -> Any:
+        return convert_like(name, value, default)
+
+    @classmethod
+    def imported(cls, module: str = "") -> Any:
+        return import_extra(f"{cls.package}{module}", cls.suite, f"An env of {cls.suite}")
+
+    @property
+    def name(self) -> str:
+        source = getattr(self.source.raw, "func", self.source.raw)
+        label = getattr(source, "__name__", type(source).__name__).strip("<>")
+        return self.registered_name or f"<{label}>"
+
+    @property
+    def params(self) -> Options:
+        return self._default_params() | self.changes.values
+
+    def with_params(self, **changes: Any) -> Self:
+        defaults, values = self._default_params(), dict(self.changes.values)
+        for given, value in changes.items():
+            name = match_name("env parameter", given, defaults)
+            if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+                raise InputError(
+                    f"env_params.{name}: {self.name} is built from it, so it cannot be traced or "
+                    "vmapped. Loop over its values instead."
+                )
+            values.pop(name, None)
+            if plain(value) != plain(defaults[name]):
+                values[name] = self._convert(name, value, defaults[name])
+        env = dataclasses.replace(self, changes=Changes(values))
+        _ = env.spaces  # a constructor may refuse the values
+        return env
+
+    @property
+    def spaces(self) -> Spaces:
+        return _spaces(type(self), self.source, self.registered_name, self.changes)
+
+    @property
+    def info_names(self) -> tuple[str, ...]:
+        """The scalars of `info` that get curves. A compiled program must know them ahead."""
+        return _info_names(type(self), self.source, self.registered_name, self.changes)
+
+    @property
+    def action_space(self) -> Space:
+        return read_actions(self.spaces.actions).space
+
+    @property
+    def observation_space(self) -> PyTree[Space]:
+        return read_observations(self.spaces.observations)
+
+    def reset(self, key: Any) -> NoReturn:
+        raise InputError(
+            f"env={self.name}: runs in Python, so it has no reset or step that JAX can trace. To "
+            "change it, use Gymnasium's wrappers in a function that returns the env. To step it, "
+            "use eqxrl.blocks.EnvBatch."
+        )
+
+    def step(self, state: Any, action: Any, key: Any) -> NoReturn:
+        self.reset(key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Changes:
+    """Parameters as static data, though they may hold lists, dicts and arrays."""
+
+    values: Options
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Changes) and bool(eqx.tree_equal(self.values, other.values))
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.values))
+
+
+# Cached, because finding either means building a copy.
+@functools.lru_cache(maxsize=256)
+def _spaces(suite: Any, *fields: Any) -> Spaces:
+    env = suite(*fields)
+    try:
+        with jax.core.eval_context():
+            spaces = env._find_spaces()
+        read_actions(spaces.actions)
+        read_observations(spaces.observations)
+    except Exception as error:
+        given = "".join(f" env_params.{x}={show(v)}" for x, v in env.changes.values.items())
+        cause = f"cannot be built. {type(error).__name__}: {error}"
+        cause = error if isinstance(error, InputError) else cause
+        raise InputError(f"env={env.name}{given}: {cause}") from error
+    return spaces
+
+
+@functools.lru_cache(maxsize=256)
+def _info_names(suite: Any, *fields: Any) -> tuple[str, ...]:
+    with jax.core.eval_context():
+        return suite(*fields)._find_info_names()

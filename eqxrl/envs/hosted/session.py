@@ -1,0 +1,155 @@
+"""Step open copies of an env: resets, final observations, and steps that are not finite."""
+
+import enum
+import functools
+import logging
+import operator
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, PyTree
+
+from eqxrl.envs.foreign_spaces import unpacked
+from eqxrl.envs.guard import LARGEST
+from eqxrl.envs.hosted.interface import AbstractHostedEnv, Outcome
+
+Leaves = Sequence[np.ndarray]
+"""The arrays of a batch of observations or actions, in the order of the pytree."""
+
+
+class Row(enum.IntEnum):
+    """The rows of the table that a step fills in. One for each name of `info` follows them."""
+
+    REWARD = 0
+    SCORE = 1
+    TERMINATED = 2
+    TRUNCATED = 3
+    OVER = 4
+    CUT = 5
+    INVALID = 6
+    BAD_START = 7
+    SKIPPED = 8
+
+
+class Session:
+    """Copies of an env, each somewhere in an episode. All that they give is copied out at once.
+
+    Attributes:
+        bad_start: Where an episode began with NaN or infinity. Its first step will be invalid.
+    """
+
+    def __init__(
+        self,
+        env: AbstractHostedEnv,
+        entropy: Sequence[int],
+        num_envs: int,
+        info_names: Sequence[str] | None = None,
+        *,
+        drawn: bool = False,
+    ) -> None:
+        self._env, self._info_names = env, info_names
+        self._paths = _paths(unpacked(env.spaces.observations))
+        actions, self._action_tree = jax.tree.flatten(unpacked(env.spaces.actions))
+        self._action_dtypes = [space.dtype for space in actions]
+        self.bad_start, self._any_bad_start = np.zeros(num_envs, bool), False
+        # Not seed, seed + 1 and so on, which runs with neighbouring seeds would share.
+        seeds = np.random.SeedSequence(list(map(int, entropy))).generate_state(num_envs) >> 1
+        self.copies = env.open(seeds.tolist(), drawn=drawn)
+
+    def start(self, obs: Leaves) -> int:
+        """Write the first observations, and give a checksum of them."""
+        self._begin(obs, np.ones_like(self.bad_start), self.leaves_of(self.copies.start()))
+        return functools.reduce(lambda total, leaf: zlib.crc32(leaf.tobytes(), total), obs, 0)
+
+    def step(
+        self,
+        actions: Leaves,
+        cut: Bool[np.ndarray, " env"] | None,
+        reached: Leaves,
+        obs: Leaves,
+        table: Float[np.ndarray, "row env"],
+    ) -> None:
+        """Write what the actions `reached`, the `obs` after any resets, and the `table`."""
+        outcome = self.copies.step(self.actions_of(actions))
+        leaves, over = self.leaves_of(outcome.obs), outcome.terminated | outcome.truncated
+        table.fill(0)
+        table[Row.TERMINATED], table[Row.TRUNCATED] = outcome.terminated, outcome.truncated
+        if outcome.life_lost is not None:
+            table[Row.TERMINATED, outcome.life_lost] = True
+        if self._info_names is not None and np.count_nonzero(over):
+            self._tell(outcome, over, table)
+
+        score = outcome.reward
+        reward = score if outcome.learned_reward is None else outcome.learned_reward
+        invalid = _unsound([*leaves, score])
+        if self._any_bad_start:
+            invalid = self.bad_start.copy() if invalid is None else invalid | self.bad_start
+        if invalid is not None:
+            *leaves, score, reward = _zeroed([*leaves, score, reward], invalid)
+            table[Row.TERMINATED, invalid], table[Row.TRUNCATED, invalid] = False, True
+            table[Row.INVALID], over = invalid, over | invalid
+        if cut is not None:
+            table[Row.CUT], table[Row.TRUNCATED, cut], over = cut & ~over, True, over | cut
+        table[Row.REWARD], table[Row.SCORE] = reward, score
+        for one, other, leaf in zip(reached, obs, leaves, strict=True):
+            one[...] = other[...] = leaf
+        if np.count_nonzero(over):
+            starts, rows = self.copies.restart(over)
+            self._begin(obs, over, [leaf[rows] for leaf in self.leaves_of(starts)])
+            table[Row.OVER], table[Row.BAD_START] = over, self.bad_start
+
+    def leaves_of(self, obs: Any) -> Leaves:
+        return [functools.reduce(operator.getitem, path, obs) for path in self._paths]
+
+    def actions_of(self, actions: Leaves) -> PyTree[np.ndarray]:
+        """As copies, since an env may keep or change what it is given."""
+        return self._action_tree.unflatten(map(np.array, actions, self._action_dtypes))
+
+    def _begin(self, obs: Leaves, which: Bool[np.ndarray, " env"], starts: Leaves) -> None:
+        bad = _unsound(starts)
+        self.bad_start[which] = False if bad is None else bad
+        self._any_bad_start = bad is not None
+        for out, leaf in zip(obs, starts if bad is None else _zeroed(starts, bad), strict=True):
+            out[which] = leaf
+
+    def _tell(self, outcome: Outcome, over: np.ndarray, table: np.ndarray) -> None:
+        names = self._info_names or ()
+        for index in np.flatnonzero(over):
+            scalars = self.copies.scalars(outcome.info, index)
+            table[len(Row) :, index] = [scalars.get(name, np.nan) for name in names]
+            if self._env.params.get("info_keys", ()) is None:
+                for name in scalars.keys() - set(names):
+                    _warn_of_unlogged(self._env.name, name)
+
+
+@functools.cache
+def _warn_of_unlogged(env: str, name: str) -> None:
+    logging.getLogger("eqxrl").warning(
+        f"env={env}: {name!r} in its info is not logged, because a trial episode did not give it. "
+        "List what to log in env_params.info_keys."
+    )
+
+
+def _paths(spaces: PyTree) -> list[list[Any]]:
+    def entry(key: Any) -> Any:
+        return key.key if isinstance(key, jax.tree_util.DictKey) else key.idx
+
+    return [list(map(entry, path)) for path, _ in jax.tree.leaves_with_path(spaces)]
+
+
+def _unsound(leaves: Leaves) -> Bool[np.ndarray, " env"] | None:
+    """Which copies gave what `guard.is_sound` refuses, or `None` if none did."""
+    found = None
+    for leaf in leaves:
+        # A sum of squares is one quick call, and nearly always settles it.
+        if leaf.dtype.kind == "f" and not float(np.vdot(leaf, leaf)) <= LARGEST**2:
+            bad = ~(np.abs(leaf, dtype=float) <= LARGEST).reshape(len(leaf), -1).all(axis=1)
+            found = bad if found is None else found | bad
+    return found if found is not None and found.any() else None
+
+
+def _zeroed(leaves: Leaves, which: Bool[np.ndarray, " env"]) -> list[np.ndarray]:
+    return [np.where(which, 0, x.T).T if x.dtype.kind == "f" else x for x in leaves]
