@@ -39,6 +39,7 @@ nav:
   - docs/command-line.md
   - docs/library.md
   - docs/sweeps.md
+  - docs/going-on.md
   - docs/papers.md
   - docs/envs.md
   - docs/python-envs.md

@@ -3,6 +3,7 @@
 from eqxrl import blocks, nn, stats
 from eqxrl.agent import AbstractAgent, Report
 from eqxrl.checks import check_env
+from eqxrl.chunks import Chunk
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
@@ -15,10 +16,10 @@ from eqxrl.policy import Policy
 from eqxrl.recipes import load_recipe
 from eqxrl.report.comparison import Comparison, compare
 from eqxrl.report.render import render
-from eqxrl.results import Chunk, Run, Runs
+from eqxrl.results import Run, Runs
 from eqxrl.settings import setting
+from eqxrl.storage.loading import load_runs
 from eqxrl.storage.policies import load_policy, save_policy
-from eqxrl.storage.run_folder import load_runs
 from eqxrl.training.evaluate import evaluate
 from eqxrl.training.train import TrainResult
 

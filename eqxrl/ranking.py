@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from eqxrl import stats
-from eqxrl.results import Run, Runs
+from eqxrl.results import COPIED, Run, Runs
 
 
 def is_evaluated(runs: Sequence[Run]) -> bool:
@@ -47,12 +47,29 @@ def rank(runs: Runs, *, scored_on_one_env: bool = False) -> list[list[int]]:
     return [sorted(configs, key=merit, reverse=True) for configs in by_task.values()]
 
 
-def best_run(runs: Runs) -> Run:
-    """The best seed of the best config that has a finished one. Some run must have finished."""
+def has_bred(runs: Runs) -> bool:
+    """Whether these are populations that have trained to their end."""
+    return all(COPIED in run.metrics and run.status != "unfinished" for run in runs)
+
+
+def best_of_each_seed(runs: Runs) -> list[Run]:
+    """Each population's best member. Otherwise the best config that has a finished seed, if any."""
+    if has_bred(runs):
+        configs = range(len(runs.configs))
+        return [_best([runs[x, at] for x in configs]) for at in range(len(runs.seeds))]
     ranked = [runs[config, :] for ranking in rank(runs) for config in ranking]
-    seeds = next(found for each in ranked if (found := [x for x in each if x.status == "finished"]))
-    merits = scores(seeds, greedy=is_evaluated(seeds))
-    return seeds[merits.index(max(merits))]
+    return max(ranked, key=lambda seeds: any(run.status == "finished" for run in seeds))
+
+
+def best_run(runs: Runs) -> Run:
+    return _best(best_of_each_seed(runs))
+
+
+def _best(runs: list[Run]) -> Run:
+    """Of those that score alike, a finished one with the highest return late in training."""
+    finished = [run.status == "finished" for run in runs]
+    merits = scores(runs, greedy=is_evaluated(runs)), finished, scores(runs, greedy=False)
+    return runs[max(range(len(runs)), key=lambda at: [each[at] for each in merits])]
 
 
 def task_of(run: Run) -> str:

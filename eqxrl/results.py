@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -25,6 +25,11 @@ FIRST_METRICS: tuple[str, ...] = ("episodes", "episode_return", "episode_length"
 INVALID = "invalid_steps"
 COUNTS = ("episodes", INVALID)
 """The metrics that are whole numbers."""
+EVAL_RETURN = "eval_return"
+BEST = "best"
+"""The label of the best policy, among those that a run keeps on its way."""
+TUNED, COPIED = "pbt/", "pbt_copied"
+"""Metrics of a population's member: each setting, after a prefix, and the config that it copied."""
 
 Status = Literal["finished", "diverged", "failed", "unfinished"]
 
@@ -64,16 +69,34 @@ class Run:
     _get_state: Callable[[Callable[[str], bool]], dict[str, np.ndarray]] | None = dataclasses.field(
         default=None, repr=False
     )
+    _on_the_way: dict[str, Callable[[], Policy]] = dataclasses.field(
+        default_factory=dict, repr=False
+    )
 
     @functools.cached_property
     def policy(self) -> Policy:
         """The final policy. From a folder, it is read on first use."""
         if self._get_policy is None:
+            cause = "has not finished." if self.status == "unfinished" else f"failed: {self.error}"
             raise InputError(
-                f"Config {self.config}, seed {self.seed} has no policy, because it failed: "
-                f"{self.error}"
+                f"Config {self.config}, seed {self.seed} has no policy, because it {cause}"
             )
         return self._get_policy()
+
+    @property
+    def snapshots(self) -> Mapping[int, Policy]:
+        """The policies that `snapshots=K` kept, by env step. Each is read when it is asked for."""
+        return _Snapshots({int(x): get for x, get in self._on_the_way.items() if x != BEST})
+
+    @functools.cached_property
+    def best_policy(self) -> Policy:
+        """With `eval_points`, the policy at the first highest value of the metric `eval_return`."""
+        if BEST not in self._on_the_way:
+            raise InputError(
+                f"Config {self.config}, seed {self.seed} has no best policy. One is kept with "
+                "eval_points, once the run has finished, if any evaluation gave a score."
+            )
+        return self._on_the_way[BEST]()
 
     def pooled(
         self, parts: int, metric: str = "episode_return"
@@ -83,10 +106,11 @@ class Run:
         A metric of episodes weighs each episode alike, and any other each point that has a value.
         """
         values, weights = self.metrics[metric], self._weights(metric)
+        edges = _edges(self.steps, parts)
         with np.errstate(invalid="ignore"):  # NaN is right with no weight, or with both infinities
-            totals = _sums(np.where(weights > 0, values, 0) * weights, parts)
-            means = totals / _sums(weights, parts)
-        return self.steps[_edges(len(self.steps), parts)[1:] - 1], means
+            totals = _sums(np.where(weights > 0, values, 0) * weights, edges)
+            means = totals / _sums(weights, edges)
+        return self.steps[edges[1:] - 1], means
 
     def last_tenth(self, metric: str = "episode_return") -> float:
         """A metric's mean in the last tenth of training, which spans at least a point.
@@ -97,11 +121,11 @@ class Run:
         """
         if self.status == "unfinished":
             return np.nan
-        means = self.pooled(10, metric)[1]
-        telling = _sums(self._weights(metric), 10) > 0
+        means, edges = self.pooled(10, metric)[1], _edges(self.steps, 10)
+        telling = _sums(self._weights(metric), edges) > 0
         if INVALID in self.metrics:
             steps = np.diff(self.steps, prepend=0)
-            if is_hopeless(_sums(self.metrics[INVALID], 10)[-1], _sums(steps, 10)[-1]):
+            if is_hopeless(_sums(self.metrics[INVALID], edges)[-1], _sums(steps, edges)[-1]):
                 return np.nan
         if metric == "eval_return" and np.isnan(self.metrics[metric][-1]):
             return np.nan  # the last point is always scored, so this is no gap
@@ -117,6 +141,44 @@ class Run:
         if metric in ("episode_return", "episode_length"):
             return self.metrics["episodes"].astype(float)
         return (~np.isnan(self.metrics[metric])).astype(float)
+
+
+class _Snapshots(Mapping[int, Policy]):
+    def __init__(self, getters: dict[int, Callable[[], Policy]]) -> None:
+        self._getters = getters
+
+    def __getitem__(self, step: int) -> Policy:
+        return self._getters[step]()
+
+    def __contains__(self, step: object) -> bool:
+        return step in self._getters
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted(self._getters))
+
+    def __len__(self) -> int:
+        return len(self._getters)
+
+    def __repr__(self) -> str:
+        return f"Snapshots(steps={reprlib.repr(list(self))})"
+
+
+def continued(
+    earlier_steps: Int[np.ndarray, " earlier"],
+    earlier: dict[str, Shaped[np.ndarray, "*run earlier"]],
+    steps: Int[np.ndarray, " point"],
+    metrics: dict[str, Shaped[np.ndarray, "*run point"]],
+) -> tuple[Int[np.ndarray, " joined"], dict[str, Shaped[np.ndarray, "*run joined"]]]:
+    """The points of a finished run, and then those of its extension that lie beyond them."""
+
+    def curve(name: str, among: dict[str, np.ndarray]) -> np.ndarray:
+        return among.get(name, np.full(among["episodes"].shape, np.nan, np.float32))
+
+    later, joined = steps > earlier_steps[-1], {}
+    for name in metrics | earlier:
+        parts = [curve(name, earlier), curve(name, metrics)[..., later]]
+        joined[name] = np.concatenate(parts, axis=-1) if later.any() else parts[0]
+    return np.concatenate([earlier_steps, steps[later]]), joined
 
 
 def trained_part(run: Run) -> Run:
@@ -138,13 +200,22 @@ def setting_of(run: Run, name: str) -> Any:
     return plain(run.settings.get(name))
 
 
-def _edges(points: int, parts: int) -> Int[np.ndarray, " edge"]:
-    parts = min(parts, points)
+def _edges(steps: Int[np.ndarray, " point"], parts: int) -> Int[np.ndarray, " edge"]:
+    """Parts of as many points, or of as many steps where an extension has spaced them anew."""
+    points, parts = len(steps), min(parts, len(steps))
+    if points:
+        units = steps // np.gcd.reduce(steps)
+        if (units != np.arange(1, points + 1) * units[-1] // points).any():
+            return np.unique(
+                np.searchsorted(units * parts, np.arange(parts + 1) * units[-1], "right")
+            )
     return np.arange(parts + 1) * points // max(parts, 1)
 
 
-def _sums(curve: Shaped[np.ndarray, " point"], parts: int) -> Shaped[np.ndarray, " part"]:
-    return np.add.reduceat(curve, _edges(len(curve), parts)[:-1])
+def _sums(
+    curve: Shaped[np.ndarray, " point"], edges: Int[np.ndarray, " edge"]
+) -> Shaped[np.ndarray, " part"]:
+    return np.add.reduceat(curve, edges[:-1])
 
 
 class Runs:
@@ -186,6 +257,27 @@ class Runs:
     def __repr__(self) -> str:
         return f"Runs(configs={reprlib.repr(self.configs)}, seeds={reprlib.repr(self.seeds)})"
 
+    def lineage(self, run: Run) -> Int[np.ndarray, " point"]:
+        """For each point, the config that then trained the weights which `run` ended with.
+
+        Without `pbt_rounds` that is always its own.
+        """
+        position, config = self.seeds.index(run.seed), run.config
+        lineage = np.full(len(run.steps), config)
+        for point in reversed(range(len(lineage))) if COPIED in run.metrics else ():
+            lineage[point], copied = config, self[config, position].metrics[COPIED][point]
+            config = config if np.isnan(copied) else int(copied)
+        return lineage
+
+    def schedule(self, run: Run) -> dict[str, Float[np.ndarray, " point"]]:
+        """For each setting that `pbt_rounds` tuned, its values along the lineage of `run`."""
+        position, schedule = self.seeds.index(run.seed), {}
+        members = [self[config, position] for config in self.lineage(run)]
+        for name in sorted(name for name in run.metrics if name.startswith(TUNED)):
+            values = [member.metrics[name][point] for point, member in enumerate(members)]
+            schedule[name.removeprefix(TUNED)] = np.array(values, np.float32)
+        return schedule
+
     def to_frame(self) -> "pandas.DataFrame":
         """The curves as a pandas frame, with a row for each run and each point that it reached.
 
@@ -220,69 +312,6 @@ def _hashable(value: Any) -> Any:
 
 def _gaps(points: int) -> Float[np.ndarray, " point"]:
     return np.full(points, np.nan, np.float32)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Chunk:
-    """What one run has added to its curves. After a resume, its first chunk has them all so far.
-
-    A callback gets a copy, so nothing that it does to one reaches the results.
-
-    Attributes:
-        config: Its index in `Runs.configs`.
-        seed: Its seed.
-        label: What tells its config from the others, such as `lr=0.001`.
-        settings: As in `Run`.
-        step: The env steps that it has taken.
-        last: Whether the run has ended.
-        steps: The env steps at each point that was completed, if any was.
-        metrics: The values at those points.
-        status: `running`, and in the last chunk the status that its `Run` will have.
-    """
-
-    config: int
-    seed: int
-    label: str
-    settings: dict[str, Any] = dataclasses.field(repr=False)
-    step: int
-    last: bool
-    steps: Int[np.ndarray, " point"] = dataclasses.field(repr=False)
-    metrics: dict[str, Shaped[np.ndarray, " point"]] = dataclasses.field(repr=False)
-    status: Status | Literal["running"] = "running"
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class BlockChunk:
-    """The chunks of all the runs in a block, as arrays. Iterating gives each run's `Chunk`.
-
-    Attributes:
-        name: The block's.
-        width: Its lanes, of which the last block may not need all.
-        runs: The config and seed of each row of `metrics`.
-        labels: The label of every config in the sweep.
-        settings: Their settings.
-        statuses: How each run ended, in the last chunk.
-    """
-
-    name: str
-    width: int
-    runs: list[tuple[int, int]]
-    labels: list[str]
-    settings: list[dict[str, Any]]
-    step: int
-    last: bool
-    steps: Int[np.ndarray, " point"]
-    metrics: dict[str, Shaped[np.ndarray, "run point"]]
-    statuses: list[Status] | None = None
-
-    def __iter__(self) -> Iterator[Chunk]:
-        for row, (config, seed) in enumerate(self.runs):
-            label, settings = self.labels[config], self.settings[config]
-            metrics = {name: curves[row] for name, curves in self.metrics.items()}
-            status = self.statuses[row] if self.statuses else "running"
-            yield Chunk(
-                config, seed, label, settings, self.step, self.last, self.steps, metrics, status
-            )
 
 
 def describe_config(config: dict[str, Any]) -> str:

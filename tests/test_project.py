@@ -20,6 +20,7 @@ LAYERS = [
         "off_policy",
         "recipes",
         "results",
+        "chunks",
         "stats",
         "ranking",
         "training",

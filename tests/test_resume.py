@@ -208,8 +208,6 @@ def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(halfway, whole):
 def test_only_the_same_run_is_resumed(halfway, command):
     with pytest.raises(eqxrl.InputError, match=r"already holds a run.*Resume it"):
         run(halfway)
-    with pytest.raises(eqxrl.InputError, match="has not finished"):
-        eqxrl.load_runs(halfway)
     with pytest.raises(eqxrl.InputError, match=r"begun with env_params.prize=1.0, not 2.0"):
         run(halfway, agent=dataclasses.replace(AGENT, env=Match(prize=2)), resume=True)
     with pytest.raises(eqxrl.InputError, match="begun with sweep=null"):

@@ -16,9 +16,9 @@ import safetensors
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import eqxrl
+from eqxrl.chunks import BlockChunk
 from eqxrl.report import to_tensorboard
 from eqxrl.report.to_wandb import _pooled
-from eqxrl.results import BlockChunk
 from eqxrl.storage.checkpoints import Checkpoints
 from eqxrl.storage.files import remove_drafts
 from eqxrl.storage.home import Home

@@ -1,5 +1,6 @@
 """From the settings that were given to the one request that `run` would make of them."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from eqxrl.envs.spaces import Discrete
 from eqxrl.errors import InputError
 from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
 from eqxrl.experiments.request import Request
+from eqxrl.experiments.sources import name_of
 from eqxrl.experiments.sweeps.grid import Config, cross, expand, spell
 from eqxrl.experiments.sweeps.variants import make_variants
 from eqxrl.settings import AbstractOptions, setting, settings_of, show
@@ -66,6 +68,8 @@ def read_options(owner: type[Options], values: dict[str, Any]) -> Options:
 def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Request:
     values = _with_seed_list(values)
     options, command = read_options(RunOptions, values), read_options(CommandOptions, values)
+    if options.start_from:
+        options = dataclasses.replace(options, start_from=name_of(options.start_from))
     trials = read_options(SearchOptions, values).trials
     output, resume = read_options(OutputOptions, values), read_options(ResumeOptions, values).resume
 
@@ -98,6 +102,7 @@ def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reque
         out=Path(command.out).expanduser() if command.out else None,
         resume=resume,
         progress=True,
+        start_from=options.start_from,
     )
     return request.with_recipes(recipe_names)
 

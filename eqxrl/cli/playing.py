@@ -1,7 +1,8 @@
 """The commands that play saved policies: `evaluate` and `render`."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -18,10 +19,10 @@ from eqxrl.ranking import best_run
 from eqxrl.report.numbers import counted, score
 from eqxrl.report.render import RenderOptions, render
 from eqxrl.report.tables import losses, print_table, summarise
-from eqxrl.results import Runs, config_labels
+from eqxrl.results import BEST, EVAL_RETURN, Run, Runs, config_labels
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, settings_of
+from eqxrl.storage.loading import load_runs
 from eqxrl.storage.policies import load_policy
-from eqxrl.storage.run_folder import load_runs
 from eqxrl.training.evaluate import EvaluationOptions, evaluate
 
 Agents = list[type[AbstractAgent]]
@@ -31,6 +32,9 @@ class _PlayOptions(AbstractOptions):
     env: str | None = setting(None, "The env to play; null is the one it was trained on.")
     greedy: bool = setting(True, "Take the best action; false explores as in training.")
     seed: int = setting(0, "Seed of the episodes.", at_least=0, at_most=INT32_MAX)
+    snapshot: Literal["best"] | int | None = setting(
+        None, "Of a folder: best, or the step of a snapshot; null is the final policy.", at_least=1
+    )
 
 
 class EvaluateOptions(_PlayOptions, EvaluationOptions):
@@ -68,14 +72,45 @@ class _Request(NamedTuple):
 
         runs = load_runs(self.path, like=like)
         statuses = {run.status for run in runs.winner or runs}
-        if "finished" not in statuses:
+        if self.options.snapshot:
+            self._check_snapshot(runs.winner or runs)
+        elif "finished" not in statuses:
             fate = " or ".join(sorted(statuses))
             raise InputError(f"{self.path}: every seed {fate}, so there is no policy to play.")
         if runs.winner:
             print("Playing the search's winner, as trained on fresh seeds.")
         return runs.winner or runs
 
+    def playable(self, runs: Iterable[Run]) -> list[Run]:
+        """A run that diverged, or has not finished, may have had a sound policy on its way."""
+        if self.options.snapshot:
+            return [run for run in runs if str(self.options.snapshot) in run._on_the_way]
+        return [run for run in runs if run.status == "finished"]
+
+    def policy_of(self, run: Run) -> Policy:
+        if self.options.snapshot == BEST:
+            return run.best_policy
+        return run.snapshots[self.options.snapshot] if self.options.snapshot else run.policy
+
+    def best(self, runs: Runs) -> Run:
+        playable = self.playable(runs)
+        if self.options.snapshot == BEST:
+            return max(playable, key=lambda run: np.nanmax(run.metrics[EVAL_RETURN]))
+        if any(run.status == "finished" for run in playable) and best_run(runs) in playable:
+            return best_run(runs)
+        return playable[0]
+
+    def _check_snapshot(self, runs: Runs) -> None:
+        if not self.playable(runs):
+            steps = sorted({step for run in runs for step in run.snapshots})
+            has_best = any(BEST in run._on_the_way for run in runs)
+            known = ", ".join([*map(str, steps), *[BEST] * has_best])
+            advice = f"It has {known}." if known else "Train with snapshots=K or eval_points=K."
+            raise InputError(f"snapshot={self.options.snapshot}: {self.path} has none. {advice}")
+
     def policy(self) -> Policy:
+        if self.options.snapshot:
+            raise InputError(f"snapshot={self.options.snapshot}: needs a run folder, not a file.")
         policy = load_policy(self.path)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy._network)):
             raise InputError(f"{self.path}: its seed diverged, so its weights are not finite.")
@@ -111,10 +146,9 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
     else:
         runs = request.runs(agents)
         for config, label in enumerate(config_labels(runs.configs)):
-            finished = [run for run in runs[config, :] if run.status == "finished"]
             means = [
-                play(f"{label} seed {x.seed}".strip(), x.policy, x.settings, x.seed)
-                for x in finished
+                play(f"{label} seed {x.seed}".strip(), request.policy_of(x), x.settings, x.seed)
+                for x in request.playable(runs[config, :])
             ]
             note = f"{label} IQM over {counted(len(means), 'seed')}: {summarise(means)}".strip()
             if lost := losses(runs[config, :]):
@@ -134,8 +168,8 @@ def render_command(agents: Agents, words: list[str]) -> None:
     if path.is_file():
         policy, trained, out = request.policy(), {}, path.with_suffix(".gif")
     else:
-        best = best_run(request.runs(agents))
-        policy, trained, out = best.policy, best.settings, path / "policy.gif"
+        best = request.best(request.runs(agents))
+        policy, trained, out = request.policy_of(best), best.settings, path / "policy.gif"
         print(f"Playing config {best.config}, seed {best.seed}.")
     out = Path(options.out).expanduser() if options.out else out
     pace = {"greedy": options.greedy, "max_steps": options.max_steps, "fps": options.fps}

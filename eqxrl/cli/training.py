@@ -14,9 +14,9 @@ from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.cli.arguments import entries_of, parse_words
 from eqxrl.cli.cache import use_compilation_cache
 from eqxrl.cli.cards import unused_card
-from eqxrl.cli.configure import CommandOptions, configure, known_settings, read_options
+from eqxrl.cli.configure import CommandOptions, configure, given, known_settings, read_options
 from eqxrl.cli.distributed import HostOptions, join
-from eqxrl.cli.gather import Values, canonical, from_file, gather
+from eqxrl.cli.gather import Values, canonical, from_file, gather, override
 from eqxrl.errors import InputError
 from eqxrl.experiments import hosts
 from eqxrl.experiments.job import Job
@@ -25,10 +25,13 @@ from eqxrl.report.numbers import counted
 from eqxrl.report.tables import print_eval_env, print_results
 from eqxrl.results import Runs, config_labels
 from eqxrl.settings import settings_of
-from eqxrl.storage.records import PLAN
-from eqxrl.storage.run_folder import can_go_on, load_runs, read_record
+from eqxrl.storage.differences import LENGTH
+from eqxrl.storage.extensions import EXTENSION
+from eqxrl.storage.loading import load_runs
+from eqxrl.storage.records import PLAN, SUMMARY
+from eqxrl.storage.run_folder import can_go_on, read_record
 
-CHANGEABLE = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache"]
+CHANGEABLE = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache", LENGTH]
 
 
 def train_command(agent_class: type[AbstractAgent], words: list[str]) -> None:
@@ -54,13 +57,13 @@ def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None
     try:
         runs = job.run()
     except (KeyboardInterrupt, OSError) as error:
-        if not (home.path / PLAN).exists():
+        if not any((home.path / part / PLAN).exists() for part in ("", EXTENSION)):
             raise
         advice = f"To go on from the last checkpoint: resume {shlex.quote(str(home.path))}"
         if isinstance(error, OSError):
             raise OSError(f"{error}. {advice}") from None
         raise KeyboardInterrupt(advice) from None
-    _report(runs, home.path)
+    _report(runs, (job.home or home).path)
 
 
 @contextlib.contextmanager
@@ -74,7 +77,9 @@ def _blaming(source: Path | None) -> Iterator[None]:
 
 
 def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
-    """Go on with a run from its last checkpoint, and try again any config that failed.
+    """Go on with a run from its last checkpoint, try again what failed, or extend a finished run.
+
+    total_timesteps=N extends a run that finished with keep_state=true to N steps in all.
 
     The settings below may change, and the folder keeps their new values. Those for several
     machines may change too.
@@ -83,8 +88,14 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
         raise InputError("resume needs a run folder. See --help.")
     folder = Path(words[0]).expanduser()
     record, changes = read_record(folder), _changes(words[1:])
+    if record.get("extends") and folder.resolve().name == EXTENSION:
+        folder = folder.resolve().parent
+        record = read_record(folder)
+    source = folder / (PLAN if can_go_on(folder) else SUMMARY)
+    if any((folder / EXTENSION / name).exists() for name in (PLAN, SUMMARY)):
+        record, source = read_record(folder / EXTENSION), folder / EXTENSION / PLAN
     settings = record["settings"]
-    if not can_go_on(folder):
+    if source.name == SUMMARY and LENGTH not in changes:
         print(f"{folder} had finished, so nothing was trained.", file=sys.stderr)
         return _report(load_runs(folder), folder)
     agent_class = next((x for x in agents if agent_name(x) == settings["agent"]), None)
@@ -99,11 +110,15 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
             "with resume=True."
         )
     read_options(OutputOptions, changes)  # so that a fault in them is not put down to the plan
-    with _blaming(folder / PLAN):
+    if LENGTH in changes:
+        changes |= given(agent_class, {LENGTH: changes[LENGTH]})
+    with _blaming(source):
         stored = entries_of(settings | record.get("output", {}))
         values = from_file(settings["agent"], known_settings(agent_class), stored)
     own = {"out": str(folder), "resume": True, "recipe": None}
-    return _train(agent_class, values | changes | own, folder / PLAN)
+    return _train(
+        agent_class, override(values, changes) | own, None if LENGTH in changes else source
+    )
 
 
 def _changes(words: list[str]) -> Values:

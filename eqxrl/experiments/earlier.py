@@ -28,9 +28,13 @@ def as_begun(request: Request) -> Request:
     folder = request.out
     if not (request.resume and folder and any((folder / x).exists() for x in (PLAN, SUMMARY))):
         return request
-    stored = read_record(folder)["settings"]
+    record = read_record(folder)
+    stored = record["settings"]
     if stored["agent"] != request.agent_name:
         return request  # which the claim refuses
+    if record.get("output", {}).get("keep_state"):
+        output = dataclasses.replace(request.output, keep_state=True)
+        request = dataclasses.replace(request, output=output)
     recorded, changes = _names_in(stored), {}
     for name, value, default in _given(request, stored):
         if name in recorded:

@@ -5,6 +5,7 @@ import importlib
 import logging
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,19 +15,30 @@ from eqxrl.envs.guard import describe_invalid
 from eqxrl.errors import InputError
 from eqxrl.experiments import hosts
 from eqxrl.experiments.earlier import as_begun
-from eqxrl.experiments.monitor import monitoring
+from eqxrl.experiments.extension import (
+    earlier_winner,
+    extension_of,
+    is_extension,
+    keep_final_policies,
+    tell_of_schedules,
+)
+from eqxrl.experiments.monitor import Monitor, monitoring
 from eqxrl.experiments.outcomes import Outcomes
 from eqxrl.experiments.plan import Plan
 from eqxrl.experiments.request import Request
+from eqxrl.experiments.warm_starts import with_start
 from eqxrl.experiments.workers import WorkerPool
 from eqxrl.ranking import rank
 from eqxrl.report.networks import describe_networks
 from eqxrl.results import INVALID, Runs
 from eqxrl.settings import values_of
 from eqxrl.storage.claim import Claim
+from eqxrl.storage.extensions import commit
 from eqxrl.storage.home import Home
-from eqxrl.storage.records import PLAN
-from eqxrl.storage.run_folder import WINNER, Results, RunFolder, load_runs
+from eqxrl.storage.loading import load_runs
+from eqxrl.storage.records import PLAN, WINNER
+from eqxrl.storage.run_folder import Results, RunFolder
+from eqxrl.storage.states import write_start
 
 
 class Job:
@@ -42,38 +54,65 @@ class Job:
     def __init__(
         self, request: Request, *, within: Home | None = None, is_winner: bool = False
     ) -> None:
-        self._request, self._is_winner = as_begun(request), is_winner
+        self._request, self._is_winner = with_start(as_begun(request)), is_winner
         self.home = request.out and Home(request.out, within)
 
     def run(self) -> Runs:
         began = time.perf_counter()
+        if self.home and is_extension(self._request):
+            return self._extend(self.home)
         if self.home:
             runs = self._run_in(self.home, began)
         else:
-            runs = self._train(Plan(self._request), None, began).runs
+            runs = self._train(_plan(self._request), None, began).runs
         _warn_of_invalid_steps(runs)
         if all(run.status == "failed" for run in runs) and not self._is_winner:
             raise InputError(runs[0, 0].error)  # any other failure of them all was raised as it was
         _pass_on_warnings(self._request, runs)
         return runs
 
+    def _extend(self, home: Home) -> Runs:
+        """The finished run stays as it is until all of its extension has finished too."""
+        with Claim(home, self._request.identity(), resume=True, any_length=True) as claim:
+            hosts.lead_does(claim.check)
+            hosts.lead_does(claim.lock)
+            request = extension_of(self._request, home.path)
+            job = Job(request)
+            assert request.extends
+            assert job.home
+            if hosts.is_lead():
+                tell_of_schedules(request, request.extends)
+            runs, extension = job.run(), job.home.path
+            if not hosts.lead_does(lambda: commit(extension)):
+                logging.getLogger("eqxrl").warning(
+                    f"{home.path} is left as it was, and its extension is in {extension}."
+                )
+                self.home = job.home
+                return runs
+        self.home = Home(extension.parent)
+        return load_runs(extension.parent, like=self._agent_with)
+
     def _run_in(self, home: Home, began: float) -> Runs:
         request = self._request
         claim = Claim(home, request.identity(), request.resume)
         if hosts.lead_does(claim.check):
             return load_runs(home.path, like=self._agent_with)
-        plan = Plan(request)
-        recipes = [variant.recipe for variant in request.variants]
+        plan = _plan(request)
         with claim:
-            record = hosts.lead_does(
-                lambda: claim.take(plan.widths, recipes, values_of(request.output))
-            )
+            record = hosts.lead_does(lambda: claim.take(plan.record(), values_of(request.output)))
             hosts.Round().gather(lambda: claim.hold(record, jax.process_index()))
             plan.keep_to(record, home.path / PLAN)
             folder = RunFolder(home, record)
+            hosts.lead_does(lambda: home.write(self._write_origins))
             results = self._train(plan, folder, began)
             hosts.lead_does(lambda: self._write(folder, results))
         return results.runs
+
+    def _write_origins(self, folder: Path) -> None:
+        if self._request.start is not None:
+            write_start(folder, self._request.start)
+        if self._request.extends:
+            keep_final_policies(self._request.extends, folder)
 
     def _agent_with(self, settings: dict[str, Any]) -> AbstractAgent:
         matches = (each.agent for each in self._request.variants if each.settings == settings)
@@ -85,7 +124,7 @@ class Job:
         if request.progress and hosts.is_lead() and not self._is_winner:
             print(describe_networks([each.settings for each in request.variants]), file=sys.stderr)
         with monitoring(plan, blocks, folder) as monitor:
-            pool, training = WorkerPool(plan, outcomes, monitor), hosts.Round()
+            pool, training = _pool(plan, outcomes, monitor), hosts.Round()
 
             def meanwhile() -> None:
                 training.check()
@@ -108,13 +147,31 @@ class Job:
         if request.options.winner_seeds:
             runs.winner = _train_winners(request, runs, folder)
             hosts.Round().gather(lambda: len(outcomes.store_again()))
-        return Results(runs, timing, outcomes.checksums, resumable=bool(stopped))
+        return Results(
+            runs, timing, outcomes.checksums, outcomes.snapshots, resumable=bool(stopped)
+        )
 
     def _write(self, folder: RunFolder, results: Results) -> None:
         from eqxrl.report.plots import folder_figures
 
         figures = folder_figures(type(self._request.agent).__name__, results.runs)
         folder.write_results(results, figures)
+
+
+def _plan(request: Request) -> Plan:
+    if not request.options.pbt_rounds:
+        return Plan(request)
+    from eqxrl.experiments.population.checks import checked_plan
+
+    return checked_plan(request)
+
+
+def _pool(plan: Plan, outcomes: Outcomes, monitor: Monitor) -> WorkerPool:
+    if not plan.options.pbt_rounds:
+        return WorkerPool(plan, outcomes, monitor)
+    from eqxrl.experiments.population.pool import PopulationPool
+
+    return PopulationPool(plan, outcomes, monitor)
 
 
 def _train_winners(search: Request, runs: Runs, folder: RunFolder | None) -> Runs | None:
@@ -125,6 +182,7 @@ def _train_winners(search: Request, runs: Runs, folder: RunFolder | None) -> Run
         return None
     variants = [search.variants[config] for config in best]
     request = dataclasses.replace(search, variants=variants, options=search.options.for_winner())
+    request = dataclasses.replace(request, extends=earlier_winner(search.extends, request))
     if folder is None:
         return Job(request, is_winner=True).run()
     hosts.lead_does(lambda: folder.make_way_for_winner(request.settings()))

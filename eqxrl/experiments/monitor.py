@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Float, Shaped
 
+from eqxrl.chunks import BlockChunk, Chunk
 from eqxrl.envs.guard import describe_invalid, is_hopeless
 from eqxrl.experiments import hosts
 from eqxrl.experiments.placement import RunBlock, describe_devices
@@ -21,9 +22,8 @@ from eqxrl.report.numbers import counted
 from eqxrl.report.progress import Progress
 from eqxrl.report.to_tensorboard import tensorboard_logger
 from eqxrl.report.to_wandb import wandb_logger
-from eqxrl.results import FIRST_METRICS, INVALID, BlockChunk, Chunk, Status, config_labels
+from eqxrl.results import FIRST_METRICS, INVALID, Status, config_labels
 from eqxrl.storage.run_folder import RunFolder
-from eqxrl.training.curves import point_steps
 from eqxrl.training.evaluate import Mishaps
 
 Metrics = dict[str, Shaped[np.ndarray, "run point"]]
@@ -111,7 +111,7 @@ class Monitor:
         agent = self._plan.agent_of(block)
         before, step = (x * agent.steps_per_iteration for x in (self._last_told(block), done))
         self._told[block.name] = done
-        steps = point_steps(agent, self._plan.options.log_points)
+        steps = self._plan.point_steps(block)
         points = slice(*np.searchsorted(steps, [before, step], "right"))
         chunks = BlockChunk(
             block.name,

@@ -28,6 +28,18 @@ class RunOptions(AbstractOptions):
     eval_points: int = setting(
         0, "How many of the curve's points also score the policy.", at_least=0, at_most=10**6
     )
+    snapshots: int = setting(
+        0, "How many policies to keep on the way, evenly spaced.", at_least=0, at_most=10**6
+    )
+    start_from: str | None = setting(
+        None, "A policy file or run folder whose networks and statistics the runs begin with."
+    )
+    pbt_rounds: int = setting(
+        0,
+        "Rounds of population-based training, in which the configs of a seed copy the best.",
+        at_least=0,
+        at_most=10**6,
+    )
     winner_seeds: int | None = setting(
         None,
         "Fresh seeds that train the best config again; null is 0, or for a search at least 5.",
@@ -61,7 +73,7 @@ class RunOptions(AbstractOptions):
 
     def for_search(self) -> "RunOptions":
         """By default a search's winner gets enough fresh seeds to give its score an interval."""
-        if self.winner_seeds is not None:
+        if self.winner_seeds is not None or self.pbt_rounds:
             return self
         return dataclasses.replace(self, winner_seeds=max(len(self.seed_list), FEWEST_SEEDS))
 
@@ -95,3 +107,6 @@ class OutputOptions(AbstractOptions):
     )
     wandb_project: str | None = setting(None, "The project there; null is wandb's own default.")
     wandb_entity: str | None = setting(None, "The team there; null is wandb's own default.")
+    keep_state: bool = setting(
+        False, "Keep each run's last state, replay included, to extend it. Once on, it stays on."
+    )

@@ -1,23 +1,21 @@
 """Keep what each block came to, in memory and in the run folder, and make runs of it."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import PyTree
 
-from eqxrl.envs.guard import describe_invalid, is_hopeless
 from eqxrl.experiments.placement import RunBlock
 from eqxrl.experiments.plan import Plan
 from eqxrl.policy import Policy
-from eqxrl.results import COUNTS, FIRST_METRICS, INVALID, Run, Status
-from eqxrl.settings import plain
-from eqxrl.storage.checkpoints import Checkpoints, Finished
-from eqxrl.storage.run_folder import RunFolder
-from eqxrl.training.curves import point_steps
+from eqxrl.results import COUNTS, FIRST_METRICS, Run, Status
+from eqxrl.storage.checkpoints import Checkpoints, Finished, RunNames
+from eqxrl.storage.run_folder import RunFolder, policy_path
+from eqxrl.storage.snapshots import Listing, list_snapshots, snapshot_path
+from eqxrl.storage.states import KeptStates
 
 
 class _Kept(NamedTuple):
@@ -33,6 +31,7 @@ class Outcomes:
     Attributes:
         errors: For each block that an exception stopped, by name, what it said.
         checksums: Those of the policy files, by config and seed.
+        snapshots: Those of the snapshots in the folder, once `runs` has been called.
     """
 
     def __init__(self, plan: Plan, folder: RunFolder | None) -> None:
@@ -41,10 +40,27 @@ class Outcomes:
         self._kept: dict[str, _Kept] = {}
         self.errors: dict[str, str] = {}
         self.checksums: dict[tuple[int, int], str] = {}
+        self.snapshots: Listing = {}
+        self._snapshots_in_memory: dict[tuple[int, int], dict[str, Callable[[], Policy]]] = {}
+
+    def add_snapshots(self, runs: RunNames, label: str, batch: Policy) -> None:
+        """With a folder they go straight there, so memory does not grow with their number."""
+        if self._folder:
+            self._folder.write_policies([snapshot_path(*run, label) for run in runs], batch)
+            return
+        for lane, run in enumerate(runs):
+            getter = functools.partial(_policy_at, batch, lane)
+            self._snapshots_in_memory.setdefault(run, {})[label] = getter
+
+    def add_states(self, block: RunBlock, states: PyTree) -> None:
+        if self._folder and self._plan.request.output.keep_state:
+            self._folder.write_states(block.runs, states)
 
     def add(self, block: RunBlock, finished: Finished, policies: Policy) -> None:
         if self._folder and self.store:
-            checksums = self._folder.write_policies(block.runs, policies)
+            checksums = self._folder.write_policies(
+                [policy_path(*run) for run in block.runs], policies
+            )
             self.store.save_finished(block.name, block.runs, finished, checksums)
             self.checksums |= zip(block.runs, checksums, strict=True)
         self._kept[block.name] = _Kept(block, finished, policies)
@@ -65,7 +81,7 @@ class Outcomes:
         for block, finished, policies in list(self._kept.values()) if self._folder else []:
             if self._is_stored(block):
                 continue
-            if policies is None:
+            if policies is None or self._plan.request.output.keep_state:
                 lost.append(block)
             else:
                 self.add(block, finished, policies)
@@ -73,6 +89,8 @@ class Outcomes:
 
     def runs(self) -> list[Run]:
         """Every run of the plan, those that other processes trained included."""
+        if self._folder:
+            self.snapshots = list_snapshots(self._folder.home.path)
         blocks = [part for block in self._plan.blocks() for part in self._parts(block)]
         runs = [run for x in blocks if x.name not in self.errors for run in self._finished_runs(x)]
         names = dict.fromkeys(name for run in runs for name in run.metrics)
@@ -84,15 +102,14 @@ class Outcomes:
         return [by_name[config, seed] for config in configs for seed in seeds]
 
     def statuses(self, block: RunBlock, finished: Finished) -> list[Status]:
-        hopeless = is_hopeless(finished.metrics[INVALID].sum(axis=1), self._steps(block)[-1])
-        return [
-            "failed" if failed else "finished" if finite else "diverged"
-            for failed, finite in zip(hopeless, finished.finite, strict=True)
-        ]
+        env, steps = self._plan.agent_of(block).env.name, self._plan.point_steps(block)[-1]
+        return [finished.outcome(lane, env, steps).status for lane in range(len(block.runs))]
 
     def _is_stored(self, block: RunBlock) -> bool:
         assert self._folder
         assert self.store
+        if self._plan.request.output.keep_state and not self._folder.has_states(block.runs):
+            return False
         return self.store.is_finished(block.name) and self._folder.has_policies(block.runs)
 
     def _parts(self, block: RunBlock) -> Iterator[RunBlock]:
@@ -107,28 +124,24 @@ class Outcomes:
         if block.name not in self._kept and self.take_up(block) is None:
             raise FileNotFoundError(f"What another process wrote of block {block.name} has gone")
         _, finished, policies = self._kept[block.name]
-        steps = self._steps(block)
-        for lane, status in enumerate(self.statuses(block, finished)):
-            (config, seed), score = block.runs[lane], finished.eval_return[lane]
-            env, invalid = self._plan.variants[config].settings["env"], finished.metrics[INVALID]
-            error = describe_invalid(env, invalid[lane].sum(), steps[-1])
+        steps = self._plan.point_steps(block)
+        for lane, run in enumerate(block.runs):
+            variant = self._plan.variants[run[0]]
             yield Run(
-                config,
-                seed,
-                self._plan.variants[config].settings,
-                status,
-                plain(score) if math.isfinite(score) else None,
-                steps.copy(),
-                {name: curves[lane] for name, curves in finished.metrics.items()},
-                self._policy_getter(block, lane, policies),
-                error if status == "failed" else None,
-                self._plan.variants[config].recipe,
-                _mishaps_at(finished, lane),
+                *run,
+                variant.settings,
+                steps=steps.copy(),
+                metrics={name: curves[lane] for name, curves in finished.metrics.items()},
+                recipe=variant.recipe,
+                **finished.outcome(lane, variant.settings["env"], steps[-1])._asdict(),
+                _get_policy=self._policy_getter(block, lane, policies),
+                _get_state=self._state_getter(run),
+                _on_the_way=self._snapshot_getters(run),
             )
 
     def _failed_runs(self, block: RunBlock, names: dict[str, None]) -> Iterator[Run]:
         """They have the steps that were planned and the metrics of the others, with no values."""
-        steps = self._steps(block)
+        steps = self._plan.point_steps(block)
         for config, seed in block.runs:
             metrics = {
                 name: np.zeros_like(steps) if name in COUNTS else np.full(len(steps), np.nan, "f4")
@@ -140,9 +153,6 @@ class Outcomes:
                 config, seed, settings, "failed", None, steps.copy(), metrics, None, error, recipe
             )
 
-    def _steps(self, block: RunBlock) -> Int[np.ndarray, " point"]:
-        return point_steps(self._plan.agent_of(block), self._plan.options.log_points)
-
     def _policy_getter(
         self, block: RunBlock, lane: int, batch: Policy | None
     ) -> Callable[[], Policy]:
@@ -151,12 +161,24 @@ class Outcomes:
         assert self._folder
         run = block.runs[lane]
         agent = self._plan.variants[run[0]].agent
-        return functools.partial(self._folder.read_policy, *run, self.checksums[run], agent)
+        return functools.partial(
+            self._folder.read_policy, policy_path(*run), self.checksums[run], agent
+        )
 
+    def _state_getter(self, run: tuple[int, int]) -> Any:
+        if not (self._folder and self._plan.request.output.keep_state):
+            return None
+        states = KeptStates(self._folder.home.path, self._folder.record["id"])
+        return functools.partial(states.part, run)
 
-def _mishaps_at(finished: Finished, lane: int) -> dict[str, int]:
-    counts = {kind: int(each[lane]) for kind, each in sorted(finished.eval_mishaps.items())}
-    return counts if any(counts[kind] for kind in counts if kind != "episodes") else {}
+    def _snapshot_getters(self, run: tuple[int, int]) -> dict[str, Callable[[], Policy]]:
+        if not self._folder:
+            return self._snapshots_in_memory.get(run, {})
+        read, agent = self._folder.read_policy, self._plan.variants[run[0]].agent
+        return {
+            label: functools.partial(read, snapshot_path(*run, label), checksum, agent)
+            for label, checksum in self.snapshots.get(run, {}).items()
+        }
 
 
 def _policy_at(batch: Policy, lane: int) -> Policy:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.envs.params import ENV_PARAMS
@@ -30,7 +31,8 @@ from eqxrl.experiments.request import Request
 from eqxrl.experiments.sweeps.variants import Variant, program_of
 from eqxrl.settings import show
 from eqxrl.storage.files import damaged
-from eqxrl.storage.records import recipe_of
+from eqxrl.storage.records import SUMMARY, recipe_of
+from eqxrl.training.curves import point_steps
 from eqxrl.trees import traced_values
 
 Result = TypeVar("Result")
@@ -69,6 +71,8 @@ class Plan:
         widths = {group.configs[0]: self._width(group) for group in self._groups}
         self.widths = [widths[self.group_of[config].configs[0]] for config in range(len(variants))]
         self._check_fits()
+        if earlier := request.extends:
+            self.keep_to(earlier.summary, earlier.folder / SUMMARY)
 
     @property
     def variants(self) -> list[Variant]:
@@ -81,6 +85,21 @@ class Plan:
     def agent_of(self, block: RunBlock) -> AbstractAgent:
         """That of its first run. The others differ only in traced values."""
         return self.variants[block.runs[0][0]].agent
+
+    def record(self) -> dict[str, Any]:
+        """What a folder needs in order to go on alike, and to be read before it has finished."""
+        recipes = [variant.recipe for variant in self.variants]
+        planned = [
+            {
+                "config": variant.config,
+                "settings": variant.settings,
+                "iterations": variant.agent.iterations,
+                "steps_per_iteration": variant.agent.steps_per_iteration,
+            }
+            for variant in self.variants
+        ]
+        recipe = recipes[0] if len(set(recipes)) == 1 else recipes
+        return {"recipe": recipe, "block_widths": self.widths, "planned": planned}
 
     def keep_to(self, record: dict[str, Any], source: Path) -> None:
         """Take up the recipes and the widths that a run began with, perhaps on a larger device."""
@@ -123,6 +142,14 @@ class Plan:
         agent = self.agent_of(block)
         iterations = agent.iterations if iterations is None else iterations
         return len(block.runs) * iterations * agent.steps_per_iteration
+
+    def point_steps(self, block: RunBlock) -> Int[np.ndarray, " point"]:
+        """The env steps at each point. An extension's follow those of the run that it extends."""
+        steps = point_steps(self.agent_of(block), self.options.log_points)
+        if earlier := self.request.extends:
+            before = earlier.runs[block.runs[0][0], 0].steps
+            return np.concatenate([before, steps[steps > before[-1]]])
+        return steps
 
     def trace(self, lanes: Lanes) -> Program:
         return Program.trace(lanes, self.options.log_points, self.options.eval_episodes)

@@ -108,6 +108,12 @@ def _score(lanes: Lanes, carry: loop.Carry, episodes: int) -> Scored:
     return lanes.map(score, carry.state)
 
 
+@jax.jit
+def policies_of(lanes: Lanes, state: Any) -> Policy:
+    """For snapshots, which need no evaluation."""
+    return lanes.map(lambda agent, _, state: agent.policy(state), state)
+
+
 class Program(NamedTuple):
     """The three stages of a block, for the device that its lanes are on. Each takes them first."""
 

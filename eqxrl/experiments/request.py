@@ -3,18 +3,40 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from eqxrl.agent import AbstractAgent, agent_name, is_built_in
+from eqxrl.chunks import Chunk
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.errors import InputError
 from eqxrl.experiments.options import OutputOptions, RunOptions
+from eqxrl.experiments.sources import StartLike
 from eqxrl.experiments.sweeps.variants import Variant, describe_sweep
 from eqxrl.report.loggers import check_loggers
-from eqxrl.results import Chunk
+from eqxrl.results import Run, Runs
 from eqxrl.settings import plain, show, values_of
 from eqxrl.storage.claim import Identity
-from eqxrl.storage.fingerprints import fingerprint
+from eqxrl.storage.fingerprints import digest_of, fingerprint
+from eqxrl.storage.run_folder import POPULATION_PLOT
+from eqxrl.storage.snapshots import SNAPSHOTS
+from eqxrl.storage.states import START, STATES, KeptStates
+
+
+class Earlier(NamedTuple):
+    """A finished run that is being extended."""
+
+    folder: Path
+    summary: dict[str, Any]
+    runs: Runs
+
+    @property
+    def states(self) -> KeptStates:
+        return KeptStates(self.folder, self.summary.get("id", ""))
+
+    def runs_of(self, names: list[tuple[int, int]]) -> list[Run]:
+        return [self.runs[config, self.runs.seeds.index(seed)] for config, seed in names]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +47,8 @@ class Request:
         agent: What the variants are changes to.
         variants: An agent for each config of the sweep. These are what is trained.
         out: The run folder, if there is one.
+        start_from: As it was given. `options` has its name.
+        start: Once that has been read, the leaves taken from it, with a row for each source.
     """
 
     agent: AbstractAgent
@@ -36,6 +60,9 @@ class Request:
     resume: bool
     callback: Callable[[Chunk], object] | None = None
     progress: bool = False
+    start_from: StartLike | None = None
+    start: dict[str, np.ndarray] | None = None
+    extends: Earlier | None = None
 
     def __post_init__(self) -> None:
         if self.eval_env is not None and not self.options.eval_episodes:
@@ -59,7 +86,17 @@ class Request:
 
     def identity(self) -> Identity:
         fields = fingerprint([variant.agent for variant in self.variants], self.eval_env)
-        return Identity(self.settings(), is_built_in(type(self.agent)), fields)
+        if self.start is not None:
+            fields["start_from"] = digest_of(self.start)
+        extends = self.extends and self.extends.states.run_id
+        written = {
+            SNAPSHOTS: self.options.snapshots or self.options.eval_points,
+            STATES: self.output.keep_state,
+            POPULATION_PLOT: self.options.pbt_rounds,
+            START: self.start is not None,
+        }
+        writes = [name for name in written if written[name]]
+        return Identity(self.settings(), is_built_in(type(self.agent)), fields, extends, writes)
 
     def with_recipes(self, recipes: list[str | None]) -> "Request":
         """`recipes` names, for each config, the recipe that it took settings from."""

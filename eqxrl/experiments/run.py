@@ -9,14 +9,16 @@ from typing import Any, Literal
 import jax
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.chunks import Chunk
 from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.errors import InputError
 from eqxrl.experiments.job import Job
 from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
 from eqxrl.experiments.request import Request
+from eqxrl.experiments.sources import StartLike, name_of
 from eqxrl.experiments.sweeps.grid import Sweep, expand
 from eqxrl.experiments.sweeps.variants import make_variants
-from eqxrl.results import Chunk, Runs
+from eqxrl.results import Runs
 from eqxrl.training.train import check_agent
 
 
@@ -28,8 +30,12 @@ def run(
     sweep: Sweep = None,
     trials: int | None = None,
     winner_seeds: int | None = None,
+    pbt_rounds: int = 0,
+    start_from: StartLike | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    keep_state: bool = False,
+    snapshots: int = 0,
     checkpoint_seconds: float = 60,
     log_points: int = 200,
     eval_episodes: int = 128,
@@ -58,13 +64,21 @@ def run(
             of `scipy.stats`, or text such as `"loguniform(1e-4,1e-2)"`.
         winner_seeds: How many fresh seeds train the best config again, for `Runs.winner`. By
             default none, or after a search as many as `seeds` and at least 5.
+        pbt_rounds: Cut training into so many rounds. After each, the worst configs of a seed copy
+            the state of its best, and go on with changes to their settings.
+        start_from: A policy, a result, runs, a policy file or a run folder, whose networks and
+            statistics the runs begin with. One with as many seeds is taken seed by seed.
         out: A folder for the settings, checkpoints and results. One that holds a run is refused.
             With `None`, nothing is written, and nothing is evaluated without `eval_points`.
-        resume: Go on from the checkpoint in `out`, if it has one.
+        resume: Go on from the checkpoint in `out`, if it has one. A finished run that kept its
+            state is extended, if `agent` has more `total_timesteps`.
+        keep_state: Keep in `out` all that is needed to extend the runs, replay included.
+        snapshots: How many policies to keep on the way, evenly spaced, for `Run.snapshots`.
         checkpoint_seconds: The time between checkpoints. A signal brings one forward.
         log_points: The most points on each curve.
         eval_episodes: How many greedy episodes score a policy.
-        eval_points: At how many of its points the metric `eval_return` scores the policy.
+        eval_points: At how many of its points the metric `eval_return` scores the policy. The
+            best of those is kept as `Run.best_policy`.
         eval_env: The env that policies are scored on, if not their own.
         block_width: How many runs train side by side. Results depend on it in their rounding.
         callback: Gets a `Chunk` per run after each chunk, one at a time, from a worker thread.
@@ -82,14 +96,21 @@ def run(
         log_points=log_points,
         eval_episodes=eval_episodes,
         eval_points=eval_points,
+        snapshots=snapshots,
+        start_from=None if start_from is None else name_of(start_from),
+        pbt_rounds=pbt_rounds,
         winner_seeds=winner_seeds,
         block_width=block_width,
     )
-    output = OutputOptions(checkpoint_seconds, tensorboard, wandb_mode, wandb_project, wandb_entity)
+    output = OutputOptions(
+        checkpoint_seconds, tensorboard, wandb_mode, wandb_project, wandb_entity, keep_state
+    )
     resume, trials = ResumeOptions(resume).resume, SearchOptions(trials).trials
     if out is None:
         if resume or output.tensorboard or jax.process_count() > 1:
             raise InputError("Resuming, TensorBoard and several processes need out, a run folder.")
+        if output.keep_state:
+            raise InputError("keep_state needs out, a run folder.")
         if not options.eval_points:
             options = dataclasses.replace(options, eval_episodes=0)
     configs = expand(sweep, agent, trials, options.seed, len(options.seed_list))
@@ -103,5 +124,6 @@ def run(
         resume=resume,
         callback=callback,
         progress=progress,
+        start_from=start_from,
     )
     return Job(request).run()

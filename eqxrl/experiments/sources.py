@@ -12,11 +12,11 @@ from jax.core import Tracer
 from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
-from eqxrl.ranking import best_run, rank
+from eqxrl.ranking import best_of_each_seed, best_run, rank
 from eqxrl.results import Run, Runs
 from eqxrl.settings import show
+from eqxrl.storage.loading import load_runs
 from eqxrl.storage.policies import load_policy
-from eqxrl.storage.run_folder import load_runs
 from eqxrl.training.train import TrainResult
 from eqxrl.training.warm import Places, Source
 from eqxrl.trees import leaves_by_path
@@ -75,7 +75,7 @@ def _chosen(name: str, runs: Runs, seeds: int | None) -> list[Run]:
         raise InputError(f"start_from={name}: every seed diverged or failed.")
     best = best_run(runs)
     if len(runs.seeds) == seeds:
-        return runs[best.config, :]
+        return best_of_each_seed(runs)
     if seeds and len(runs.seeds) > 1:
         logging.getLogger("eqxrl").warning(
             f"start_from={name} has {len(runs.seeds)} seeds, and this run has {seeds}. So each "

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,14 +12,20 @@ import numpy as np
 from jaxtyping import Shaped
 
 from eqxrl.envs.hosted.waiting import Keeper
+from eqxrl.experiments.best import BestPolicies
 from eqxrl.experiments.failures import config_at_fault
+from eqxrl.experiments.outcomes import Outcomes
 from eqxrl.experiments.placement import RunBlock
 from eqxrl.experiments.plan import Plan
-from eqxrl.experiments.program import Lanes, Program, Scored
+from eqxrl.experiments.program import Lanes, Program, Scored, policies_of
+from eqxrl.experiments.request import Earlier
+from eqxrl.experiments.warm_starts import warm_lanes
 from eqxrl.policy import Policy
+from eqxrl.results import BEST, EVAL_RETURN, continued
 from eqxrl.storage.checkpoints import Checkpoints, Finished
 from eqxrl.training.curves import point_ends
 from eqxrl.training.evaluate import Mishaps
+from eqxrl.training.loop import Carry
 
 # Long enough to hide Python's share, short enough for a lively bar and a prompt Ctrl-C.
 _STRIDE_SECONDS = 0.3
@@ -41,56 +48,60 @@ class BlockTrainer:
         block: RunBlock,
         lanes: Lanes,
         program: Program,
-        store: Checkpoints | None,
+        outcomes: Outcomes,
         envs: Keeper,
     ) -> None:
-        self.block, self._lanes, self._program, self._store = block, lanes, program, store
-        self._ends = point_ends(lanes.agent.iterations, plan.options.log_points)
-        points, self._eval_points = len(self._ends), plan.options.eval_points
-        self._scored_points = point_ends(points, self._eval_points) - 1 if self._eval_points else []
+        self.block, self._lanes, self._program = block, lanes, program
+        self._outcomes, self._store, options = outcomes, outcomes.store, plan.options
+        self._iteration_steps = lanes.agent.steps_per_iteration
+        self._ends = point_ends(lanes.agent.iterations, options.log_points)
+        self._evaluations = self._ends[point_ends(len(self._ends), options.eval_points) - 1]
+        self._snapshots = point_ends(lanes.agent.iterations, options.snapshots)
+        self._stops = np.unique([*self._evaluations, *self._snapshots, self._ends[-1]])
 
         with config_at_fault():
-            self._envs, self._carry = (
-                envs,
-                envs.take_over(jax.block_until_ready(program.start(lanes))),
-            )
-        self._scores = np.full((np.size(lanes.seeds), points), np.nan, np.float32)
+            self._envs = envs
+            self._carry = envs.take_over(jax.block_until_ready(program.start(lanes)))
+        self._scores = np.full((np.size(lanes.seeds), len(self._ends)), np.nan, np.float32)
         self._partial = np.zeros(len(self._scores), np.int32)  # episodes, in earlier evaluations
+        self._best = BestPolicies(program.score.out_info.policy) if options.eval_points else None
+        self._earlier = plan.request.extends.runs_of(block.runs) if plan.request.extends else []
         self.done = 0
         self.mishaps: list[Mishaps] = []
         self._stride, self._copying_seconds = 1, 0.0
-        if store and (saved := self._latest(store)):
+        if self._store and (saved := self._latest(self._store)):
             self.done, arrays = saved
-            self._scores = np.array(arrays["eval_returns"])
-            self._partial = np.array(arrays["eval_partial"])
-            curves = self._carry.curves.with_columns(arrays["curves"])
-            carry = self._carry._replace(state=arrays["state"], curves=curves)
-            del self._carry  # the device need not hold both
-            self._carry = jax.device_put(carry, jax.tree.leaves(lanes)[0].sharding, may_alias=False)
+            self._restore(arrays)
             self._start_episodes_anew()
+        elif plan.request.extends:
+            self._extend(plan.request.extends)
+            self._start_episodes_anew()
+        elif plan.request.start is not None:
+            state = warm_lanes(plan.request, block.runs, self._carry.state)
+            self._carry = self._carry._replace(state=state)
         self._saved_at, self._saved_when = self.done, time.monotonic()
 
     @property
     def is_done(self) -> bool:
         return self.done >= self._ends[-1]
 
-    def advance(self) -> None:
-        """Train for a moment, and at most up to the next evaluation."""
-        evaluations = self._ends[self._scored_points]
-        stop = next(stop for stop in (*evaluations, self._ends[-1]) if stop > self.done)
-        first, last = self.done, int(min(self.done + self._stride, stop))
+    def advance(self, until: float = math.inf) -> None:
+        """Train for a moment, and at most up to the next evaluation or snapshot."""
+        stop = self._stops[np.searchsorted(self._stops, self.done, "right")]
+        first, last = self.done, int(min(self.done + self._stride, stop, until))
         began = time.perf_counter()
         (self._run_with_python_envs if self._envs.has_envs else self._run)(last)
         # Copying the curves after a stride must stay a small share, however long they are.
         seconds = _STRIDE_SECONDS * max(1, self._copying_seconds / _CHEAP_COPY_SECONDS)
         fitting = int((last - first) * seconds / (time.perf_counter() - began))
         self._stride = max(1, min(fitting, 8 * self._stride))
-        if last in evaluations:
-            with self.saved_on_error():
-                scored = self._score()
-            self._scores[:, np.searchsorted(self._ends, last)] = scored.eval_return
-            if scored.mishaps is not None and not self.is_done:
-                self._partial += np.asarray(scored.mishaps.cut) + np.asarray(scored.mishaps.invalid)
+        if last in self._snapshots:
+            with config_at_fault():
+                policies = jax.device_get(policies_of(self._lanes, self._carry.state))
+            step = last * self._iteration_steps
+            self._outcomes.add_snapshots(self.block.runs, str(step), policies)
+        if last in self._evaluations:
+            self._evaluate()
 
     def save(self, *, unless_within: float = 0) -> None:
         """Write a checkpoint, unless the last is that many seconds old or holds the same."""
@@ -113,9 +124,14 @@ class BlockTrainer:
         began = time.thread_time()
         metrics = jax.tree.map(np.array, self._carry.curves).metrics()
         self._copying_seconds = time.thread_time() - began
-        if self._eval_points:
-            metrics["eval_return"] = self._scores.copy()
-        return {name: curves[: len(self.block.runs)] for name, curves in metrics.items()}
+        if len(self._evaluations):
+            metrics[EVAL_RETURN] = self._scores.copy()
+        metrics = {name: curves[: len(self.block.runs)] for name, curves in metrics.items()}
+        if not self._earlier:
+            return metrics
+        first, steps = self._earlier[0], self._ends * self._iteration_steps
+        earlier = {x: np.stack([run.metrics[x] for run in self._earlier]) for x in first.metrics}
+        return continued(first.steps, earlier, steps, metrics)[1]
 
     def finish(self) -> tuple[Finished, Policy]:
         """The block's results, and its policies as one batch on the host."""
@@ -124,6 +140,10 @@ class BlockTrainer:
         if scored.mishaps is not None:
             mishaps = self.mishaps[-1].counts() | {"earlier": self._partial[:count]}
         finite, eval_return = scored.finite[:count], scored.eval_return[:count]
+        if self._best and (lanes := np.flatnonzero(self._best.held[:count])).size:
+            best = jax.tree.map(lambda leaf: leaf[lanes], self._best.policies())
+            self._outcomes.add_snapshots([self.block.runs[x] for x in lanes], BEST, best)
+        self._outcomes.add_states(self.block, self._carry.state)
         return Finished(self.metrics(), finite, eval_return, mishaps), scored.policy
 
     def _run(self, last: int) -> None:
@@ -154,6 +174,18 @@ class BlockTrainer:
                 "The results are not bit-identical to those of a run that was never stopped."
             )
 
+    def _evaluate(self) -> None:
+        assert self._best
+        with self.saved_on_error():
+            scored = self._score()
+        returns = np.asarray(scored.eval_return)
+        self._best.offer(
+            scored.policy, returns[: len(self.block.runs)], self.metrics()[EVAL_RETURN]
+        )
+        self._scores[:, np.searchsorted(self._ends, self.done)] = returns
+        if scored.mishaps is not None and not self.is_done:
+            self._partial += np.asarray(scored.mishaps.cut) + np.asarray(scored.mishaps.invalid)
+
     def _score(self) -> Scored:
         with config_at_fault():
             scored = jax.block_until_ready(self._program.score(self._lanes, self._carry))
@@ -172,7 +204,32 @@ class BlockTrainer:
         rows = np.resize(first + np.arange(len(self.block.runs)), len(self._scores))
         return saved[0], jax.tree.map(lambda leaf: leaf[rows], saved[1])
 
+    def _restore(self, arrays: dict[str, Any]) -> None:
+        self._scores = np.array(arrays["eval_returns"])
+        self._partial = np.array(arrays["eval_partial"])
+        if self._best:
+            self._best.restore(arrays["best"])
+        self._put(Carry(arrays["state"], self._carry.curves.with_columns(arrays["curves"])))
+
+    def _extend(self, earlier: Earlier) -> None:
+        """The curves on the device are an unbroken run's, whose first points stay empty."""
+        self.done = int(self._earlier[0].steps[-1]) // self._iteration_steps
+        for lane, run in enumerate(self._earlier):
+            kinds = ("earlier", "cut", "invalid")
+            self._partial[lane] = sum(run.eval_mishaps.get(kind, 0) for kind in kinds)
+        self._put(
+            self._carry._replace(state=earlier.states.batch(self.block.runs, self._carry.state))
+        )
+
+    def _put(self, carry: Carry) -> None:
+        del self._carry  # the device need not hold both
+        self._carry = jax.device_put(
+            carry, jax.tree.leaves(self._lanes)[0].sharding, may_alias=False
+        )
+
     def _arrays(self) -> dict[str, Any]:
         state, curves = self._carry
-        evaluations = {"eval_returns": self._scores, "eval_partial": self._partial}
+        evaluations: dict[str, Any] = {"eval_returns": self._scores, "eval_partial": self._partial}
+        if self._best:
+            evaluations["best"] = self._best.saved()
         return {"state": state, "curves": curves.columns(), **evaluations}

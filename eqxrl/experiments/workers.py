@@ -21,7 +21,7 @@ from eqxrl.experiments.program import Lanes, Program
 from eqxrl.experiments.signals import stop_on_signals
 from eqxrl.experiments.trainer import BlockTrainer
 
-_POLL_SECONDS = 0.2
+POLL_SECONDS = 0.2
 
 
 class WorkerPool:
@@ -52,7 +52,7 @@ class WorkerPool:
         with stop_on_signals(self._stop), ThreadPoolExecutor(len(self._workers)) as pool:
             futures = [pool.submit(self._work, place, queue) for place in self._workers]
             try:
-                while wait(futures, _POLL_SECONDS, FIRST_EXCEPTION).not_done:
+                while wait(futures, POLL_SECONDS, FIRST_EXCEPTION).not_done:
                     if self._stop.is_set():
                         break
                     if self.began:
@@ -120,7 +120,7 @@ class WorkerPool:
         with config_at_fault():
             lanes = self._plan.lanes(block.runs, place)
             program = self._program(block, lanes, place)
-        trainer = BlockTrainer(self._plan, block, lanes, program, self._outcomes.store, envs)
+        trainer = BlockTrainer(self._plan, block, lanes, program, self._outcomes, envs)
         self._monitor.skip(block, trainer.done)
         self._monitor.observe(block, trainer.done, trainer.metrics())
         while not trainer.is_done:
@@ -130,12 +130,15 @@ class WorkerPool:
                 self._monitor.observe(block, trainer.done, trainer.metrics())
             if self._stop.is_set():
                 return trainer.save()
+        return self._finish(trainer)
+
+    def _finish(self, trainer: BlockTrainer) -> None:
+        block = trainer.block
         with trainer.saved_on_error():
             finished, policies = trainer.finish()
             self._monitor.warn_of_evaluations(block, trainer.mishaps)
             self._monitor.end(block, finished.metrics, self._outcomes.statuses(block, finished))
             self._outcomes.add(block, finished, policies)
-        return None
 
     def _program(self, block: RunBlock, lanes: Lanes, place: jax.sharding.Sharding) -> Program:
         first = self._plan.group_of[block.runs[0][0]].configs[0]

@@ -10,7 +10,7 @@ from eqxrl.ranking import is_evaluated
 from eqxrl.report import table_files
 from eqxrl.report.aggregates import Scales
 from eqxrl.report.findings import Findings
-from eqxrl.report.measures import EVAL_RETURN, RETURN, Measure, match_metric
+from eqxrl.report.measures import RETURN, Measure, match_metric
 from eqxrl.report.methods import (
     ByTask,
     Named,
@@ -23,9 +23,10 @@ from eqxrl.report.methods import (
 from eqxrl.report.outputs import TABLES, check_output, write_output
 from eqxrl.report.references import Reference, read_references
 from eqxrl.report.tables import print_eval_env
-from eqxrl.results import Runs
+from eqxrl.results import EVAL_RETURN, Runs
 from eqxrl.settings import AbstractOptions, setting
-from eqxrl.storage.run_folder import load_runs, read_record
+from eqxrl.storage.loading import load_runs
+from eqxrl.storage.run_folder import read_record
 
 if TYPE_CHECKING:
     import pandas

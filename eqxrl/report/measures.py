@@ -8,9 +8,9 @@ import numpy as np
 
 from eqxrl.errors import InputError, match_name
 from eqxrl.report.methods import ByTask
-from eqxrl.results import Run
+from eqxrl.results import EVAL_RETURN, Run
 
-RETURN, EVAL_RETURN = "episode_return", "eval_return"
+RETURN = "episode_return"
 _TITLES = {RETURN: "Episode return", EVAL_RETURN: "Greedy return"}
 
 

@@ -13,7 +13,7 @@ from eqxrl.agent import agent_name, built_in_agents
 from eqxrl.envs.entries import ALL
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
-from eqxrl.ranking import is_evaluated
+from eqxrl.ranking import best_of_each_seed, has_bred, is_evaluated
 from eqxrl.results import Run, Runs, describe_config, differences
 from eqxrl.settings import defaults_of, plain
 from eqxrl.storage.records import FORMERLY
@@ -59,9 +59,15 @@ def with_names(given: Named) -> Named:
 
 
 def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
-    """For each task, the runs of each method. A search is represented by its winner."""
+    """For each task, the runs of each method. A search is represented by its winner.
+
+    A population is represented by its best member.
+    """
     groups = []
     for name, found in folders:
+        if has_bred(found):
+            groups.append((f"{name} best member".strip(), best_of_each_seed(found), found.agent))
+            continue
         runs = found.winner or found
         for at, config in enumerate(differences(runs.configs)):
             own = {x: config[x] for x in config if x != "env" and not x.startswith(ENV_PARAMS)}
@@ -92,8 +98,11 @@ def _in_full(run: Run, agent: str) -> dict[str, Any]:
 def _joined(method: str, runs: list[Run], more: list[Run]) -> list[Run]:
     if twice := {run.seed for run in runs} & {run.seed for run in more}:
         raise InputError(f"{method} has seed {min(twice)} in two folders with the same settings.")
-    if len({len(run.steps) for run in runs + more if run.status != "unfinished"}) > 1:
-        raise InputError(f"The folders of {method} cannot be joined: their log_points differ.")
+    if len({tuple(run.steps) for run in runs + more if run.status != "unfinished"}) > 1:
+        raise InputError(
+            f"The folders of {method} cannot be joined: their log_points differ, or only some "
+            "were extended."
+        )
     both_scored = all(any(run.status == "finished" for run in each) for each in (runs, more))
     if both_scored and is_evaluated(runs) != is_evaluated(more):
         raise InputError(f"The folders of {method} cannot be joined: only some were evaluated.")

@@ -8,15 +8,15 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 
 from eqxrl import stats
-from eqxrl.ranking import is_evaluated, rank
+from eqxrl.ranking import has_bred, is_evaluated, rank
 from eqxrl.report.figures import BACKDROP, COLOURS, GREY, PAGE, UNFINISHED, Look, looks_of, sheet_of
-from eqxrl.report.measures import EVAL_RETURN, RETURN, Measure
+from eqxrl.report.measures import RETURN, Measure
 from eqxrl.report.methods import ByTask
 from eqxrl.report.numbers import compact, counted
 from eqxrl.report.search_plots import draw_settings, has_settings_to_draw
 from eqxrl.report.tables import losses, steps_taken
-from eqxrl.results import INFO, Run, Runs, describe_config, differences, trained_part
-from eqxrl.storage.run_folder import CURVES, SETTINGS_PLOT
+from eqxrl.results import EVAL_RETURN, INFO, Run, Runs, describe_config, differences, trained_part
+from eqxrl.storage.run_folder import CURVES, POPULATION_PLOT, SETTINGS_PLOT
 
 _MOST_POINTS = 50
 _MOST_GROUPS_WITH_SEEDS = 4  # among more, the lines of single seeds only clutter
@@ -30,6 +30,10 @@ def folder_figures(name: str, runs: Runs) -> dict[str, bytes]:
     if runs.winner and has_settings_to_draw(runs):
         measure = Measure(greedy=is_evaluated(list(runs)))
         figures[SETTINGS_PLOT] = draw_settings([(name, runs)], "png", measure)
+    if has_bred(runs):
+        from eqxrl.report.populations import draw_populations
+
+        figures[POPULATION_PLOT] = draw_populations(name, runs)
     return figures
 
 

@@ -10,7 +10,7 @@ import rich.console
 import rich.table
 
 from eqxrl import stats
-from eqxrl.ranking import rank
+from eqxrl.ranking import best_of_each_seed, has_bred, rank
 from eqxrl.report.numbers import score
 from eqxrl.results import INFO, INVALID, Run, Runs, config_labels, describe_config, trained_part
 
@@ -47,6 +47,8 @@ def print_results(title: str, runs: Runs) -> None:
     note = ""
     if runs.winner:
         note = "The best of many scores is partly luck. Report the one on fresh seeds, below."
+    if has_bred(runs):
+        note = "Members are named by the settings that they began with."
     print_groups("run", [(labels[config], runs[config, :]) for config in ranked], note)
     _print_info([(labels[config], runs[config, :]) for config in ranked])
     if winner := runs.winner:
@@ -55,6 +57,21 @@ def print_results(title: str, runs: Runs) -> None:
             (describe_config(x) or title, winner[at, :]) for at, x in enumerate(winner.configs)
         ]
         print_groups("winner, on fresh seeds", groups)
+    if has_bred(runs):
+        print()
+        _print_best_members(runs)
+
+
+def _print_best_members(runs: Runs) -> None:
+    rows = []
+    for run in best_of_each_seed(runs):
+        schedule = runs.schedule(run)
+        first, last = ({name: schedule[name][at] for name in schedule} for at in (0, -1))
+        settings = describe_config(first), describe_config(last)
+        scores = (summarise([x]) for x in (run.last_tenth(), run.eval_return))
+        rows.append([f"seed {run.seed}: config {run.config}", *settings, *scores])
+    header = ["best member", "its lineage began", "ended", "return, last tenth", "greedy return"]
+    print_table(header, rows, "The best of many scores is partly luck. `evaluate` plays anew.")
 
 
 def print_groups(

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
+from eqxrl.chunks import BlockChunk
 from eqxrl.report.loggers import Logger, points_of
 from eqxrl.report.numbers import counted
-from eqxrl.results import BlockChunk
 from eqxrl.storage.home import Home
 
 # Every open run of wandb's has threads and files of its own, and is slow to start and to finish.

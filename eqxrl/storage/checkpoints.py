@@ -1,6 +1,8 @@
 """The checkpoints of a run's blocks. The format is described in docs/formats.md."""
 
+import math
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree, Shaped
 
+from eqxrl.envs.guard import describe_invalid, is_hopeless
 from eqxrl.errors import InputError
-from eqxrl.results import INVALID
+from eqxrl.results import INVALID, Status
+from eqxrl.settings import plain
 from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
 from eqxrl.storage.home import Home
 from eqxrl.storage.layouts import from_stored, raw_arrays, to_stored
@@ -21,6 +25,15 @@ CHECKPOINT = "checkpoint"
 RunNames = list[tuple[int, int]]
 
 
+class Outcome(NamedTuple):
+    """How one run ended, as in `Run`."""
+
+    status: Status
+    eval_return: float | None
+    error: str | None
+    eval_mishaps: dict[str, int]
+
+
 class Finished(NamedTuple):
     """All that is kept of a finished block, beside its policies."""
 
@@ -28,6 +41,14 @@ class Finished(NamedTuple):
     finite: Bool[np.ndarray, " run"]
     eval_return: Float[np.ndarray, " run"]
     eval_mishaps: dict[str, Int[np.ndarray, " run"]]
+
+    def outcome(self, lane: int, env: str, steps: int) -> Outcome:
+        score, invalid = self.eval_return[lane], self.metrics[INVALID][lane].sum()
+        error = describe_invalid(env, invalid, steps) if is_hopeless(invalid, steps) else None
+        status = "failed" if error else "finished" if self.finite[lane] else "diverged"
+        counts = {kind: int(each[lane]) for kind, each in sorted(self.eval_mishaps.items())}
+        mishaps = counts if any(counts[kind] for kind in counts if kind != "episodes") else {}
+        return Outcome(status, plain(score) if math.isfinite(score) else None, error, mishaps)
 
 
 class Checkpoints:
@@ -46,6 +67,15 @@ class Checkpoints:
     def latest_iteration(self, block: str) -> int:
         return max(_iterations(self._home.path, block), default=0)
 
+    def shared_iteration(self, blocks: Iterable[str]) -> int:
+        """The latest at which each of these blocks has a checkpoint, or 0."""
+        found = [set(_iterations(self._home.path, block)) for block in blocks]
+        return max(set.intersection(*found), default=0) if found else 0
+
+    def forget_after(self, block: str, iteration: int) -> None:
+        for later in (x for x in _iterations(self._home.path, block) if x > iteration):
+            _path(self._home.path, block, later).unlink()
+
     def check(self, block: str, runs: RunNames) -> None:
         """Name a damaged checkpoint now, and not when its block's turn comes."""
         if iteration := self.latest_iteration(block):
@@ -60,21 +90,15 @@ class Checkpoints:
             return None
         path = _path(self._home.path, block, iteration)
         arrays, manifest = self._read(path, runs)
-        optional = {name: like[name] for name in ("curves", "eval_partial") if name in like}
-        arrays = leaves_by_path(optional) | from_stored(arrays, like)
-        expected = jax.eval_shape(raw_arrays, like)
-        if manifest["format"] == 1:  # its transitions have no such flag
-            flags = {name: x for name, x in expected.items() if name.endswith("/invalid")}
-            arrays = {name: np.zeros(x.shape, x.dtype) for name, x in flags.items()} | arrays
-        if mismatch := shape_mismatch(arrays, expected) or _convert(arrays, like):
-            raise InputError(f"{path} does not fit the agent, whose code has changed: {mismatch}.")
-        leaves = [
-            jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=jax.random.key_impl(leaf))
-            if is_key(leaf)
-            else arrays[name]
-            for name, leaf in leaves_by_path(like).items()
-        ]
-        return manifest["iteration"], jax.tree.unflatten(jax.tree.structure(like), leaves)
+        return manifest["iteration"], restored(path, arrays, like, manifest["format"])
+
+    def curves(self, block: str) -> tuple[RunNames, int, dict[str, np.ndarray]]:
+        """The runs, iteration and curves of a block's latest checkpoint, without its state."""
+        path = _path(self._home.path, block, self.latest_iteration(block))
+        arrays, manifest = self._read(
+            path, None, keep=lambda x: not x.startswith(("state", "best"))
+        )
+        return list(map(tuple, manifest["runs"])), manifest["iteration"], arrays
 
     def save_finished(
         self, block: str, runs: RunNames, finished: Finished, policies: list[str]
@@ -85,6 +109,10 @@ class Checkpoints:
 
     def is_finished(self, block: str) -> bool:
         return _path(self._home.path, block).exists()
+
+    def finished_runs(self, block: str) -> RunNames:
+        _, manifest = self._read(_path(self._home.path, block), None, keep=False)
+        return list(map(tuple, manifest["runs"]))
 
     def finished(self, block: str, runs: RunNames) -> tuple[Finished, list[str] | None]:
         """With the checksums of its policies, which format 1 lacks."""
@@ -108,18 +136,43 @@ class Checkpoints:
         self._home.write(write)
 
     def _read(
-        self, path: Path, runs: RunNames, *, keep: bool = True
+        self, path: Path, runs: RunNames | None, *, keep: bool | Callable[[str], bool] = True
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         remedy = "Delete it, and those runs go on from the checkpoint before it, or start again."
         arrays, manifest = read_arrays(path, "checkpoint", FORMAT, remedy, keep=keep)
         has_no_id = manifest["format"] == self._begun_in == 1
         if not has_no_id and manifest.get("id") != self._home.run_id:
             raise InputError(f"{path} is a checkpoint of another run. {remedy}")
-        if manifest["runs"] != list(map(list, runs)):
+        if runs is not None and manifest["runs"] != list(map(list, runs)):
             raise damaged(path, "it holds other runs than its name says", remedy)
         if path.stem.endswith("finished") == ("iteration" in manifest):
             raise damaged(path, "it holds another stage of training than its name says", remedy)
         return arrays, manifest
+
+
+def restored(path: Path, arrays: dict[str, Any], like: PyTree, file_format: int = FORMAT) -> PyTree:
+    """The arrays of a file as a tree. Curves, and what earlier versions lack, default to `like`."""
+    optional = {name: like[name] for name in ("curves", "eval_partial", "best") if name in like}
+    arrays = leaves_by_path(optional) | from_stored(arrays, like)
+    expected = jax.eval_shape(raw_arrays, like)
+    if file_format == 1:  # its transitions have no such flag
+        flags = {name: x for name, x in expected.items() if name.endswith("/invalid")}
+        arrays = {name: np.zeros(x.shape, x.dtype) for name, x in flags.items()} | arrays
+    if mismatch := shape_mismatch(arrays, expected) or _convert(arrays, like):
+        raise InputError(f"{path} does not fit the agent, whose code has changed: {mismatch}.")
+    return from_raw(arrays, like)
+
+
+def from_raw(arrays: dict[str, Any], like: PyTree) -> PyTree:
+    """Undo `raw_arrays`. `like` may hold only shapes."""
+    leaves = []
+    for name, leaf in leaves_by_path(like).items():
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            impl = jax.random.key_impl(jnp.zeros((), leaf.dtype))
+            leaves.append(jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=impl))
+        else:
+            leaves.append(arrays[name])
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def _path(folder: Path, block: str, iteration: int | None = None) -> Path:

@@ -15,7 +15,7 @@ import yaml
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.storage.checkpoints import CHECKPOINT
-from eqxrl.storage.differences import first_difference
+from eqxrl.storage.differences import first_difference, without_length
 from eqxrl.storage.files import FORMAT, make_folder, remove_drafts, write_atomically, write_json
 from eqxrl.storage.home import Home
 from eqxrl.storage.records import PLAN, SUMMARY
@@ -27,6 +27,8 @@ from eqxrl.storage.run_folder import (
     describe_platform,
     read_record,
 )
+from eqxrl.storage.snapshots import SNAPSHOTS
+from eqxrl.storage.states import STATES
 
 # How file systems say that they lack flock. 524 is Linux's own ENOTSUPP, which Python cannot name.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, 524)
@@ -37,18 +39,29 @@ class Identity(NamedTuple):
 
     Attributes:
         fields: A digest of each field of the agent or env that is no setting.
+        extends: The id of the finished run that it goes on from, if any.
+        writes: What it adds to the usual contents of a folder.
     """
 
     settings: dict[str, Any]
     built_in: bool
     fields: dict[str, str]
+    extends: str | None
+    writes: list[str]
 
 
 class Claim(contextlib.ExitStack):
-    """Holds the folder's locks until it exits. The system frees those of a killed process."""
+    """Holds the folder's locks until it exits. The system frees those of a killed process.
 
-    def __init__(self, home: Home, identity: Identity, resume: bool) -> None:
+    Args:
+        any_length: Let the number of steps differ from the folder's, as for an extension.
+    """
+
+    def __init__(
+        self, home: Home, identity: Identity, resume: bool, *, any_length: bool = False
+    ) -> None:
         super().__init__()
+        self._any_length = any_length
         self._home, self._identity, self._resume = home, identity, resume
         self._warned: set[str] = set()
 
@@ -65,10 +78,7 @@ class Claim(contextlib.ExitStack):
                 shutil.rmtree(self._folder / CHECKPOINT, ignore_errors=True)
         return finished
 
-    def take(
-        self, block_widths: list[int], recipes: list[str | None], output: dict[str, Any]
-    ) -> dict[str, Any]:
-        """Lock the folder and give the run's plan: the one there, or else a new one."""
+    def lock(self) -> None:
         folder = self._folder
         try:
             make_folder(folder)
@@ -79,7 +89,11 @@ class Claim(contextlib.ExitStack):
                 f"{folder} is on a file system without locks. Take care that no other job "
                 "resumes it while this one runs."
             )
-        begun, platform = self._record(), describe_platform()
+
+    def take(self, planned: dict[str, Any], output: dict[str, Any]) -> dict[str, Any]:
+        """Lock the folder and give the run's plan: the one there, or else a new one."""
+        self.lock()
+        folder, begun, platform = self._folder, self._record(), describe_platform()
         if begun and not can_go_on(folder):
             raise self._taken(SUMMARY)
         if begun and (
@@ -90,11 +104,11 @@ class Claim(contextlib.ExitStack):
                 f"{folder} began on other devices or versions, so its results will not be "
                 "bit-identical to those of an unbroken run."
             )
-        recipe = recipes[0] if len(set(recipes)) == 1 else recipes
         record = {"format": FORMAT, "id": secrets.token_hex(4), **self._identity._asdict()}
-        record |= {"recipe": recipe, "block_widths": block_widths, **platform}
+        del record["writes"]
+        record |= planned | platform
         record |= (begun or {}) | {"output": output}
-        for part in ("", CHECKPOINT, POLICIES):
+        for part in ("", CHECKPOINT, POLICIES, SNAPSHOTS, STATES):
             remove_drafts(folder / part)
         self._write(folder, record)
         return record
@@ -137,12 +151,15 @@ class Claim(contextlib.ExitStack):
         """The summary or plan of the run to resume, or `None` for a free folder."""
         folder = self._folder
         try:
-            held = [name for name in CONTENTS if (folder / name).exists()]
+            held = [
+                name for name in (*CONTENTS, *self._identity.writes) if (folder / name).exists()
+            ]
             nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         except OSError as error:
             raise InputError(f"out={folder}: {error.strerror}.") from None
         if self._resume and (SUMMARY in held or (folder / PLAN).exists()):
             record = read_record(folder)
+            self._check_extends(record.get("extends"))
             self._check_same(record["settings"])
             if record["built_in"] != self._identity.built_in:
                 whose = "eqxrl's" if record["built_in"] else "your"
@@ -160,8 +177,21 @@ class Claim(contextlib.ExitStack):
             raise InputError(f"out={folder}: {nearest} is not a folder that can be written to.")
         return None
 
+    def _check_extends(self, stored: str | None) -> None:
+        if self._identity.extends not in (None, stored):
+            raise InputError(
+                f"{self._folder} holds another run than an extension of this one. Move it away."
+            )
+        if stored and not self._identity.extends and can_go_on(self._folder):
+            raise InputError(
+                f"{self._folder} extends the run in the folder around it. Resume that one."
+            )
+
     def _check_same(self, stored: dict[str, Any]) -> None:
-        if difference := first_difference(stored, self._identity.settings):
+        sides = stored, self._identity.settings
+        if difference := first_difference(
+            *map(without_length, sides) if self._any_length else sides
+        ):
             name, then, now = difference
             raise InputError(
                 f"{self._folder} was begun with {name}={show(then)[:200]}, not {show(now)[:200]}. "

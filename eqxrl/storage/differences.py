@@ -6,6 +6,8 @@ from typing import Any
 
 from eqxrl.settings import show
 
+LENGTH = "total_timesteps"
+
 Difference = tuple[str, Any, Any]
 """A setting's name, its stored value, and its value now."""
 
@@ -38,7 +40,23 @@ def _pairs(stored: dict[str, Any], settings: dict[str, Any]) -> Iterator[Differe
 
 
 def _configs(sweep: Any) -> list[dict[str, str]]:
-    if isinstance(sweep, dict):
-        grid = itertools.product(*sweep.values())
-        sweep = [dict(zip(sweep, values, strict=True)) for values in grid]
-    return [{name: show(value) for name, value in config.items()} for config in sweep or []]
+    return [{name: show(value) for name, value in config.items()} for config in configs_of(sweep)]
+
+
+def configs_of(sweep: Any) -> list[dict[str, Any]]:
+    """Of a recorded sweep, which is a grid's axes, a list of configs, or nothing."""
+    if not isinstance(sweep, dict):
+        return sweep or []
+    return [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
+
+
+def without_length(settings: dict[str, Any]) -> dict[str, Any]:
+    """All that an extension must keep."""
+
+    def without(values: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if name != LENGTH}
+
+    configs = configs_of(settings.get("sweep"))
+    if any(LENGTH in config for config in configs):
+        settings = settings | {"sweep": list(map(without, configs))}
+    return without(settings)

@@ -155,11 +155,17 @@ def write_arrays(path: Path, arrays: dict[str, Any], manifest: dict[str, Any]) -
 
 
 def read_arrays(
-    path: Path, kind: str, newest: int, remedy: str = "", *, keep: bool = True
+    path: Path,
+    kind: str,
+    newest: int,
+    remedy: str = "",
+    *,
+    keep: bool | Callable[[str], bool] = True,
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays and manifest of a file of the given kind, in a format up to `newest`.
 
-    With `keep=False` the file is only checked, which holds one array at a time.
+    With `keep=False` the file is only checked, which holds one array at a time. A function
+    keeps the arrays whose names it accepts.
     """
     if not path.is_file():
         raise InputError(f"Cannot read {path}: there is no such file.")
@@ -172,8 +178,12 @@ def read_arrays(
             if not isinstance(manifest, dict) or manifest.get("kind") != kind:
                 raise InputError(f"{path} is not an eqxrl {kind}. {remedy}".strip())
             check_format(path, manifest.get("format"), newest)
-            arrays = {name: file.get_tensor(name) for name in names} if keep else {}
-            get = arrays.__getitem__ if keep else file.get_tensor
+            kept = filter(keep, names) if callable(keep) else names if keep else []
+            arrays = {name: file.get_tensor(name) for name in kept}
+
+            def get(name: str) -> np.ndarray:
+                return arrays[name] if name in arrays else file.get_tensor(name)
+
             checksum = _checksum(text, manifest["format"], names, get)
     except InputError:
         raise

@@ -39,6 +39,11 @@ def fingerprint(agents: Sequence[AbstractAgent], eval_env: AbstractEnv | None) -
     return {name: digest.hexdigest()[:16] for name, digest in digests.items()}
 
 
+def digest_of(value: Any) -> str:
+    entries = sorted(_Walk().entries("", value, ()))
+    return hashlib.sha256(repr(entries).encode(errors="replace")).hexdigest()[:16]
+
+
 def _beside_settings(module: Any, prefix: str) -> dict[str, Any]:
     """A setting that is callable is stored only by name, and may be an object with fields."""
     if _is_registered(module):

@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
@@ -143,12 +144,17 @@ def _steps_in_format_1(
 ) -> Int[np.ndarray, " point"]:
     """That format has no count of points. They are spread evenly over whole iterations."""
     settings, iteration = entry["settings"], int(np.gcd.reduce(found))
-    sizes = [settings.get("num_envs"), settings.get("num_steps", _FORMAT_1_REPLAY_STEPS)]
-    if summary["built_in"] and all(type(size) is int and size > 0 for size in sizes):
-        iteration = sizes[0] * sizes[1]
+    if summary["built_in"]:
+        iteration = format_1_iteration(settings) or iteration
     iterations = entry["steps"] // iteration
     points = max(1, min(iterations, summary["settings"]["log_points"]))
     return np.arange(1, points + 1) * iterations // points * iteration
+
+
+def format_1_iteration(settings: dict[str, Any]) -> int | None:
+    """The env steps of an iteration, as the agents of that format's release took them."""
+    sizes = [settings.get("num_envs"), settings.get("num_steps", _FORMAT_1_REPLAY_STEPS)]
+    return math.prod(sizes) if all(type(size) is int and size > 0 for size in sizes) else None
 
 
 def _check_values(curves: list[Curves], checksums: dict[str, str]) -> None:

@@ -6,10 +6,10 @@ import typing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from eqxrl.results import Status
+from eqxrl.results import BEST, Status
 from eqxrl.storage.files import damaged, read_json
 
-SUMMARY, PLAN = "summary.json", "checkpoint/plan.json"
+SUMMARY, PLAN, WINNER = "summary.json", "checkpoint/plan.json", "winner"
 
 # What runs did before they had a setting of an agent or of `RunOptions`, where its default now does
 # something else. Any other setting, and any env parameter, must by default change nothing.
@@ -42,12 +42,21 @@ _SHARED = {
     "block_widths": [int],
     "recipe?": _Either(_TEXT_OR_NULL, [_TEXT_OR_NULL]),
     "fields?": {"*": str},
+    "output?": dict,
+    "extends?": _TEXT_OR_NULL,
 }
-_PLAN = _SHARED | {"id": str, "output?": dict}
+_RUN_SETTINGS = {"env": str, "env_params": dict}
+_PLANNED = {
+    "config": _CONFIG,
+    "settings": _RUN_SETTINGS,
+    "iterations": int,
+    "steps_per_iteration": int,
+}
+_PLAN = _SHARED | {"id": str, "planned?": [_PLANNED]}
 _RUN = {
     "config": int,
     "seed": int,
-    "settings": {"env": str, "env_params": dict},
+    "settings": _RUN_SETTINGS,
     "steps": int,
     "points?": int,
     "status": set(typing.get_args(Status)),
@@ -56,8 +65,10 @@ _RUN = {
     "eval_mishaps?": {"*": int},
     "policy": _TEXT_OR_NULL,
     "policy_checksum?": _TEXT_OR_NULL,
+    "snapshots?": {"*": str},
 }
 _SUMMARY = _SHARED | {
+    "id?": str,
     "agent": str,
     "timing": {"*": float},
     "configs": [_CONFIG],
@@ -79,6 +90,9 @@ _WORDS = {
 def read_plan(folder: Path) -> dict[str, Any]:
     plan = _read(folder / PLAN, _PLAN)
     _check_recipe(folder / PLAN, plan, len(plan["block_widths"]))
+    for at, each in enumerate(plan.get("planned", [])):
+        if not all(0 < each[name] < 2**31 for name in ("iterations", "steps_per_iteration")):
+            raise damaged(folder / PLAN, f"planned[{at}] has an impossible number of steps")
     return plan
 
 
@@ -96,6 +110,8 @@ def read_summary(folder: Path) -> dict[str, Any]:
             raise damaged(path, f"runs[{at}].policy is null, though that run did not fail")
         if min(run["steps"], run.get("points", 1)) < 1 or run["steps"] >= 2**63:
             raise damaged(path, f"runs[{at}] has an impossible number of steps or points")
+        if not all(x == BEST or x.isdecimal() for x in run.get("snapshots", {})):
+            raise damaged(path, f"runs[{at}].snapshots has a label that is no step")
     return summary
 
 

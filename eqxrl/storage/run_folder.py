@@ -2,17 +2,15 @@
 
 import functools
 import importlib.metadata
-import inspect
 import logging
-import os
 import platform
 import secrets
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jaxtyping import PyTree
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.envs.registry import ALL_SUITES
@@ -22,6 +20,7 @@ from eqxrl.policy import Policy
 from eqxrl.results import Run, Runs
 from eqxrl.storage.checkpoints import CHECKPOINT, RunNames
 from eqxrl.storage.differences import is_same_sweep
+from eqxrl.storage.extensions import settle
 from eqxrl.storage.files import (
     FORMAT,
     make_folder,
@@ -31,15 +30,15 @@ from eqxrl.storage.files import (
     write_json,
 )
 from eqxrl.storage.home import Home
-from eqxrl.storage.metrics import Curves, metrics_checksums, metrics_csv, read_metrics
+from eqxrl.storage.metrics import metrics_checksums, metrics_csv
 from eqxrl.storage.policies import load_policy, save_policies
-from eqxrl.storage.records import PLAN, SUMMARY, read_plan, read_summary, recipe_of
+from eqxrl.storage.records import PLAN, SUMMARY, WINNER, read_plan, read_summary
+from eqxrl.storage.snapshots import Listing
+from eqxrl.storage.states import state_path, write_states
 
 CONFIG, METRICS, CURVES = "config.yaml", "metrics.csv", "curves.png"
-SETTINGS_PLOT, POLICIES, WINNER = "settings.png", "policies", "winner"
+SETTINGS_PLOT, POPULATION_PLOT, POLICIES = "settings.png", "population.png", "policies"
 CONTENTS = (CONFIG, METRICS, SUMMARY, CURVES, SETTINGS_PLOT, POLICIES, WINNER)
-
-AgentFor = AbstractAgent | Callable[[dict[str, Any]], Any]
 
 _PACKAGES = ("eqxrl", "jax", "jaxlib", "equinox", "optax", "distrax", "gymnax")
 
@@ -60,12 +59,14 @@ class Results(NamedTuple):
 
     Attributes:
         policies: The checksum of each policy file, by config and seed.
+        snapshots: Likewise for the policies that were kept on the way.
         resumable: Whether an exception stopped some runs, which a resume would try again.
     """
 
     runs: Runs
     timing: dict[str, float]
     policies: dict[tuple[int, int], str]
+    snapshots: Listing
     resumable: bool
 
 
@@ -75,35 +76,42 @@ class RunFolder(NamedTuple):
     home: Home
     record: dict[str, Any]
 
-    def write_policies(self, runs: RunNames, batch: Policy) -> list[str]:
-        """Gives their checksums."""
+    def write_policies(self, names: list[str], batch: Policy) -> list[str]:
+        """The first of the batch, under these paths within the folder. Gives their checksums."""
 
         def write(folder: Path) -> list[str]:
-            make_folder(folder / POLICIES)
-            paths = [folder / _policy_path(*run) for run in runs]
+            paths = [folder / name for name in names]
+            make_folder(paths[0].parent)
             save_policies(paths, batch)
             return list(map(stored_checksum, paths))
 
         return self.home.write(write)
 
+    def write_states(self, runs: RunNames, batch: PyTree) -> None:
+        self.home.write(lambda folder: write_states(folder, self.record["id"], runs, batch))
+
+    def has_states(self, runs: RunNames) -> bool:
+        folder = self.home.path
+        return all((folder / state_path(*run)).exists() for run in runs)
+
     def has_policies(self, runs: RunNames) -> bool:
         folder = self.home.path
-        return all((folder / _policy_path(*run)).exists() for run in runs)
+        return all((folder / policy_path(*run)).exists() for run in runs)
 
     def check_policies(self, runs: RunNames, expected: list[str] | None) -> list[str]:
         """Name one that is damaged or another run's, and give their checksums."""
         remedy, folder = "Delete it, and its block is trained again.", self.home.path
         checksums = []
         for at, run in enumerate(runs):
-            path = folder / _policy_path(*run)
+            path = folder / policy_path(*run)
             read_arrays(path, "policy", FORMAT, remedy, keep=False)
             checksums.append(stored_checksum(path))
             if expected and checksums[at] != expected[at]:
                 raise InputError(f"{path} is not the policy that this run wrote. {remedy}")
         return checksums
 
-    def read_policy(self, config: int, seed: int, checksum: str, like: AbstractAgent) -> Policy:
-        return _read_policy(self.home.path / _policy_path(config, seed), checksum, like)
+    def read_policy(self, name: str, checksum: str, like: AbstractAgent) -> Policy:
+        return read_policy(self.home.path / name, checksum, like)
 
     def make_way_for_winner(self, settings: dict[str, Any]) -> None:
         """A config that failed, and has been tried again, may beat the one that had won."""
@@ -134,18 +142,20 @@ class RunFolder(NamedTuple):
         return {
             "format": FORMAT,
             "agent": runs.agent,
-            **{name: self.record[name] for name in ("built_in", "recipe", "settings", "fields")},
+            **{name: self.record[name] for name in ("id", "built_in", "recipe", "settings")},
+            **{name: self.record[name] for name in ("fields", "output", "extends")},
             **describe_platform(),
             "timing": results.timing,
             "configs": runs.configs,
             "block_widths": self.record["block_widths"],
             "winner": WINNER if runs.winner else None,
             "metrics_checksums": metrics_checksums(runs),
-            "runs": [_entry(run, results.policies.get((run.config, run.seed))) for run in runs],
+            "runs": [_entry(run, results) for run in runs],
         }
 
 
-def _entry(run: Run, policy_checksum: str | None) -> dict[str, Any]:
+def _entry(run: Run, results: Results) -> dict[str, Any]:
+    policy_checksum = results.policies.get((run.config, run.seed))
     return {
         "config": run.config,
         "seed": run.seed,
@@ -156,16 +166,17 @@ def _entry(run: Run, policy_checksum: str | None) -> dict[str, Any]:
         "error": run.error,
         "eval_return": run.eval_return,
         "eval_mishaps": run.eval_mishaps,
-        "policy": policy_checksum and _policy_path(run.config, run.seed),
+        "policy": policy_checksum and policy_path(run.config, run.seed),
         "policy_checksum": policy_checksum,
+        "snapshots": results.snapshots.get((run.config, run.seed), {}),
     }
 
 
-def _policy_path(config: int, seed: int) -> str:
+def policy_path(config: int, seed: int) -> str:
     return f"{POLICIES}/config{config}-seed{seed}.safetensors"
 
 
-def _read_policy(path: Path, checksum: str | None, like: Any) -> Policy:
+def read_policy(path: Path, checksum: str | None, like: Any) -> Policy:
     policy = load_policy(path, like=like)
     if checksum and stored_checksum(path) != checksum:  # no error, since a user may replace one
         logging.getLogger("eqxrl").warning(
@@ -183,62 +194,9 @@ def can_go_on(folder: Path) -> bool:
 
 def read_record(folder: Path) -> dict[str, Any]:
     """The plan of a run that can go on, or else its summary. Both have its `settings`."""
+    settle(folder)
     if can_go_on(folder):
         return read_plan(folder)
     if not (folder / SUMMARY).exists():
         raise InputError(f"{folder} is not a run folder: it has neither {SUMMARY} nor {PLAN}.")
     return read_summary(folder)
-
-
-def load_runs(folder: str | os.PathLike[str], *, like: AgentFor | None = None) -> Runs:
-    """Read what `run(..., out=folder)` or the command line wrote.
-
-    Args:
-        folder: A run folder.
-        like: The agent, if it had your own network, or a function from a run's settings to it.
-            Only the policies need it.
-    """
-    folder = Path(folder)
-    if not (folder / SUMMARY).exists():
-        read_record(folder)
-        raise InputError(f"{folder} holds a run that has not finished. Resume it first.")
-    summary = read_summary(folder)
-    pairs = zip(summary["runs"], read_metrics(folder / METRICS, summary), strict=True)
-    entries = [
-        _read_run(entry, curves, _policy_getter(folder, entry, like), summary)
-        for entry, curves in pairs
-    ]
-    runs = Runs(summary["agent"], summary["configs"], entries)
-    runs.winner = load_runs(folder / WINNER, like=like) if summary["winner"] else None
-    return runs
-
-
-def _policy_getter(
-    folder: Path, entry: dict[str, Any], like: AgentFor | None
-) -> Callable[[], Policy] | None:
-    def get_policy() -> Policy:
-        agent = like(entry["settings"]) if inspect.isroutine(like) else like
-        return _read_policy(folder / entry["policy"], entry.get("policy_checksum"), agent)
-
-    return None if entry["policy"] is None else get_policy
-
-
-def _read_run(
-    entry: dict[str, Any],
-    curves: Curves,
-    get_policy: Callable[[], Policy] | None,
-    summary: dict[str, Any],
-) -> Run:
-    return Run(
-        entry["config"],
-        entry["seed"],
-        entry["settings"],
-        entry["status"],
-        entry["eval_return"],
-        curves["step"],
-        {name: curve for name, curve in curves.items() if name != "step"},
-        get_policy,
-        entry.get("error"),
-        recipe_of(summary, entry["config"]),
-        entry.get("eval_mishaps", {}),
-    )

@@ -57,6 +57,14 @@ def _samples(report: Report) -> dict[str, tuple[Array, Bool[Array, "..."]]]:
     return samples
 
 
+def metrics_of(columns: Columns) -> dict[str, Shaped[np.ndarray, "*batch point"]]:
+    """The curves that a checkpoint's columns stand for."""
+    counts = columns["episode_return"]["counts"].astype(np.int64)
+    means = {x: np.where(each["counts"] > 0, each["means"], np.nan) for x, each in columns.items()}
+    invalid = columns[INVALID]["counts"] if INVALID in columns else np.zeros_like(counts)
+    return {"episodes": counts, **means, INVALID: invalid.astype(np.int64)}
+
+
 class Curves(eqx.Module):
     """Running means, which unlike float32 sums stay accurate over a long interval.
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, PyTree
+from jaxtyping import Array, Bool, PyTree
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.learner import Learner
@@ -24,7 +24,7 @@ from eqxrl.trees import (
     shape_mismatch,
 )
 
-Arrays = dict[str, ArrayLike]
+Arrays = dict[str, Any]
 """Leaves of an agent's state, by path."""
 
 

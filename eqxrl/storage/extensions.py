@@ -1,0 +1,76 @@
+"""Put a finished extension in the place of the run that it extends.
+
+An extension trains as a run of its own, in a folder inside that run's, which it leaves untouched.
+One rename commits it. Its files then move up, and any reader or job can finish that after a kill.
+"""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from eqxrl.storage.files import make_folder, sync_folder, write_json
+from eqxrl.storage.records import SUMMARY, WINNER, read_summary
+
+EXTENSION, COMMITTED = "extension", ".extended"
+
+
+def commit(extension: Path) -> bool:
+    """Unless some of it failed, or the run has gone. The caller holds the outer folder's lock."""
+    folder = extension.parent
+    if not _extends(extension, folder) or read_summary(extension)["resumable"]:
+        return False
+    for part in ("", WINNER):
+        if _extends(extension / part, folder / part):
+            _take_over(extension / part, folder / part)
+    extension.rename(folder / COMMITTED)
+    sync_folder(folder)
+    settle(folder)
+    return True
+
+
+def _extends(later: Path, earlier: Path) -> bool:
+    if not all((each / SUMMARY).exists() for each in (later, earlier)):
+        return False
+    extended = read_summary(later).get("extends")
+    return extended is not None and extended == read_summary(earlier).get("id")
+
+
+def _take_over(later: Path, earlier: Path) -> None:
+    summary = read_summary(later)
+    for run, before in zip(summary["runs"], read_summary(earlier)["runs"], strict=True):
+        run["snapshots"] = before.get("snapshots", {}) | run["snapshots"]
+    write_json(later / SUMMARY, summary)
+    if (later / "tensorboard").exists():  # its events begin with all the earlier points
+        shutil.rmtree(earlier / "tensorboard", ignore_errors=True)
+
+
+def settle(folder: Path) -> None:
+    """Move up what has been committed, if anything has. Another process may be doing so too."""
+    committed = folder / COMMITTED
+    if not committed.exists():
+        return
+    winner, former = committed / WINNER, folder / WINNER
+    if (winner / SUMMARY).exists() and (former / SUMMARY).exists():
+        _make_way(winner, former)
+    _move_files(committed, folder)
+    shutil.rmtree(committed, ignore_errors=True)
+
+
+def _make_way(winner: Path, former: Path) -> None:
+    """With more steps another config may win, and then the former winner is kept beside it."""
+    earlier_id = read_summary(former).get("id")
+    if earlier_id not in (read_summary(winner).get(name) for name in ("id", "extends")):
+        with contextlib.suppress(FileNotFoundError):
+            former.rename(former.with_name(f"{WINNER}-earlier-{earlier_id}"))
+
+
+def _move_files(source: Path, target: Path) -> None:
+    """The summary goes last, since it vouches for the others."""
+    make_folder(target)
+    for path in sorted(source.glob("[!.]*"), key=lambda path: path.name == SUMMARY):
+        with contextlib.suppress(FileNotFoundError):
+            if path.is_dir() and not path.is_symlink():
+                _move_files(path, target / path.name)
+            else:
+                path.replace(target / path.name)
+    sync_folder(target)
