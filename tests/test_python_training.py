@@ -135,3 +135,13 @@ def test_the_commands_train_and_play_an_env_by_name(command, tmp_path):
     status, out, _ = command(f"evaluate {tmp_path} episodes=2")
     assert status == 0
     assert out.split("gymnasium/CartPole-v1")[1].replace("│", " ").split()[:2] == ["2", "5"]
+
+
+def test_a_population_and_an_extension_play_their_own_envs(tmp_path):
+    short = dataclasses.replace(PPO, total_timesteps=512)
+    options = {"sweep": {"lr": [1e-9, 1e-2]}, "block_width": 2, "eval_episodes": 0}
+    bred = eqxrl.run(short, pbt_rounds=4, **options)
+    assert (Counted.steps, np.nanmax(bred[0, 0].metrics["pbt_copied"])) == (1024, 1)
+    eqxrl.run(short, out=tmp_path, keep_state=True, **options)
+    extended = eqxrl.run(PPO, out=tmp_path, resume=True, **options)
+    assert extended[1, 0].last_tenth() > extended[0, 0].last_tenth()
