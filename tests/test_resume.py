@@ -230,7 +230,7 @@ def test_a_finished_run_is_not_passed_off_as_another(command, tmp_path):
     assert mine.exists()
     with pytest.raises(eqxrl.InputError, match=r"begun with optimizer=<adamw\(weight_decay=0\)>"):
         eqxrl.run(decayed(1), out=tmp_path, resume=True)
-    status, _, err = command(f"resume {tmp_path} total_timesteps=1e6")
+    status, _, err = command(f"resume {tmp_path} lr=1")
     assert (status, "keeps all that decides its results" in err) == (2, True)
 
 
