@@ -12,6 +12,7 @@ from eqxrl.experiments.run import run
 from eqxrl.experiments.train import train
 from eqxrl.off_policy.loop import AbstractOffPolicyAgent, Moment
 from eqxrl.off_policy.q_learning import AbstractQAgent
+from eqxrl.off_policy.soft import AbstractSoftAgent, SoftLearners
 from eqxrl.policy import Policy
 from eqxrl.recipes import load_recipe
 from eqxrl.report.comparison import Comparison, compare
@@ -26,6 +27,7 @@ from eqxrl.training.train import TrainResult
 # isort: split
 # Agents are written against the names above, as a user's own would be.
 from eqxrl.agents.c51 import C51
+from eqxrl.agents.crossq import CrossQ
 from eqxrl.agents.dqn import DQN
 from eqxrl.agents.iqn import IQN
 from eqxrl.agents.ppo import PPO
@@ -34,6 +36,7 @@ from eqxrl.agents.qrdqn import QRDQN
 from eqxrl.agents.rainbow import Rainbow
 from eqxrl.agents.sac import SAC
 from eqxrl.agents.td3 import TD3
+from eqxrl.agents.tqc import TQC
 from eqxrl.cli.main import main
 from eqxrl.purejaxrl.make_train import make_train
 
@@ -46,13 +49,16 @@ __all__ = [
     "QRDQN",
     "SAC",
     "TD3",
+    "TQC",
     "AbstractAgent",
     "AbstractEnv",
     "AbstractOffPolicyAgent",
     "AbstractQAgent",
+    "AbstractSoftAgent",
     "Box",
     "Chunk",
     "Comparison",
+    "CrossQ",
     "Discrete",
     "EnvStep",
     "InputError",
@@ -63,6 +69,7 @@ __all__ = [
     "Report",
     "Run",
     "Runs",
+    "SoftLearners",
     "Space",
     "TrainResult",
     "blocks",

@@ -17,7 +17,7 @@ from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
 from eqxrl.errors import InputError, unknown_name
 from eqxrl.former_methods import honour_private_methods, offer_private_loss
-from eqxrl.nn.factory import check_pixels, entries_read, refuse_instance
+from eqxrl.nn.settings import check_pixels, entries_read, refuse_instance
 from eqxrl.policy import Policy
 from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, settings_of, values_of
 from eqxrl.settings.converting import Limits
@@ -106,9 +106,12 @@ class AbstractAgent(eqx.Module, Generic[State]):
 
     Attributes:
         acts_in: The classes of action space that the agent can act in.
+        usual_env: What its command trains on if no env is named. `None` is CartPole-v1 if it can
+            act there, and otherwise Pendulum-v1.
     """
 
     acts_in: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
+    usual_env: ClassVar[str | None] = None
 
     env: AbstractEnv = eqx.field(converter=make_env)
     total_timesteps: eqx.AbstractVar[int]

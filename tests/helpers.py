@@ -81,12 +81,18 @@ SMALL_AGENTS["recurrent_ppo"] = functools.partial(SMALL_AGENTS["ppo"], memory="g
 # Those that are a loss and a network on the same loop. Their contract tests are marked slow.
 _SMALL_Q = SMALL_AGENTS["dqn"].keywords
 _NOISY_Q = {name: value for name, value in _SMALL_Q.items() if "epsilon" not in name}
+_SOFT = SMALL_AGENTS["sac"].keywords
 _SUPPORT = {"v_min": -1, "v_max": 8, "num_atoms": 19}
 MORE_AGENTS = {
     "c51": functools.partial(eqxrl.C51, **_SMALL_Q, **_SUPPORT),
     "qrdqn": functools.partial(eqxrl.QRDQN, **_SMALL_Q, num_quantiles=8),
     "iqn": functools.partial(eqxrl.IQN, **_SMALL_Q | {"hidden_sizes": (16, 16)}, num_quantiles=8),
     "rainbow": functools.partial(eqxrl.Rainbow, **_NOISY_Q, **_SUPPORT),
+    "discrete_sac": functools.partial(eqxrl.SAC, **_SOFT, target_entropy=0.05),
+    "droq": functools.partial(eqxrl.SAC, **_SOFT, dropout=0.01, layer_norm=True, num_critics=3),
+    "simba": functools.partial(eqxrl.SAC, **_SOFT, network="simba", critic_hidden_sizes=(8,)),
+    "tqc": functools.partial(eqxrl.TQC, **_SOFT, num_quantiles=5, dropped_quantiles=1),
+    "crossq": functools.partial(eqxrl.CrossQ, **_SOFT | {"tau": None}, critic_hidden_sizes=(32,)),
 }
 
 # Their own warnings, such as Brax's that it is not maintained.

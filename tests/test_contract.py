@@ -24,7 +24,7 @@ def make(request):
 
 
 def is_continuous(make):
-    return eqxrl.Discrete not in make.func.acts_in
+    return make.func.acts_in[0] is eqxrl.Box
 
 
 @pytest.fixture(scope="module")
@@ -265,7 +265,8 @@ def test_a_host_callback_would_be_noticed():
 @pytest.mark.parametrize(("name", "least"), [("ppo", 26), ("dqn", 21), ("sac", 5)])
 def test_traces_on_every_gymnax_env(name, least):
     make, envs = SMALL_AGENTS[name], map(eqxrl.make_env, gymnax_names())
-    suited = [env for env in envs if isinstance(env.action_space, make.func.acts_in)]
+    kinds = eqxrl.Box if is_continuous(make) else make.func.acts_in
+    suited = [env for env in envs if isinstance(env.action_space, kinds)]
     for env in suited:
         jax.eval_shape(eqxrl.train, make(env, normalize_obs=True), KEY)
     assert len(suited) >= least
@@ -274,10 +275,10 @@ def test_traces_on_every_gymnax_env(name, least):
 @pytest.mark.parametrize(
     ("agent_class", "env", "able"),
     [
-        (eqxrl.DQN, "Pendulum-v1", "PPO, SAC, TD3"),
+        (eqxrl.DQN, "Pendulum-v1", "CrossQ, PPO, SAC, TD3, TQC"),
         (eqxrl.PQN, Lock(), "PPO"),
-        (eqxrl.SAC, "CartPole-v1", "C51, DQN, IQN, PPO, PQN, QRDQN, Rainbow"),
-        (eqxrl.TD3, "CartPole-v1", "C51, DQN, IQN, PPO, PQN, QRDQN, Rainbow"),
+        (eqxrl.SAC, Lock(), "PPO"),
+        (eqxrl.TD3, "CartPole-v1", "C51, DQN, IQN, PPO, PQN, QRDQN, Rainbow, SAC"),
     ],
 )
 def test_an_agent_that_cannot_act_names_those_that_can(agent_class, env, able):

@@ -30,7 +30,7 @@ def primitives_of_training(agent):
 def test_no_agent_has_a_loop_of_traced_length(name):
     make = SMALL_AGENTS[name]
 
-    class Pooled(Plateau if eqxrl.Discrete in make.func.acts_in else ContinuousPlateau):
+    class Pooled(Plateau if make.func.acts_in[0] is eqxrl.Discrete else ContinuousPlateau):
         costly_reset = True
 
     has_replay = "training_interval" in make.func.__dataclass_fields__

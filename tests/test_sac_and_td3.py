@@ -7,7 +7,7 @@ import pytest
 
 import eqxrl
 from eqxrl import blocks
-from eqxrl.agents import sac, td3
+from eqxrl.agents import td3
 from eqxrl.trees import Packed
 from tests.helpers import KEY, SMALL_AGENTS, assert_identical, differ
 from tests.own_networks import OWN_NETWORKS
@@ -52,7 +52,7 @@ def test_sac_s_log_density_is_that_of_a_squashed_normal_even_where_tanh_saturate
 def test_sac_s_target_and_actor_loss_worked_values():
     entropy = 0.6698  # of tanh(N(0, 1)), by quadrature
     agent, networks = eqxrl.SAC(Aim()), (untrained(standard_normal), untrained(CRITICS))
-    learners = sac.Learners(*networks, Packed(CRITICS), untrained(jnp.log(3.0)))
+    learners = eqxrl.SoftLearners(*networks, Packed(CRITICS), untrained(jnp.log(3.0)))
     target = agent.compute_target(learners, equal_rows(), KEY)
     assert target.mean() == pytest.approx(2 + 0.9 * (10 + 3 * entropy), abs=0.03)
     assert (agent.compute_target(learners, equal_rows(terminated=True), KEY) == 2).all()

@@ -1,115 +1,95 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018), and its defaults."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl import AbstractOffPolicyAgent, Box, Moment, Policy, blocks, nn, setting
-from eqxrl.blocks import Learner, Metrics, Network, ReplayBatch
-
-
-class Learners(NamedTuple):
-    actor: Learner
-    critics: Learner
-    target_critics: Any
-    log_temperature: Learner
-
-    @property
-    def temperature(self) -> Float[Array, ""]:
-        return jnp.exp(self.log_temperature.network.unpack())
+from eqxrl import AbstractSoftAgent, Box, Discrete, Moment, SoftLearners, blocks
+from eqxrl.blocks import Metrics, Network, ReplayBatch
 
 
-class SACState(NamedTuple):
-    learners: Learners
-    replay: blocks.Replay
-    collector: blocks.Collector
-
-
-class SAC(AbstractOffPolicyAgent[SACState]):
-    """SAC for continuous actions within bounds. It acts at random until learning starts.
+class SAC(AbstractSoftAgent):
+    """SAC for continuous actions within bounds, or discrete ones.
 
     A network has an `actor`, from an observation to a distribution that `tanh` then squashes, and
-    a `critic`, from an observation and an action in [-1, 1] to a value.
+    a `critic`, from an observation and an action in [-1, 1] to a value. For discrete actions, the
+    distribution is categorical, and the critic maps an observation to a Q-value per action.
     """
 
-    acts_in = (Box,)
-
-    initial_temperature: float = setting(1.0, "First weight of the entropy.", above=0)
-    target_entropy: float | None = setting(
-        None, "What the temperature aims at; null is minus the number of action dimensions."
-    )
-    critic_obs: nn.Entries = None
-    hidden_sizes: tuple[int, ...] | None = setting(
-        None, "Widths of the actor and of each critic; null is [256,256].", above=0
-    )
-    activation: nn.Activation | None = setting(None, "Nonlinearity of those; null is relu.")
-
-    def __check_init__(self) -> None:
-        nn.check_factory(self, "hidden_sizes", "activation")
+    acts_in = (Box, Discrete)
+    usual_env = "Pendulum-v1"
 
     @property
-    def implied_settings(self) -> dict[str, Any]:
-        return nn.architecture(self, hidden_sizes=(256, 256), activation="relu")
+    def _is_discrete(self) -> bool:
+        return isinstance(self.env.action_space, Discrete)
 
-    def init(self, key: PRNGKeyArray) -> SACState:
-        env_key, *keys = jax.random.split(key, 3)
-        settings = {"gaussian": True, **self.implied_settings}
-        networks = nn.build_actor_and_critics(self.network, self.env, keys, **settings)
-        actor, critics = map(self.init_learner, networks)
-        log_temperature = Learner.init(jnp.log(self.initial_temperature), optax.adam)
-        learners = Learners(actor, critics, critics.target_network(), log_temperature)
-        return SACState(learners, *self.init_experience(env_key))
-
-    def act(self, state: SACState, obs: PyTree[Array], now: Moment) -> Float[Array, "env ..."]:
-        return blocks.sample_squashed(state.learners.actor.network, obs, now.key)[0]
-
-    def update(self, state: SACState, batch: ReplayBatch, now: Moment) -> tuple[SACState, Metrics]:
-        target_key, actor_key, critic_key = jax.random.split(now.key, 3)
-        learners, step = state.learners, (now.lr, self.max_grad_norm)
-        target = self.compute_target(learners, batch, target_key)
-        critics, of_critics = learners.critics.update(
-            lambda critics: self.compute_critic_loss(critics, batch, target, critic_key), *step
+    def act(self, state: Any, obs: PyTree[Array], now: Moment) -> Shaped[Array, "env ..."]:
+        if not self._is_discrete:
+            return super().act(state, obs, now)
+        actor = state.learners.actor.network
+        return jax.random.categorical(
+            now.key, blocks.apply(actor, obs, key=now.key, through=self._logits)
         )
-        learners = learners._replace(critics=critics)
-        actor, of_actor = learners.actor.update(
-            lambda actor: self.compute_actor_loss(actor, learners, batch, actor_key), *step
-        )
-        # The loss `log α·(H − H̄)` lowers the temperature while the entropy is above its target.
-        wanted = -batch.action[0].size if self.target_entropy is None else self.target_entropy
-        log_temperature, _ = learners.log_temperature.update(
-            lambda log_temperature: (log_temperature * (of_actor["entropy"] - wanted), {}), now.lr
-        )
-        target_critics = blocks.move_towards(learners.target_critics, critics.network, self.tau)
-        state = state._replace(learners=Learners(actor, critics, target_critics, log_temperature))
-        metrics = blocks.name_metrics(critic=of_critics, actor=of_actor)
-        return state, {"temperature": learners.temperature, **metrics}
 
     def compute_target(
-        self, learners: Learners, batch: ReplayBatch, key: PRNGKeyArray
+        self, learners: SoftLearners, batch: ReplayBatch, key: PRNGKeyArray
     ) -> Float[Array, " sample"]:
         """`r + γ·(min Q_target(s′, a′) − α·log π(a′|s′))`, with `a′` from the current actor."""
-        action, log_prob, _ = blocks.sample_squashed(learners.actor.network, batch.next_obs, key)
-        values = blocks.critic_values(learners.target_critics, batch.next_obs, action, key)
-        return batch.target(jnp.minimum(*values) - learners.temperature * log_prob)
+        actor, obs = learners.actor.network, batch.next_obs
+        value, log_prob, _ = self._outlook(actor, learners.target_critics, obs, key, training=False)
+        return batch.target(value - learners.temperature * log_prob)
 
     def compute_critic_loss(
         self, critics: Sequence[Network], batch: ReplayBatch, target: Array, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], Metrics]:
         """`½·Σᵢ mean((Qᵢ(s, a) − target)²)`"""
-        return blocks.critic_loss(critics, batch, target, key)
+        if not self._is_discrete:
+            return blocks.critic_loss(critics, batch, target, key)
+        q_values, statistics = blocks.critic_values_in_training(critics, batch.obs, None, key)
+        values = [blocks.value_of(each, batch.action) for each in q_values]
+        loss, metrics = blocks.squared_errors(values, batch, target)
+        return loss, metrics | statistics
 
     def compute_actor_loss(
-        self, actor: Network, learners: Learners, batch: ReplayBatch, key: PRNGKeyArray
+        self, actor: Network, learners: SoftLearners, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], Metrics]:
-        """`mean(α·log π(a|s) − min Q(s, a))`, differentiated through the sampled `a`."""
-        action, log_prob, statistics = blocks.sample_squashed(actor, batch.obs, key, training=True)
-        value = jnp.minimum(*blocks.critic_values(learners.critics.network, batch.obs, action, key))
+        """`mean(α·log π(a|s) − min Q(s, a))`, differentiated through the choice of `a`."""
+        critics = learners.critics.network
+        value, log_prob, statistics = self._outlook(actor, critics, batch.obs, key, training=True)
         loss = jnp.mean(learners.temperature * log_prob - value)
         return loss, {"entropy": -log_prob.mean(), **statistics}
 
-    def policy(self, state: SACState) -> Policy:
-        return self.make_policy(state, state.learners.actor.network)
+    def usual_entropy(self, batch: ReplayBatch) -> Any:
+        if not isinstance(space := self.env.action_space, Discrete):
+            return super().usual_entropy(batch)
+        uniform = jax.vmap(blocks.mask_values, (None, 0))(jnp.zeros(space.n), batch.obs)
+        return 0.89 * jax.nn.logsumexp(uniform, axis=1).mean()  # the log of the legal actions
+
+    def _outlook(
+        self, actor: Network, critics: Any, obs: PyTree[Array], key: PRNGKeyArray, *, training: bool
+    ) -> tuple[Float[Array, " sample"], Float[Array, " sample"], Metrics]:
+        """`min Q(s, a)` and `log π(a|s)`, for a sampled `a` or as means over discrete ones."""
+        if not self._is_discrete:
+            action, log_prob, statistics = blocks.sample_squashed(
+                actor, obs, key, training=training
+            )
+            return (
+                blocks.lowest(blocks.critic_values(critics, obs, action, key)),
+                log_prob,
+                statistics,
+            )
+        if training:
+            logits, statistics = blocks.apply_in_training(actor, obs, key=key, through=self._logits)
+        else:
+            logits, statistics = blocks.apply(actor, obs, key=key, through=self._logits), {}
+        q_values = blocks.lowest(blocks.critic_values(critics, obs, None, key))
+        chances, log_chances = jnp.exp(logits), jnp.where(logits > -jnp.inf, logits, 0)
+        return (chances * q_values).sum(axis=1), (chances * log_chances).sum(axis=1), statistics
+
+    def _logits(self, actor: Network, obs: PyTree[Array]) -> Float[Array, " action"]:
+        """Log-probabilities, which are −inf for actions that are not legal."""
+        legal: Any = blocks.mask_distribution(actor(obs), obs, self.env.action_space)
+        return legal.logits

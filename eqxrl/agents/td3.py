@@ -1,10 +1,9 @@
 """Twin delayed deterministic policy gradients (Fujimoto et al. 2018), with its paper's defaults."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl import AbstractOffPolicyAgent, Box, Moment, Policy, blocks, nn, setting
@@ -41,21 +40,30 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
     exploration_noise: float = setting(0.1, "Spread of the noise in acting.", at_least=0)
     target_noise: float = setting(0.2, "Spread of the noise on a target's action.", at_least=0)
     target_noise_clip: float = setting(0.5, "Largest size of that noise.", at_least=0)
+    num_critics: int = setting(2, "Critics that are trained together.", at_least=1, at_most=100)
+    dropout: float | None = setting(
+        None, "The share of the critics' units that each call drops.", at_least=0, at_most=0.99
+    )
+    layer_norm: bool = setting(False, "Put a layer norm before each of the critics' activations.")
     critic_obs: nn.Entries = None
     hidden_sizes: tuple[int, ...] | None = setting(
         None, "Widths of the actor and of each critic; null is [400,300].", above=0
     )
+    critic_hidden_sizes: tuple[int, ...] | None = setting(
+        None, "Other widths for the critics.", above=0
+    )
     activation: nn.Activation | None = setting(None, "Nonlinearity of those; null is relu.")
+    network: nn.Backbone | Callable = "mlp"
 
     def __check_init__(self) -> None:
-        nn.check_factory(self, "hidden_sizes", "activation")
+        nn.check_actor_and_critic_settings(self)
 
     @property
     def implied_settings(self) -> dict[str, Any]:
-        return nn.architecture(self, hidden_sizes=(400, 300), activation="relu")
+        return nn.actor_and_critic_architecture(self, hidden_sizes=(400, 300))
 
     def init(self, key: PRNGKeyArray) -> TD3State:
-        env_key, *keys = jax.random.split(key, 3)
+        env_key, *keys = jax.random.split(key, 1 + self.num_critics)
         networks = nn.build_actor_and_critics(self.network, self.env, keys, **self.implied_settings)
         actor, critics = map(self.init_learner, networks)
         learners = Learners(actor, critics, actor.target_network(), critics.target_network())
@@ -78,7 +86,7 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
         )
         learners = learners._replace(critics=critics)
 
-        def update_actor(_: Int[Array, ""], delayed: Any) -> Any:
+        def update_actor(delayed: Any) -> Any:
             actor, *targets = delayed
             actor, metrics = actor.update(
                 lambda actor: self.compute_actor_loss(actor, learners, batch, actor_key), *step
@@ -86,9 +94,8 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
             targets = blocks.move_towards(targets, [actor.network, critics.network], self.tau)
             return (actor, *targets), metrics
 
-        is_due = jnp.int32((now.plan + now.earlier_updates + 1) % self.policy_delay == 0)
         delayed = (learners.actor, learners.target_actor, learners.target_critics)
-        (actor, *targets), of_actor = blocks.repeat(is_due, update_actor, delayed, at_most=1)
+        (actor, *targets), of_actor = now.every(self.policy_delay, update_actor, delayed)
         metrics = blocks.name_metrics(critic=of_critics, actor=of_actor)
         return state._replace(learners=Learners(actor, critics, *targets)), metrics
 
@@ -99,7 +106,7 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
         action = blocks.apply(learners.target_actor, batch.next_obs, key=key)
         action = blocks.with_noise(action, key, self.target_noise, self.target_noise_clip)
         values = blocks.critic_values(learners.target_critics, batch.next_obs, action, key)
-        return batch.target(jnp.minimum(*values))
+        return batch.target(blocks.lowest(values))
 
     def compute_critic_loss(
         self, critics: Sequence[Network], batch: ReplayBatch, target: Array, key: PRNGKeyArray
@@ -112,7 +119,7 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
     ) -> tuple[Float[Array, ""], Metrics]:
         """`−mean(Q₁(s, π(s)))`"""
         action, statistics = blocks.apply_in_training(actor, batch.obs, key=key)
-        value, _ = blocks.critic_values(learners.critics.network, batch.obs, action, key)
+        value, *_ = blocks.critic_values(learners.critics.network, batch.obs, action, key)
         return -value.mean(), statistics
 
     def policy(self, state: TD3State) -> Policy:

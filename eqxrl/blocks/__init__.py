@@ -16,7 +16,13 @@ from eqxrl.blocks.actions import (
 from eqxrl.blocks.calls import Network, apply, apply_in_training, is_plain
 from eqxrl.blocks.clock import Clock
 from eqxrl.blocks.collector import Collector
-from eqxrl.blocks.critics import critic_loss, critic_values
+from eqxrl.blocks.critics import (
+    critic_loss,
+    critic_values,
+    critic_values_in_training,
+    lowest,
+    squared_errors,
+)
 from eqxrl.blocks.derivatives import safe_sqrt
 from eqxrl.blocks.distributional import (
     action_scores,
@@ -73,6 +79,7 @@ __all__ = [
     "close_envs",
     "critic_loss",
     "critic_values",
+    "critic_values_in_training",
     "draw_action_noise",
     "draw_exploration",
     "epsilon_greedy",
@@ -86,6 +93,7 @@ __all__ = [
     "judge",
     "lambda_returns",
     "learning_rate",
+    "lowest",
     "mask_distribution",
     "mask_values",
     "midpoints",
@@ -103,6 +111,7 @@ __all__ = [
     "scan",
     "scan_until",
     "spare_keys",
+    "squared_errors",
     "state_values",
     "support_warnings",
     "take",

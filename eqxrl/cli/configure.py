@@ -161,7 +161,9 @@ def _recipes(
 
 def _env_name(agent_class: type[AbstractAgent], values: Config) -> str:
     usual = "CartPole-v1" if Discrete in agent_class.acts_in else "Pendulum-v1"
-    return full_name(settings_of(EnvOptions)["env"](values.get("env")) or usual)
+    return full_name(
+        settings_of(EnvOptions)["env"](values.get("env")) or agent_class.usual_env or usual
+    )
 
 
 def _build(agent_class: type[AbstractAgent], values: Config) -> AbstractAgent:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.agents.c51 import C51
+from eqxrl.agents.crossq import CrossQ
 from eqxrl.agents.dqn import DQN
 from eqxrl.agents.iqn import IQN
 from eqxrl.agents.ppo import PPO
@@ -13,12 +14,13 @@ from eqxrl.agents.qrdqn import QRDQN
 from eqxrl.agents.rainbow import Rainbow
 from eqxrl.agents.sac import SAC
 from eqxrl.agents.td3 import TD3
+from eqxrl.agents.tqc import TQC
 from eqxrl.cli import compare, help, listing, playing, training
 from eqxrl.errors import InputError, match_name
 from eqxrl.experiments.options import OutputOptions
 from eqxrl.settings import settings_of
 
-AGENTS: list[type[AbstractAgent]] = [PPO, DQN, C51, QRDQN, IQN, Rainbow, PQN, SAC, TD3]
+AGENTS: list[type[AbstractAgent]] = [PPO, DQN, C51, QRDQN, IQN, Rainbow, PQN, SAC, TD3, TQC, CrossQ]
 COMMANDS = {
     "resume": (training.resume_command, "resume FOLDER [key=value ...]", OutputOptions),
     "compare": (compare.compare_command, "compare FOLDER... [key=value ...]", compare.Options),

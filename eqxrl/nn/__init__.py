@@ -4,13 +4,20 @@ from eqxrl.blocks.frozen import Frozen
 from eqxrl.envs.entries import Entries
 from eqxrl.nn.actor_critics import ActorCritic, Memory, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.cells import GRU, LSTM
-from eqxrl.nn.continuous import QActorCritic
+from eqxrl.nn.continuous import Backbone, QActorCritic
 from eqxrl.nn.convolution import Conv
-from eqxrl.nn.factory import architecture, build_actor_and_critics, build_network, check_factory
+from eqxrl.nn.factory import build_actor_and_critics, build_network
 from eqxrl.nn.layers import MLP, Activation, Dense
 from eqxrl.nn.noisy import NoisyDense
 from eqxrl.nn.q_networks import ImplicitQuantileNetwork, LayerNormQNetwork, QNetwork
+from eqxrl.nn.regularizers import BatchRenorm
 from eqxrl.nn.s5 import S5
+from eqxrl.nn.settings import (
+    actor_and_critic_architecture,
+    architecture,
+    check_actor_and_critic_settings,
+    check_factory,
+)
 from eqxrl.nn.torsos import ConvTorso, FlatTorso, PixelTorso, Torso
 
 __all__ = [
@@ -20,6 +27,8 @@ __all__ = [
     "S5",
     "Activation",
     "ActorCritic",
+    "Backbone",
+    "BatchRenorm",
     "Conv",
     "ConvTorso",
     "Dense",
@@ -36,8 +45,10 @@ __all__ = [
     "RecurrentActorCritic",
     "SharedActorCritic",
     "Torso",
+    "actor_and_critic_architecture",
     "architecture",
     "build_actor_and_critics",
     "build_network",
+    "check_actor_and_critic_settings",
     "check_factory",
 ]

@@ -1,56 +1,102 @@
-"""The default networks of SAC and TD3. The actors' field names are part of the policy format."""
+"""The default networks of SAC, TD3 and their kin. Actors' field names are in the policy format."""
 
-import functools
 import math
 from collections.abc import Sequence
+from typing import Any, Literal
 
 import distrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from eqxrl.envs.spaces import Box, Space
+from eqxrl.blocks.categorical import categorical
+from eqxrl.envs.spaces import Box, Discrete, Space
+from eqxrl.nn.heads import regularised, simba
 from eqxrl.nn.layers import MLP, Activation, Architecture
-from eqxrl.nn.torsos import AnyTorso, Torso
-from eqxrl.nn.towers import described, tower, tower_sizes
+from eqxrl.nn.torsos import AnyTorso, Torso, make_torso
+from eqxrl.nn.towers import described, tower_sizes
+
+Backbone = Literal[Torso, "simba"]
+"""A `Torso` with an MLP after it, or SimBa's residual network on a flat observation."""
 
 # The papers' own frameworks draw weights with about this spread, which starts every output small.
 _INIT = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
-_tower = functools.partial(tower, init=_INIT, final_init=_INIT)
 _LOG_STD_RANGE = (-20, 2)
 
 
+def _tower(
+    observation_space: PyTree[Space],
+    entries: Sequence[str] | None,
+    ends: tuple[int, int],
+    key: PRNGKeyArray,
+    sizes: dict[str, Any],
+    **regularizers: Any,
+) -> tuple[AnyTorso, Any]:
+    """`ends` has the inputs that join the torso's features, and the outputs."""
+    (torso_key, key), activation = jax.random.split(key), sizes["activation"]
+    options: Any = {"activation": activation, "channels_first": sizes["channels_first"]}
+    name: Any = "mlp" if sizes["torso"] == "simba" else sizes["torso"]
+    torso = make_torso(name, observation_space, entries, key=torso_key, init=_INIT, **options)
+    widths = [torso.out_size + ends[0], *sizes["hidden_sizes"], ends[1]]
+    if sizes["torso"] == "simba":
+        return torso, simba(widths, activation, key)
+    if any(value is not None and value is not False for value in regularizers.values()):
+        return torso, regularised(widths, activation, key, _INIT, **regularizers)
+    return torso, MLP(widths, activation, key=key, hidden_init=_INIT, final_init=_INIT)
+
+
 class Actor(eqx.Module):
-    """`obs -> action` in [-1, 1], or if `gaussian`, `obs -> distribution` before any `tanh`."""
+    """`obs -> action` in [-1, 1], or if `gaussian`, `obs -> distribution` before any `tanh`.
+
+    For discrete actions it gives a categorical distribution.
+    """
 
     torso: AnyTorso
-    head: MLP
-    shape: tuple[int, ...] = eqx.field(static=True)
+    head: MLP | eqx.nn.Sequential
+    shape: tuple[int, ...] | None = eqx.field(static=True)
     gaussian: bool = eqx.field(static=True)
     architecture: Architecture = eqx.field(static=True)
 
     def __init__(
         self,
         observation_space: PyTree[Space],
-        action_space: Box,
+        action_space: Box | Discrete,
         *,
         key: PRNGKeyArray,
-        torso: Torso = "mlp",
+        torso: Backbone = "mlp",
         hidden_sizes: Sequence[int] = (256, 256),
         activation: Activation = "relu",
         gaussian: bool = False,
+        batch_renorm: bool = False,
         actor_obs: Sequence[str] | None = None,
         channels_first: bool | None = None,
     ) -> None:
-        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
-        self.shape, self.gaussian = action_space.shape, gaussian
-        outputs = math.prod(self.shape) * (1 + gaussian)
-        self.torso, self.head = _tower(observation_space, actor_obs, outputs, key=key, **sizes)
-        self.architecture = described([self.torso], sizes, gaussian=gaussian, actor_obs=actor_obs)
+        sizes, self.gaussian = (
+            tower_sizes(torso, hidden_sizes, activation, channels_first),
+            gaussian,
+        )
+        if isinstance(action_space, Discrete):
+            self.shape, outputs = None, action_space.n
+        else:
+            self.shape, outputs = action_space.shape, math.prod(action_space.shape) * (1 + gaussian)
+        options = {"batch_renorm": batch_renorm or None}
+        self.torso, self.head = _tower(
+            observation_space, actor_obs, (0, outputs), key, sizes, **options
+        )
+        options |= {"gaussian": gaussian, "actor_obs": actor_obs}
+        self.architecture = described([self.torso], sizes, **options)
 
-    def __call__(self, obs: PyTree[Array]) -> distrax.Distribution | Float[Array, "..."]:
-        outputs = self.head(self.torso(obs))
+    def __call__(self, obs: PyTree[Array], state: eqx.nn.State | None = None) -> Any:
+        head: Any = self.head
+        if state is None:
+            return self._read(head(self.torso(obs)))
+        outputs, state = head(self.torso(obs), state)
+        return self._read(outputs), state
+
+    def _read(self, outputs: Float[Array, " output"]) -> distrax.Distribution | Float[Array, "..."]:
+        if self.shape is None:
+            return categorical(outputs)
         if not self.gaussian:
             return jnp.tanh(outputs).reshape(self.shape)
         mean, log_std = outputs.reshape(2, *self.shape)
@@ -59,17 +105,30 @@ class Actor(eqx.Module):
 
 
 class Critic(eqx.Module):
-    """`(obs, action) -> value`, for an action in [-1, 1]."""
+    """`(obs, action) -> value` for an action in [-1, 1], or for discrete actions `obs -> q_values`.
+
+    In place of one value it may give several quantiles.
+    """
 
     torso: AnyTorso
-    head: MLP
+    head: Any
+    is_scalar: bool = eqx.field(static=True)
+    _uses_key: bool = eqx.field(static=True)
 
-    def __call__(self, obs: PyTree[Array], action: Float[Array, "..."]) -> Float[Array, ""]:
-        return self.head(jnp.concatenate([self.torso(obs), action.ravel()]))[0]
+    def __call__(self, obs: PyTree[Array], *others: Any, key: PRNGKeyArray | None = None) -> Any:
+        states = [each for each in others if isinstance(each, eqx.nn.State)]
+        actions = [each.ravel() for each in others[: len(others) - len(states)]]
+        outputs = self.head(jnp.concatenate([self.torso(obs), *actions]), *states, key=key)
+        values = outputs[0] if states else outputs
+        values = values[0] if self.is_scalar else values
+        return (values, outputs[1]) if states else values
 
 
 class QActorCritic(eqx.Module):
-    """What a factory gives SAC and TD3. They call it twice, for a second critic."""
+    """What a factory gives SAC, TD3 and their kin. They call it again for each further critic.
+
+    `dropout` and `layer_norm` are in the critic alone. It gives so many `outputs`, if that is set.
+    """
 
     actor: Actor
     critic: Critic
@@ -77,19 +136,33 @@ class QActorCritic(eqx.Module):
     def __init__(
         self,
         observation_space: PyTree[Space],
-        action_space: Box,
+        action_space: Box | Discrete,
         *,
         key: PRNGKeyArray,
-        torso: Torso = "mlp",
+        torso: Backbone = "mlp",
         hidden_sizes: Sequence[int] = (256, 256),
+        critic_hidden_sizes: Sequence[int] | None = None,
         activation: Activation = "relu",
         gaussian: bool = False,
+        dropout: Float[ArrayLike, ""] | None = None,
+        layer_norm: bool = False,
+        batch_renorm: bool = False,
+        outputs: int | None = None,
         actor_obs: Sequence[str] | None = None,
         critic_obs: Sequence[str] | None = None,
         channels_first: bool | None = None,
     ) -> None:
         sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
         spaces, (actor_key, critic_key) = (observation_space, action_space), jax.random.split(key)
-        self.actor = Actor(*spaces, key=actor_key, gaussian=gaussian, actor_obs=actor_obs, **sizes)
-        sizes["more_inputs"] = math.prod(action_space.shape)
-        self.critic = Critic(*_tower(observation_space, critic_obs, 1, key=critic_key, **sizes))
+        options: Any = {"gaussian": gaussian, "batch_renorm": batch_renorm, "actor_obs": actor_obs}
+        self.actor = Actor(*spaces, key=actor_key, **options, **sizes)
+
+        if critic_hidden_sizes is not None:
+            sizes["hidden_sizes"] = critic_hidden_sizes
+        if isinstance(action_space, Discrete):
+            ends, is_scalar = (0, action_space.n), False
+        else:
+            ends, is_scalar = (math.prod(action_space.shape), outputs or 1), outputs is None
+        options = {"dropout": dropout, "layer_norm": layer_norm, "batch_renorm": batch_renorm}
+        tower = _tower(observation_space, critic_obs, ends, critic_key, sizes, **options)
+        self.critic = Critic(*tower, is_scalar, dropout is not None)

@@ -1,6 +1,5 @@
 """Build the network that an agent's settings ask for, and check a user's own."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,110 +9,16 @@ from jaxtyping import PRNGKeyArray
 
 from eqxrl.blocks.frames import stacked_space
 from eqxrl.blocks.statistics import self_contained
-from eqxrl.envs.entries import resolve
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.errors import InputError
 from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.continuous import QActorCritic
-from eqxrl.nn.images import has_channels_first, images_in
 from eqxrl.nn.outputs import Task, check_actor_and_critic, check_actor_critic, check_q_network
 from eqxrl.nn.q_networks import ImplicitQuantileNetwork, LayerNormQNetwork, QNetwork
 from eqxrl.nn.restricted import RestrictedPair, asymmetric, restricted
-from eqxrl.settings import settings_of, show
+from eqxrl.nn.settings import PIXEL_SIZES, READERS
+from eqxrl.settings import show
 from eqxrl.trees import is_key
-
-_READERS = ("actor_obs", "critic_obs")
-_PIXEL_SIZES = {
-    "nature": {"hidden_sizes": (512,), "activation": "relu"},
-    "impala": {"hidden_sizes": (256,), "activation": "relu"},
-}
-
-
-def refuse_instance(network: Any) -> None:
-    if jax.tree.leaves(eqx.filter(network, eqx.is_array)):
-        raise InputError(
-            f"network={show(network)}: an instance would give every seed the same weights. Pass a "
-            "factory: network=lambda observation_space, action_space, *, key: "
-            "MyNetwork(..., key=key)."
-        )
-
-
-def check_factory(agent: eqx.Module, *names: str) -> None:
-    """Refuse an `agent.network` that is no factory, or one beside the settings of these `names`."""
-    if not callable(network := _network_of(agent)):
-        return
-    try:
-        inspect.signature(network).bind("observation_space", "action_space", key="key")
-    except TypeError as error:
-        raise InputError(
-            f"network={show(network)}: must be callable as network(observation_space, "
-            f"action_space, *, key), but: {error}."
-        ) from None
-    for name in names:
-        value, default = (
-            getattr(agent, name),
-            getattr(settings_of(agent).get(name), "default", None),
-        )
-        if value is not None and value is not False and not (value is default is True):
-            raise InputError(
-                f"{name}={show(value)}: would have no effect beside network={show(network)}. "
-                "Set it in your factory, and leave it at its default here."
-            )
-
-
-def architecture(agent: eqx.Module, **usual: Any) -> dict[str, Any]:
-    """The agent's values of these settings, or the `usual` ones where it has `None`.
-
-    Beside a factory in `agent.network` there are none. In either case, the agent's `actor_obs` and
-    `critic_obs` are added where they leave out some of the observation, and its `frame_stack`
-    where that is above 1. Networks for screens have usual sizes of their own.
-    """
-    network, depth = _network_of(agent), getattr(agent, "frame_stack", 1)
-    seen = entries_read(agent) | ({"frame_stack": depth} if depth > 1 else {})
-    if callable(network):
-        return seen
-    if network in _PIXEL_SIZES and "memory" not in usual:
-        usual |= {name: x for name, x in _PIXEL_SIZES[network].items() if name in usual}
-    sizes = {x: usual[x] if getattr(agent, x) is None else getattr(agent, x) for x in usual}
-    return sizes | seen | (_layout(agent, depth) if network != "mlp" else {})
-
-
-def _layout(agent: Any, depth: int) -> dict[str, bool]:
-    """`channels_first`, where it is given or holds. A stack of grey frames is its channels."""
-    if "channels_first" not in settings_of(agent):
-        return {}
-    if agent.channels_first is not None:
-        return {"channels_first": agent.channels_first}
-    shapes = images_in(agent.env.observation_space, None).values()
-    first = any(has_channels_first(x) or (len(x) == 2 and depth > 1) for x in shapes)
-    return {"channels_first": True} if first else {}
-
-
-def check_pixels(agent: Any) -> None:
-    """Refuse a `frame_stack` or `channels_first` that cannot be meant."""
-    given, env = settings_of(agent), agent.env
-    if "frame_stack" in given and agent.frame_stack > 1 and env.stacked_frames > 1:
-        raise InputError(
-            f"frame_stack={agent.frame_stack}: {env.name} already shows its latest "
-            f"{env.stacked_frames} frames."
-        )
-    layout = agent.channels_first if {"channels_first", "network"} <= given.keys() else None
-    if layout is not None and (callable(agent.network) or agent.network == "mlp"):
-        raise InputError(
-            f"channels_first={show(layout)}: would have no effect beside "
-            f"network={show(agent.network)}."
-        )
-
-
-def _network_of(agent: Any) -> str | Callable[..., Any]:
-    return agent.network
-
-
-def entries_read(agent: Any) -> dict[str, tuple[str, ...]]:
-    names = [name for name in _READERS if name in settings_of(agent)]
-    space = agent.env.observation_space if names else None
-    resolved = {name: resolve(name, getattr(agent, name), space) for name in names}
-    return {name: entries for name, entries in resolved.items() if entries is not None}
 
 
 def build_network(
@@ -133,13 +38,13 @@ def build_network(
         env.action_space,
     )
     task = Task(env.name, *spaces)
-    actor_obs, critic_obs = (settings.get(name) for name in _READERS)
+    actor_obs, critic_obs = (settings.get(name) for name in READERS)
     if isinstance(network, str) and default is RecurrentActorCritic:  # its heads share a memory
-        sizes = {name: value for name, value in settings.items() if name not in _READERS}
+        sizes = {name: value for name, value in settings.items() if name not in READERS}
         sizes["torso"] = network
         return asymmetric(default(*spaces, key=key, **sizes), actor_obs, critic_obs)
     if isinstance(network, str):
-        if default is ActorCritic and network in _PIXEL_SIZES and actor_obs == critic_obs:
+        if default is ActorCritic and network in PIXEL_SIZES and actor_obs == critic_obs:
             default, _ = SharedActorCritic, settings.pop("critic_obs", None)
         return default(*spaces, key=key, torso=network, **settings)
     module = self_contained(network(*spaces, key=key))
@@ -156,7 +61,9 @@ def build_network(
         check_actor_critic(module, task)
         return asymmetric(module, actor_obs, critic_obs)
     if default is QActorCritic:
-        check_actor_and_critic(module, task, gaussian=settings.get("gaussian", False))
+        check_actor_and_critic(
+            module, task, settings.get("outputs"), gaussian=settings.get("gaussian", False)
+        )
         if actor_obs is None and critic_obs is None:
             return module
         parts: Any = module

@@ -40,12 +40,7 @@ def check_actor_critic(network: Any, env: Task) -> None:
         _check_shapes(distribution, env)
         base = getattr(distribution, "distribution", distribution)
         if isinstance(base, distrax.Categorical):
-            needed = "a continuous distribution" if isinstance(space, Box) else logits_shape(space)
-            if base.logits.shape != needed:
-                raise InputError(
-                    f"The network gives logits of shape {base.logits.shape}, but the actions of "
-                    f"{env.name} need {needed}."
-                )
+            _check_logits(base, env)
         if isinstance(base, distrax.Beta):
             raise InputError(
                 "Continuous actions are offsets from the box's midpoint, and a Beta has no "
@@ -80,16 +75,24 @@ def check_q_network(network: Any, env: Task, outputs: int | None, *, implicit: b
         raise InputError(f"The network must return {wanted} per action of {space}, not {shape}.")
 
 
-def check_actor_and_critic(network: Any, env: Task, *, gaussian: bool) -> None:
-    """Refuse a network that lacks the actor or the critic that SAC or TD3 needs."""
+def check_actor_and_critic(network: Any, env: Task, outputs: int | None, *, gaussian: bool) -> None:
+    """Refuse a network that lacks the actor or the critic that SAC, TD3 or their kin need."""
     if not all(isinstance(getattr(network, x, None), eqx.Module) for x in ("actor", "critic")):
         raise InputError("The network must have two fields, actor and critic, each an eqx.Module.")
+
+    def check_discrete() -> None:
+        check_q_network(network.critic, env, None, implicit=False)
+        output = _output(network.actor, env)
+        if not isinstance(output, distrax.Categorical):
+            raise InputError("For discrete actions, the network's actor must return a Categorical.")
+        _check_logits(output, env)
 
     def check() -> None:
         obs, action = zeros_of((env.observation_space, env.action_space))
         output, value = _callable(network.actor)(obs), _callable(network.critic)(obs, action)
-        if not isinstance(value, jax.Array) or value.size != 1:
-            raise InputError("The network's critic(obs, action) must return one value.")
+        if not isinstance(value, jax.Array) or value.size != (outputs or 1):
+            wanted = f"{outputs} quantiles" if outputs else "one value"
+            raise InputError(f"The network's critic(obs, action) must return {wanted}.")
         if gaussian and not isinstance(output, distrax.Distribution):
             raise InputError("The network's actor must return a distribution, before any tanh.")
         if gaussian:
@@ -105,7 +108,17 @@ def check_actor_and_critic(network: Any, env: Task, *, gaussian: bool) -> None:
                 f"The network's actor must return an action in [-1, 1] of shape {action.shape}."
             )
 
-    jax.eval_shape(check)
+    jax.eval_shape(check_discrete if isinstance(env.action_space, Discrete) else check)
+
+
+def _check_logits(distribution: distrax.Categorical, env: Task) -> None:
+    space = env.action_space
+    needed = "a continuous distribution" if isinstance(space, Box) else logits_shape(space)
+    if distribution.logits.shape != needed:
+        raise InputError(
+            f"The network gives logits of shape {distribution.logits.shape}, but the actions of "
+            f"{env.name} need {needed}."
+        )
 
 
 def _callable(network: Any) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""A torso with an MLP after it, which is what every default network is made of."""
+"""A torso with an MLP after it, which is what most default networks are made of."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,13 +23,12 @@ def tower(
     activation: Activation,
     init: Initializer = LECUN_NORMAL,
     final_init: Initializer = LECUN_NORMAL,
-    more_inputs: int = 0,
     layer_norm: bool = False,
     noisy: bool = False,
     conv_scale: float = 1.0,
     channels_first: bool | None = None,
 ) -> tuple[AnyTorso, MLP]:
-    """The torso reads `entries`. The MLP takes its features and `more_inputs`, as an action."""
+    """The torso reads `entries`."""
     torso_key, mlp_key = jax.random.split(key)
     options: Any = {
         "activation": activation,
@@ -39,7 +38,7 @@ def tower(
     }
     options |= {"conv_scale": conv_scale, "channels_first": channels_first}
     features = make_torso(torso, observation_space, entries, **options)
-    sizes = [features.out_size + more_inputs, *hidden_sizes, out_size]
+    sizes = [features.out_size, *hidden_sizes, out_size]
     return features, MLP(
         sizes,
         activation,
@@ -52,7 +51,7 @@ def tower(
 
 
 def tower_sizes(
-    torso: Torso,
+    torso: str,
     hidden_sizes: Sequence[int],
     activation: Activation,
     channels_first: bool | None,

@@ -39,6 +39,15 @@ class Moment(NamedTuple):
     lr: Float[ArrayLike, ""] = 0.0
     earlier_updates: Int[ArrayLike, ""] = 0
 
+    def every(
+        self, period: int, update: Callable[[Any], tuple[Any, blocks.Metrics]], state: PyTree
+    ) -> tuple[PyTree, blocks.Metrics]:
+        """`update(state)` in one of every `period` updates. `plan` must give `updates_modulo`."""
+        if period == 1:
+            return update(state)
+        is_due = jnp.int32((self.plan + self.earlier_updates + 1) % period == 0)
+        return blocks.repeat(is_due, lambda _, state: update(state), state, at_most=1)
+
 
 class VectorStep(NamedTuple):
     """What a vector step will do. A whole iteration is planned ahead, to keep the loop bare."""
@@ -115,7 +124,8 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
 
     def init_experience(self, key: PRNGKeyArray) -> tuple[Any, blocks.Collector]:
         """An empty replay of the kind that the settings ask for, and envs at their starts."""
-        seen: Any = {"normalize_obs": self.normalize_obs, "frame_stack": self.frame_stack}
+        seen: Any = {"frame_stack": self.frame_stack}
+        seen["normalize_obs"] = self.normalize_obs or self.network == "simba"  # part of its design
         collector = blocks.Collector.init(self.env, key, self.num_envs, **seen)
         blank, space = collector.blank_transition(self.env), self.env.action_space
         depth = self.frame_stack * self.env.stacked_frames

@@ -80,7 +80,7 @@ def kinds_of(annotation: Any, limits: Limits) -> list[Kind]:
         return [Kind("true or false", _bool)]
     if annotation is str:
         return [Kind("text", _text)]
-    if annotation is types.NoneType:
+    if annotation is None or annotation is types.NoneType:
         return [Kind("null", _none)]
     return []
 

@@ -12,9 +12,10 @@ import equinox as eqx
 import jax
 
 from eqxrl.agent import AbstractAgent
-from eqxrl.blocks.calls import Network
+from eqxrl.blocks.calls import Network, in_inference
 from eqxrl.blocks.frames import stacked_space
 from eqxrl.blocks.normalizers import ObservationNormalizer
+from eqxrl.blocks.statistics import self_contained
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic, SharedActorCritic
@@ -219,9 +220,12 @@ def _blank_network(described: dict[str, Any], observations: Any, actions: Space)
     build = _DEFAULT_NETWORKS[described["type"]]
     arguments = {name: value for name, value in described.items() if name != "type"}
     arguments.setdefault("channels_first", False)  # as every image was read in format 1
-    return jax.eval_shape(
-        lambda: Packed(build(observations, actions, key=jax.random.key(0), **arguments))
-    )
+
+    def blank() -> Packed:
+        network = build(observations, actions, key=jax.random.key(0), **arguments)
+        return Packed(in_inference(self_contained(network)))
+
+    return jax.eval_shape(blank)
 
 
 def _network_of(like: Any) -> Packed:

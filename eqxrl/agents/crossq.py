@@ -1,0 +1,83 @@
+"""CrossQ (Bhatt et al. 2024), with its paper's defaults but for critics half as wide."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from eqxrl import AbstractSoftAgent, SoftLearners, blocks, nn, setting
+from eqxrl.blocks import Metrics, Network, ReplayBatch
+
+
+class CrossQ(AbstractSoftAgent):
+    """CrossQ for continuous actions within bounds: SAC with batch renorm, and no target network.
+
+    A network is as SAC's. Your own should normalise its batches, as `nn.BatchRenorm` does.
+    """
+
+    has_target_critics = False
+
+    lr: float = 1e-3
+    policy_delay: int = 3
+    hidden_sizes: tuple[int, ...] | None = setting(
+        None, "Widths of the actor; null is [256,256].", above=0
+    )
+    critic_hidden_sizes: tuple[int, ...] | None = setting(
+        None, "Widths of each critic; null is [1024,1024].", above=0
+    )
+    network: nn.Torso | Callable = "mlp"
+    optimizer: Literal["adam"] | Callable = setting(
+        "adam", "Adam with a β₁ of 0.5, or in Python a factory."
+    )
+    tau: None = setting(None, "It has no target network to move.")  # pyright: ignore
+
+    @property
+    def implied_settings(self) -> dict[str, Any]:
+        usual = {"hidden_sizes": (256, 256), "critic_hidden_sizes": (1024, 1024)}
+        return nn.actor_and_critic_architecture(self, **usual)
+
+    @property
+    def network_options(self) -> dict[str, Any]:
+        return {"batch_renorm": True}
+
+    def init_learner(self, network: Any) -> blocks.Learner:
+        optimizer = self.optimizer if callable(self.optimizer) else adam
+        return blocks.Learner.init(network, optimizer, elementwise=optimizer is adam)
+
+    def compute_target(
+        self, learners: SoftLearners, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, "sample ..."], Float[Array, " sample"]]:
+        """`a′` and its bonus `−α·log π(a′|s′)`. The critics value it within their own loss."""
+        action, log_prob, _ = blocks.sample_squashed(learners.actor.network, batch.next_obs, key)
+        return action, -learners.temperature * log_prob
+
+    def compute_critic_loss(
+        self, critics: Sequence[Network], batch: ReplayBatch, target: Any, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
+        """SAC's loss, with `(s, a)` and `(s′, a′)` in one batch, so that they share statistics."""
+        next_action, bonus = target
+        pairs = [(batch.obs, batch.action), (batch.next_obs, next_action)]
+        obs, action = jax.tree.map(lambda *halves: jnp.concatenate(halves), *pairs)
+        both, statistics = blocks.critic_values_in_training(critics, obs, action, key)
+        values, next_values = zip(*(jnp.split(each, 2) for each in both), strict=True)
+        goal = batch.target(jax.lax.stop_gradient(blocks.lowest(next_values)) + bonus)
+        loss, metrics = blocks.squared_errors(values, batch, goal)
+        return loss, metrics | statistics
+
+    def compute_actor_loss(
+        self, actor: Network, learners: SoftLearners, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
+        """`mean(α·log π(a|s) − min Q(s, a))`, with the critics on their running statistics."""
+        action, log_prob, statistics = blocks.sample_squashed(actor, batch.obs, key, training=True)
+        value = blocks.lowest(
+            blocks.critic_values(learners.critics.network, batch.obs, action, key)
+        )
+        loss = jnp.mean(learners.temperature * log_prob - value)
+        return loss, {"entropy": -log_prob.mean(), **statistics}
+
+
+def adam(lr: Any) -> optax.GradientTransformation:
+    return optax.adam(lr, b1=0.5)

@@ -1,0 +1,67 @@
+"""Layers that let a critic take many updates, or do without a target network."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+
+class BatchRenorm(eqx.nn.StatefulLayer):
+    """Batch renormalisation of a vector (Ioffe 2017), and plain batch norm during its `warm_up`.
+
+    In training it gives `r·(x − batch mean)/batch std + d`, then a learned scale and shift. `r` and
+    `d` carry no gradient, and within their limits make that equal to what inference gives.
+    """
+
+    scale: Float[Array, "*seed size"]
+    shift: Float[Array, "*seed size"]
+    running: eqx.nn.StateIndex
+    inference: bool
+    momentum: float = eqx.field(static=True)
+    warm_up: int = eqx.field(static=True)
+
+    def __init__(self, size: int, *, momentum: float = 0.99, warm_up: int = 100_000) -> None:
+        self.scale, self.shift = jnp.ones(size, jnp.float32), jnp.zeros(size, jnp.float32)
+        mean, variance = jnp.zeros(size, jnp.float32), jnp.ones(size, jnp.float32)
+        self.running = eqx.nn.StateIndex((mean, variance, jnp.int32(0)))
+        self.inference, self.momentum, self.warm_up = False, momentum, warm_up
+
+    def __call__(
+        self, x: Float[Array, " size"], state: eqx.nn.State, *, key: PRNGKeyArray | None = None
+    ) -> tuple[Float[Array, " size"], eqx.nn.State]:
+        mean, variance, updates = state.get(self.running)
+        if self.inference:
+            return (x - mean) / _std(variance) * self.scale + self.shift, state
+
+        batch_mean = jax.lax.pmean(x, "batch")
+        batch_variance = jax.lax.pmean((x - batch_mean) ** 2, "batch")
+        is_warm = updates >= self.warm_up
+        r = jnp.where(is_warm, jnp.clip(_std(batch_variance) / _std(variance), 1 / 3, 3), 1)
+        d = jnp.where(is_warm, jnp.clip((batch_mean - mean) / _std(variance), -5, 5), 0)
+        r, d = jax.lax.stop_gradient((r, d))
+        x = r * (x - batch_mean) / _std(batch_variance) + d
+
+        mean += (1 - self.momentum) * (batch_mean - mean)
+        variance += (1 - self.momentum) * (batch_variance - variance)
+        state = state.set(self.running, (mean, variance, jnp.minimum(updates + 1, self.warm_up)))
+        return x * self.scale + self.shift, state
+
+
+def _std(variance: Float[Array, " size"]) -> Float[Array, " size"]:
+    return jnp.sqrt(variance + 1e-3)
+
+
+class KeyedDropout(eqx.Module):
+    """Dropout that is on whenever it has a key, as DroQ's is in targets too.
+
+    Its rate is an array, so that it can be swept. Keep it `Frozen`.
+    """
+
+    rate: Float[Array, "*seed"]
+
+    def __call__(
+        self, x: Float[Array, " size"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " size"]:
+        if key is None:
+            return x
+        return jnp.where(jax.random.uniform(key, x.shape) < self.rate, 0, x / (1 - self.rate))

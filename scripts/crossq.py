@@ -1,0 +1,6 @@
+"""Train CrossQ: `python scripts/crossq.py env=Pendulum-v1`. See `--help`."""
+
+import eqxrl
+
+if __name__ == "__main__":
+    eqxrl.main(eqxrl.CrossQ)
