@@ -34,12 +34,15 @@ def test_whole_runs_end_with_the_references_weights_and_curves(name):
     assert {"weight changes", "return curve"} <= {check.quantity for check in checks}
 
 
-def test_the_quick_suite_passes_and_writes_its_results(monkeypatch, tmp_path):
+def test_the_quick_suite_passes_and_writes_its_results(monkeypatch, capsys, tmp_path):
     # It is in this file so that it can take the runs above, and need not record them again.
     monkeypatch.setattr(lock_step, "check_case", lambda name: check_record(name, sound(name)))
+    monkeypatch.delitem(main.QUICK_CASES, "dqn-Catch-bsuite")  # the slow test trains its 64 runs
     assert main.main(["--quick", "--out", str(tmp_path)]) == 0
-    report = python("scripts/parity.py", "--quick", "--report", "--out", tmp_path)
-    assert report.stdout.splitlines()[-1].startswith("Passed.")
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Passed.")
+    report = python("scripts/parity.py", "--quick", "--report", "--out", tmp_path, check=False)
+    assert report.returncode == 1
+    assert "Missing: returns (dqn-Catch-bsuite). Results" in report.stdout
     written = {path.name for path in tmp_path.iterdir()}
     assert {"parity.md", "lock_step.json", "returns.png", "throughput.png"} <= written
     [race] = json.loads((tmp_path / "throughput.json").read_text())["results"]
