@@ -6,8 +6,9 @@ import numpy as np
 import optax
 import pytest
 
+import eqxrl
 from algorithms import machine, rounds
-from algorithms.benchmark import main, overhead, races
+from algorithms.benchmark import main, overhead, python_envs, races
 from algorithms.benchmark.optimistic import restart_ended
 from algorithms.benchmark.pages import Page, update_page
 from algorithms.benchmark.stacks import STACKS
@@ -45,6 +46,15 @@ def test_an_agent_with_no_library_to_race_is_refused(capsys):
     with pytest.raises(SystemExit, match="2"):
         main.main(["--jaxnasium", sys.executable, "--agents", "sac"])
     assert "--agents sac: needs a library" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", python_envs.RACES)
+def test_each_race_on_a_python_env_is_of_whole_iterations_with_like_batches(name):
+    race = python_envs.RACES[name]
+    agent = getattr(eqxrl, race.agent)(race.env, total_timesteps=race.steps, **race.ours)
+    assert agent.iterations * agent.steps_per_iteration == race.steps
+    batch = getattr(agent, "batch_size", 0) or agent.steps_per_iteration // agent.num_minibatches
+    assert batch == race.theirs["batch_size"]
 
 
 def test_every_other_round_runs_backwards():

@@ -201,6 +201,17 @@ def test_a_name_takes_parameters(command):
     assert "gymnasium/CartPole-v1" in command("list gymnasium")[1]
 
 
+def test_parameters_are_read_from_text_as_commands_and_folders_give_them():
+    def make(size, band=(0.5, np.inf), rows=("1",), limit=None, wind=0, **more):
+        return Cue()
+
+    text = {"size": "3", "band": ["0.5", "inf"], "rows": "[10,01]", "limit": "[1e-3,true]"}
+    env = eqxrl.make_env(make, **text, wind="0.5", colour="red", info_keys="last")
+    changed = {"size": 3, "rows": ("10", "01"), "limit": [0.001, True], "wind": 0.5}
+    assert env.changes.values == changed | {"colour": "red", "info_keys": "last"}
+    assert env.info_names == ("last",)
+
+
 class Misshapen(Cue):
     observation_space = spaces.Box(-1, 1, (2,))
 

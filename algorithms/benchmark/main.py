@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from algorithms import machine
-from algorithms.benchmark import adapter, convolution, peer, scaling
+from algorithms.benchmark import adapter, convolution, peer, python_envs, scaling
 from algorithms.benchmark.overhead import MODES, WORKLOADS, time_rounds
 from algorithms.benchmark.pages import Page, update_page
 from algorithms.benchmark.races import HEADER, Entrant, race
@@ -63,6 +63,16 @@ CONVOLUTIONS = Page(
     ["batch", "rounds", "form", "ms", "speed"],
     ["32", "256"],
 )
+PYTHON_ENVS = Page(
+    "python-envs",
+    "Python envs",
+    "Whole runs with [the same settings](../../benchmark/python_envs.py), building the envs "
+    f"included: {_ROUNDS}. In the row of the envs alone, eqxrl's speed as a multiple is the share "
+    "of its time that they take. On Atari, eqxrl steps ale-py's vector env, and Stable-Baselines3 "
+    "its own wrappers. Memory is each process's peak, and every side imports JAX.",
+    ["race", "rounds", *HEADER],
+    list(python_envs.RACES),
+)
 SCALING = Page(
     "scaling",
     "Many seeds",
@@ -80,6 +90,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--rejax", metavar="PYTHON", help="an interpreter with rejax and gymnax==0.0.9")
     add("--jaxnasium", metavar="PYTHON", help="an interpreter with jaxnasium[algs]")
     add("--agents", nargs="+", choices=peer.ENVS, help="race only these against other libraries")
+    add("--sb3", metavar="PYTHON", help="one with stable-baselines3, sbx-rl, ale-py and OpenCV")
+    add("--races", nargs="+", choices=python_envs.RACES, help="only these against --sb3")
     add("--adapters", nargs="*", choices=adapter.STEPS, help="race these envs; with none, all")
     add("--convolutions", action="store_true", help="time updates of the Nature network")
     add("--scaling", action="store_true", help="time commands of up to 1,024 seeds")
@@ -88,9 +100,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     peers = {name: path for name in ("rejax", "jaxnasium") if (path := getattr(arguments, name))}
     if arguments.runs < 1:
         parser.error(f"--runs {arguments.runs}: must be at least 1")
-    for name, path in peers.items():
-        if not shutil.which(path):
+    for name, path in (peers | {"sb3": arguments.sb3}).items():
+        if path and not shutil.which(path):
             parser.error(f"--{name} {path}: there is no such interpreter")
+    if arguments.races and not arguments.sb3:
+        parser.error("--races: needs --sb3 PYTHON")
     raced = [
         agent
         for agent in PEER_STEPS
@@ -109,6 +123,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if peers:
         interpreters, agents = {"eqxrl": sys.executable, **peers}, arguments.agents or raced
         update_page(PEERS, folder, agents, lambda x: _peer_rows(x, interpreters, rounds))
+    if arguments.sb3:
+        names = arguments.races or PYTHON_ENVS.entries
+        update_page(PYTHON_ENVS, folder, names, lambda x: _python_rows(x, arguments.sb3, rounds))
     if arguments.adapters is not None:
         envs = arguments.adapters or ADAPTERS.entries
         update_page(ADAPTERS, folder, envs, lambda env: _adapter_rows(env, rounds))
@@ -140,6 +157,17 @@ def _peer_rows(agent: str, interpreters: dict[str, str], rounds: int) -> list[li
         entrants = [Entrant([*program, seeds, steps], seeds * steps) for program in programs]
         rows += [[agent.upper(), str(seeds), str(rounds), *x] for x in race(entrants, rounds)]
     return rows
+
+
+def _python_rows(name: str, rivals: str, rounds: int) -> list[list[str]]:
+    steps = python_envs.RACES[name].steps
+    sides = {"eqxrl": sys.executable, "envs": sys.executable}
+    sides |= dict.fromkeys(python_envs.RACES[name].rivals, rivals)
+    entrants = [
+        Entrant([python, "-m", "algorithms.benchmark.python_envs", side, name, steps], steps)
+        for side, python in sides.items()
+    ]
+    return [[name, str(rounds), *row] for row in race(entrants, rounds)]
 
 
 def _adapter_rows(env: str, rounds: int) -> list[list[str]]:

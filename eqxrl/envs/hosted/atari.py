@@ -51,15 +51,15 @@ class AtariEnv(AbstractHostedEnv):
         return settings_of(AtariParams)[name](value)
 
     def _find_spaces(self) -> Spaces:
-        envs = self._vector_env(1)
+        envs = self.vector_env(1)
         return Spaces(envs.single_observation_space, envs.single_action_space)
 
     def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
         # The vector env shows only what it has processed. A twin plays the same game in colour.
-        twin = self._vector_env(len(seeds), **_SCREEN) if drawn else None
-        return _Games(self._vector_env(len(seeds)), twin, seeds, AtariParams(**self.params))
+        twin = self.vector_env(len(seeds), **_SCREEN) if drawn else None
+        return _Games(self.vector_env(len(seeds)), twin, seeds, AtariParams(**self.params))
 
-    def _vector_env(self, num_envs: int, **screen: Any) -> Any:
+    def vector_env(self, num_envs: int, **screen: Any) -> Any:
         params = AtariParams(**self.params)
         return self.imported(".vector_env").AtariVectorEnv(
             self.source.raw,
@@ -126,4 +126,4 @@ class _Games(AbstractCopies):
         return self._screen[0, -1]
 
     def close(self) -> None:
-        self._envs = self._twin = None  # its threads end when it is freed
+        del self._envs, self._twin  # its threads end when it is freed

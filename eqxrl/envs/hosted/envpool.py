@@ -103,4 +103,4 @@ class _Pool(AbstractCopies):
 
     def close(self) -> None:
         self._pool.close()
-        self._pool = None  # its threads end when it is freed
+        del self._pool  # its threads end when it is freed

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ from jaxtyping import PyTree
 
 from eqxrl.envs.foreign_spaces import read_observations
 from eqxrl.envs.hosted.interface import AbstractCopies, AbstractHostedEnv, Outcome, Spaces
-from eqxrl.envs.params import convert_like
+from eqxrl.envs.hosted.keywords import convert_keyword, parameters_of, plain_defaults, takes
 from eqxrl.envs.suites.base import Held, Options
 from eqxrl.errors import InputError, match_name
 from eqxrl.extras import is_installed
@@ -20,7 +19,7 @@ from eqxrl.settings import Description, make_setting
 from eqxrl.settings.converting import Limits
 
 _OWN_PARAMS = {"subprocesses": False, "info_keys": None}
-_ANNOTATIONS = {"info_keys": tuple[str, ...] | str, "max_episode_steps": int}
+_ANNOTATIONS = {"info_keys": tuple[str, ...] | str | None, "max_episode_steps": int | None}
 _TRIAL_STEPS = 1000
 
 
@@ -46,28 +45,28 @@ class GymnasiumEnv(AbstractHostedEnv):
         return cls(Held(registry[name]), f"gymnasium/{module}{colon}{name}")
 
     @classmethod
-    def from_callable(cls, make: Callable[[], Any]) -> Self:
+    def from_callable(cls, make: Any) -> Self:
         return cls(Held(make))
 
     def _default_params(self) -> Options:
         source = self.source.raw
         if not self.registered_name:
-            return _keywords(source) | _OWN_PARAMS
-        keywords = _keywords(self._constructor()) | _plain_entries(source.kwargs)
+            return plain_defaults(source, {}) | _OWN_PARAMS
+        keywords = plain_defaults(self._constructor(), source.kwargs)
         return keywords | {"max_episode_steps": source.max_episode_steps} | _OWN_PARAMS
 
+    def _takes_other(self, name: str) -> bool:
+        return name != "render_mode" and takes(self._constructor(), name)
+
     def _convert(self, name: str, value: Any, default: Any) -> Any:
-        if name in _ANNOTATIONS:
-            described = Description("", Limits(at_least=1))
-            convert: Any = make_setting(f"env_params.{name}", _ANNOTATIONS[name], None, described)
-            return convert(value)
-        # A default of 0 or 10 is often meant as a float.
-        is_fraction = type(default) is int and isinstance(value, float) and value % 1
-        is_scalar = type(default) in (bool, int, float, str) and not is_fraction
-        return convert_like(name, value, default) if is_scalar else value
+        if name not in _ANNOTATIONS:
+            return convert_keyword(name, value, default)
+        described = Description("", Limits(at_least=1))
+        convert: Any = make_setting(f"env_params.{name}", _ANNOTATIONS[name], None, described)
+        return default if (converted := convert(value)) is None else converted
 
     def _constructor(self) -> Any:
-        entry_point = self.source.raw.entry_point
+        entry_point = self.source.raw.entry_point if self.registered_name else self.source.raw
         if callable(entry_point):
             return entry_point
         try:
@@ -81,7 +80,7 @@ class GymnasiumEnv(AbstractHostedEnv):
     def _maker(self, *, drawn: bool = False) -> Callable[[], Any]:
         source = self.source.raw
         given = {x: v for x, v in self.changes.values.items() if x not in _OWN_PARAMS}
-        if drawn and (self.registered_name or "render_mode" in _parameters(source)):
+        if drawn and (self.registered_name or "render_mode" in parameters_of(source)):
             given["render_mode"] = "rgb_array"
         if not self.registered_name:
             return functools.partial(source, **given)
@@ -214,28 +213,3 @@ def _noticing_death(name: str) -> Iterator[None]:
 def _wrapper() -> Any:
     GymnasiumEnv.imported()
     return importlib.import_module("eqxrl.envs.hosted.wrapper")
-
-
-def _parameters(function: Any) -> Any:
-    """A class is read by its `__init__`, since `gymnasium.Env` is generic."""
-    return inspect.signature(
-        function.__init__ if inspect.isclass(function) else function
-    ).parameters
-
-
-def _keywords(function: Any) -> Options:
-    parameters = _parameters(function).values()
-    return _plain_entries({x.name: x.default for x in parameters if x.kind != x.POSITIONAL_ONLY})
-
-
-def _plain_entries(values: Options) -> Options:
-    """Those that a run folder can record, and so give back."""
-    return {x: v for x, v in values.items() if _is_plain(v) and x != "render_mode"}
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    if isinstance(value, dict):
-        return all(type(name) is str and _is_plain(x) for name, x in value.items())
-    return value is None or type(value) in (bool, int, float, str)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import equinox as eqx
 import jax
+import jax.core
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Bool, PyTree, Shaped
@@ -115,6 +116,10 @@ class AbstractHostedEnv(AbstractEnv):
     def _find_info_names(self) -> tuple[str, ...]:
         return ()
 
+    def _takes_other(self, name: str) -> bool:
+        """Whether this is a parameter, though it has no default to show."""
+        return False
+
     def _convert(self, name: str, value: Any, default: Any) -> Any:
         return convert_like(name, value, default)
 
@@ -135,15 +140,17 @@ class AbstractHostedEnv(AbstractEnv):
     def with_params(self, **changes: Any) -> Self:
         defaults, values = self._default_params(), dict(self.changes.values)
         for given, value in changes.items():
-            name = match_name("env parameter", given, defaults)
+            is_known = given.lower() in map(str.lower, defaults)
+            is_other = not is_known and self._takes_other(given)
+            name = given if is_other else match_name("env parameter", given, defaults)
             if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
                 raise InputError(
                     f"env_params.{name}: {self.name} is built from it, so it cannot be traced or "
                     "vmapped. Loop over its values instead."
                 )
-            values.pop(name, None)
-            if plain(value) != plain(defaults[name]):
-                values[name] = self._convert(name, value, defaults[name])
+            values[name] = self._convert(name, value, defaults.get(name))
+            if not is_other and plain(values[name]) == plain(defaults[name]):
+                del values[name]
         env = dataclasses.replace(self, changes=Changes(values))
         _ = env.spaces  # a constructor may refuse the values
         return env

@@ -117,7 +117,7 @@ class Session:
 
     def _tell(self, outcome: Outcome, over: np.ndarray, table: np.ndarray) -> None:
         names = self._info_names or ()
-        for index in np.flatnonzero(over):
+        for index in np.flatnonzero(over).tolist():
             scalars = self.copies.scalars(outcome.info, index)
             table[len(Row) :, index] = [scalars.get(name, np.nan) for name in names]
             if self._env.params.get("info_keys", ()) is None:

@@ -48,7 +48,7 @@ def play_unguarded(
             obs = [np.array(leaf) for leaf in session.leaves_of(outcome.obs)]
             life_lost = nothing if outcome.life_lost is None else outcome.life_lost
             told = (outcome.reward, outcome.terminated, outcome.truncated, life_lost)
-            yield Seen(tree.unflatten(map(np.copy, obs)), *map(np.copy, told), draw)
+            yield Seen(tree.unflatten(map(np.copy, obs)), *map(np.copy, told), draw=draw)
             if (over := outcome.terminated | outcome.truncated).any():
                 starts, rows = session.copies.restart(over)
                 for leaf, start in zip(obs, session.leaves_of(starts), strict=True):

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.async_vector_env import _async_worker
 
 from eqxrl.envs.entries import MASK
 from eqxrl.envs.foreign_spaces import unpacked
@@ -112,7 +113,7 @@ def make_copy(make: Callable[[], Any], masked: bool, remote: bool) -> gymnasium.
 def work(*arguments: Any) -> None:
     """A subprocess. Ctrl-C reaches it too, but its parent must first finish an iteration."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    gymnasium.vector.async_vector_env._async_worker(*arguments)
+    _async_worker(*arguments)
 
 
 def checked(env: Any) -> gymnasium.Env:

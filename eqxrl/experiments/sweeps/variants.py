@@ -96,5 +96,5 @@ def _with_env(variant: Variant) -> Config:
     """A config that names its env, and any parameter that the name alone does not give."""
     name, params = variant.settings["env"], variant.settings["env_params"]
     usual = params if name.startswith("<") else plain(make_env(name).params)
-    changed = {ENV_PARAMS + x: value for x, value in params.items() if value != usual[x]}
+    changed = {ENV_PARAMS + x: value for x, value in params.items() if value != usual.get(x, ...)}
     return {**variant.config, "env": name, **changed}
