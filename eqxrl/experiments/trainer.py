@@ -91,6 +91,7 @@ class BlockTrainer:
         first, last = self.done, int(min(self.done + self._stride, stop, until))
         began = time.perf_counter()
         (self._run_with_python_envs if self._envs.has_envs else self._run)(last)
+        last = self.done
         # Copying the curves after a stride must stay a small share, however long they are.
         seconds = _STRIDE_SECONDS * max(1, self._copying_seconds / _CHEAP_COPY_SECONDS)
         fitting = int((last - first) * seconds / (time.perf_counter() - began))
@@ -102,6 +103,8 @@ class BlockTrainer:
             self._outcomes.add_snapshots(self.block.runs, str(step), policies)
         if last in self._evaluations:
             self._evaluate()
+        if self._envs.error:
+            self._raise_after_saving(self._envs.error)
 
     def save(self, *, unless_within: float = 0) -> None:
         """Write a checkpoint, unless the last is that many seconds old or holds the same."""
@@ -157,12 +160,13 @@ class BlockTrainer:
         while self.done < last and not self._envs.error:
             self._run(self.done + 1)
             self._envs.note(self._carry)
-        if error := self._envs.error:
-            self.save()
-            if self.block.halves():  # they will be tried again, and may then pass
-                logging.getLogger("eqxrl").error(f"An env raised {error!r}.")
-            with config_at_fault():
-                raise error
+
+    def _raise_after_saving(self, error: BaseException) -> None:
+        self.save()
+        if self.block.halves():  # they will be tried again, and may then pass
+            logging.getLogger("eqxrl").error(f"An env raised {error!r}.")
+        with config_at_fault():
+            raise error
 
     def _start_episodes_anew(self) -> None:
         if self._envs.has_envs:
@@ -176,7 +180,8 @@ class BlockTrainer:
 
     def _evaluate(self) -> None:
         assert self._best
-        with self.saved_on_error():
+        # Such a checkpoint lacks this score, so a run that can resume exactly keeps its last one.
+        with self.saved_on_error() if self._envs.has_envs else contextlib.nullcontext():
             scored = self._score()
         returns = np.asarray(scored.eval_return)
         self._best.offer(
