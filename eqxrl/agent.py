@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
+import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
 
 from eqxrl.blocks.transitions import Episodes
@@ -19,7 +21,16 @@ from eqxrl.errors import InputError, unknown_name
 from eqxrl.former_methods import honour_private_methods, offer_private_loss
 from eqxrl.nn.settings import check_pixels, entries_read, refuse_instance
 from eqxrl.policy import Policy
-from eqxrl.settings import INT32_MAX, Description, declare_settings, plain, settings_of, values_of
+from eqxrl.settings import (
+    INT32_MAX,
+    Description,
+    Setting,
+    declare_settings,
+    plain,
+    settings_of,
+    show,
+    values_of,
+)
 from eqxrl.settings.converting import Limits
 from eqxrl.settings.idle import refuse_idle
 
@@ -134,10 +145,10 @@ class AbstractAgent(eqx.Module, Generic[State]):
     def __repr__(self) -> str:
         """The env, and the settings that are not at their defaults."""
         given = [repr(self.env)]
-        for name, value in values_of(self).items():
-            setting = settings_of(self)[name]
-            if setting.default is dataclasses.MISSING or value != plain(setting(setting.default)):
-                given.append(f"{name}={value!r}")
+        for name, setting in settings_of(self).items():
+            value = getattr(self, name)
+            if isinstance(value, Tracer) or not _is_default(value, setting):
+                given.append(f"{name}={show(value) if callable(value) else repr(plain(value))}")
         return f"{type(self).__name__}({', '.join(given)})"
 
     def __check_init__(self) -> None:
@@ -202,6 +213,14 @@ class AbstractAgent(eqx.Module, Generic[State]):
     def warnings_for(self, metrics: Mapping[str, Any]) -> list[str]:
         """What a finished run's curves show to be wrong with these settings. The driver logs it."""
         return []
+
+
+def _is_default(value: Any, setting: Setting) -> bool:
+    """In every lane, if the agent is a batch."""
+    if setting.default is dataclasses.MISSING:
+        return False
+    default = setting(setting.default)
+    return bool(np.all(value == default)) if eqx.is_array(value) else plain(value) == plain(default)
 
 
 def agent_name(agent_class: type[AbstractAgent]) -> str:

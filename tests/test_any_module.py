@@ -158,6 +158,41 @@ def test_a_network_that_always_splits_its_key_acts_greedily_too():
     assert blocks.forward(network, jnp.ones(()), None)[0] == 1
 
 
+def test_noise_is_off_in_a_greedy_call_or_a_warning_says_that_it_is_not(caplog):
+    class Splitting(eqx.Module):
+        layer: eqx.Module
+
+        def __call__(self, x, *, key, inference=False):
+            first, second = jax.random.split(key)
+            return eqx.nn.Dropout()(self.layer(x, key=first), key=second, inference=inference)
+
+    layer, x = nn.NoisyDense(8, 8, key=KEY), jnp.ones(8)
+    assert_identical(blocks.forward(Splitting(layer), x, None)[0], layer(x))
+    assert not caplog.text
+    blocks.forward(Splitting(Noisy()), x, None)
+    assert "keep one fixed draw" in caplog.text
+
+
+def test_other_ways_to_write_a_network_work_or_are_named():
+    class KeyFirst(eqx.Module):
+        norm: eqx.nn.BatchNorm
+
+        def __call__(self, x, key, state):
+            return self.norm(x, state)
+
+    def standardised(axis_name):
+        network = KeyFirst(eqx.nn.BatchNorm(1, axis_name, mode="batch"))
+        return blocks.apply_in_training(network, jnp.array([[0.0], [8]]), key=KEY)[0]
+
+    np.testing.assert_allclose(standardised("batch"), [[-1], [1]], 1e-5)
+    with pytest.raises(eqxrl.InputError, match='must have axis_name="batch"'):
+        standardised("rows")
+    layers = eqx.nn.Sequential([nn.Conv(1, 2, 1, key=KEY), nn.Dense(2, 3, key=KEY)])
+    assert layers(jnp.ones((1, 1, 1))).shape == (1, 1, 3)
+    whole = nn.Frozen(Remembering(body(1, 3, KEY)))
+    assert eqxrl.Policy(whole, eqxrl.Box(0, 1, (1,)), eqxrl.Discrete(2)).initial_memory() == 0
+
+
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 def test_agents_explore_with_noisy_layers(name):
     def coin(_, *, key=None):
@@ -227,6 +262,8 @@ def test_a_policy_s_network_goes_into_a_learner():
     filled = learner.with_network(policy.network)
     assert_identical(filled.network, policy._network)
     assert not filled.network.unpack()[4].inference  # so that it goes on training with dropout
+    thawed = eqx.tree_at(lambda x: x.layers[1], policy.network, replace_fn=lambda x: x.module)
+    assert_identical(learner.with_network(thawed).network, filled.network)
     with pytest.raises(eqxrl.InputError, match=r"'layers/5/weight' has shape \(3, 32\)"):
         learner.with_network(body(1, 3, KEY))
 
@@ -247,6 +284,6 @@ def test_a_stateful_network_is_resumed_over_seeds(tmp_path):
 
 def test_reprs_are_short():
     agent = eqxrl.DQN(Match(), lr=0.001, hidden_sizes=[4])
-    assert repr(agent) == "DQN(Match(), lr=0.001, hidden_sizes=[4])"
+    assert repr(agent) == "DQN(<Match>, lr=0.001, hidden_sizes=[4])"
     policy = jax.eval_shape(lambda: agent.policy(agent.init(KEY)))
     assert repr(policy) == "Policy(QNetwork of 18 numbers, obs=(1,), actions=Discrete(2))"

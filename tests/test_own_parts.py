@@ -111,6 +111,28 @@ def test_the_extra_metrics_of_a_changed_loss_are_kept(name, method):
     )
 
 
+def test_a_former_loss_is_found_in_a_mixin_and_gets_the_update_s_key(caplog):
+    class Mixin:
+        def _loss(self, network, batch):
+            return super()._loss(network, batch)[0] + 100, {}
+
+    class Mine(Mixin, eqxrl.PQN):
+        frame_stack: int = 1
+        lr = 0.5
+
+    def network(obs, *, key):
+        return obs + jax.random.normal(key, (1,))
+
+    batch, key = (
+        eqxrl.agents.pqn.Batch(jnp.ones((1, 1)), jnp.zeros(1, int), jnp.ones(1)),
+        jax.random.key(1),
+    )
+    own, plain = (each(Match()).compute_loss(network, batch, key)[0] for each in (Mine, eqxrl.PQN))
+    assert own == plain + 100
+    assert "Mine.lr is ignored" in caplog.text
+    assert "Mine declares frame_stack" in caplog.text
+
+
 def test_an_override_that_nothing_calls_is_named(caplog):
     type("Mine", (eqxrl.SAC,), {"_target": lambda *_: 0})
     assert "Mine._target is not called" in caplog.text

@@ -238,6 +238,17 @@ def test_a_million_steps_of_atari_fit_in_8_gib():
         eqxrl.DQN(Atari(), frame_stack=4)
 
 
+def test_a_stack_of_vectors_is_no_image():
+    space = {"pixels": Box(0, 255, (4, 36, 36)), "state": Box(0, 1, (4, 7))}
+    entries = {"actor_obs": ["pixels"], "critic_obs": ["state"]}
+    network = jax.eval_shape(
+        lambda: nn.ActorCritic(space, Discrete(2), key=KEY, torso="nature", **entries)
+    )
+    assert (type(network.actor_torso), type(network.critic_torso)) == (nn.PixelTorso, nn.FlatTorso)
+    with pytest.raises(eqxrl.InputError, match="grey frames has its channels first"):
+        eqxrl.PPO(Screen(), network="conv", frame_stack=4, channels_first=False)
+
+
 def test_what_does_not_fit_a_screen_is_refused():
     with pytest.raises(eqxrl.InputError, match="network=nature: needs one image of at least 36x36"):
         eqxrl.train(eqxrl.PPO("Breakout-MinAtar", network="nature"), KEY)

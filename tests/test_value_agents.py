@@ -121,6 +121,11 @@ def test_returns_beyond_the_support_get_a_warning(caplog):
         (eqxrl.DQN, {"munchausen": True, "double": True}, "no effect with munchausen=true"),
         (eqxrl.Rainbow, {"distributional": False, "v_max": 5}, "with distributional=false"),
         (eqxrl.PPO, {"lr_schedule": "cosine", "anneal_lr": False}, "with lr_schedule=cosine"),
+        (
+            eqxrl.DQN,
+            {"noisy": True, "network": lambda *_, key: eqx.nn.MLP(1, 2, 2, 1, key=key)},
+            "no noise",
+        ),
         (eqxrl.C51, {"v_min": 100}, "must be below v_max=100"),
         (eqxrl.C51, {"network": lambda *_, key: eqx.nn.Linear(1, 2, key=key)}, "a row of 51"),
         (eqxrl.IQN, {"network": lambda *_, key: eqx.nn.Linear(1, 2, key=key)}, "fractions"),

@@ -42,6 +42,8 @@ class Batch(NamedTuple):
     weight: Float[Array, "*row"]
     """0 for an invalid step. In a minibatch, the others make up for those."""
     memory: PyTree[Array] = None
+    old_value: Any = None
+    """What the value is clipped around, where that is not `value`."""
 
 
 class PPO(AbstractAgent[PPOState]):
@@ -231,8 +233,8 @@ class PPO(AbstractAgent[PPOState]):
             rows, weight, key = inputs
             minibatch = blocks.take(batch, rows)._replace(weight=weight)
             if not blocks.is_plain(acted):  # or dropout and batch statistics would move the ratio
-                (log_prob, _, _), _ = self._evaluate(acted, minibatch, key)
-                minibatch = minibatch._replace(log_prob=log_prob)
+                (log_prob, _, value), _ = self._evaluate(acted, minibatch, key)
+                minibatch = minibatch._replace(log_prob=log_prob, old_value=value)
             return learner.update(
                 lambda network: self.compute_loss(network, minibatch, key), lr, self.max_grad_norm
             )
@@ -272,7 +274,8 @@ class PPO(AbstractAgent[PPOState]):
         else:
             policy_loss = clipped_surrogate_loss(ratio, advantage, self.clip_eps, weight)
         if self.clip_value:
-            value_loss = clipped_value_loss(value, batch.value, target, self.clip_eps, weight)
+            old_value = batch.value if batch.old_value is None else batch.old_value
+            value_loss = clipped_value_loss(value, old_value, target, self.clip_eps, weight)
         else:
             value_loss = 0.5 * jnp.mean(weight * (value - target) ** 2)
         entropy = jnp.mean(weight * entropy)

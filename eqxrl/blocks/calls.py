@@ -1,13 +1,16 @@
 """The one way in which a network is called.
 
 It follows Equinox's conventions. A call that takes `key` is given one. A network with stateful
-layers takes their state after its inputs, and gives it back last. A network with neither is
-plain, and is called as it is.
+layers takes their state after its inputs, and gives it back last. Either is also given `inference`,
+if it takes that. A network with neither is plain, and is called as it is.
 """
 
 import abc
+import contextlib
+import functools
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
 import equinox as eqx
@@ -15,8 +18,16 @@ import jax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.frozen import Frozen
+from eqxrl.blocks.noise import depends_on_key, muted
 from eqxrl.blocks.randomness import spare_keys
-from eqxrl.blocks.statistics import Statistics, indices_of, statistics_of, with_state
+from eqxrl.blocks.statistics import (
+    Statistics,
+    indices_of,
+    self_contained,
+    statistics_of,
+    with_state,
+)
+from eqxrl.errors import InputError
 from eqxrl.trees import Packed
 
 Network: TypeAlias = Callable[..., Any]
@@ -29,11 +40,11 @@ class AbstractWrapper(eqx.Module):
     network: eqx.AbstractVar[Any]
 
     @abc.abstractmethod
-    def run(self, *inputs: Any, key: PRNGKeyArray | None) -> tuple[Any, Any]:
+    def run(self, bind: Callable[[Any], "Bound"], *inputs: Any) -> tuple[Any, Any]:
         """The output, and this wrapper with the statistics that the call leaves."""
 
     def __call__(self, *inputs: Any, key: PRNGKeyArray | None = None) -> Any:
-        return self.run(*inputs, key=key)[0]
+        return Bound(self, key)(*inputs)
 
 
 class Bound:
@@ -42,36 +53,47 @@ class Bound:
     It changes as it is called, so each is made and used up within one row of a batch.
     """
 
-    def __init__(self, network: Any, key: PRNGKeyArray | None) -> None:
-        self.network, self.key = network, key
+    def __init__(self, network: Any, key: PRNGKeyArray | None, inference: bool = False) -> None:
+        self.network, self.key, self.inference = network, key, inference
 
     def __call__(self, *inputs: Any) -> Any:
         key = None
         if self.key is not None:
             self.key, key = jax.random.split(self.key)
         if isinstance(self.network, AbstractWrapper):
-            output, self.network = self.network.run(*inputs, key=key)
+            bind = functools.partial(Bound, key=key, inference=self.inference)
+            output, self.network = self.network.run(bind, *inputs)
         elif key is None and takes_key(self.network):
-            output, self.network = _run_without_noise(self.network, inputs)
+            output, self.network = self._run_without_noise(inputs)
         else:
-            output, self.network = _run(self.network, inputs, key)
+            output, self.network = self._run(self.network, inputs, key)
         return output
 
+    def _run(self, network: Any, inputs: Any, key: PRNGKeyArray | None) -> tuple[Any, Any]:
+        if is_plain(network):
+            return network(*inputs), network
+        taken = _parameters(network)
+        options: dict[str, Any] = {"key": key, "inference": self.inference}
+        options = {name: value for name, value in options.items() if name in taken}
+        if not indices_of(network):
+            return network(*inputs, **options), network
+        if "state" in taken:
+            *outputs, state = network(*inputs, state=eqx.nn.State(network), **options)
+        else:
+            *outputs, state = network(*inputs, eqx.nn.State(network), **options)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs), with_state(network, state)
 
-def _run(network: Any, inputs: tuple[Any, ...], key: PRNGKeyArray | None) -> tuple[Any, Any]:
-    options = {"key": key} if takes_key(network) else {}
-    if not indices_of(network):
-        return network(*inputs, **options), network
-    *outputs, state = network(*inputs, eqx.nn.State(network), **options)
-    return outputs[0] if len(outputs) == 1 else tuple(outputs), with_state(network, state)
-
-
-def _run_without_noise(network: Any, inputs: tuple[Any, ...]) -> tuple[Any, Any]:
-    """`key=None` turns noisy layers off. Many networks split their key whatever their mode."""
-    try:
-        return _run(network, inputs, None)
-    except Exception:  # any other fault comes again
-        return _run(network, inputs, jax.random.key(0))
+    def _run_without_noise(self, inputs: Any) -> tuple[Any, Any]:
+        """`key=None` turns noisy layers off. Many networks split their key whatever their mode."""
+        with contextlib.suppress(Exception):  # any other fault comes again
+            return self._run(self.network, inputs, None)
+        network = muted(self.network)
+        if depends_on_key(lambda key: self._run(network, inputs, key)[0]):
+            logging.getLogger("eqxrl").warning(
+                f"{type(network).__name__} is random in inference mode, and cannot be called with "
+                "key=None. So greedy actions and values keep one fixed draw of its noise."
+            )
+        return self._run(network, inputs, jax.random.key(0))[0], self.network
 
 
 def module_of(network: Any) -> Any:
@@ -80,15 +102,18 @@ def module_of(network: Any) -> Any:
     return network.unpack() if isinstance(network, Packed) else network
 
 
-def takes_key(network: Any) -> bool:
-    network = module_of(network)
+def _parameters(network: Any) -> Collection[str]:
     if isinstance(network, AbstractWrapper):
-        return takes_key(network.network)
+        return _parameters(network.network)
     if isinstance(network, Frozen):
-        return takes_key(network.module)
-    # A default network takes one whatever its settings, and says whether it has any use for it.
-    has_use = callable(network) and getattr(network, "_uses_key", True)
-    return has_use and "key" in inspect.signature(network).parameters
+        return _parameters(network.module)
+    names = set(inspect.signature(network).parameters) if callable(network) else set()
+    # A default layer takes a key whatever its settings, and says whether it has any use for it.
+    return names if getattr(network, "_uses_key", True) else names - {"key"}
+
+
+def takes_key(network: Any) -> bool:
+    return "key" in _parameters(module_of(network))
 
 
 def is_plain(network: Network) -> bool:
@@ -105,8 +130,8 @@ def in_inference(network: Any) -> Any:
 def ready_to_act(network: Any, key: PRNGKeyArray | None) -> Callable[..., Any]:
     if isinstance(network, Bound):  # its mode is settled
         return network
-    network = module_of(network)
-    return network if is_plain(network) else Bound(eqx.nn.inference_mode(network), key)
+    network = self_contained(module_of(network))
+    return network if is_plain(network) else Bound(in_inference(network), key, inference=True)
 
 
 def keys_for(network: Any, key: PRNGKeyArray | None, shape: tuple[int, ...]) -> Array | None:
@@ -154,7 +179,7 @@ def apply_in_training(
     It also gives the network's new statistics. A loss adds that dict to its metrics, from where
     `Learner.update` takes them.
     """
-    network = module_of(network)
+    network = self_contained(module_of(network))
     if is_plain(network):
         return apply(network, *batches, through=through), {}
 
@@ -175,4 +200,9 @@ def _over_rows(
 ) -> Any:
     keys = keys_for(network, key, () if shared else (len(jax.tree.leaves(batches)[0]),))
     in_axes = (None if shared else 0, *[0] * len(batches))
-    return jax.vmap(on_row, in_axes, out_axes, axis_name="batch")(keys, *batches)
+    try:
+        return jax.vmap(on_row, in_axes, out_axes, axis_name="batch")(keys, *batches)
+    except NameError as error:
+        if "unbound axis name" not in str(error):
+            raise
+        raise InputError('A layer that reads its batch must have axis_name="batch".') from error

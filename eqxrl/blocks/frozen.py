@@ -14,7 +14,8 @@ class Frozen(eqx.nn.StatefulLayer):
     """A module that is called like the one it holds, and never trained.
 
     No optimiser sees its weights, so not even weight decay touches them. It is always in
-    inference mode, so its statistics stay as they are. Gradients still pass to its inputs.
+    inference mode, so its statistics stay as they are. Gradients pass to its inputs, but not to
+    its weights.
     """
 
     module: Callable[..., Any]
@@ -22,10 +23,16 @@ class Frozen(eqx.nn.StatefulLayer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays, others = eqx.partition(self.module, eqx.is_array)
         module = eqx.combine(jax.lax.stop_gradient(arrays), others)
+        kwargs |= {"inference": True} if "inference" in kwargs else {}
         return eqx.nn.inference_mode(module)(*args, **kwargs)
 
     def is_stateful(self) -> bool:
         return bool(indices_of(self.module))
+
+
+def unfrozen_paths(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Arrays under the paths that they would have in the same network with nothing frozen."""
+    return {f"/{path}".replace("/module/", "/")[1:]: array for path, array in arrays.items()}
 
 
 def is_frozen(node: Any) -> bool:

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from eqxrl.blocks.calls import AbstractWrapper, module_of
 from eqxrl.blocks.derivatives import optimizer_step, safe_sqrt
-from eqxrl.blocks.frozen import is_frozen, is_untrained, split_weights
+from eqxrl.blocks.frozen import is_frozen, is_untrained, split_weights, unfrozen_paths
 from eqxrl.blocks.loops import Metrics
 from eqxrl.blocks.statistics import is_index, self_contained, statistics_of, with_statistics
 from eqxrl.errors import InputError
@@ -75,7 +75,9 @@ class Learner(eqx.Module):
         own, given = self.network.unpack(), self_contained(module_of(network))
         if isinstance(own, AbstractWrapper) and not isinstance(given, AbstractWrapper):
             given = eqx.tree_at(lambda wrapper: wrapper.network, own, given)
-        arrays, places = (leaves_by_path(Packed(each).arrays) for each in (given, own))
+        arrays, places = (
+            unfrozen_paths(leaves_by_path(Packed(each).arrays)) for each in (given, own)
+        )
         if mismatch := shape_mismatch(arrays, places):
             raise InputError(f"The network does not fit the learner's: {mismatch}.")
         packed = jax.tree.unflatten(jax.tree.structure(self.network), [arrays[x] for x in places])

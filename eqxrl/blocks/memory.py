@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.calls import Bound, Network, module_of, ready_to_act
+from eqxrl.blocks.frozen import Frozen
 from eqxrl.blocks.statistics import statistics_of, with_statistics
 from eqxrl.errors import InputError
 from eqxrl.trees import cast_like, loses_values, select
@@ -20,6 +21,8 @@ from eqxrl.trees import cast_like, loses_values, select
 def initial_memory(network: Network | None) -> PyTree[Array]:
     """The memory at an episode's start, or `None` for a network that has none."""
     network = module_of(network)
+    if isinstance(network, Frozen):
+        return initial_memory(network.module)
     if not hasattr(network, "initial_memory"):
         return None
     memory = network.initial_memory()
@@ -72,7 +75,7 @@ def unroll(
 
     def step(carry: Any, inputs: Any) -> Any:
         (memory, statistics, key), (ended, obs, *others) = carry, inputs
-        now = Bound(with_statistics(bound.network, statistics), key)
+        now = Bound(with_statistics(bound.network, statistics), key, bound.inference)
         output, memory = forward(now, obs, memory)
         memory = select(ended, initial_memory(network), memory)
         return (memory, statistics_of(now.network), now.key), read(output, obs, *others)

@@ -6,7 +6,7 @@ there. So the derivative is written here in forms whose transposes are fast.
 """
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -25,6 +25,7 @@ class Conv(eqx.Module):
     bias: Float[Array, "*seed out_channels"]
     stride: int = eqx.field(static=True)
     padding: int = eqx.field(static=True)
+    _uses_key: ClassVar[bool] = False  # it takes one only to fit `eqx.nn.Sequential`
 
     def __init__(
         self,
@@ -42,7 +43,9 @@ class Conv(eqx.Module):
         self.bias = jnp.zeros(out_channels, jnp.float32)
         self.stride, self.padding = stride, padding
 
-    def __call__(self, image: Shaped[Array, "height width channel"]) -> Float[Array, "_ _ _"]:
+    def __call__(
+        self, image: Shaped[Array, "height width channel"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "_ _ _"]:
         image = jnp.pad(image.astype(self.weight.dtype), [(self.padding,) * 2] * 2 + [(0, 0)])
         convolve = _convolve_in_loops if jax.default_backend() == "cpu" else _convolve
         return convolve(image, self.weight, self.stride) + self.bias

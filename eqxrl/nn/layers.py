@@ -4,7 +4,7 @@ import functools
 import itertools
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
@@ -61,6 +61,7 @@ class Dense(eqx.Module):
 
     weight: Float[Array, "*seed in_size out_size"]
     bias: Float[Array, "*seed out_size"]
+    _uses_key: ClassVar[bool] = False  # it takes one only to fit `eqx.nn.Sequential`
 
     def __init__(
         self, in_size: int, out_size: int, *, key: PRNGKeyArray, init: Initializer = LECUN_NORMAL
@@ -68,7 +69,9 @@ class Dense(eqx.Module):
         self.weight = init(key, (in_size, out_size), jnp.float32)
         self.bias = jnp.zeros(out_size, jnp.float32)
 
-    def __call__(self, x: Shaped[Array, "*batch in_size"]) -> Float[Array, "*batch out_size"]:
+    def __call__(
+        self, x: Shaped[Array, "*batch in_size"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*batch out_size"]:
         return matmul(x, self.weight) + self.bias
 
 

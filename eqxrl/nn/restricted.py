@@ -7,9 +7,9 @@ import dataclasses
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, PyTree
 
-from eqxrl.blocks.calls import AbstractWrapper, Bound
+from eqxrl.blocks.calls import AbstractWrapper
 from eqxrl.blocks.memory import forward, initial_memory
 from eqxrl.blocks.statistics import statistics_of, with_statistics
 from eqxrl.envs.entries import blanked
@@ -23,8 +23,8 @@ class Restricted(AbstractWrapper):
     network: Any
     entries: Names = eqx.field(static=True)
 
-    def run(self, obs: PyTree[Array], *others: Any, key: PRNGKeyArray | None) -> tuple[Any, Any]:
-        bound = Bound(self.network, key)
+    def run(self, bind: Any, obs: PyTree[Array], *others: Any) -> tuple[Any, Any]:
+        bound = bind(self.network)
         output = bound(blanked(obs, self.entries), *others)
         return output, dataclasses.replace(self, network=bound.network)
 
@@ -44,13 +44,11 @@ class Asymmetric(AbstractWrapper):
         memory = initial_memory(self.network)
         return None if memory is None else (memory, memory)
 
-    def run(
-        self, obs: PyTree[Array], memory: PyTree[Array] = None, *, key: PRNGKeyArray | None
-    ) -> tuple[Any, Any]:
+    def run(self, bind: Any, obs: PyTree[Array], memory: PyTree[Array] = None) -> tuple[Any, Any]:
         # Each of the network's indices has its twin among `critic_statistics`.
         twins = dict(zip(statistics_of(self.network), self.critic_statistics, strict=True))
         critic = with_statistics(self.network, {name: x.init for name, x in twins.items()})
-        actor, critic = Bound(self.network, key), Bound(critic, key)
+        actor, critic = bind(self.network), bind(critic)
 
         of_actor, of_critic = memory or (None, None)
         acting, of_actor = forward(actor, blanked(obs, self.actor_obs), of_actor)

@@ -92,6 +92,10 @@ def check_pixels(agent: Any) -> None:
             f"channels_first={show(layout)}: would have no effect beside "
             f"network={show(agent.network)}."
         )
+    if layout is False and getattr(agent, "frame_stack", 1) > 1:
+        shapes = images_in(env.observation_space, None).values()
+        if any(len(shape) == 2 for shape in shapes):
+            raise InputError("channels_first=false: a stack of grey frames has its channels first.")
 
 
 def _network_of(agent: Any) -> str | Callable[..., Any]:

@@ -180,7 +180,9 @@ def make_torso(
     """The `options` are those that `ConvTorso` and `PixelTorso` share."""
     name: Any = match_name("torso", torso, typing.get_args(Torso))
     # An actor may read pixels beside a critic that reads only the state.
-    is_blind = images_in(observation_space, None) and not images_in(observation_space, entries)
+    images, own = (images_in(observation_space, each) for each in (None, entries))
+    is_flat = all(len(shape) == 2 for shape in own.values())  # as a stack of vectors is
+    is_blind = images and is_flat and not images.keys() & own.keys()
     if name == "mlp" or is_blind:
         return FlatTorso(observation_space, entries)
     if name == "conv":

@@ -232,7 +232,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             (learning, errors), weight = carry, None if weights is None else weights[index]
             lr = self.lr if schedule_of(self) == "constant" else due.annealed_lr[index]
             now = Moment(jax.random.fold_in(due.keys[1], index), due.own, lr, index)
-            batch = self._sample(state, slots[index], due.replay.position)._replace(weight=weight)
+            batch = self._batch_at(state, slots[index], due.replay.position)._replace(weight=weight)
             learning, metrics = self.update(learning, batch, now)
             if self.prioritized:
                 errors = errors.at[index].set(self._take_priorities(metrics))
@@ -257,7 +257,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             )
         return metrics.pop(PRIORITIES).astype(jnp.float32)
 
-    def _sample(
+    def _batch_at(
         self, state: Any, slots: Int[Array, " sample"], position: Int[Array, ""]
     ) -> blocks.ReplayBatch:
         steps, discount = state.replay.take_n_steps(slots, position, self.n_step, self.gamma)

@@ -11,7 +11,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from eqxrl import blocks, nn
 from eqxrl.agent import Report
 from eqxrl.blocks import Metrics, Network, ReplayBatch
+from eqxrl.blocks.noise import depends_on_key
 from eqxrl.envs.spaces import Discrete
+from eqxrl.errors import InputError
 from eqxrl.off_policy.loop import VECTOR_STEPS, AbstractOffPolicyAgent, Moment
 from eqxrl.policy import Policy
 from eqxrl.settings import INT32_MAX, setting
@@ -124,7 +126,10 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
     def init(self, key: PRNGKeyArray) -> QState:
         network_key, env_key = jax.random.split(key)
         learner = self.init_learner(self.init_network(network_key))
-        return QState(learner, learner.target_network(), *self.init_experience(env_key))
+        replay, collector = self.init_experience(env_key)
+        if self.noisy and callable(self.network):
+            _check_noisy(learner.network, collector.obs)
+        return QState(learner, learner.target_network(), replay, collector)
 
     def plan(self, clock: blocks.Clock, key: PRNGKeyArray) -> QPlan:
         exploration = blocks.draw_exploration(key, (clock.num_steps, self.num_envs))
@@ -186,3 +191,11 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         horizon = total_steps / min(self.num_envs, self.training_interval)
         within = jnp.arange(most_updates) // self.updates_per_step
         return self.lr * (1 - (earlier[:, None] + within) / horizon)
+
+
+def _check_noisy(network: Network, obs: PyTree[Array]) -> None:
+    if not depends_on_key(lambda key: blocks.apply(network, obs, key=key)):
+        raise InputError(
+            "noisy=true: your network has no noise, so the agent would never explore. Give it "
+            "layers such as eqxrl.nn.NoisyDense, or set noisy=False."
+        )

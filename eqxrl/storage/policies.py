@@ -233,6 +233,7 @@ def _network_of(like: Any) -> Packed:
         like = jax.eval_shape(lambda agent=like: agent.policy(agent.init(jax.random.key(0))))
     if isinstance(like, Policy):
         return like._network
+    like = self_contained(like)  # it may be the pair from `eqx.nn.make_with_state`
     if not isinstance(like, eqx.Module) or not callable(like):
         raise InputError(f"like={show(like)}: must be an agent, a policy or a network.")
     return like if isinstance(like, Packed) else Packed(like)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.blocks.frozen import unfrozen_paths
 from eqxrl.blocks.learner import Learner
 from eqxrl.blocks.normalizers import RunningMoments
 from eqxrl.envs.spaces import describe_space, spaces_by_path
@@ -141,7 +142,8 @@ def _is_within(path: str, part: str) -> bool:
 
 
 def _learned(policy: Policy) -> dict[str, Any]:
-    return leaves_by_path({"network": policy._network.arrays, "moments": policy.normalizer.moments})
+    parts = {"network": policy._network.arrays, "moments": policy.normalizer.moments}
+    return unfrozen_paths(leaves_by_path(parts))
 
 
 def _fault(given: Policy, own: Policy) -> str | None:
@@ -161,6 +163,7 @@ def _traits(policy: Policy) -> dict[str, str]:
         "actions": describe_space(policy.action_space, bounds=False),
         "normalize_obs": show(any(x is not None for x in policy.normalizer.moments)),
         "squashed": show(policy.squashed),
+        "categorical": show(policy.categorical),
         "frame_stack": show(policy.frame_stack),
     }
     if type(policy.network).__module__.startswith("eqxrl.nn."):
