@@ -11,7 +11,7 @@ from eqxrl.report.figures import BACKDROP, COLOURS, GREY, Look, sheet_of
 from eqxrl.report.numbers import compact, counted
 from eqxrl.results import TUNED, Run, Runs
 
-_MOST_POINTS = 100
+_MOST_POINTS = 40
 _LOG_SCALE_FROM = 20  # times the lowest value
 _HANDOVER: Look = {"marker": "o", "markersize": 3, "linestyle": "", "zorder": 3}
 
@@ -47,7 +47,7 @@ def draw_populations(
             low, high = axes.dataLim.intervaly
             if 0 < _LOG_SCALE_FROM * low < high:
                 axes.set_yscale("log")
-                axes.yaxis.set_major_formatter("{x:g}")
+                axes.yaxis.set_major_formatter("{x:.0e}")
                 axes.yaxis.set_minor_formatter("")
         returns.set_title(sheet.fit(f"{name} on {best[0].settings['env']}"))
         sheet.legend.append(("copied by another member", {"color": "black", **_HANDOVER}))
