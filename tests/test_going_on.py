@@ -126,6 +126,15 @@ def test_what_does_not_fit_is_named(trained, changes, words):
         eqxrl.train(dataclasses.replace(agent, **changes), KEY, start_from=result)
 
 
+@pytest.mark.parametrize("name", SMALL_AGENTS)
+def test_every_agent_has_a_place_for_each_array_of_its_policy(name):
+    make = SMALL_AGENTS[name]
+    agent = make(Match() if eqxrl.Discrete in make.func.acts_in else ContinuousMatch())
+    policy = jax.eval_shape(lambda: agent.policy(agent.init(KEY)))
+    taken = Places(agent).take(Source("", policy, {}))
+    assert len(taken) == len(jax.tree.leaves(policy._network))
+
+
 class Curious(NamedTuple):
     learner: blocks.Learner
     target_network: Any

@@ -61,7 +61,7 @@ import eqxrl
 assert all(jax.config.values[name] == value for name, value in before[0].items())
 assert dict(os.environ) == before[1]
 slow = {"gymnax", "matplotlib", "flax", "brax", "mujoco", "navix", "craftax", "jumanji"}
-assert not {*slow, "pandas"} & set(sys.modules)
+assert not {*slow, "pandas", "eqxrl.experiments.population"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # refused once the back end has started
 """
     script += """
