@@ -119,6 +119,10 @@ def test_what_cannot_be_extended_is_refused_and_nothing_is_written(folder):
 
     refused(dataclasses.replace(DQN, total_timesteps=3300), "at least total_timesteps=3600")
     refused(dataclasses.replace(longer(DQN), lr=1), "begun with lr=0.01")
+    (folder / "extension").mkdir()
+    (notes := folder / "extension/notes.txt").touch()
+    refused(longer(DQN), "notes.txt is in the way")
+    notes.unlink()
     state = folder / "states/config0-seed2.safetensors"
     state.write_bytes(state.read_bytes()[:-1] + b"x")
     refused(longer(DQN), "config0-seed2.safetensors is damaged")
@@ -126,6 +130,12 @@ def test_what_cannot_be_extended_is_refused_and_nothing_is_written(folder):
     refused(longer(DQN), "config0-seed2.safetensors is the state of another run")
     shutil.rmtree(folder / "states")
     refused(longer(DQN), "without keep_state=true")
+
+
+def test_a_foreign_snapshot_is_not_overwritten(kept, tmp_path):
+    shutil.copytree(kept / "snapshots", tmp_path / "snapshots")
+    with pytest.raises(eqxrl.InputError, match=r"already holds a run \(snapshots/"):
+        run(DQN, tmp_path)
 
 
 def test_a_search_is_extended_with_its_winner(tmp_path):

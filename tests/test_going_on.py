@@ -12,7 +12,7 @@ import eqxrl
 from eqxrl import blocks
 from eqxrl.training import loop
 from eqxrl.training.warm import Places, Source, warmed
-from tests.helpers import KEY, SMALL_AGENTS, assert_identical, compilations, differ
+from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS, assert_identical, compilations, differ
 from tests.toy_envs import ContinuousMatch, Match, Plateau, Recall
 
 OTHER_KEY = jax.random.key(1)
@@ -126,13 +126,13 @@ def test_what_does_not_fit_is_named(trained, changes, words):
         eqxrl.train(dataclasses.replace(agent, **changes), KEY, start_from=result)
 
 
-@pytest.mark.parametrize("name", SMALL_AGENTS)
+@pytest.mark.parametrize("name", SMALL_AGENTS | MORE_AGENTS)
 def test_every_agent_has_a_place_for_each_array_of_its_policy(name):
-    make = SMALL_AGENTS[name]
-    agent = make(Match() if eqxrl.Discrete in make.func.acts_in else ContinuousMatch())
+    make = (SMALL_AGENTS | MORE_AGENTS)[name]
+    agent = make(ContinuousMatch() if eqxrl.Box in make.func.acts_in else Match())
     policy = jax.eval_shape(lambda: agent.policy(agent.init(KEY)))
     taken = Places(agent).take(Source("", policy, {}))
-    assert len(taken) == len(jax.tree.leaves(policy._network))
+    assert len(taken) == len(jax.tree.leaves((policy._network, policy.normalizer)))
 
 
 class Curious(NamedTuple):

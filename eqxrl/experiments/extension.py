@@ -13,6 +13,7 @@ from eqxrl.errors import InputError
 from eqxrl.experiments.request import Earlier, Request
 from eqxrl.experiments.sweeps.variants import program_of
 from eqxrl.settings import show
+from eqxrl.storage.checkpoints import CHECKPOINT
 from eqxrl.storage.differences import LENGTH, first_difference, without_length
 from eqxrl.storage.extensions import EXTENSION
 from eqxrl.storage.files import make_folder, read_bytes, write_atomically
@@ -62,6 +63,8 @@ def extension_of(request: Request, folder: Path) -> Request:
     out = folder / EXTENSION
     if (out / PLAN).exists() or (out / SUMMARY).exists():
         _check_same_length(out, request)
+    elif others := [path for path in out.glob("[!.]*") if path.name != CHECKPOINT]:
+        raise InputError(f"{others[0]} is in the way: an extension needs {out} to itself.")
     else:
         for run in earlier.runs:
             earlier.states.check((run.config, run.seed))

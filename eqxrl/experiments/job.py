@@ -83,6 +83,7 @@ class Job:
             if hosts.is_lead():
                 tell_of_schedules(request, request.extends)
             runs, extension = job.run(), job.home.path
+            hosts.Round().gather(lambda: None)  # until no process looks into that folder any more
             if not hosts.lead_does(lambda: commit(extension)):
                 logging.getLogger("eqxrl").warning(
                     f"{home.path} is left as it was, and its extension is in {extension}."

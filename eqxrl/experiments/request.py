@@ -90,8 +90,9 @@ class Request:
             fields["start_from"] = digest_of(self.start)
         extends = self.extends and self.extends.states.run_id
         written = {
-            SNAPSHOTS: self.options.snapshots or self.options.eval_points,
-            STATES: self.output.keep_state,
+            f"{SNAPSHOTS}/config*-seed*.safetensors": self.options.snapshots
+            or self.options.eval_points,
+            f"{STATES}/config*-seed*.safetensors": self.output.keep_state,
             POPULATION_PLOT: self.options.pbt_rounds,
             START: self.start is not None,
         }

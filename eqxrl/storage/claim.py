@@ -40,7 +40,7 @@ class Identity(NamedTuple):
     Attributes:
         fields: A digest of each field of the agent or env that is no setting.
         extends: The id of the finished run that it goes on from, if any.
-        writes: What it adds to the usual contents of a folder.
+        writes: Patterns of the files that it adds to the usual contents of a folder.
     """
 
     settings: dict[str, Any]
@@ -151,9 +151,8 @@ class Claim(contextlib.ExitStack):
         """The summary or plan of the run to resume, or `None` for a free folder."""
         folder = self._folder
         try:
-            held = [
-                name for name in (*CONTENTS, *self._identity.writes) if (folder / name).exists()
-            ]
+            held = [name for name in CONTENTS if (folder / name).exists()]
+            held += [pattern for pattern in self._identity.writes if any(folder.glob(pattern))]
             nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         except OSError as error:
             raise InputError(f"out={folder}: {error.strerror}.") from None

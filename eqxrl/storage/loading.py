@@ -77,6 +77,8 @@ def _read_runs(folder: Path, like: AgentFor | None) -> Runs:
         plan = read_record(folder)
         earlier = read_runs(_extended_by(folder)) if plan.get("extends") else None
         summary, curves = read_unfinished(folder, plan, earlier)
+        if (folder / SUMMARY).exists():  # it has just finished, and its checkpoints may have gone
+            return _read_runs(folder, like)
     pairs = zip(summary["runs"], curves, strict=True)
     entries = [_read_run(folder, summary, entry, own, like) for entry, own in pairs]
     runs = Runs(summary["agent"], summary["configs"], entries)
