@@ -37,6 +37,7 @@ not_in_nav: |
 nav:
   - README.md
   - docs/command-line.md
+  - docs/agents.md
   - docs/library.md
   - docs/sweeps.md
   - docs/going-on.md
@@ -49,9 +50,15 @@ nav:
   - Algorithms:
       - algorithms/ppo/README.md
       - algorithms/dqn/README.md
+      - algorithms/c51/README.md
+      - algorithms/qrdqn/README.md
+      - algorithms/iqn/README.md
+      - algorithms/rainbow/README.md
       - algorithms/pqn/README.md
       - algorithms/sac/README.md
       - algorithms/td3/README.md
+      - algorithms/tqc/README.md
+      - algorithms/crossq/README.md
       - algorithms/reinforce/README.md
   - docs/results.md
   - docs/speed.md

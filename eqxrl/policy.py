@@ -22,7 +22,7 @@ from eqxrl.blocks.actions import (
 from eqxrl.blocks.calls import Network, in_inference, keys_for, module_of
 from eqxrl.blocks.distributional import action_scores
 from eqxrl.blocks.frames import pushed, restarted, stacked_space
-from eqxrl.blocks.memory import forward, initial_memory
+from eqxrl.blocks.memory import after_action, forward, initial_memory
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.blocks.statistics import self_contained
 from eqxrl.envs.entries import Entries, blanked, is_needed, needed_spaces, resolve
@@ -264,4 +264,8 @@ def _act(
         action = output
     else:
         action = output + policy.exploration * jax.random.normal(key, space.shape)
+    if isinstance(memory, _Stacking):
+        memory = memory._replace(of_network=after_action(policy.network, memory.of_network, action))
+    else:
+        memory = after_action(policy.network, memory, action)
     return to_env_action(space, jnp.asarray(action), squashed=policy.squashed), memory

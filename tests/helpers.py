@@ -88,6 +88,7 @@ MORE_AGENTS = {
     "qrdqn": functools.partial(eqxrl.QRDQN, **_SMALL_Q, num_quantiles=8),
     "iqn": functools.partial(eqxrl.IQN, **_SMALL_Q | {"hidden_sizes": (16, 16)}, num_quantiles=8),
     "rainbow": functools.partial(eqxrl.Rainbow, **_NOISY_Q, **_SUPPORT),
+    "recurrent_pqn": functools.partial(SMALL_AGENTS["pqn"], memory="gru"),
     "discrete_sac": functools.partial(eqxrl.SAC, **_SOFT, target_entropy=0.05),
     "droq": functools.partial(eqxrl.SAC, **_SOFT, dropout=0.01, layer_norm=True, num_critics=3),
     "simba": functools.partial(eqxrl.SAC, **_SOFT, network="simba", critic_hidden_sizes=(8,)),

@@ -130,5 +130,5 @@ def test_settings_that_do_not_fit_a_memory_are_refused():
         eqxrl.PPO(Recall(), memory="gru", network=OwnRecurrent)
     with pytest.raises(eqxrl.InputError, match="must be even"):
         eqxrl.train(eqxrl.PPO(Recall(), memory="s5", memory_size=7), KEY)
-    with pytest.raises(eqxrl.InputError, match="only PPO trains those"):
-        eqxrl.train(eqxrl.PQN(Recall(), network=OwnRecurrent), KEY)
+    with pytest.raises(eqxrl.InputError, match="only PPO and PQN train those"):
+        eqxrl.train(eqxrl.DQN(Recall(), network=OwnRecurrent), KEY)

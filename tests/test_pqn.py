@@ -7,8 +7,8 @@ import pytest
 import eqxrl
 from eqxrl import blocks
 from eqxrl.agents.pqn import Batch
-from tests.helpers import KEY, SMALL_AGENTS
-from tests.toy_envs import Match
+from tests.helpers import KEY, SMALL_AGENTS, assert_identical
+from tests.toy_envs import Match, Plateau, Recall
 
 
 def targets(rewards, next_values, terminated=(), truncated=(), **settings):
@@ -55,3 +55,49 @@ def test_the_convolutional_network_trains_and_is_saved(tmp_path):
     assert list(result.metrics["epsilon"][:4]) == pytest.approx([1, 0.525, 0.05, 0.05])
     eqxrl.save_policy(tmp_path / "conv", result.policy)
     assert eqx.tree_equal(eqxrl.load_policy(tmp_path / "conv").network, result.policy.network)
+
+
+def test_a_memory_with_every_option_is_learned_and_saved(tmp_path):
+    options = {
+        "memory_window": 2,
+        "add_last_action": True,
+        "norm": "batch",
+        "normalize_input": True,
+    }
+    agent = SMALL_AGENTS["pqn"](Recall(), memory="lstm", gamma=0.9, num_minibatches=1, **options)
+    policy = eqxrl.train(agent, KEY).policy
+    eqxrl.save_policy(tmp_path / "policy", policy)
+    loaded = eqxrl.load_policy(tmp_path / "policy")
+    assert_identical(loaded, policy)
+    assert eqxrl.evaluate(loaded, Recall(), KEY).mean() == 1
+    action, (_, last_action) = loaded([1.0, 0.0])
+    assert list(last_action) == [action == 0, action == 1]
+
+
+def test_recurrent_targets_worked_values():
+    class Counter(eqx.Module):
+        """Its Q-values are the number of observations that it has seen before this one."""
+
+        def initial_memory(self):
+            return jnp.zeros(())
+
+        def __call__(self, obs, memory):
+            return jnp.full(2, memory), memory + 1
+
+    class Watched(eqxrl.PQN):
+        def compute_loss(self, network, batch, key):
+            q_value, target = blocks.apply(network, batch, through=self._replay)
+            return 0.0, {"q_value": q_value, "target": target}
+
+    sizes = {"num_envs": 1, "num_steps": 5, "num_minibatches": 1, "update_epochs": 1}
+    settings = {
+        "gamma": 0.5,
+        "q_lambda": 0,
+        "reward_scale": 1,
+        "network": lambda *_, key: Counter(),
+    }
+    agent = Watched(Plateau(), **sizes, **settings)
+    metrics = jax.jit(lambda: agent.step(agent.init(KEY), jnp.int32(0), KEY)[1].metrics)()
+    # Step 3 is cut off by the time limit, and step 5 by the rollout's end.
+    assert metrics["q_value"].ravel().tolist() == [0, 1, 2, 0, 1]
+    assert metrics["target"].ravel().tolist() == [0.5, 2, 2.5, 0.5, 2]

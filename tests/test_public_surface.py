@@ -14,7 +14,8 @@ from eqxrl.settings import settings_of
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 OPERATORS = ("__call__", "__getitem__", "__iter__", "__len__")
-AGENT_METHODS = {"init", "step", "policy", "steps_per_iteration"}  # wherever they are defined
+# Wherever they are defined.
+AGENT_METHODS = {"init", "step", "policy", "steps_per_iteration", "implied_settings"}
 ONLY_RETURNED = (
     *(eqxrl.TrainResult, eqxrl.Runs, eqxrl.Run, eqxrl.Chunk, eqxrl.Comparison),
     *(blocks.Collector, blocks.EnvBatch, blocks.Learner, blocks.Replay, blocks.RewardNormalizer),

@@ -163,16 +163,12 @@ def test_each_brax_env_gets_its_back_end_wherever_it_is_named(file, words, expec
 @pytest.mark.parametrize(
     "change",
     [
-        {"NORM_INPUT": True},
-        {"NORM_TYPE": "batch_norm"},
-        {"NORM_TYPE": "none"},
-        {"MEMORY_WINDOW": 0},
-        {"ALG_NAME": "pqn_rnn"},
+        {"NUM_RNN_LAYERS": 2},
+        {"ALG_NAME": "pqn_vdn"},
         {"ALG_NAME": "ppo"},
         {"EPS_TEST": 0.01},
         {"TOTAL_TIMESTEPS_DECAY": "1e5"},
         {"Q_LAMBDA": False},
-        {"TEST_NUM_STEPS": 100},
         {"HYP_TUNE": True},
         {"HIDDEN_SIZE": "wide"},
         {"NUM_CRITICS": 2},
@@ -183,6 +179,17 @@ def test_each_brax_env_gets_its_back_end_wherever_it_is_named(file, words, expec
 def test_what_eqxrl_lacks_is_refused_by_name(change, load):
     with pytest.raises(eqxrl.InputError, match=next(iter(change))):
         load(FULL | change)
+
+
+def test_its_recurrent_and_craftax_files_are_read(load, caplog):
+    recurrent = {"ALG_NAME": "pqn_rnn", "MEMORY_WINDOW": 4, "ADD_LAST_ACTION": True}
+    norms = {"NORM_INPUT": True, "NORM_TYPE": "batch_norm", "NUM_MINIBATCHES": 1}
+    got = load(FULL | recurrent | norms | {"NUM_RNN_LAYERS": 1, "TEST_NUM_STEPS": 100})
+    names = ("memory", "memory_window", "add_last_action", "normalize_input", "norm")
+    assert [got[name] for name in names] == ["lstm", 4, True, True, "batch"]
+    assert "TEST_NUM_STEPS" in caplog.text
+    one_step = load(FULL | norms | {"Q_LAMBDA": False, "NUM_EPOCHS": 1, "NORM_TYPE": "none"})
+    assert (one_step["q_lambda"], one_step["norm"], one_step["memory"]) == (0, "none", None)
 
 
 def test_make_train_takes_env_kwargs_and_refuses_pqn():

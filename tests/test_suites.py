@@ -194,7 +194,7 @@ def test_every_agent_that_suits_it_traces(case, env):
     suited = [x for x in SMALL_AGENTS.values() if isinstance(env.action_space, x.func.acts_in)]
     for make in suited:
         metrics = jax.eval_shape(eqxrl.train, make(env), KEY).metrics
-    assert len(suited) == 4
+    assert len(suited) == (5 if isinstance(env.action_space, eqxrl.Discrete) else 4)
     info = {"navix": "info/success", "craftax": "info/Achievements/collect_wood"}
     assert info.get(case.name.partition("/")[0], "episodes") in metrics
     assert "info/discount" not in metrics

@@ -12,11 +12,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 from eqxrl import AbstractAgent, Discrete, InputError, Policy, Report, blocks, nn, setting
 
 
-class PQNState(NamedTuple):
-    learner: blocks.Learner
-    collector: blocks.Collector
-
-
 class Batch(NamedTuple):
     obs: PyTree[Array]
     action: Int[Array, "*sample"]
@@ -24,10 +19,25 @@ class Batch(NamedTuple):
     invalid: Bool[ArrayLike, "..."] = False
 
 
+class Sequences(NamedTuple):
+    """With a memory, a row is all the steps of one env, and targets follow the network."""
+
+    steps: blocks.Transition
+    next_value: Float[Array, "*row"]
+    """By the network that acted. It counts where the next row does not go on from this one."""
+
+
+class PQNState(NamedTuple):
+    learner: blocks.Learner
+    collector: blocks.Collector
+    window: Sequences | None = None
+
+
 class PQN(AbstractAgent[PQNState]):
     """PQN for discrete actions: Q(λ) on fresh rollouts, with no replay and no target network.
 
     A network maps one observation to a Q-value per action. Layer norm is what keeps it stable.
+    A recurrent one also takes and gives a memory.
     """
 
     acts_in = (Discrete,)
@@ -56,6 +66,13 @@ class PQN(AbstractAgent[PQNState]):
     channels_first: bool | None = None
     normalize_obs: bool = False
     bootstrap_truncation: bool = True
+    norm: nn.Norm = setting("layer", "What comes before each activation; batch is batch renorm.")
+    normalize_input: bool = setting(False, "Put a batch renorm before the first dense layer.")
+    memory: nn.Memory | None = setting(None, "A recurrent layer as wide as the last hidden one.")
+    memory_window: int = setting(
+        0, "Steps from before each rollout that are replayed with it.", at_least=0, needs="memory"
+    )
+    add_last_action: bool = setting(False, "Show the memory the last action.", needs="memory")
     hidden_sizes: tuple[int, ...] | None = setting(
         None, "Widths of the hidden layers; null is [256,256], or [128] after conv.", above=0
     )
@@ -64,12 +81,8 @@ class PQN(AbstractAgent[PQNState]):
     optimizer: Literal["radam"] | Callable = setting("radam", "RAdam, or in Python a factory.")
 
     def __check_init__(self) -> None:
-        nn.check_factory(self, "hidden_sizes", "activation")
-        if self.steps_per_iteration % self.num_minibatches:
-            raise InputError(
-                f"num_minibatches={self.num_minibatches}: must divide the batch of "
-                f"num_envs * num_steps = {self.steps_per_iteration} samples."
-            )
+        nn.check_factory(self, "hidden_sizes", "activation", "norm", "normalize_input", "memory")
+        self._rows(recurrent=self.memory is not None)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -78,19 +91,26 @@ class PQN(AbstractAgent[PQNState]):
     @property
     def implied_settings(self) -> dict[str, Any]:
         widths = (128,) if self.network == "conv" else (256, 256)
-        return nn.architecture(self, hidden_sizes=widths, activation="relu")
+        usual = {
+            "hidden_sizes": widths,
+            "activation": "relu",
+            "norm": None,
+            "normalize_input": None,
+        }
+        recurrent = {"memory": None, "add_last_action": None} if self.memory else {}
+        return nn.architecture(self, **usual, **recurrent)
 
     def init(self, key: PRNGKeyArray) -> PQNState:
         network_key, env_key = jax.random.split(key)
+        default = nn.RecurrentQNetwork if self.memory else nn.LayerNormQNetwork
         network = nn.build_network(
-            self.network, nn.LayerNormQNetwork, self.env, network_key, **self.implied_settings
+            self.network, default, self.env, network_key, **self.implied_settings
         )
         optimizer = self.optimizer if callable(self.optimizer) else optax.radam
         seen: Any = {"normalize_obs": self.normalize_obs, "frame_stack": self.frame_stack}
-        return PQNState(
-            blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.radam),
-            blocks.Collector.init(self.env, env_key, self.num_envs, **seen),
-        )
+        learner = blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.radam)
+        collector = blocks.Collector.init(self.env, env_key, self.num_envs, network=network, **seen)
+        return PQNState(learner, collector, self._first_window(collector))
 
     def step(
         self, state: PQNState, iteration: Int[Array, ""], key: PRNGKeyArray
@@ -110,8 +130,11 @@ class PQN(AbstractAgent[PQNState]):
             digest=lambda transitions: self._judge(state.learner.network, transitions),
             pieces=self.num_minibatches,  # so that judging takes no more memory than an update
         )
-        targets = self._targets(rollout, next_value)
-        batch = blocks.flatten(Batch(rollout.obs, rollout.action, targets, rollout.invalid))
+        if rollout.memory is None:
+            targets, window = self._targets(rollout, next_value), None
+            batch = blocks.flatten(Batch(rollout.obs, rollout.action, targets, rollout.invalid))
+        else:
+            batch, window = self._by_env(Sequences(rollout, next_value), state.window)
 
         def update(learner: blocks.Learner, inputs: tuple[Array, PRNGKeyArray]) -> Any:
             rows, key = inputs
@@ -121,11 +144,16 @@ class PQN(AbstractAgent[PQNState]):
             )
 
         indices = blocks.minibatch_indices(
-            shuffle_key, self.steps_per_iteration, self.num_minibatches, self.update_epochs
+            shuffle_key,
+            self._rows(rollout.memory is not None),
+            self.num_minibatches,
+            self.update_epochs,
         )
         keys = jax.random.split(loss_key, len(indices))
         learner, metrics = blocks.scan(update, state.learner, (indices, keys))
-        return PQNState(learner, collector), Report(episodes, {**metrics, "epsilon": epsilon})
+        return PQNState(learner, collector, window), Report(
+            episodes, {**metrics, "epsilon": epsilon}
+        )
 
     def policy(self, state: PQNState) -> Policy:
         return Policy(
@@ -137,17 +165,64 @@ class PQN(AbstractAgent[PQNState]):
             frame_stack=self.frame_stack,
         )
 
+    def _rows(self, recurrent: bool) -> int:
+        rows = self.num_envs if recurrent else self.steps_per_iteration
+        if rows % self.num_minibatches:
+            batch = "with a memory, num_envs" if recurrent else "num_envs * num_steps"
+            raise InputError(
+                f"num_minibatches={self.num_minibatches}: must divide the batch, which is "
+                f"{batch} = {rows}."
+            )
+        return rows
+
     def _judge(
         self, network: blocks.Network, batch: blocks.Transition
     ) -> tuple[blocks.Transition, Float[Array, " sample"]]:
         """Transitions, with `max Q(s′, ·)` by the network that acted in place of `next_obs`."""
-        q_values = blocks.apply(network, batch.next_obs)
-        next_value = jax.vmap(blocks.best_value)(q_values, batch.next_obs)
-        return batch._replace(next_obs=None), next_value
+
+        def next_value(network: blocks.Network, row: blocks.Transition) -> Float[Array, ""]:
+            memory = row.memory
+            if memory is not None:  # as it is before any reset
+                _, memory = blocks.forward(network, row.obs, memory)
+                memory = blocks.after_action(network, memory, row.action)
+            return blocks.best_value(blocks.forward(network, row.next_obs, memory)[0], row.next_obs)
+
+        return batch._replace(next_obs=None), blocks.apply(network, batch, through=next_value)
+
+    def _first_window(self, collector: blocks.Collector) -> Sequences | None:
+        """Invalid steps, each of which ends an episode, so that they teach nothing."""
+        if not self.memory_window:
+            return None
+        blank, yes = collector.blank_transition(self.env), jnp.ones(self.num_envs, bool)
+        blank = blank._replace(obs=collector.obs, next_obs=None, memory=collector.memory)
+        row = Sequences(blank._replace(truncated=yes, invalid=yes), blank.reward)
+        return jax.tree.map(lambda leaf: jnp.repeat(leaf[None], self.memory_window, 0), row)
+
+    def _by_env(self, rollout: Sequences, window: Sequences | None) -> tuple[Sequences, Any]:
+        """A row per env, with the memory at its start alone; and the next window."""
+        if window is not None:
+            rollout = jax.tree.map(lambda *parts: jnp.concatenate(parts), window, rollout)
+            window = jax.tree.map(lambda leaf: leaf[-self.memory_window :], rollout)
+        steps, next_value = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), rollout)
+        memory = jax.tree.map(lambda leaf: leaf[0], rollout.steps.memory)
+        return Sequences(steps._replace(memory=memory), next_value), window
+
+    def _replay(self, network: blocks.Network, row: Sequences) -> tuple[Array, Array]:
+        """One env's Q-values, and their targets from those of the steps after."""
+
+        def read(q_values: Array, obs: PyTree[Array], action: Array) -> tuple[Array, Array]:
+            return blocks.value_of(q_values, action), blocks.best_value(q_values, obs)
+
+        steps, actions = row.steps, row.steps.action if self.add_last_action else None
+        inputs = (steps.obs, steps.memory, steps.ended, steps.action)
+        q_value, best = blocks.unroll(network, read, *inputs, actions=actions)
+        is_last = steps.ended.at[-1].set(True)
+        next_value = jnp.where(is_last, row.next_value, jnp.roll(jax.lax.stop_gradient(best), -1))
+        return q_value, self._targets(steps, next_value)
 
     def _targets(
-        self, rollout: blocks.Transition, next_value: Float[Array, "step env"]
-    ) -> Float[Array, "step env"]:
+        self, rollout: blocks.Transition, next_value: Float[Array, "step *env"]
+    ) -> Float[Array, "step *env"]:
         return blocks.lambda_returns(
             rollout.reward * self.reward_scale,
             next_value,
@@ -159,11 +234,18 @@ class PQN(AbstractAgent[PQNState]):
         )
 
     def compute_loss(
-        self, network: blocks.Network, batch: Batch, key: PRNGKeyArray
+        self, network: blocks.Network, batch: Batch | Sequences, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], blocks.Metrics]:
         """`½·mean((Q(s, a) − G)²)` on a minibatch, and its metrics."""
-        q_values, statistics = blocks.apply_in_training(network, batch.obs, key=key)
-        q_value = blocks.value_of(q_values, batch.action)
-        chex.assert_equal_shape([q_value, batch.target])
-        loss = 0.5 * blocks.valid_mean((q_value - batch.target) ** 2, batch.invalid)
-        return loss, {"mean_q": blocks.valid_mean(q_value, batch.invalid), **statistics}
+        if isinstance(batch, Sequences):
+            outputs, statistics = blocks.apply_in_training(
+                network, batch, key=key, through=self._replay
+            )
+            (q_value, target), invalid = outputs, batch.steps.invalid
+        else:
+            q_values, statistics = blocks.apply_in_training(network, batch.obs, key=key)
+            q_value = blocks.value_of(q_values, batch.action)
+            target, invalid = batch.target, batch.invalid
+        chex.assert_equal_shape([q_value, target])
+        loss = 0.5 * blocks.valid_mean((q_value - target) ** 2, invalid)
+        return loss, {"mean_q": blocks.valid_mean(q_value, invalid), **statistics}

@@ -38,7 +38,7 @@ from eqxrl.blocks.frame_replay import FrameReplay
 from eqxrl.blocks.judging import Judged, judge, read_output, state_values
 from eqxrl.blocks.learner import Learner, move_towards, name_metrics
 from eqxrl.blocks.loops import Metrics, repeat, scan, scan_until, when
-from eqxrl.blocks.memory import forward, unroll
+from eqxrl.blocks.memory import after_action, forward, unroll
 from eqxrl.blocks.minibatches import flatten, minibatch_indices, take, valid_mean
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
 from eqxrl.blocks.priorities import PrioritizedReplay, importance_weights
@@ -70,6 +70,7 @@ __all__ = [
     "Schedule",
     "Transition",
     "action_scores",
+    "after_action",
     "apply",
     "apply_in_training",
     "best_value",

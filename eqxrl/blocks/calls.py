@@ -107,7 +107,8 @@ def _parameters(network: Any) -> Collection[str]:
         return _parameters(network.network)
     if isinstance(network, Frozen):
         return _parameters(network.module)
-    names = set(inspect.signature(network).parameters) if callable(network) else set()
+    parameters = inspect.signature(network).parameters.values() if callable(network) else ()
+    names = {each.name for each in parameters if each.kind is not each.VAR_POSITIONAL}
     # A default layer takes a key whatever its settings, and says whether it has any use for it.
     return names if getattr(network, "_uses_key", True) else names - {"key"}
 

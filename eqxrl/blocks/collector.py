@@ -13,7 +13,7 @@ from eqxrl.blocks.actions import to_env_action
 from eqxrl.blocks.calls import Network, keys_for
 from eqxrl.blocks.frames import pushed, restarted, stacked_space
 from eqxrl.blocks.loops import scan
-from eqxrl.blocks.memory import forward, initial_memory
+from eqxrl.blocks.memory import after_action, forward, initial_memory
 from eqxrl.blocks.minibatches import flatten
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.blocks.rollout import EnvBatch
@@ -119,7 +119,8 @@ class Collector(eqx.Module):
 
         def act(obs: PyTree[Array], memory: PyTree[Array], noise: Array, key: Any) -> Any:
             output, memory = forward(network, obs, memory, key)
-            return choose(output, obs, noise), memory
+            action = choose(output, obs, noise)
+            return action, after_action(network, memory, action)
 
         def step(before: Collector, randomness: Any) -> Any:
             noise, network_keys, chance = randomness

@@ -50,6 +50,12 @@ def forward(
     return output[0] if len(output) == 1 else tuple(output), cast_like(next_memory, memory)
 
 
+def after_action(network: Network, memory: PyTree[Array], action: Array) -> PyTree[Array]:
+    """The memory once an action is chosen. It changes only in a network that reads its last one."""
+    remember = getattr(module_of(network), "_after_action", None)
+    return memory if remember is None else remember(memory, action)
+
+
 def unroll(
     network: Network,
     read: Callable[..., PyTree[Array]],
@@ -57,6 +63,7 @@ def unroll(
     memory: PyTree[Array],
     ended: Bool[Array, " step"],
     *others: PyTree[Array],
+    actions: Array | None = None,
 ) -> PyTree[Array]:
     """`read(output, obs, *others)` at each step of one env, replayed from `memory`.
 
@@ -64,23 +71,26 @@ def unroll(
     because some distributions cannot leave a loop.
 
     A plain network may split itself into `unroll(obs, memory, ended) -> features` and
-    `head(feature)`. Only its recurrence then has to run step by step.
+    `head(feature)`. Only its recurrence then has to run step by step. That is not done for one
+    that reads its last action, which must be given the `actions` that were taken.
     """
     network = ready_to_act(network, None)
-    if hasattr(network, "unroll") and hasattr(network, "head"):
+    if actions is None and hasattr(network, "unroll") and hasattr(network, "head"):
         features = network.unroll(obs, memory, ended)
         return jax.vmap(lambda x, *rest: read(network.head(x), *rest))(features, obs, *others)
 
     bound = network if isinstance(network, Bound) else Bound(network, None)
 
     def step(carry: Any, inputs: Any) -> Any:
-        (memory, statistics, key), (ended, obs, *others) = carry, inputs
+        (memory, statistics, key), (ended, action, obs, *others) = carry, inputs
         now = Bound(with_statistics(bound.network, statistics), key, bound.inference)
         output, memory = forward(now, obs, memory)
+        memory = memory if action is None else after_action(now, memory, action)
         memory = select(ended, initial_memory(network), memory)
         return (memory, statistics_of(now.network), now.key), read(output, obs, *others)
 
     start = (memory, statistics_of(bound.network), bound.key)
-    (_, statistics, bound.key), results = jax.lax.scan(step, start, (ended, obs, *others))
+    inputs = (ended, actions, obs, *others)
+    (_, statistics, bound.key), results = jax.lax.scan(step, start, inputs)
     bound.network = with_statistics(bound.network, statistics)
     return results

@@ -9,7 +9,8 @@ from eqxrl.nn.convolution import Conv
 from eqxrl.nn.factory import build_actor_and_critics, build_network
 from eqxrl.nn.layers import MLP, Activation, Dense
 from eqxrl.nn.noisy import NoisyDense
-from eqxrl.nn.q_networks import ImplicitQuantileNetwork, LayerNormQNetwork, QNetwork
+from eqxrl.nn.normalised_q import LayerNormQNetwork, Norm, RecurrentQNetwork
+from eqxrl.nn.q_networks import ImplicitQuantileNetwork, QNetwork
 from eqxrl.nn.regularizers import BatchRenorm
 from eqxrl.nn.s5 import S5
 from eqxrl.nn.settings import (
@@ -39,10 +40,12 @@ __all__ = [
     "LayerNormQNetwork",
     "Memory",
     "NoisyDense",
+    "Norm",
     "PixelTorso",
     "QActorCritic",
     "QNetwork",
     "RecurrentActorCritic",
+    "RecurrentQNetwork",
     "SharedActorCritic",
     "Torso",
     "actor_and_critic_architecture",

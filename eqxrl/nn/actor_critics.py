@@ -24,7 +24,7 @@ from eqxrl.nn.towers import described, tower, tower_sizes
 Memory = Literal["gru", "lstm", "s5"]
 """The name of a recurrent layer."""
 
-_CELLS = {"gru": GRU, "lstm": LSTM, "s5": S5}
+CELLS = {"gru": GRU, "lstm": LSTM, "s5": S5}
 _HIDDEN = orthogonal(math.sqrt(2))
 
 
@@ -172,7 +172,7 @@ class RecurrentActorCritic(eqx.Module):
             return MLP([memory_size, *hidden_sizes, size], activation, key=key, **inits)
 
         torso_key, encoder_key, cell_key, actor_key, critic_key = jax.random.split(key, 5)
-        memory_class = _CELLS[match_name("memory", memory, _CELLS)]
+        memory_class = CELLS[match_name("memory", memory, CELLS)]
         self.cell = memory_class(memory_size, key=cell_key)
         options: Any = {"activation": activation, "init": _HIDDEN, "channels_first": channels_first}
         self.torso = make_torso(torso, observation_space, None, key=torso_key, **options)

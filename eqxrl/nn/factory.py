@@ -13,8 +13,9 @@ from eqxrl.envs.interface import AbstractEnv
 from eqxrl.errors import InputError
 from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.continuous import QActorCritic
+from eqxrl.nn.normalised_q import LayerNormQNetwork
 from eqxrl.nn.outputs import Task, check_actor_and_critic, check_actor_critic, check_q_network
-from eqxrl.nn.q_networks import ImplicitQuantileNetwork, LayerNormQNetwork, QNetwork
+from eqxrl.nn.q_networks import ImplicitQuantileNetwork, QNetwork
 from eqxrl.nn.restricted import RestrictedPair, asymmetric, restricted
 from eqxrl.nn.settings import PIXEL_SIZES, READERS
 from eqxrl.settings import show
@@ -72,7 +73,13 @@ def build_network(
         )
     if default in (QNetwork, LayerNormQNetwork, ImplicitQuantileNetwork):
         implicit = default is ImplicitQuantileNetwork
-        check_q_network(module, task, settings.get("outputs"), implicit=implicit)
+        check_q_network(
+            module,
+            task,
+            settings.get("outputs"),
+            implicit=implicit,
+            recurrent=default is LayerNormQNetwork,
+        )
     return restricted(module, actor_obs)
 
 

@@ -59,10 +59,12 @@ def check_actor_critic(network: Any, env: Task) -> None:
     jax.eval_shape(check)
 
 
-def check_q_network(network: Any, env: Task, outputs: int | None, *, implicit: bool) -> None:
+def check_q_network(
+    network: Any, env: Task, outputs: int | None, *, implicit: bool, recurrent: bool = False
+) -> None:
     """Refuse a network that does not give one value, or so many `outputs`, for each action."""
-    if initial_memory(network) is not None:
-        raise InputError("The network is recurrent, and of the agents only PPO trains those.")
+    if initial_memory(network) is not None and not recurrent:
+        raise InputError("The network is recurrent, and only PPO and PQN train those.")
     output = eqx.filter_eval_shape(lambda: _output(network, env))
     if implicit:
         if not (takes_key(network) and isinstance(output, tuple) and len(output) == 2):
@@ -131,10 +133,10 @@ def _output(network: Any, env: Task) -> Any:
     if memory is None:
         return _callable(network)(obs)
     match _callable(network)(obs, memory):
-        case (distribution, value, next_memory):
+        case (*outputs, next_memory) if outputs:
             if mismatch := shape_mismatch(leaves_by_path(next_memory), leaves_by_path(memory)):
                 raise InputError(f"The network's memory must keep its shape, but {mismatch}.")
-            return distribution, value
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
     return None
 
 

@@ -1,4 +1,4 @@
-"""The default networks that give Q-values. Their field names are part of the policy format."""
+"""The default networks of DQN's family. Their field names are part of the policy format."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.distributional import midpoints
 from eqxrl.envs.spaces import Discrete, Space
-from eqxrl.nn.layers import LECUN_NORMAL, MLP, Activation, Architecture, Dense, activation_function
+from eqxrl.nn.layers import MLP, Activation, Architecture, Dense, activation_function
 from eqxrl.nn.torsos import AnyTorso, Torso, make_torso
 from eqxrl.nn.towers import described, tower, tower_sizes
 
@@ -131,37 +131,3 @@ class ImplicitQuantileNetwork(eqx.Module):
         mixed = features * jax.nn.relu(self.embedding(cosines))
         quantiles = jax.vmap(functools.partial(self.head, key=key), out_axes=1)(mixed)
         return _dueled(quantiles) if self.dueling else quantiles, fractions
-
-
-class LayerNormQNetwork(eqx.Module):
-    """PQN's network, with a layer norm before each activation: `obs -> q_values`.
-
-    The convolutional ones have He-normal weights, and `conv` divides any image by 255.
-    """
-
-    torso: AnyTorso
-    head: MLP
-    architecture: Architecture = eqx.field(static=True)
-
-    def __init__(
-        self,
-        observation_space: PyTree[Space],
-        action_space: Discrete,
-        *,
-        key: PRNGKeyArray,
-        torso: Torso = "mlp",
-        hidden_sizes: Sequence[int] = (256, 256),
-        activation: Activation = "relu",
-        actor_obs: Sequence[str] | None = None,
-        channels_first: bool | None = None,
-    ) -> None:
-        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
-        init = jax.nn.initializers.he_normal() if torso != "mlp" else LECUN_NORMAL
-        options: Any = {"init": init, "layer_norm": True, "conv_scale": 1 / 255}
-        self.torso, self.head = tower(
-            observation_space, actor_obs, action_space.n, key=key, **sizes, **options
-        )
-        self.architecture = described([self.torso], sizes, actor_obs=actor_obs)
-
-    def __call__(self, obs: PyTree[Array]) -> Float[Array, " action"]:
-        return self.head(self.torso(obs))

@@ -23,6 +23,9 @@ class Restricted(AbstractWrapper):
     network: Any
     entries: Names = eqx.field(static=True)
 
+    def initial_memory(self) -> PyTree[Array]:
+        return initial_memory(self.network)
+
     def run(self, bind: Any, obs: PyTree[Array], *others: Any) -> tuple[Any, Any]:
         bound = bind(self.network)
         output = bound(blanked(obs, self.entries), *others)

@@ -42,8 +42,8 @@ def check_factory(agent: eqx.Module, *names: str) -> None:
         ) from None
     for name in names:
         value, setting = getattr(agent, name), settings_of(agent).get(name)
-        is_on_anyway = value is True and setting is not None and setting.default is True
-        if value is not None and value is not False and not is_on_anyway:
+        is_usual = isinstance(value, bool | str) and setting and value == setting.default
+        if value is not None and value is not False and not is_usual:
             raise InputError(
                 f"{name}={show(value)}: would have no effect beside network={show(network)}. "
                 "Set it in your factory, and leave it at its default here."

@@ -25,18 +25,12 @@ def tower(
     final_init: Initializer = LECUN_NORMAL,
     layer_norm: bool = False,
     noisy: bool = False,
-    conv_scale: float = 1.0,
     channels_first: bool | None = None,
 ) -> tuple[AnyTorso, MLP]:
     """The torso reads `entries`."""
     torso_key, mlp_key = jax.random.split(key)
-    options: Any = {
-        "activation": activation,
-        "init": init,
-        "layer_norm": layer_norm,
-        "key": torso_key,
-    }
-    options |= {"conv_scale": conv_scale, "channels_first": channels_first}
+    options: Any = {"activation": activation, "init": init, "layer_norm": layer_norm}
+    options |= {"key": torso_key, "channels_first": channels_first}
     features = make_torso(torso, observation_space, entries, **options)
     sizes = [features.out_size, *hidden_sizes, out_size]
     return features, MLP(

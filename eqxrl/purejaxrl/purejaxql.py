@@ -25,24 +25,32 @@ _RENAMED = {
 }
 # For each: its type, the one value that asks for nothing more, and what any other runs into.
 LACKING = {
-    "norm_input": (bool, False, "has no batch norm on the input; normalize_obs is the nearest"),
-    "norm_type": (str, "layer_norm", "has only layer_norm here"),
     "eps_test": (float, 0, "evaluates greedily"),
     "hyp_tune": (bool, False, "searches with trials=N and distributions instead"),
-    "add_last_action": (bool, False, "does not add the last action to observations"),
-    "memory_window": (str, None, "has no recurrent PQN"),
+    "num_rnn_layers": (int, 1, "has one recurrent layer"),
+    # Agents that have these as settings of their own take them.
+    "add_last_action": (bool, False, "adds the last action only in PQN"),
+    "memory_window": (str, None, "has a window only in PQN"),
 }
+# The same, for an agent other than PQN.
+_NORMS = {
+    "norm_input": (bool, False, "has batch norm on the input only in PQN"),
+    "norm_type": (str, "layer_norm", "has a choice of norm only in PQN"),
+}
+LACKING |= _NORMS
 # Its logging, and a shortcut for resets that eqxrl does not need.
 _IGNORED = (
     *("alg_name", "save_path", "wandb_log_all_seeds", "wandb_log_interval", "log_achievements"),
     *("wandb_log_during_training", "use_optimistic_resets", "optimistic_reset_ratio"),
     "num_updates_decay",
 )
+_RECURRENT = {"memory_window", "num_rnn_layers"}
 HORIZONS = SIGNS[:2]  # the second is the older name
 SIZES = ("hidden_size", "num_layers")
+_TEST_LENGTHS = ("test_num_steps", "test_length")  # eqxrl evaluates whole episodes
 TESTS = (
     *("test_during_training", "test_interval", "test_num_envs", "test_envs"),
-    *("test_num_steps", "test_length"),
+    *_TEST_LENGTHS,
 )
 
 
@@ -58,14 +66,16 @@ def with_its_defaults(pairs: Pairs, agent: str, known: Collection[str], envs: li
     """If this is a file of purejaxql, add what its scripts do about keys that are left out."""
     values = {key.lower(): value for key, value in pairs}
     name = "" if "alg_name" in known else show(values.get("alg_name", "")).lower()
-    if "rnn" in name or "vdn" in name:
-        raise InputError(f"ALG_NAME={name}: eqxrl has no recurrent or multi-agent PQN.")
+    if "vdn" in name:
+        raise InputError(f"ALG_NAME={name}: eqxrl has no multi-agent PQN.")
     agents = ("ppo", "dqn", "pqn", "sac", "td3")
     if name[:3] in agents and agent in agents and name[:3] != agent:
         raise InputError(f"ALG_NAME={name}: its settings are not for {agent}.")
     if not _is_its_file(pairs, known):
         return pairs
     defaults = {}
+    if ("rnn" in name or values.keys() & _RECURRENT) and "memory" not in values:
+        defaults["memory"] = "lstm"
     if not values.keys() & {"rew_scale", "reward_scale"}:
         defaults["reward_scale"] = 1
     if not values.keys() & {"lr_linear_decay", "anneal_lr"}:
@@ -91,23 +101,41 @@ def translate(pairs: Pairs, known: Collection[str]) -> tuple[Pairs, list[str]]:
     given = without_repeats([(key.lower(), x) for key, x in pairs if key.lower() in taken])
     rest = [(key, x) for key, x in pairs if key.lower() not in taken]
     others = {key.lower(): x for key, x in rest}
+    norms = _norms(given) if "norm" in known else {}
     for name, (kind, plain, lack) in LACKING.items():
+        if name in _NORMS and "norm" in known:
+            continue
         if name in given and _read(name, given[name], kind) != plain:
             raise InputError(f"{name.upper()}={show(given[name])}: eqxrl {lack}.")
     settings = {setting: given[name] for name, setting in _RENAMED.items() if name in given}
-    settings |= _sizes(given) | _decay(given, others) | _tests(given, others)
-    return [*rest, *settings.items()], [name.upper() for name in given if name in _IGNORED]
+    settings |= norms | _sizes(given) | _decay(given, others) | _tests(given, others)
+    return [*rest, *settings.items()], [
+        name.upper() for name in given if name in (*_IGNORED, *_TEST_LENGTHS)
+    ]
 
 
 def _without_switch(pairs: Pairs) -> Pairs:
     """Beside `LAMBDA`, its `Q_LAMBDA` is no number but chooses the loss."""
-    for key, value in pairs:
-        if key.lower() == "q_lambda" and show(value).lower() == "false":
+    values = {key.lower(): show(value).lower() for key, value in pairs}
+    if values.get("q_lambda") == "false":
+        if any(_read(x, values.get(x, 0), int) != 1 for x in ("num_minibatches", "num_epochs")):
             raise InputError(
-                f"{key}=false: eqxrl has only the Q(λ) loss. With one minibatch and one epoch, "
-                "Q_LAMBDA=true and LAMBDA=0 have the same targets."
+                "Q_LAMBDA=false: eqxrl takes its targets once per rollout. That is the same only "
+                "with NUM_MINIBATCHES=1 and NUM_EPOCHS=1."
             )
-    return [(key, x) for key, x in pairs if (key.lower(), show(x).lower()) != ("q_lambda", "true")]
+        pairs = [(key, 0 if key.lower() == "lambda" else value) for key, value in pairs]
+    is_switch = values.get("q_lambda") in ("true", "false")
+    return [(key, x) for key, x in pairs if key.lower() != "q_lambda" or not is_switch]
+
+
+def _norms(given: dict[str, Any]) -> dict[str, Any]:
+    settings = {}
+    if "norm_input" in given:
+        settings["normalize_input"] = _read("norm_input", given["norm_input"], bool)
+    if "norm_type" in given:
+        name = show(given["norm_type"]).lower()
+        settings["norm"] = "none" if name == "null" else name.removesuffix("_norm")
+    return settings
 
 
 def _sizes(given: dict[str, Any]) -> dict[str, Any]:
@@ -154,8 +182,6 @@ def _tests(given: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
         settings["eval_episodes"] = read_count(name, episodes)
     if not _read("test_during_training", given.get("test_during_training", False), bool):
         return settings
-    for name in given.keys() & {"test_num_steps", "test_length"}:
-        raise InputError(f"{name.upper()}: eqxrl evaluates whole episodes. Leave this key out.")
     if "test_interval" not in given:
         raise InputError("TEST_DURING_TRAINING needs TEST_INTERVAL beside it.")
     share = _read("test_interval", given["test_interval"], float, Limits(above=0, at_most=1))

@@ -20,7 +20,8 @@ from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.continuous import Actor
-from eqxrl.nn.q_networks import ImplicitQuantileNetwork, LayerNormQNetwork, QNetwork
+from eqxrl.nn.normalised_q import LayerNormQNetwork, RecurrentQNetwork
+from eqxrl.nn.q_networks import ImplicitQuantileNetwork, QNetwork
 from eqxrl.policy import Policy, check_single, nest, network_spaces, trained_spaces
 from eqxrl.settings import show
 from eqxrl.storage import probes
@@ -35,6 +36,7 @@ _DEFAULT_NETWORKS: dict[str, Any] = {
     "q_network": QNetwork,
     "implicit_quantile_network": ImplicitQuantileNetwork,
     "layer_norm_q_network": LayerNormQNetwork,
+    "recurrent_q_network": RecurrentQNetwork,
     "actor": Actor,
 }
 
