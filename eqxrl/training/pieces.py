@@ -27,17 +27,17 @@ class Pieces(NamedTuple):
     """A run's iterations, cut as evenly as they can be. Every piece has as many points."""
 
     iterations: int
-    count: int
+    number: int
     log_points: int
 
     @property
     def edges(self) -> Int[np.ndarray, " edge"]:
-        return np.concatenate([[0], point_ends(self.iterations, self.count)])
+        return np.concatenate([[0], point_ends(self.iterations, self.number)])
 
     @property
     def ends(self) -> Int[np.ndarray, " point"]:
         """Those of the points of a short piece. A long one's last point has one more iteration."""
-        return point_ends(self.iterations // self.count, self.log_points)
+        return point_ends(self.iterations // self.number, self.log_points)
 
     def ends_of(self, piece: ArrayLike) -> Int[np.ndarray, "*batch point"]:
         piece = np.asarray(piece)
@@ -50,7 +50,7 @@ class Pieces(NamedTuple):
     ) -> tuple[loop.Carry, Any]:
         """The piece's end, and how many iterations it has."""
         edges = jnp.asarray(self.edges, jnp.int32)
-        length, uneven = divmod(self.iterations, self.count)
+        length, uneven = divmod(self.iterations, self.number)
         if uneven:  # only a loop of a known length can be differentiated
             length = edges[piece + 1] - edges[piece]
         ends = jnp.asarray(self.ends, jnp.int32).at[-1].set(length)

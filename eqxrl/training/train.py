@@ -68,7 +68,7 @@ class TrainResult(eqx.Module):
         steps = self._cut.iterations * self._steps_per_iteration
         batch = getattr(self.metrics.get("episodes"), "shape", ())[:-1]
         sizes = f"steps={steps}, batch={batch}" if batch else f"steps={steps}"
-        sizes += "" if self._piece is None else f", pieces={self._cut.count}"
+        sizes += "" if self._piece is None else f", pieces={self._cut.number}"
         return f"TrainResult({sizes}, metrics={list(self.metrics)})"
 
 
