@@ -28,7 +28,7 @@ class CrossQ(AbstractSoftAgent):
     critic_hidden_sizes: tuple[int, ...] | None = setting(
         None, "Widths of each critic; null is [1024,1024].", above=0
     )
-    network: nn.Torso | Callable = "mlp"
+    network: nn.Torso | Callable = "mlp"  # pyright: ignore[reportIncompatibleVariableOverride]
     optimizer: Literal["adam"] | Callable = setting(
         "adam", "Adam with a β₁ of 0.5, or in Python a factory."
     )

@@ -63,8 +63,8 @@ def munchausen_target(
     """
 
     def soft_value(q_values: Float[Array, " action"], obs: PyTree[Array]) -> Float[Array, ""]:
-        return tau * jax.nn.logsumexp(blocks.mask_values(q_values / tau, obs))
+        return jax.nn.logsumexp(blocks.mask_values(q_values / tau, obs)) * tau
 
     gap = blocks.value_of(q_values, batch.action) - jax.vmap(soft_value)(q_values, batch.obs)
     next_value = jax.vmap(soft_value)(next_q_values, batch.next_obs)
-    return alpha * jnp.clip(gap, -1, 0) + batch.target(next_value)
+    return batch.target(next_value) + jnp.clip(gap, -1, 0) * alpha

@@ -53,7 +53,7 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
         None, "Other widths for the critics.", above=0
     )
     activation: nn.Activation | None = setting(None, "Nonlinearity of those; null is relu.")
-    network: nn.Backbone | Callable = "mlp"
+    network: nn.Backbone | Callable = "mlp"  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def __check_init__(self) -> None:
         nn.check_actor_and_critic_settings(self)

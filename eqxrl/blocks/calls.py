@@ -40,7 +40,9 @@ class AbstractWrapper(eqx.Module):
     network: eqx.AbstractVar[Any]
 
     @abc.abstractmethod
-    def run(self, bind: Callable[[Any], "Bound"], *inputs: Any) -> tuple[Any, Any]:
+    def run(
+        self, bind: Callable[[Any], "Bound"], obs: PyTree[Array], *others: Any
+    ) -> tuple[Any, Any]:
         """The output, and this wrapper with the statistics that the call leaves."""
 
     def __call__(self, *inputs: Any, key: PRNGKeyArray | None = None) -> Any:
@@ -128,7 +130,7 @@ def in_inference(network: Any) -> Any:
     return network if is_plain(network) else eqx.nn.inference_mode(network)
 
 
-def ready_to_act(network: Any, key: PRNGKeyArray | None) -> Callable[..., Any]:
+def ready_to_act(network: Any, key: PRNGKeyArray | None) -> Any:
     if isinstance(network, Bound):  # its mode is settled
         return network
     network = self_contained(module_of(network))

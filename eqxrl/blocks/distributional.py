@@ -73,7 +73,7 @@ def categorical_loss(
         jax.nn.softmax(next_logits),
     )
     target = jax.vmap(project, (0, 0, None))(points, masses, atoms)
-    margin = 1e-4 * (v_max - v_min)  # for rounding
+    margin = 1e-4 * (atoms[-1] - atoms[0])  # for rounding
     return optax.softmax_cross_entropy(logits, target), {
         "mean_q": (jax.nn.softmax(logits) * atoms).sum(axis=1).mean(),
         "below_v_min": jnp.where(points < v_min - margin, masses, 0).sum(axis=1).mean(),

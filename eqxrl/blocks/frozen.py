@@ -20,6 +20,9 @@ class Frozen(eqx.nn.StatefulLayer):
 
     module: Callable[..., Any]
 
+    def __init__(self, module: Callable[..., Any]) -> None:
+        self.module = module
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays, others = eqx.partition(self.module, eqx.is_array)
         module = eqx.combine(jax.lax.stop_gradient(arrays), others)

@@ -114,7 +114,8 @@ class Learner(eqx.Module):
             shrink = jnp.where(too_long, max_grad_norm, 1.0) / jnp.where(too_long, grad_norm, 1.0)
             grads = jax.tree.map(lambda grad: grad * shrink.astype(grad.dtype), grads)
         state = _with_rate(self.optimizer_state, self._optimizer, lr, weights)
-        updates, state = optimizer_step(self._optimizer, lr, grads, state, weights)
+        step: Any = optimizer_step
+        updates, state = step(self._optimizer, lr, grads, state, weights)
 
         network = cast_like(Packed(eqx.apply_updates(network, restore(updates))), self.network)
         learner = Learner(network, state, self._optimizer, self._flat)

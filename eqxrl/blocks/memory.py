@@ -20,12 +20,12 @@ from eqxrl.trees import cast_like, loses_values, select
 
 def initial_memory(network: Network | None) -> PyTree[Array]:
     """The memory at an episode's start, or `None` for a network that has none."""
-    network = module_of(network)
-    if isinstance(network, Frozen):
-        return initial_memory(network.module)
-    if not hasattr(network, "initial_memory"):
+    module = module_of(network)
+    if isinstance(module, Frozen):
+        return initial_memory(module.module)
+    if not hasattr(module, "initial_memory"):
         return None
-    memory = network.initial_memory()
+    memory = module.initial_memory()
     return cast_like(memory, memory)
 
 
@@ -74,19 +74,19 @@ def unroll(
     `head(feature)`. Only its recurrence then has to run step by step. That is not done for one
     that reads its last action, which must be given the `actions` that were taken.
     """
-    network = ready_to_act(network, None)
-    if actions is None and hasattr(network, "unroll") and hasattr(network, "head"):
-        features = network.unroll(obs, memory, ended)
-        return jax.vmap(lambda x, *rest: read(network.head(x), *rest))(features, obs, *others)
+    ready = ready_to_act(network, None)
+    if actions is None and hasattr(ready, "unroll") and hasattr(ready, "head"):
+        features = ready.unroll(obs, memory, ended)
+        return jax.vmap(lambda x, *rest: read(ready.head(x), *rest))(features, obs, *others)
 
-    bound = network if isinstance(network, Bound) else Bound(network, None)
+    bound = ready if isinstance(ready, Bound) else Bound(ready, None)
 
     def step(carry: Any, inputs: Any) -> Any:
         (memory, statistics, key), (ended, action, obs, *others) = carry, inputs
         now = Bound(with_statistics(bound.network, statistics), key, bound.inference)
         output, memory = forward(now, obs, memory)
         memory = memory if action is None else after_action(now, memory, action)
-        memory = select(ended, initial_memory(network), memory)
+        memory = select(ended, initial_memory(ready), memory)
         return (memory, statistics_of(now.network), now.key), read(output, obs, *others)
 
     start = (memory, statistics_of(bound.network), bound.key)

@@ -47,7 +47,7 @@ class Conv(eqx.Module):
         self, image: Shaped[Array, "height width channel"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "_ _ _"]:
         image = jnp.pad(image.astype(self.weight.dtype), [(self.padding,) * 2] * 2 + [(0, 0)])
-        convolve = _convolve_in_loops if jax.default_backend() == "cpu" else _convolve
+        convolve: Any = _convolve_in_loops if jax.default_backend() == "cpu" else _convolve
         return convolve(image, self.weight, self.stride) + self.bias
 
 
@@ -77,7 +77,7 @@ def _convolve_in_loops(image: Array, weight: Array, stride: int) -> Array:
 @functools.partial(_convolve_in_loops.defjvp, symbolic_zeros=True)
 def _tangent(stride: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (image, weight), (of_image, of_weight) = primals, tangents
-    maps = _convolve_in_loops(image, weight, stride)
+    maps: Any = _convolve_in_loops(image, weight, stride)
     tangent = jnp.zeros_like(maps)
     if not isinstance(of_image, SymbolicZero):
         # Reverse mode swaps the two channel axes again, which leaves the fast layout.

@@ -47,7 +47,8 @@ class Asymmetric(AbstractWrapper):
         memory = initial_memory(self.network)
         return None if memory is None else (memory, memory)
 
-    def run(self, bind: Any, obs: PyTree[Array], memory: PyTree[Array] = None) -> tuple[Any, Any]:
+    def run(self, bind: Any, obs: PyTree[Array], *others: Any) -> tuple[Any, Any]:
+        memory = others[0] if others else None
         # Each of the network's indices has its twin among `critic_statistics`.
         twins = dict(zip(statistics_of(self.network), self.critic_statistics, strict=True))
         critic = with_statistics(self.network, {name: x.init for name, x in twins.items()})
@@ -58,7 +59,7 @@ class Asymmetric(AbstractWrapper):
         judging, of_critic = forward(critic, blanked(obs, self.critic_obs), of_critic)
         outputs = (acting[0], judging[1])
 
-        left = {twins[name].marker: x for name, x in statistics_of(critic.network).items()}
+        left: Any = {twins[name].marker: x for name, x in statistics_of(critic.network).items()}
         after = with_statistics(dataclasses.replace(self, network=actor.network), left)
         return outputs if memory is None else (*outputs, (of_actor, of_critic)), after
 

@@ -23,7 +23,7 @@ _RATE: Any = {"at_least": 0, "at_most": 1, "unless": "noisy"}
 
 class QState(NamedTuple):
     learner: blocks.Learner
-    target_network: Network
+    target_network: Any
     replay: blocks.Replay
     collector: blocks.Collector
 
