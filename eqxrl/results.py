@@ -204,7 +204,7 @@ def _edges(steps: Int[np.ndarray, " point"], parts: int) -> Int[np.ndarray, " ed
     """Parts of as many points, or of as many steps where an extension has spaced them anew."""
     points, parts = len(steps), min(parts, len(steps))
     if points:
-        units = steps // np.gcd.reduce(steps)
+        units = steps // np.gcd.reduce(steps.astype(np.int64))
         if (units != np.arange(1, points + 1) * units[-1] // points).any():
             return np.unique(
                 np.searchsorted(units * parts, np.arange(parts + 1) * units[-1], "right")
