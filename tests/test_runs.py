@@ -1,6 +1,7 @@
 """Run folders and policy files."""
 
 import csv
+import dataclasses
 import json
 import shutil
 
@@ -77,7 +78,7 @@ def test_a_run_is_never_overwritten(copy):
 
 
 def test_a_run_that_overflows_is_marked_diverged(tmp_path):
-    eqxrl.run(make_agent(prize=3e38), seeds=5, out=tmp_path)
+    eqxrl.run(dataclasses.replace(make_agent(prize=2), reward_scale=3e38), seeds=5, out=tmp_path)
     runs = eqxrl.load_runs(tmp_path)
     assert {(run.status, run.eval_return) for run in runs} == {("diverged", None)}
 

@@ -48,7 +48,8 @@ def test_a_grid_of_floats_compiles_once_and_every_axis_has_its_effect(grid):
 
 
 def test_a_seed_that_diverges_harms_no_other_and_is_counted(grid, command, tmp_path):
-    sweep = GRID | {"env_params.prize": [1, 3e38, 3]}
+    scales = {1: 1, 2: 3e38, 3: 1}  # by prize
+    sweep = [x | {"reward_scale": scales[x["env_params.prize"]]} for x in grid[0].configs]
     runs = eqxrl.run(AGENT, seeds=2, sweep=sweep, out=tmp_path, block_width=5)
     for run, clean in zip(runs, grid[0], strict=True):
         assert run.status == ("diverged" if run.config % 3 == 1 else "finished")
