@@ -78,15 +78,50 @@ class Wage(eqxrl.AbstractEnv):
         return eqxrl.EnvStep(jnp.zeros(1), (wage, time + 1), wage, time == 4, False)
 
 
-def test_a_changed_env_is_played_from_the_first_step():
+class PooledWage(Wage):
+    costly_reset = True
+
+
+@pytest.mark.parametrize("env", [Wage, PooledWage])
+@pytest.mark.parametrize("bare", [False, True], ids=["result", "state"])
+def test_a_changed_env_is_played_from_the_first_step(env, bare):
     def on(wage):
-        return SMALL_AGENTS["ppo"](Wage(wage), total_timesteps=128)
+        return SMALL_AGENTS["ppo"](env(wage), total_timesteps=128)
 
     first = eqxrl.train(on(1), KEY)  # which stops one step into an episode
-    changed, same = (eqxrl.train(on(wage), KEY, state=first) for wage in (10, 1))
+    state = first.state if bare else first
+    changed, same = (eqxrl.train(on(wage), KEY, state=state) for wage in (10, 1))
     assert changed.metrics["episode_return"].tolist() == [50]
     lengths = [each.state.collector.envs.lengths[0] for each in (first, changed, same)]
     assert lengths == [1, 1, 2]
+
+
+class ShownWage(Wage):
+    """Its episodes do not end."""
+
+    def reset(self, key):
+        return jnp.full(1, self.wage), ()
+
+    def step(self, state, action, key):
+        return eqxrl.EnvStep(jnp.full(1, self.wage), (), self.wage, False, False)
+
+
+def test_no_frame_or_priority_of_the_former_env_is_used():
+    sizes = {"total_timesteps": 800, "frame_stack": 2, "prioritized": True}
+    agent = SMALL_AGENTS["dqn"](ShownWage(1), **sizes)
+    first = eqxrl.train(agent, KEY)
+    shorter = dataclasses.replace(agent, env=ShownWage(10), total_timesteps=400)
+    replay = eqxrl.train(shorter, KEY, state=first).state.replay
+    drawn = replay.steps.take(replay.tree.find(jnp.linspace(0, 1, 1000)))
+    assert (np.unique(drawn.reward).tolist(), np.unique(drawn.obs).tolist()) == ([10], [10])
+
+
+def test_a_state_that_train_did_not_make_goes_on():
+    agent = SMALL_AGENTS["ppo"](Wage(1), total_timesteps=128)
+    by_hand = eqxrl.train(agent, KEY, state=loop.initial_state(agent, KEY))
+    stepped, _ = loop.step(agent, loop.initial_state(agent, KEY), jnp.int32(0), KEY)
+    again = eqxrl.train(agent, KEY, state=stepped)
+    assert [each.state.collector.envs.lengths[0] for each in (by_hand, again)] == [1, 2]
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped, UInt
 
 from eqxrl.blocks.minibatches import take, with_stand_ins
 from eqxrl.blocks.randomness import draw
@@ -46,6 +46,9 @@ class EnvBatch(eqx.Module):
 
     The `state` of Python envs stays on the host. A batch of them can be stepped only once, and
     `close_envs` closes them.
+
+    `_env_marks` tell `train` which env a state of its own was left in. They are 0 until it returns
+    that state. No step reads them, and no file holds them.
     """
 
     obs: PyTree[Array]
@@ -53,21 +56,23 @@ class EnvBatch(eqx.Module):
     returns: Float[Array, "*batch"]
     lengths: Int[Array, "*batch"]
     pool: StartPool | None
+    _env_marks: UInt[Array, "*batch"] | None = None
 
     @staticmethod
     def reset(env: AbstractEnv, key: PRNGKeyArray, num_envs: int) -> "EnvBatch":
         if isinstance(env, AbstractHostedEnv):
-            (state, obs, bad), pool = open_envs(env, key, num_envs), None
+            (state, obs, bad), pool, marks = open_envs(env, key, num_envs), None, None
         else:
             keys = jax.random.split(key, num_envs)
             obs, state = marked_starts(lambda key: reset_env(env, key), keys)
             start_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((obs, state)))
             costly = env.costly_reset or start_size > _LARGEST_START_DRAWN_AHEAD
             pool = StartPool.empty((obs, state)) if costly else None
-            bad = jax.vmap(is_marked)(obs)
+            bad, marks = jax.vmap(is_marked)(obs), jnp.zeros(num_envs, jnp.uint32)
         obs = jax.vmap(select)(bad, jax.tree.map(jnp.zeros_like, obs), obs)
         obs = take(obs, with_stand_ins(jnp.arange(num_envs), bad))
-        return EnvBatch(obs, state, jnp.zeros(num_envs, jnp.float32), -bad.astype(jnp.int32), pool)
+        returns, lengths = jnp.zeros(num_envs, jnp.float32), -bad.astype(jnp.int32)
+        return EnvBatch(obs, state, returns, lengths, pool, marks)
 
     @property
     def bad_start(self) -> Bool[Array, "*batch"]:
@@ -122,7 +127,7 @@ class EnvBatch(eqx.Module):
         episodes = Episodes(ended & ~self.bad_start, *totals, stepped.info, invalid=stepped.invalid)
         returns = jnp.where(ended, 0, totals[0])
         lengths = jnp.where(ended, -bad.astype(jnp.int32), totals[1])
-        return EnvBatch(obs, state, returns, lengths, pool), transition, episodes
+        return EnvBatch(obs, state, returns, lengths, pool, self._env_marks), transition, episodes
 
     def _step_on_host(
         self, env: AbstractHostedEnv, action: Shaped[Array, "env ..."], entropy: Array

@@ -24,7 +24,7 @@ def train(
         agent: The algorithm, its env and its settings.
         key: The source of all randomness. Give every piece of a run the same.
         state: An earlier result, or its state, to go on from. Schedules, and replay, start anew
-            unless this is a `piece`. Given a result of another env, episodes start anew too.
+            unless this is a `piece`. On another env than its own, episodes start anew too.
         log_points: The most points on each curve.
         start_from: A policy, a result, a policy file or a run folder, whose networks and
             statistics a new run begins with. Of a folder's runs it takes the best.

@@ -37,7 +37,8 @@ def to_stored(tree: PyTree) -> Arrays:
     arrays = raw_arrays(tree)
     for path, learner in nodes_by_path(tree, Learner).items():
         arrays = _parted(arrays, path, leaves_by_path(learner.weights()))
-    return arrays
+    unstored = _env_marks(tree)
+    return {name: array for name, array in arrays.items() if name not in unstored}
 
 
 def from_stored(arrays: Arrays, like: PyTree) -> Arrays:
@@ -54,7 +55,16 @@ def from_stored(arrays: Arrays, like: PyTree) -> Arrays:
             arrays = {name: x for name, x in arrays.items() if not name.startswith(pool)}
         elif not any(name.startswith(pool) for name in arrays):
             arrays = arrays | {pool + name: x for name, x in raw_arrays(envs.pool).items()}
-    return arrays
+    return arrays | _env_marks(like)
+
+
+def _env_marks(tree: PyTree) -> Arrays:
+    """Only `train` sets them. A folder knows its env by its settings."""
+    return {
+        _within(path, "_env_marks"): envs._env_marks
+        for path, envs in nodes_by_path(tree, EnvBatch).items()
+        if envs._env_marks is not None
+    }
 
 
 def _vectors(arrays: Arrays, learner: str, weights: Arrays) -> Iterator[str]:

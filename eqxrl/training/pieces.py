@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree, UInt
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree, UInt
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.collector import Collector
 from eqxrl.blocks.normalizers import RewardNormalizer
+from eqxrl.blocks.priorities import PrioritizedReplay
 from eqxrl.blocks.rollout import EnvBatch
 from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.interface import AbstractEnv
@@ -20,7 +21,7 @@ from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.training import loop
 from eqxrl.training.curves import point_ends
-from eqxrl.trees import for_jit, is_key, select
+from eqxrl.trees import for_jit, is_key, nodes_by_path, select
 
 
 class Pieces(NamedTuple):
@@ -81,7 +82,7 @@ def check_piece(agent: AbstractAgent, piece: Any, pieces: int, *, has_state: boo
 
 
 def env_mark(env: AbstractEnv) -> UInt[Array, ""]:
-    """A number that tells envs apart, though their parameters are traced."""
+    """A number above 0 that tells envs apart, though their parameters are traced."""
     fixed = {name: show(x) for name, x in env.params.items() if not isinstance(x, Tracer)}
     mark = jnp.uint32(zlib.crc32(f"{env.name} {fixed}".encode()))
     for leaf in jax.tree.leaves(for_jit(env)):
@@ -90,29 +91,48 @@ def env_mark(env: AbstractEnv) -> UInt[Array, ""]:
         bits = jax.lax.bitcast_convert_type(values, jnp.uint32)
         odd = 2 * jnp.arange(bits.size, dtype=jnp.uint32) + 1
         mark = mark * jnp.uint32(16_777_619) + ((bits ^ bits >> 16) * odd).sum(dtype=jnp.uint32)
-    return mark
+    return jnp.maximum(mark, 1)
 
 
-def with_fresh_episodes(condition: Bool[Array, ""], state: PyTree, fresh: PyTree) -> PyTree:
-    """Where `condition` holds, drop the episodes under way and all that is remembered of them."""
+def with_env_mark(state: PyTree, mark: UInt[Array, ""]) -> PyTree:
+    def stamp(envs: EnvBatch) -> EnvBatch:
+        if envs._env_marks is None:  # the episodes of a Python env always start anew
+            return envs
+        return dataclasses.replace(envs, _env_marks=jnp.full_like(envs._env_marks, mark))
+
+    return jax.tree.map(
+        lambda node: stamp(node) if isinstance(node, EnvBatch) else node,
+        state,
+        is_leaf=lambda node: isinstance(node, EnvBatch),
+    )
+
+
+def on_env(mark: UInt[Array, ""], state: PyTree, fresh: PyTree) -> PyTree:
+    """If `state` was left in another env, drop its episodes and all that is remembered of them."""
+    batches = nodes_by_path(state, EnvBatch).values()
+    if not (marks := [x._env_marks.ravel() for x in batches if x._env_marks is not None]):
+        return state
+    earlier = jnp.concatenate(marks)
+    changed = ((earlier != 0) & (earlier != mark)).any()
 
     def restart(node: Any, new: Any) -> Any:
         if isinstance(node, Collector):
-            envs, memory = select(condition, (new.envs, new.memory), (node.envs, node.memory))
-            return dataclasses.replace(node, envs=envs, memory=memory)
+            restarted = dataclasses.replace(new, normalizer=node.normalizer)
+            return select(changed, restarted, node)
         if isinstance(node, RewardNormalizer):
-            returns = jnp.where(condition, new.discounted_return, node.discounted_return)
+            returns = jnp.where(changed, new.discounted_return, node.discounted_return)
             return dataclasses.replace(node, discounted_return=returns)
-        return select(condition, new, node) if isinstance(node, EnvBatch) else node
+        return select(changed, new, node) if isinstance(node, EnvBatch) else node
 
     kinds = (Collector, RewardNormalizer, EnvBatch)
     return jax.tree.map(restart, state, fresh, is_leaf=lambda node: isinstance(node, kinds))
 
 
-def with_fresh_pools(state: PyTree, fresh: PyTree) -> PyTree:
-    """Without the starts that were drawn ahead, perhaps from another env."""
-
-    def empty(node: Any, new: Any) -> Any:
-        return dataclasses.replace(node, pool=new.pool) if isinstance(node, EnvBatch) else node
-
-    return jax.tree.map(empty, state, fresh, is_leaf=lambda node: isinstance(node, EnvBatch))
+def with_fresh_priorities(state: PyTree, fresh: PyTree) -> PyTree:
+    """Uniform replay starts anew with the clock. Prioritised replay would draw its old slots."""
+    return jax.tree.map(
+        lambda node, new: new if isinstance(node, PrioritizedReplay) else node,
+        state,
+        fresh,
+        is_leaf=lambda node: isinstance(node, PrioritizedReplay),
+    )

@@ -2,19 +2,18 @@
 
 import functools
 import logging
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Shaped, UInt
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.envs.guard import describe_invalid, is_hopeless
 from eqxrl.envs.hosted.calls import close_envs
-from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.hosted.waiting import own_errors
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
@@ -26,8 +25,9 @@ from eqxrl.training.pieces import (
     Pieces,
     check_piece,
     env_mark,
-    with_fresh_episodes,
-    with_fresh_pools,
+    on_env,
+    with_env_mark,
+    with_fresh_priorities,
 )
 from eqxrl.training.warm import Arrays, warmed
 from eqxrl.trees import Packed, cast_like, for_jit, is_key, leaves_by_path, shape_mismatch
@@ -53,7 +53,6 @@ class TrainResult(eqx.Module):
     metrics: dict[str, Shaped[Array, "*batch point"]]
     policy: Policy
     state: PyTree
-    _env_mark: UInt[Array, "*batch"]
     _piece: Int[Array, "*batch"] | None
     _cut: Pieces = eqx.field(static=True)
     _steps_per_iteration: int = eqx.field(static=True)
@@ -91,13 +90,10 @@ def train_from(
     if options.pieces:
         check_piece(agent, piece, options.pieces, has_state=state is not None)
         piece = piece if isinstance(piece, Tracer) else np.int32(piece)
-    origin = _Origin(state, None, taken)
-    if isinstance(state, TrainResult):
-        is_hosted = isinstance(agent.env, AbstractHostedEnv)  # whose episodes always start anew
-        origin = _Origin(state.state, None if is_hosted else state._env_mark, None)
+    state = state.state if isinstance(state, TrainResult) else state
     cut = Pieces(agent.iterations, options.pieces or 1, options.log_points)
     with own_errors():
-        result = _train(for_jit(agent), key, origin, piece, cut)
+        result = _train(for_jit(agent), key, state, taken, piece, cut)
         if isinstance(result.metrics[INVALID], Tracer):
             return result
         iterations = np.diff(cut.edges)[piece or 0]
@@ -107,32 +103,23 @@ def train_from(
     return result
 
 
-class _Origin(NamedTuple):
-    """A state and the mark of its env, or the leaves of a warm start, or nothing."""
-
-    state: PyTree
-    env_mark: UInt[Array, ""] | None
-    taken: Arrays | None
-
-
 @functools.partial(jax.jit, static_argnames="cut")
 def _train(
     packed: Packed[AbstractAgent],
     key: PRNGKeyArray,
-    origin: _Origin,
+    earlier: PyTree,
+    taken: Arrays | None,
     piece: Int[Array, ""] | None,
     cut: Pieces,
 ) -> TrainResult:
     agent, keys = packed.unpack(), loop.Keys.of(key)
     state = fresh = loop.initial_state(agent, keys.init)
     mark = env_mark(agent.env)
-    if origin.taken is not None:
-        state = warmed(fresh, origin.taken)
-    elif origin.env_mark is not None:
-        state = with_fresh_episodes(origin.env_mark != mark, _adopt(origin.state, fresh), fresh)
-    elif origin.state is not None:
-        state = _adopt(origin.state, fresh)
-        state = with_fresh_pools(state, fresh) if piece is None else state
+    if taken is not None:
+        state = warmed(fresh, taken)
+    elif earlier is not None:
+        state = on_env(mark, _adopt(earlier, fresh), fresh)
+        state = with_fresh_priorities(state, fresh) if piece is None else state
 
     if piece is None:
         carry, iterations = loop.start(agent, state, keys.train, cut.log_points), agent.iterations
@@ -142,9 +129,8 @@ def _train(
         (state, curves), iterations = cut.train(agent, state, keys.train, piece)
     metrics, policy = curves.metrics(), loop.policy_of(agent, state)
     policy = spoilt_if(is_mostly_invalid(agent, metrics[INVALID], iterations), policy)
-    return TrainResult(
-        metrics, policy, close_envs(state), mark, piece, cut, agent.steps_per_iteration
-    )
+    state = with_env_mark(close_envs(state), mark)
+    return TrainResult(metrics, policy, state, piece, cut, agent.steps_per_iteration)
 
 
 def tell_of_invalid(
