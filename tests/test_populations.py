@@ -50,6 +50,7 @@ def test_the_worst_quarter_copies_the_best_and_the_broken_always_do():
 def test_a_setting_moves_by_a_fifth_within_its_range_or_is_drawn_anew():
     rng, share = np.random.default_rng(0), Limits(at_least=0, at_most=1)
     assert {varied(0.99, [0.5], share, rng) for _ in range(50)} == {0.5, 0.792, 0.995}
+    assert {varied(1.0, [0.5], share, rng) for _ in range(50)} == {0.5, 0.8, 1}
 
 
 def test_it_beats_the_same_population_left_alone_and_compiles_no_more(bred):

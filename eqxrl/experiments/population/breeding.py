@@ -37,7 +37,8 @@ def varied(value: float, drawn: list[float], limits: Limits, rng: np.random.Gene
     if rng.random() < _REDRAW_CHANCE:
         return drawn[rng.integers(len(drawn))]
     moved = value * _FACTORS[rng.integers(2)]
-    for bound in (limit for limit in limits if limit is not None):
+    ahead = (limits.at_most,) if moved > value else (limits.above, limits.at_least)
+    for bound in (limit for limit in ahead if limit is not None):
         if min(value, moved) <= bound <= max(value, moved):  # a discount of 0.99 becomes 0.995
             moved = (value + bound) / 2
     return tidy(moved, whole=False)
