@@ -74,6 +74,17 @@ def test_an_extension_ends_as_an_unbroken_run(agent, tmp_path, caplog):
     assert "schedule" not in caplog.text
 
 
+def test_an_extension_leaves_earlier_readers_their_policy_and_users_their_files(tmp_path, caplog):
+    first = run(PPO, tmp_path, keep_state=True, tensorboard=True)
+    read_before = eqxrl.load_runs(tmp_path)
+    (own := tmp_path / "tensorboard/events.out.tfevents.1.mine").touch()
+    run(longer(PPO), tmp_path, resume=True, tensorboard=True)
+    assert_identical(read_before[0, 0].policy, first[0, 0].policy)
+    assert "not the policy" not in caplog.text
+    assert own.exists()
+    assert len(list(tmp_path.glob("tensorboard/*/seed0/*"))) == 1
+
+
 WORDS = (
     "ppo total_timesteps=512 num_envs=4 num_steps=16 hidden_sizes=[4] eval_episodes=1 recipe=none"
 )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxtyping import Float, Int, Shaped
 from eqxrl.chunks import BlockChunk
 from eqxrl.report.loggers import Logger, points_of
 from eqxrl.report.numbers import counted
+from eqxrl.storage.extensions import EXTENSION
 from eqxrl.storage.home import Home
 
 # Every open run of wandb's has threads and files of its own, and is slow to start and to finish.
@@ -36,7 +38,7 @@ def wandb_logger(home: Home | None, run_id: str, **options: Any) -> Iterator[Log
     import wandb
 
     open_runs: dict[str, Any] = {}
-    group = home.path.name if home else run_id
+    group = _group_of(home.path) if home else run_id
 
     def start(series: _Series) -> Any:
         return wandb.init(
@@ -75,6 +77,11 @@ def wandb_logger(home: Home | None, run_id: str, **options: Any) -> Iterator[Log
     finally:
         for run in open_runs.values():
             run.finish(exit_code=1)
+
+
+def _group_of(folder: Path) -> str:
+    """Every extension trains in a folder of the same name, which alone would pool them all."""
+    return f"{folder.parent.name}/{EXTENSION}" if folder.name == EXTENSION else folder.name
 
 
 def _log_points(run: Any, steps: Int[np.ndarray, " point"], series: _Series) -> None:

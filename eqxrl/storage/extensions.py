@@ -41,7 +41,8 @@ def _take_over(later: Path, earlier: Path) -> None:
         run["snapshots"] = before.get("snapshots", {}) | run["snapshots"]
     write_json(later / SUMMARY, summary)
     if (later / "tensorboard").exists():  # its events begin with all the earlier points
-        shutil.rmtree(earlier / "tensorboard", ignore_errors=True)
+        for events in list(earlier.glob("tensorboard/config*/seed*/events.out.tfevents.*.eqxrl")):
+            events.unlink()
 
 
 def settle(folder: Path) -> None:

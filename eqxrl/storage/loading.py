@@ -17,7 +17,7 @@ from eqxrl.storage.extensions import COMMITTED, EXTENSION, settle
 from eqxrl.storage.metrics import Curves, read_metrics
 from eqxrl.storage.records import PLAN, SUMMARY, WINNER, read_summary, recipe_of
 from eqxrl.storage.run_folder import METRICS, read_policy, read_record
-from eqxrl.storage.snapshots import snapshot_path
+from eqxrl.storage.snapshots import checksum_of, snapshot_path
 from eqxrl.storage.states import KeptStates, state_path
 from eqxrl.storage.unfinished import read_unfinished
 
@@ -102,8 +102,15 @@ def _read_run(
         agent = like(entry["settings"]) if inspect.isroutine(like) else like
         return read_policy(folder / path, checksum, agent)
 
+    def final() -> Policy:
+        """If the run has been extended since it was read, this policy has become a snapshot."""
+        path, checksum = entry["policy"], entry.get("policy_checksum")
+        snapshot = snapshot_path(*run, str(entry.get("steps")))
+        if checksum_of(folder / path) != checksum and checksum_of(folder / snapshot) == checksum:
+            path = snapshot
+        return get_policy(path, checksum)
+
     run = entry["config"], entry["seed"]
-    final = functools.partial(get_policy, entry["policy"], entry.get("policy_checksum"))
     state = functools.partial(KeptStates(folder, summary.get("id", "")).part, run)
     on_the_way = {
         label: functools.partial(get_policy, snapshot_path(*run, label), checksum)

@@ -24,11 +24,11 @@ def list_snapshots(folder: Path) -> Listing:
     listing: Listing = defaultdict(dict)
     for path in sorted((folder / SNAPSHOTS).glob("config*.safetensors")):
         if found := re.fullmatch(rf"config(\d+)-seed(\d+)-(?:step(\d+)|{BEST})", path.stem):
-            listing[int(found[1]), int(found[2])][found[3] or BEST] = _checksum(path)
+            listing[int(found[1]), int(found[2])][found[3] or BEST] = checksum_of(path)
     return dict(listing)
 
 
-def _checksum(path: Path) -> str:
+def checksum_of(path: Path) -> str:
     """A damaged snapshot must not cost a run its results. It is named when it is read."""
     try:
         return stored_checksum(path)
