@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import eqxrl
+from eqxrl.report.to_wandb import _group_of
 from eqxrl.storage.files import read_arrays
 from tests.helpers import ROOT, SMALL_AGENTS, assert_identical, assert_same_runs, differ, python
 from tests.toy_envs import ContinuousMatch, Plateau
@@ -83,6 +84,10 @@ def test_an_extension_leaves_earlier_readers_their_policy_and_users_their_files(
     assert "not the policy" not in caplog.text
     assert own.exists()
     assert len(list(tmp_path.glob("tensorboard/*/seed0/*"))) == 1
+
+
+def test_the_extensions_of_two_folders_are_two_groups_in_wandb(tmp_path):
+    assert [_group_of(tmp_path / x) for x in ("a", "a/extension")] == ["a", "a/extension"]
 
 
 WORDS = (
