@@ -94,7 +94,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def code_blocks(page, language):
     text = page.read_text(encoding="utf-8")
     blocks = re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-    return [re.sub(r"(?i)(total_timesteps\W+)[\d_e]+", r"\g<1>2048", block) for block in blocks]
+    length = r"(?i)(total_timesteps\W+)[\d_e]++(?! \*)"  # and not a factor
+    return [re.sub(length, r"\g<1>2048", block) for block in blocks]
 
 
 @pytest.mark.parametrize(
