@@ -33,6 +33,8 @@ import jaxtyping
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+from tests.slow import is_slow
+
 STARTUP = Path(__file__).parent / "startup"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
@@ -54,8 +56,14 @@ def pytest_configure(config):
 # Those that start last decide how long a worker sits idle at the end, so they must be short.
 LONGEST_FILES = [
     *["suites", "contract", "lock_step", "resume", "notebooks", "project", "any_module"],
-    *["command_line", "parity", "memory", "invalid_steps", "x64", "fixtures", "entries"],
+    *["gradients", "invalid_steps", "fixtures", "value_agents", "extending_runs", "populations"],
+    *["command_line", "going_on", "sweeps", "ppo", "parity", "memory", "x64", "entries"],
 ]
+
+
+def pytest_itemcollected(item):
+    if is_slow(item.nodeid):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(trylast=True)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -16,7 +16,8 @@ import eqxrl
 from eqxrl import blocks
 from eqxrl.agent import describe_agent
 from eqxrl.cli.main import AGENTS
-from eqxrl.settings import settings_of
+from eqxrl.settings import defaults_of, settings_of
+from eqxrl.settings.idle import idle_settings
 from eqxrl.storage.claim import write_config
 from tests.helpers import request
 
@@ -129,7 +130,12 @@ def test_settings_come_back_from_a_file(agent_class, tmp_path_factory, data):
     if eqxrl.Box not in agent_class.acts_in:
         name, param = ("CartPole-v1", "gravity")
     value = data.draw(st.floats(-(2**20), 2**20, width=32))
-    agent = agent_class(eqxrl.make_env(name, **{param: value}), **settings)
+    idle = idle_settings(agent_class, defaults_of(agent_class) | settings)
+    settings = {name: each for name, each in settings.items() if name not in idle}
+    try:
+        agent = agent_class(eqxrl.make_env(name, **{param: value}), **settings)
+    except eqxrl.InputError:  # values that do not go together, as v_min above v_max
+        reject()
 
     folder, described = tmp_path_factory.mktemp("settings"), describe_agent(agent, implied=False)
     write_config(folder, described)
