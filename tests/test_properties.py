@@ -109,7 +109,7 @@ def values_for(setting):
         return st.booleans()
     if setting.traced:
         low = 2**-100 if above == 0 else -(2**100) if at_least is None else at_least
-        return st.floats(low, 2**100 if at_most is None else at_most, width=32)
+        return st.floats(low, 2**100 if at_most is None else float(np.float32(at_most)), width=32)
     if setting.name == "hidden_sizes":
         return st.lists(st.integers(1, 999), max_size=3)
     if setting.kinds[0].is_choice:
