@@ -41,6 +41,13 @@ def test_traces_on_gymnax_s_envs(name, settings):
         assert {leaf.dtype for leaf in jax.tree.leaves(shapes.policy.network)} == {np.dtype("f")}
 
 
+def test_an_env_that_was_built_in_64_bits_is_not_reused_in_32():
+    wide = eqxrl.make_env("Breakout-MinAtar").raw
+    with jax.enable_x64(False):
+        narrow = eqxrl.make_env("Breakout-MinAtar").raw
+    assert (wide.action_set.dtype, narrow.action_set.dtype) == (np.int64, np.int32)
+
+
 def test_a_run_resumes_to_the_same_bits(tmp_path):
     def stop(chunk):
         raise KeyboardInterrupt

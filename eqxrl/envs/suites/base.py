@@ -175,9 +175,13 @@ def _default_options(suite: type[AbstractSuiteEnv], name: str) -> tuple[tuple[st
         return tuple(suite._defaults(name.partition("/")[2]).items())
 
 
-# Cached, because a second instance would compile anew.
-@functools.cache
 def _build(suite: Any, name: str, options: tuple[tuple[str, Any], ...]) -> Any:
+    return _build_once(suite, name, options, jax.config.values["jax_enable_x64"])
+
+
+# Cached, because a second instance would compile anew. Its arrays are as wide as they were then.
+@functools.cache
+def _build_once(suite: Any, name: str, options: tuple[tuple[str, Any], ...], _x64: bool) -> Any:
     with _apart():
         return suite(Held(suite._make(name.partition("/")[2], dict(options))), options, name)
 

@@ -58,9 +58,14 @@ def from_name(name: str, **options: Any) -> "GymnaxEnv":
     return GymnaxEnv(raw, raw.default_params, name, tuple({**defaults, **options}.items()))
 
 
+def _build(name: str, options: tuple[tuple[str, Any], ...]) -> Any:
+    return _build_once(name, options, jax.config.values["jax_enable_x64"])
+
+
 # Cached because gymnax envs compare by identity: a second instance would compile anew.
 @functools.cache
-def _build(name: str, options: tuple[tuple[str, Any], ...]) -> Any:
+def _build_once(name: str, options: tuple[tuple[str, Any], ...], _x64: bool) -> Any:
+    """An env holds arrays as wide as they were when it was built."""
     gymnax = _gymnax()
     try:
         with jax.ensure_compile_time_eval():  # the cache outlives any trace around this call
