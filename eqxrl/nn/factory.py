@@ -47,7 +47,8 @@ def build_network(
     if isinstance(network, str):
         if default is ActorCritic and network in PIXEL_SIZES and actor_obs == critic_obs:
             default, _ = SharedActorCritic, settings.pop("critic_obs", None)
-        return default(*spaces, key=key, **settings | {"torso": network})
+        settings["torso"] = network
+        return default(*spaces, key=key, **settings)
     module = self_contained(network(*spaces, key=key))
     if not isinstance(module, eqx.Module) or not (callable(module) or default is QActorCritic):
         raise InputError(
