@@ -124,7 +124,10 @@ class EnvBatch(eqx.Module):
 
         totals = (self.returns + stepped.reward, self.lengths + 1)
         # A bad start is no episode, or its 0 would pose as a return.
-        episodes = Episodes(ended & ~self.bad_start, *totals, stepped.info, invalid=stepped.invalid)
+        counted = ended & ~self.bad_start
+        if jax.default_backend() != "cpu":  # or the old totals are copied, for a later kernel
+            totals, counted = jax.lax.optimization_barrier((totals, counted))
+        episodes = Episodes(counted, *totals, stepped.info, invalid=stepped.invalid)
         returns = jnp.where(ended, 0, totals[0])
         lengths = jnp.where(ended, -bad.astype(jnp.int32), totals[1])
         return EnvBatch(obs, state, returns, lengths, pool, self._env_marks), transition, episodes

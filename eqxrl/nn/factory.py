@@ -46,9 +46,10 @@ def build_network(
         return asymmetric(default(*spaces, key=key, **sizes), actor_obs, critic_obs)
     if isinstance(network, str):
         if default is ActorCritic and network in PIXEL_SIZES and actor_obs == critic_obs:
-            default, _ = SharedActorCritic, settings.pop("critic_obs", None)
-        settings["torso"] = network
-        return default(*spaces, key=key, **settings)
+            default = SharedActorCritic
+            settings.pop("critic_obs", None)
+        arguments: Any = {"torso": network, **settings}
+        return default(*spaces, key=key, **arguments)
     module = self_contained(network(*spaces, key=key))
     if not isinstance(module, eqx.Module) or not (callable(module) or default is QActorCritic):
         raise InputError(

@@ -175,7 +175,7 @@ def _default_options(suite: type[AbstractSuiteEnv], name: str) -> tuple[tuple[st
         return tuple(suite._defaults(name.partition("/")[2]).items())
 
 
-def _build(suite: Any, name: str, options: tuple[tuple[str, Any], ...]) -> Any:
+def _build(suite: Any, name: str | None, options: tuple[tuple[str, Any], ...]) -> Any:
     return _build_once(suite, name, options, jax.config.values["jax_enable_x64"])
 
 
