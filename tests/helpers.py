@@ -78,7 +78,7 @@ SMALL_AGENTS = {
 }
 SMALL_AGENTS["recurrent_ppo"] = functools.partial(SMALL_AGENTS["ppo"], memory="gru", memory_size=8)
 
-# Those that are a loss and a network on the same loop. Their contract tests are marked slow.
+# Those that are a loss and a network on the same loops. Each has a learning run of its own.
 _SMALL_Q = SMALL_AGENTS["dqn"].keywords
 _NOISY_Q = {name: value for name, value in _SMALL_Q.items() if "epsilon" not in name}
 _SOFT = SMALL_AGENTS["sac"].keywords
