@@ -82,5 +82,22 @@ SECTIONS = {
             against_random=True,
         ),
     },
+    "Python envs": {
+        "lunarlander": Experiment(
+            "ppo env=gymnasium/LunarLander-v3 seeds=5", 230, "242 (Zoo, 1M)", aim=280
+        ),
+        "hopper": Experiment(
+            "ppo env=gymnasium/Hopper-v5 seeds=3 eval_episodes=32",
+            2000,
+            "2,383 (CleanRL, 1M)",
+            aim=2800,
+        ),
+        "atari-breakout": Experiment(
+            "ppo env=atari/Breakout total_timesteps=5e5 eval_episodes=4",
+            8,
+            "1.7 (random play)",
+            metric="episode_return",
+        ),
+    },
 }
 EXPERIMENTS = {name: each for section in SECTIONS.values() for name, each in section.items()}

@@ -109,6 +109,30 @@ jumanji/Snake-v1:
   activation: relu
   normalize_obs: true  # it observes a step count that reaches 4,000
 
+gymnasium/LunarLander-v3:
+  total_timesteps: 1e6
+  num_envs: 16
+  num_steps: 256
+  update_epochs: 8
+  num_minibatches: 16
+  lr: 1e-3
+  gamma: 0.999
+  gae_lambda: 0.98
+  normalize_obs: true
+  normalize_reward: true
+
+gymnasium/Hopper-v5:
+  total_timesteps: 1e6
+  num_envs: 8
+  num_steps: 256
+  update_epochs: 10
+  num_minibatches: 32
+  lr: 3e-4
+  ent_coef: 0
+  hidden_sizes: [64, 64]
+  normalize_obs: true
+  normalize_reward: true
+
 atari/*:  # CleanRL's settings
   total_timesteps: 1e7
   num_envs: 8
