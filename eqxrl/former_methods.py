@@ -26,6 +26,7 @@ _NEWER = (
     *("actor_obs", "channels_first", "clip_value", "critic_hidden_sizes", "critic_obs", "dropout"),
     *("frame_stack", "layer_norm", "loss", "lr_schedule", "munchausen", "noisy", "num_critics"),
     *("normalize_advantage", "prioritized", "reward_scale", "target_kl", "updates_per_step"),
+    *("initial_std", "squash", "state_dependent_std"),
 )
 
 _key: contextvars.ContextVar[Any] = contextvars.ContextVar("key", default=None)

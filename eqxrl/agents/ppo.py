@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl import AbstractAgent, Box, InputError, Policy, Report, blocks, nn, setting
+from eqxrl.blocks import clipped_surrogate_loss, clipped_value_loss, drift_loss, standardized
 
 # By memory: the widths of the towers or heads, their nonlinearity, and the memory's size.
 ARCHITECTURES = {
@@ -19,6 +19,7 @@ ARCHITECTURES = {
     "lstm": {"hidden_sizes": (128,), "activation": "relu", "memory_size": 128},
     "s5": {"hidden_sizes": (128, 128), "activation": "leaky_relu", "memory_size": 256},
 }
+OPTIONAL_PARTS = ("critic_hidden_sizes", "initial_std", "state_dependent_std")
 
 
 class PPOState(NamedTuple):
@@ -62,7 +63,7 @@ class PPO(AbstractAgent[PPOState]):
     anneal_lr: bool = setting(
         True, "Decay the learning rate linearly over the run.", unless="lr_schedule"
     )
-    lr_schedule: blocks.Schedule = None
+    lr_schedule: Literal["constant", "linear", "cosine", "adaptive"] | Callable | None = None
     gamma: float = 0.99
     reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
     gae_lambda: float = setting(0.95, "Decay of the advantage trace.", at_least=0, at_most=1)
@@ -71,7 +72,10 @@ class PPO(AbstractAgent[PPOState]):
     clip_value: bool = setting(True, "Clip the value too; false takes its plain squared error.")
     normalize_advantage: bool = setting(True, "Standardise the advantages of each minibatch.")
     target_kl: float | None = setting(
-        None, "Skip an iteration's other updates once approx_kl passes 1.5 times this.", above=0
+        None,
+        "Skip an iteration's other updates once approx_kl passes 1.5 times this. An adaptive rate "
+        "steers approx_kl to it instead, and there null is 0.01.",
+        above=0,
     )
     dpo_alpha: float = setting(2.0, "Where DPO's drift sets in for a good action.", above=0)
     dpo_beta: float = setting(0.6, "Where DPO's drift sets in for a bad action.", above=0)
@@ -95,20 +99,30 @@ class PPO(AbstractAgent[PPOState]):
         "memory, null is [128], or [128,128] for s5.",
         above=0,
     )
+    critic_hidden_sizes: tuple[int, ...] | None = setting(
+        None, "Other widths for the critic.", above=0
+    )
     activation: nn.Activation | None = setting(
         None, "Their nonlinearity; null is tanh. With a memory it is relu, or leaky_relu for s5."
     )
     layer_norm: bool = setting(False, "Put a layer norm before each of those.")
+    initial_std: float | None = setting(
+        None, "The first spread of continuous actions; null is 1.", above=0
+    )
+    state_dependent_std: bool = setting(False, "Let that spread depend on the observation.")
+    squash: bool = setting(False, "Bring actions within their bounds by tanh, not by clipping.")
     network: nn.Torso | Callable = "mlp"
     optimizer: Literal["adam"] | Callable = "adam"
 
     def __check_init__(self) -> None:
         nn.check_factory(self, "hidden_sizes", "activation", "layer_norm", "memory", "memory_size")
+        nn.check_factory(self, *OPTIONAL_PARTS)
+        nn.check_continuous(self, "initial_std", "state_dependent_std", "squash")
         if self.memory_size and not self.memory:
             raise InputError(
                 f"memory_size={self.memory_size}: would have no effect with no memory."
             )
-        self._rows(recurrent=self.memory is not None)
+        blocks.rows_to_shuffle(self, recurrent=self.memory is not None)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -119,7 +133,7 @@ class PPO(AbstractAgent[PPOState]):
         usual = ARCHITECTURES[self.memory] | {"layer_norm": False}
         if not self.memory and isinstance(self.env.action_space, Box):
             usual = usual | {"hidden_sizes": (256, 256)}
-        return nn.architecture(self, **usual, **({"memory": None} if self.memory else {}))
+        return nn.architecture(self, **usual, **nn.given(self, "memory", *OPTIONAL_PARTS))
 
     def init(self, key: PRNGKeyArray) -> PPOState:
         network_key, env_key = jax.random.split(key)
@@ -129,8 +143,9 @@ class PPO(AbstractAgent[PPOState]):
         )
         optimizer = self.optimizer if callable(self.optimizer) else adam
         seen: Any = {"normalize_obs": self.normalize_obs, "frame_stack": self.frame_stack}
+        learner = blocks.Learner.init(network, optimizer, elementwise=optimizer is adam)
         return PPOState(
-            blocks.Learner.init(network, optimizer, elementwise=optimizer is adam),
+            blocks.with_adaptive_rate(learner) if self.lr_schedule == "adaptive" else learner,
             blocks.Collector.init(self.env, env_key, self.num_envs, network=network, **seen),
             blocks.RewardNormalizer.init(self.num_envs),
         )
@@ -141,7 +156,7 @@ class PPO(AbstractAgent[PPOState]):
         collect_key, shuffle_key, loss_key = jax.random.split(key, 3)
         state, rollout, episodes = self._collect(state, collect_key)
         batch = self._add_advantages(state, rollout)
-        rows = self._rows(recurrent=batch.memory is not None)
+        rows = blocks.rows_to_shuffle(self, recurrent=batch.memory is not None)
         indices = blocks.minibatch_indices(
             shuffle_key, rows, self.num_minibatches, self.update_epochs
         )
@@ -154,18 +169,8 @@ class PPO(AbstractAgent[PPOState]):
 
     def policy(self, state: PPOState) -> Policy:
         spaces = (self.env.observation_space, self.env.action_space)
-        network, normalizer = state.learner.network, state.collector.normalizer
-        return Policy(network, *spaces, normalizer=normalizer, frame_stack=self.frame_stack)
-
-    def _rows(self, recurrent: bool) -> int:
-        rows = self.num_envs if recurrent else self.steps_per_iteration
-        if rows % self.num_minibatches:
-            batch = "with a memory, num_envs" if recurrent else "num_envs * num_steps"
-            raise InputError(
-                f"num_minibatches={self.num_minibatches}: must divide the batch, which is "
-                f"{batch} = {rows}."
-            )
-        return rows
+        seen: Any = {"normalizer": state.collector.normalizer, "frame_stack": self.frame_stack}
+        return Policy(state.learner.network, *spaces, squashed=self.squash, **seen)
 
     def _collect(
         self, state: PPOState, key: PRNGKeyArray
@@ -189,6 +194,7 @@ class PPO(AbstractAgent[PPOState]):
             env_key,
             digest=lambda steps: blocks.judge(network, space, steps, final_values=bootstrap),
             pieces=self.num_minibatches,  # so that judging takes no more memory than an update
+            squash=self.squash,
         )
         if self.normalize_reward:
             steps = rollout.transition
@@ -226,8 +232,8 @@ class PPO(AbstractAgent[PPOState]):
         iteration: Int[Array, ""],
         key: PRNGKeyArray,
     ) -> tuple[blocks.Learner, blocks.Metrics]:
-        lr = blocks.learning_rate(self, iteration / self.iterations)
-        acted = learner.network
+        acted, adapts = learner.network, self.lr_schedule == "adaptive"
+        lr = self.lr if adapts else blocks.learning_rate(self, iteration / self.iterations)
 
         def update(learner: blocks.Learner, inputs: tuple[Array, Array, PRNGKeyArray]) -> Any:
             rows, weight, key = inputs
@@ -235,13 +241,16 @@ class PPO(AbstractAgent[PPOState]):
             if not blocks.is_plain(acted):  # or dropout and batch statistics would move the ratio
                 (log_prob, _, value), _ = self._evaluate(acted, minibatch, key)
                 minibatch = minibatch._replace(log_prob=log_prob, old_value=value)
-            return learner.update(
+            learner, metrics = learner.update(
                 lambda network: self.compute_loss(network, minibatch, key), lr, self.max_grad_norm
             )
+            if adapts:
+                learner, metrics["lr"] = blocks.adapt_rate(learner, lr, metrics, self.target_kl)
+            return learner, metrics
 
         weights = jax.vmap(lambda w: w * w.size / jnp.maximum(w.sum(), 1))(batch.weight[indices])
         inputs = (indices, weights, jax.random.split(key, len(indices)))
-        if (target_kl := self.target_kl) is None:
+        if adapts or (target_kl := self.target_kl) is None:
             return blocks.scan(update, learner, inputs)
         return blocks.scan_until(
             lambda seen: seen["approx_kl"] > 1.5 * target_kl, update, learner, inputs
@@ -249,7 +258,7 @@ class PPO(AbstractAgent[PPOState]):
 
     def _evaluate(self, network: blocks.Network, batch: Batch, key: PRNGKeyArray) -> Any:
         """Log-probabilities, entropies and values in training, and the network's statistics."""
-        read = functools.partial(blocks.read_output, self.env.action_space)
+        read = functools.partial(blocks.read_output, self.env.action_space, squash=self.squash)
 
         def evaluate(network: blocks.Network, row: Batch) -> Any:
             if row.memory is None:
@@ -291,57 +300,3 @@ class PPO(AbstractAgent[PPOState]):
 
 def adam(lr: Any) -> optax.GradientTransformation:
     return optax.adam(lr, eps=1e-5)
-
-
-def standardized(
-    advantage: Float[Array, "*sample"], weight: Float[Array, "*sample"]
-) -> Float[Array, "*sample"]:
-    """`(A − mean) / std`. A lone advantage stays as it is, since it would come to 0."""
-    if advantage.size == 1:
-        return advantage
-    centred = advantage - jnp.mean(weight * advantage)
-    return centred / (blocks.safe_sqrt(jnp.mean(weight * centred**2)) + 1e-8)
-
-
-def clipped_surrogate_loss(
-    ratio: Float[Array, "*sample"],
-    advantage: Float[Array, "*sample"],
-    clip_eps: Float[ArrayLike, ""],
-    weight: Float[ArrayLike, "..."] = 1.0,
-) -> Float[Array, ""]:
-    """`−mean(min(r·A, clip(r, 1 − ε, 1 + ε)·A))`"""
-    chex.assert_equal_shape([ratio, advantage])
-    clipped = jnp.clip(ratio, 1 - clip_eps, 1 + clip_eps)
-    return -jnp.mean(weight * jnp.minimum(ratio * advantage, clipped * advantage))
-
-
-def drift_loss(
-    log_ratio: Float[Array, "*sample"],
-    advantage: Float[Array, "*sample"],
-    alpha: Float[ArrayLike, ""],
-    beta: Float[ArrayLike, ""],
-    weight: Float[ArrayLike, "..."] = 1.0,
-) -> Float[Array, ""]:
-    """`−mean(r·A − relu(x − c·tanh(x/c)))` (Lu et al. 2022).
-
-    Where `A ≥ 0`, `x = (r − 1)·A` and `c = α`. Elsewhere, `x = A·log r` and `c = β`.
-    """
-    chex.assert_equal_shape([log_ratio, advantage])
-    ratio, good = jnp.exp(log_ratio), advantage >= 0
-    gain, scale = jnp.where(good, ratio - 1, log_ratio) * advantage, jnp.where(good, alpha, beta)
-    drift = jax.nn.relu(gain - scale * jnp.tanh(gain / scale))
-    return -jnp.mean(weight * (ratio * advantage - drift))
-
-
-def clipped_value_loss(
-    value: Float[Array, "*sample"],
-    old_value: Float[Array, "*sample"],
-    target: Float[Array, "*sample"],
-    clip_eps: Float[ArrayLike, ""],
-    weight: Float[ArrayLike, "..."] = 1.0,
-) -> Float[Array, ""]:
-    """`½·mean(max((V − target)², (clip(V, V_old − ε, V_old + ε) − target)²))`"""
-    chex.assert_equal_shape([value, old_value, target])
-    clipped = jnp.clip(value, old_value - clip_eps, old_value + clip_eps)
-    error = jnp.maximum((value - target) ** 2, (clipped - target) ** 2)
-    return 0.5 * jnp.mean(weight * error)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from eqxrl import AbstractAgent, Discrete, InputError, Policy, Report, blocks, nn, setting
+from eqxrl import AbstractAgent, Discrete, Policy, Report, blocks, nn, setting
 
 
 class Batch(NamedTuple):
@@ -82,7 +82,7 @@ class PQN(AbstractAgent[PQNState]):
 
     def __check_init__(self) -> None:
         nn.check_factory(self, "hidden_sizes", "activation", "norm", "normalize_input", "memory")
-        self._rows(recurrent=self.memory is not None)
+        blocks.rows_to_shuffle(self, recurrent=self.memory is not None)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -143,11 +143,9 @@ class PQN(AbstractAgent[PQNState]):
                 lambda network: self.compute_loss(network, minibatch, key), lr, self.max_grad_norm
             )
 
+        rows = blocks.rows_to_shuffle(self, recurrent=rollout.memory is not None)
         indices = blocks.minibatch_indices(
-            shuffle_key,
-            self._rows(rollout.memory is not None),
-            self.num_minibatches,
-            self.update_epochs,
+            shuffle_key, rows, self.num_minibatches, self.update_epochs
         )
         keys = jax.random.split(loss_key, len(indices))
         learner, metrics = blocks.scan(update, state.learner, (indices, keys))
@@ -164,16 +162,6 @@ class PQN(AbstractAgent[PQNState]):
             exploration=self.epsilon_finish,
             frame_stack=self.frame_stack,
         )
-
-    def _rows(self, recurrent: bool) -> int:
-        rows = self.num_envs if recurrent else self.steps_per_iteration
-        if rows % self.num_minibatches:
-            batch = "with a memory, num_envs" if recurrent else "num_envs * num_steps"
-            raise InputError(
-                f"num_minibatches={self.num_minibatches}: must divide the batch, which is "
-                f"{batch} = {rows}."
-            )
-        return rows
 
     def _judge(
         self, network: blocks.Network, batch: blocks.Transition

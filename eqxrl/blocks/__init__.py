@@ -39,15 +39,21 @@ from eqxrl.blocks.judging import Judged, judge, read_output, state_values
 from eqxrl.blocks.learner import Learner, move_towards, name_metrics
 from eqxrl.blocks.loops import Metrics, repeat, scan, scan_until, when
 from eqxrl.blocks.memory import after_action, forward, unroll
-from eqxrl.blocks.minibatches import flatten, minibatch_indices, take, valid_mean
+from eqxrl.blocks.minibatches import flatten, minibatch_indices, rows_to_shuffle, take, valid_mean
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
 from eqxrl.blocks.priorities import PrioritizedReplay, importance_weights
 from eqxrl.blocks.randomness import spare_keys
 from eqxrl.blocks.replay import Replay, ReplayPlan
 from eqxrl.blocks.returns import explained_variance, gae, lambda_returns, td_target
 from eqxrl.blocks.rollout import EnvBatch
-from eqxrl.blocks.schedules import Schedule, learning_rate
+from eqxrl.blocks.schedules import Schedule, adapt_rate, learning_rate, with_adaptive_rate
 from eqxrl.blocks.squashing import sample_squashed, with_noise
+from eqxrl.blocks.surrogates import (
+    clipped_surrogate_loss,
+    clipped_value_loss,
+    drift_loss,
+    standardized,
+)
 from eqxrl.blocks.transitions import Episodes, ReplayBatch, Transition
 from eqxrl.envs.hosted.calls import close_envs
 
@@ -70,6 +76,7 @@ __all__ = [
     "Schedule",
     "Transition",
     "action_scores",
+    "adapt_rate",
     "after_action",
     "apply",
     "apply_in_training",
@@ -77,12 +84,15 @@ __all__ = [
     "categorical_loss",
     "check_bounded",
     "check_support",
+    "clipped_surrogate_loss",
+    "clipped_value_loss",
     "close_envs",
     "critic_loss",
     "critic_values",
     "critic_values_in_training",
     "draw_action_noise",
     "draw_exploration",
+    "drift_loss",
     "epsilon_greedy",
     "explained_variance",
     "flatten",
@@ -106,6 +116,7 @@ __all__ = [
     "read_output",
     "repeat",
     "row_of",
+    "rows_to_shuffle",
     "safe_sqrt",
     "sample_squashed",
     "sample_with_noise",
@@ -113,6 +124,7 @@ __all__ = [
     "scan_until",
     "spare_keys",
     "squared_errors",
+    "standardized",
     "state_values",
     "support_warnings",
     "take",
@@ -122,5 +134,6 @@ __all__ = [
     "valid_mean",
     "value_of",
     "when",
+    "with_adaptive_rate",
     "with_noise",
 ]

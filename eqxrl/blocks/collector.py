@@ -106,6 +106,7 @@ class Collector(eqx.Module):
         *,
         digest: Callable[[Transition], PyTree[Array]] | None = None,
         pieces: int = 1,
+        squash: bool = False,
     ) -> tuple["Collector", Any, Episodes]:
         """Take a step for each row of `noise`, with the action `choose(output, obs, noise)`.
 
@@ -115,6 +116,8 @@ class Collector(eqx.Module):
         With `digest`, what it makes of the transitions comes back in their place, shaped
         `[step, env]` too. It is given them as flat batches, in up to so many `pieces`, each as
         soon as it is collected. What it leaves out, such as `next_obs`, is never held whole.
+
+        With `squash`, the `tanh` of an action spans the env's bounds. The rollout has it as chosen.
         """
 
         def act(obs: PyTree[Array], memory: PyTree[Array], noise: Array, key: Any) -> Any:
@@ -125,7 +128,10 @@ class Collector(eqx.Module):
         def step(before: Collector, randomness: Any) -> Any:
             noise, network_keys, chance = randomness
             action, memory = jax.vmap(act)(before.obs, before.memory, noise, network_keys)
-            after, transition, episodes = before.step(env, action, chance)
+            taken = jnp.tanh(action) if squash else action
+            after, transition, episodes = before.step(env, taken, chance, squashed=squash)
+            if squash:
+                transition = transition._replace(action=action)
             blank = initial_memory(network)
             memory = jax.vmap(select, (0, None, 0))(transition.ended, blank, memory)
             transition = after.normalize(transition)._replace(obs=before.obs, memory=before.memory)

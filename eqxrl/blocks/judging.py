@@ -11,6 +11,7 @@ from eqxrl.blocks.actions import mask_distribution
 from eqxrl.blocks.calls import Network, apply
 from eqxrl.blocks.loops import when
 from eqxrl.blocks.memory import forward
+from eqxrl.blocks.squashing import squashed_entropy
 from eqxrl.blocks.transitions import Transition
 from eqxrl.envs.spaces import Space
 
@@ -30,10 +31,18 @@ def read_output(
     output: tuple[distrax.Distribution, Array],
     obs: PyTree[Array],
     action: Shaped[Array, "..."],
+    *,
+    squash: bool = False,
 ) -> tuple[Any, Any, Float[Array, ""]]:
-    """The action's log-probability, the entropy and the value in one output of the network."""
+    """The action's log-probability, the entropy and the value in one output of the network.
+
+    With `squash`, the entropy is that after `tanh`. The action and its log-probability are still
+    those before it, since the slope of `tanh` would cancel in a ratio.
+    """
     distribution = mask_distribution(output[0], obs, space)
-    return distribution.log_prob(action), distribution.entropy(), output[1].reshape(())
+    log_prob = distribution.log_prob(action)
+    entropy = squashed_entropy(distribution) if squash else distribution.entropy()
+    return log_prob, entropy, output[1].reshape(())
 
 
 def state_values(

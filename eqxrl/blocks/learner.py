@@ -33,12 +33,14 @@ class Learner(eqx.Module):
 
     Attributes:
         network: For `apply`, `forward` and `Policy`. `network.unpack()` is the module itself.
+        rate_multiple: Where the rate adapts, what `update` multiplies its `lr` by.
     """
 
     network: Packed
     optimizer_state: optax.OptState
     _optimizer: Callable[[Any], optax.GradientTransformation] = eqx.field(static=True)
     _flat: bool = eqx.field(static=True)
+    rate_multiple: Float[Array, ""] | None = None
 
     @staticmethod
     def init(
@@ -113,12 +115,13 @@ class Learner(eqx.Module):
             too_long = grad_norm > max_grad_norm  # `inf / norm` would make an outer gradient NaN
             shrink = jnp.where(too_long, max_grad_norm, 1.0) / jnp.where(too_long, grad_norm, 1.0)
             grads = jax.tree.map(lambda grad: grad * shrink.astype(grad.dtype), grads)
+        lr = lr if self.rate_multiple is None else lr * self.rate_multiple
         state = _with_rate(self.optimizer_state, self._optimizer, lr, weights)
         step: Any = optimizer_step
         updates, state = step(self._optimizer, lr, grads, state, weights)
 
         network = cast_like(Packed(eqx.apply_updates(network, restore(updates))), self.network)
-        learner = Learner(network, state, self._optimizer, self._flat)
+        learner = Learner(network, state, self._optimizer, self._flat, self.rate_multiple)
         return learner, {"loss": value, **metrics, "grad_norm": grad_norm}
 
 

@@ -1,15 +1,29 @@
 """Shuffled minibatches, as indices, so that no shuffled copy of a batch is made."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Shaped
 
+from eqxrl.errors import InputError
+
 Batch = TypeVar("Batch")
 
 # Up to here, 18 or more random bits are left beside an index, and ties are too rare to matter.
 _LARGEST_PACKED_SIZE = 2**14
+
+
+def rows_to_shuffle(agent: Any, *, recurrent: bool) -> int:
+    """The samples in an agent's rollout or, with a memory, its envs. Minibatches must divide it."""
+    rows = agent.num_envs if recurrent else agent.num_envs * agent.num_steps
+    if rows % agent.num_minibatches:
+        batch = "with a memory, num_envs" if recurrent else "num_envs * num_steps"
+        raise InputError(
+            f"num_minibatches={agent.num_minibatches}: must divide the batch, which is "
+            f"{batch} = {rows}."
+        )
+    return rows
 
 
 def minibatch_indices(

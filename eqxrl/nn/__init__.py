@@ -17,7 +17,9 @@ from eqxrl.nn.settings import (
     actor_and_critic_architecture,
     architecture,
     check_actor_and_critic_settings,
+    check_continuous,
     check_factory,
+    given,
 )
 from eqxrl.nn.torsos import ConvTorso, FlatTorso, PixelTorso, Torso
 
@@ -53,5 +55,7 @@ __all__ = [
     "build_actor_and_critics",
     "build_network",
     "check_actor_and_critic_settings",
+    "check_continuous",
     "check_factory",
+    "given",
 ]

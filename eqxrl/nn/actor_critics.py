@@ -9,7 +9,7 @@ import distrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.categorical import categorical
 from eqxrl.envs.spaces import Box, Space, logits_shape
@@ -31,28 +31,43 @@ _HIDDEN = orthogonal(math.sqrt(2))
 class _Actions(eqx.Module):
     """Turns `size` outputs into a distribution over actions.
 
-    Continuous actions get a diagonal Gaussian whose log-std is learned and starts at 0.
+    Continuous actions get a diagonal Gaussian with a learned log-std. Where its spread depends on
+    the state, further outputs `x` make that `exp(log-std)·softplus(x)/softplus(0) + 0.001`.
     Multi-discrete ones get a row of logits per entry, whose padding `mask_distribution` bars.
     """
 
     log_std: Float[Array, "..."] | None
     shape: tuple[int, ...] = eqx.field(static=True)
+    state_dependent: bool = eqx.field(static=True)
 
-    def __init__(self, space: Space) -> None:
-        self.log_std = jnp.zeros(space.shape, jnp.float32) if isinstance(space, Box) else None
+    def __init__(
+        self, space: Space, initial_std: Float[ArrayLike, ""], state_dependent: bool
+    ) -> None:
+        self.log_std, self.state_dependent = None, state_dependent and isinstance(space, Box)
+        if isinstance(space, Box):
+            self.log_std = jnp.full(space.shape, jnp.log(initial_std), jnp.float32)
         self.shape = space.shape if isinstance(space, Box) else logits_shape(space)
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape) * (2 if self.state_dependent else 1)
+
+    @property
+    def arguments(self) -> dict[str, bool]:
+        """What rebuilds it, beside its weights."""
+        return {"state_dependent_std": True} if self.state_dependent else {}
 
     def __call__(self, outputs: Float[Array, " output"]) -> distrax.Distribution:
-        outputs = outputs.reshape(self.shape)
-        if self.log_std is not None:
-            return distrax.Independent(distrax.Normal(outputs, jnp.exp(self.log_std)), outputs.ndim)
-        if outputs.ndim == 1:
-            return categorical(outputs)
-        return distrax.Independent(categorical(outputs), 1)
+        if self.log_std is None:
+            logits = outputs.reshape(self.shape)
+            each = categorical(logits)
+            return each if logits.ndim == 1 else distrax.Independent(each, 1)
+        if self.state_dependent:
+            mean, spread = outputs.reshape(2, *self.shape)
+            std = jnp.exp(self.log_std) * jax.nn.softplus(spread) / math.log(2) + 1e-3
+        else:
+            mean, std = outputs.reshape(self.shape), jnp.exp(self.log_std)
+        return distrax.Independent(distrax.Normal(mean, std), mean.ndim)
 
 
 class ActorCritic(eqx.Module):
@@ -76,22 +91,27 @@ class ActorCritic(eqx.Module):
         key: PRNGKeyArray,
         torso: Torso = "mlp",
         hidden_sizes: Sequence[int] = (64, 64),
+        critic_hidden_sizes: Sequence[int] | None = None,
         activation: Activation = "tanh",
         actor_obs: Sequence[str] | None = None,
         critic_obs: Sequence[str] | None = None,
         layer_norm: bool = False,
         channels_first: bool | None = None,
+        initial_std: Float[ArrayLike, ""] = 1.0,
+        state_dependent_std: bool = False,
     ) -> None:
         sizes = tower_sizes(torso, hidden_sizes, activation, channels_first, layer_norm)
         build = functools.partial(tower, observation_space, init=_HIDDEN, **sizes)
         actor_key, critic_key = jax.random.split(key)
-        self.actions = _Actions(action_space)
+        self.actions = _Actions(action_space, initial_std, state_dependent_std)
         self.actor_torso, self.actor = build(
             actor_obs, self.actions.size, key=actor_key, final_init=orthogonal(0.01)
         )
+        widths = hidden_sizes if critic_hidden_sizes is None else critic_hidden_sizes
         self.critic_torso, self.critic = build(
-            critic_obs, 1, key=critic_key, final_init=orthogonal(1.0)
+            critic_obs, 1, key=critic_key, final_init=orthogonal(1.0), hidden_sizes=widths
         )
+        sizes |= {"critic_hidden_sizes": critic_hidden_sizes, **self.actions.arguments}
         self.architecture = described(
             [self.actor_torso, self.critic_torso], sizes, actor_obs=actor_obs, critic_obs=critic_obs
         )
@@ -121,6 +141,8 @@ class SharedActorCritic(eqx.Module):
         actor_obs: Sequence[str] | None = None,
         layer_norm: bool = False,
         channels_first: bool | None = None,
+        initial_std: Float[ArrayLike, ""] = 1.0,
+        state_dependent_std: bool = False,
     ) -> None:
         def last(key: PRNGKeyArray, shape: Any, dtype: Any = jnp.float32) -> Array:
             """The actor's columns are small, and the last one is the critic's."""
@@ -129,11 +151,12 @@ class SharedActorCritic(eqx.Module):
             return jnp.hstack([actor, orthogonal(1.0)(critic_key, (inputs, 1), dtype)])
 
         sizes = tower_sizes(torso, hidden_sizes, activation, channels_first, layer_norm)
-        self.actions = _Actions(action_space)
+        self.actions = _Actions(action_space, initial_std, state_dependent_std)
         options: Any = {"key": key, "init": _HIDDEN, "final_init": last, **sizes}
         self.torso, self.head = tower(
             observation_space, actor_obs, self.actions.size + 1, **options
         )
+        sizes |= self.actions.arguments
         self.architecture = described([self.torso], sizes, actor_obs=actor_obs)
 
     def __call__(self, obs: PyTree[Array]) -> tuple[distrax.Distribution, Float[Array, ""]]:
@@ -162,14 +185,17 @@ class RecurrentActorCritic(eqx.Module):
         memory: Memory = "gru",
         memory_size: int = 128,
         hidden_sizes: Sequence[int] = (128,),
+        critic_hidden_sizes: Sequence[int] | None = None,
         activation: Activation = "relu",
         layer_norm: bool = False,
         channels_first: bool | None = None,
+        initial_std: Float[ArrayLike, ""] = 1.0,
+        state_dependent_std: bool = False,
     ) -> None:
-        def head(key: PRNGKeyArray, size: int, gain: float) -> MLP:
+        def head(key: PRNGKeyArray, widths: Sequence[int], size: int, gain: float) -> MLP:
             inits: dict[str, Any] = {"hidden_init": orthogonal(2.0), "final_init": orthogonal(gain)}
             inits["layer_norm"] = layer_norm
-            return MLP([memory_size, *hidden_sizes, size], activation, key=key, **inits)
+            return MLP([memory_size, *widths, size], activation, key=key, **inits)
 
         torso_key, encoder_key, cell_key, actor_key, critic_key = jax.random.split(key, 5)
         memory_class = CELLS[match_name("memory", memory, CELLS)]
@@ -179,10 +205,12 @@ class RecurrentActorCritic(eqx.Module):
         sizes = [self.torso.out_size, *[memory_size // 2] * (memory_class is S5), memory_size]
         inits: dict[str, Any] = {"hidden_init": _HIDDEN, "final_init": _HIDDEN}
         self.encoder = MLP(sizes, activation, key=encoder_key, **inits)
-        self.actions = _Actions(action_space)
-        self.actor = head(actor_key, self.actions.size, gain=0.01)
-        self.critic = head(critic_key, 1, gain=1.0)
+        self.actions = _Actions(action_space, initial_std, state_dependent_std)
+        self.actor = head(actor_key, hidden_sizes, self.actions.size, gain=0.01)
+        widths = hidden_sizes if critic_hidden_sizes is None else critic_hidden_sizes
+        self.critic = head(critic_key, widths, 1, gain=1.0)
         given = tower_sizes(torso, hidden_sizes, activation, channels_first, layer_norm)
+        given |= {"critic_hidden_sizes": critic_hidden_sizes, **self.actions.arguments}
         self.architecture = described([self.torso], given, memory=memory, memory_size=memory_size)
 
     def initial_memory(self) -> Float[Array, "..."]:

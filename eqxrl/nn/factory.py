@@ -45,7 +45,8 @@ def build_network(
         sizes["torso"] = network
         return asymmetric(default(*spaces, key=key, **sizes), actor_obs, critic_obs)
     if isinstance(network, str):
-        if default is ActorCritic and network in PIXEL_SIZES and actor_obs == critic_obs:
+        alike = actor_obs == critic_obs and "critic_hidden_sizes" not in settings
+        if default is ActorCritic and network in PIXEL_SIZES and alike:
             default = SharedActorCritic
             settings.pop("critic_obs", None)
         arguments: Any = {"torso": network, **settings}

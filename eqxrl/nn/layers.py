@@ -28,7 +28,7 @@ Architecture = tuple[tuple[str, Any], ...]
 def record(**arguments: Any) -> Architecture:
     """The arguments that rebuild a default network when a policy is loaded, made hashable."""
     given = {name: value for name, value in arguments.items() if value is not None}
-    for name in given.keys() & {"hidden_sizes", "actor_obs", "critic_obs"}:
+    for name in given.keys() & {"hidden_sizes", "critic_hidden_sizes", "actor_obs", "critic_obs"}:
         given[name] = tuple(given[name])
     return tuple(given.items())
 

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 
 from eqxrl.envs.entries import resolve
+from eqxrl.envs.spaces import Box
 from eqxrl.errors import InputError
 from eqxrl.nn.images import has_channels_first, images_in
 from eqxrl.settings import settings_of, show
@@ -48,6 +49,24 @@ def check_factory(agent: eqx.Module, *names: str) -> None:
                 f"{name}={show(value)}: would have no effect beside network={show(network)}. "
                 "Set it in your factory, and leave it at its default here."
             )
+
+
+def given(agent: eqx.Module, *names: str) -> dict[str, Any]:
+    """Those of the agent's settings that are neither `None` nor `False`."""
+    values = {name: getattr(agent, name) for name in names}
+    return {name: x for name, x in values.items() if x is not None and x is not False}
+
+
+def check_continuous(agent: Any, *names: str) -> None:
+    """Refuse these settings where actions are discrete, and `squash` where they have no bounds."""
+    env = agent.env
+    for name, value in given(agent, *names).items():
+        if not isinstance(env.action_space, Box):
+            raise InputError(
+                f"{name}={show(value)}: would have no effect, as {env.name} has discrete actions."
+            )
+        if name == "squash" and not env.action_space.is_bounded:
+            raise InputError(f"squash=true: needs bounds, and the actions of {env.name} have none.")
 
 
 def architecture(agent: eqx.Module, **usual: Any) -> dict[str, Any]:

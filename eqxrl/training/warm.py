@@ -168,10 +168,6 @@ def _traits(policy: Policy) -> dict[str, str]:
     }
     if type(policy.network).__module__.startswith("eqxrl.nn."):
         architecture = dict(getattr(policy.network, "architecture", ()))
-        names = [
-            name
-            for name in ("hidden_sizes", "activation", "channels_first")
-            if name in architecture
-        ]
-        traits |= {name: show(architecture[name]) for name in names}
+        names = ("hidden_sizes", "critic_hidden_sizes", "activation", "channels_first")
+        traits |= {name: show(architecture[name]) for name in names if name in architecture}
     return traits
