@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from algorithms import machine
-from algorithms.benchmark import adapter, convolution, peer, python_envs, scaling
+from algorithms.benchmark import adapter, convolution, peer, priorities, python_envs, scaling
 from algorithms.benchmark.overhead import MODES, WORKLOADS, time_rounds
 from algorithms.benchmark.pages import Page, update_page
 from algorithms.benchmark.races import HEADER, Entrant, race
@@ -24,6 +24,8 @@ PEER_STEPS = {  # by agent, then by seeds
     "pqn": {1: 102_400, 16: 10_240},
     "sac": {1: 1000, 16: 100},
     "td3": {1: 3000, 16: 300},
+    "iqn": {1: 1500, 16: 500},
+    "discrete-sac": {1: 10_000, 16: 1000},
 }
 
 _ROUNDS = "the median ratio of alternating rounds, with its 95% interval"
@@ -40,8 +42,8 @@ PEERS = Page(
     "Other libraries",
     "Whole runs under `jit` and `vmap` with [the same settings](../../benchmark/peer.py): "
     f"{_ROUNDS}. Memory is each process's peak. Rejax samples replay without replacement, which "
-    "ranks the whole buffer for each batch, so the like-for-like rows of SAC and TD3 are those "
-    "where it is made to sample with replacement.",
+    "ranks the whole buffer for each batch, so the like-for-like rows of agents with replay are "
+    "those where it is made to sample with replacement.",
     ["agent", "seeds", "rounds", *HEADER],
     list(PEER_STEPS),
 )
@@ -62,6 +64,14 @@ CONVOLUTIONS = Page(
     f"JAX's own convolution outside a loop: {_ROUNDS}.",
     ["batch", "rounds", "form", "ms", "speed"],
     ["32", "256"],
+)
+PRIORITIES = Page(
+    "priorities",
+    "Prioritised replay",
+    "A vector step of DQN on CartPole, with one update on 128 transitions from a full buffer. "
+    f"Times are medians, and each multiple is {_ROUNDS}.",
+    ["buffer", "rounds", "uniform µs", "prioritised µs", "times uniform", "times the smallest"],
+    ["dqn"],
 )
 PYTHON_ENVS = Page(
     "python-envs",
@@ -94,6 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--races", nargs="+", choices=python_envs.RACES, help="only these against --sb3")
     add("--adapters", nargs="*", choices=adapter.STEPS, help="race these envs; with none, all")
     add("--convolutions", action="store_true", help="time updates of the Nature network")
+    add("--priorities", action="store_true", help="time prioritised replay by its size")
     add("--scaling", action="store_true", help="time commands of up to 1,024 seeds")
     add("--out", type=Path, help="default: algorithms/results/DEVICE")
     arguments = parser.parse_args(argv)
@@ -132,6 +143,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.convolutions:
         batches = CONVOLUTIONS.entries
         update_page(CONVOLUTIONS, folder, batches, lambda x: convolution.rows(int(x), rounds))
+    if arguments.priorities:
+        update_page(PRIORITIES, folder, PRIORITIES.entries, lambda _: priorities.rows(rounds))
     if arguments.scaling:
         update_page(SCALING, folder, SCALING.entries, lambda words: [scaling.measure(words)])
 
@@ -152,10 +165,10 @@ def _peer_rows(agent: str, interpreters: dict[str, str], rounds: int) -> list[li
         for name, each in peer.PEERS.items()
         if each.library in interpreters and agent in each.agents
     ]
-    rows = []
+    rows, label = [], agent.upper().replace("DISCRETE-", "discrete ")
     for seeds, steps in PEER_STEPS[agent].items():
         entrants = [Entrant([*program, seeds, steps], seeds * steps) for program in programs]
-        rows += [[agent.upper(), str(seeds), str(rounds), *x] for x in race(entrants, rounds)]
+        rows += [[label, str(seeds), str(rounds), *x] for x in race(entrants, rounds)]
     return rows
 
 

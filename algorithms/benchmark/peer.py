@@ -14,20 +14,35 @@ from algorithms.benchmark.serving import serve
 # Rejax's PQN and TD3 have no other size.
 HIDDEN_SIZES = (64, 64)
 ENVS = {"ppo": "CartPole-v1", "pqn": "CartPole-v1", "sac": "Pendulum-v1", "td3": "Pendulum-v1"}
+ENVS |= {"iqn": "CartPole-v1", "discrete-sac": "CartPole-v1"}
 SHARED: dict[str, dict[str, Any]] = {
     "ppo": {"num_envs": 4, "num_steps": 128, "num_minibatches": 4, "max_grad_norm": 0.5},
     "pqn": {"num_envs": 32, "num_steps": 64, "num_minibatches": 16, "max_grad_norm": 10.0},
     "sac": {"num_envs": 1, "buffer_size": 100_000, "batch_size": 256},
     "td3": {"num_envs": 1, "buffer_size": 100_000, "batch_size": 100, "policy_delay": 2},
+    "iqn": {"num_envs": 10, "buffer_size": 10_000, "batch_size": 32},
+    "discrete-sac": {"num_envs": 10, "buffer_size": 100_000, "batch_size": 256},
 }
+WITH_REPLAY = tuple(agent for agent, settings in SHARED.items() if "buffer_size" in settings)
+
+
+def _class_name(agent: str) -> str:
+    return agent.removeprefix("discrete-").upper()
 
 
 def eqxrl(agent: str, steps: int) -> Callable[[Any], Any]:
     import eqxrl
 
-    own = {"ppo": {}, "pqn": {"optimizer": optax.adam}}.get(agent, {"learning_starts": 0})
-    settings = {"hidden_sizes": HIDDEN_SIZES, "lr": 2.5e-4, "anneal_lr": False, **own}
-    built = getattr(eqxrl, agent.upper())(
+    own = {
+        "pqn": {"optimizer": optax.adam},
+        # Rejax's has a third hidden layer, and chooses the next action by its online network.
+        "iqn": {"hidden_sizes": (*HIDDEN_SIZES, 64), "activation": "silu", "double": True},
+    }
+    settings = {"hidden_sizes": HIDDEN_SIZES, "lr": 2.5e-4, "anneal_lr": False}
+    settings |= own.get(agent, {})
+    if agent in WITH_REPLAY:  # one update in each vector step
+        settings |= {"learning_starts": 0, "training_interval": SHARED[agent]["num_envs"]}
+    built = getattr(eqxrl, _class_name(agent))(
         ENVS[agent], total_timesteps=steps, **settings, **SHARED[agent]
     )
     return lambda key: eqxrl.train(built, key)
@@ -41,9 +56,12 @@ def rejax(agent: str, steps: int) -> Callable[[Any], Any]:
         "ppo": {"num_epochs": 4, "agent_kwargs": {"activation": "tanh"}},
         "pqn": {"num_epochs": 4, "td_lambda": 0.95},
         "sac": replay,
+        "discrete-sac": replay,
+        "iqn": {"num_epochs": 1, "fill_buffer": 0, "target_update_freq": 500}
+        | {"num_tau_samples": 32, "num_tau_prime_samples": 32},
         "td3": replay | {f"{x}_kwargs": {"activation": "relu"} for x in ("actor", "critic")},
     }
-    algorithm = getattr(rejax, agent.upper()).create(
+    algorithm = getattr(rejax, _class_name(agent)).create(
         env=ENVS[agent],
         total_timesteps=steps,
         learning_rate=2.5e-4,
@@ -102,7 +120,7 @@ PEERS = {
     "eqxrl": Peer("eqxrl", eqxrl),
     "rejax": Peer("rejax", rejax),
     "rejax-with-replacement": Peer(
-        "rejax", rejax_with_replacement, ("sac", "td3"), ", sampling with replacement"
+        "rejax", rejax_with_replacement, WITH_REPLAY, ", sampling with replacement"
     ),
     "jaxnasium": Peer("jaxnasium", jaxnasium, ("ppo",)),
 }

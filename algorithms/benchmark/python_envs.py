@@ -1,7 +1,8 @@
 """One library's training on a Python env, to be raced. Its arguments are SIDE RACE STEPS.
 
-The settings are Stable-Baselines3's defaults, and on Atari those of its Zoo. Every round builds its
-envs anew. The other libraries keep their model, so that SBX too compiles only once.
+The settings are Stable-Baselines3's defaults, on Atari those of its Zoo, and for TQC and CrossQ
+SBX's, with 256-256 networks. Every round builds its envs anew. The other libraries keep their
+model, so that SBX too compiles only once.
 """
 # pyright: reportMissingImports=false
 
@@ -58,6 +59,22 @@ RACES = {
         1000,
         {"num_envs": 1, "training_interval": 1, "lr": 3e-4, "hidden_sizes": (256, 256), **_SAC},
         {"train_freq": 1, "learning_rate": 3e-4, "policy_kwargs": {"net_arch": [256, 256]}, **_SAC},
+    ),
+    "tqc-pendulum": Race(
+        "TQC",
+        "gymnasium/Pendulum-v1",
+        400,
+        {"num_envs": 1, "hidden_sizes": (256, 256), **_SAC},
+        {"policy_kwargs": {"net_arch": [256, 256]}, **_SAC},
+        ("sbx",),
+    ),
+    "crossq-pendulum": Race(
+        "CrossQ",
+        "gymnasium/Pendulum-v1",
+        400,
+        {"num_envs": 1, "hidden_sizes": (256, 256), "critic_hidden_sizes": (256, 256), **_SAC},
+        {"policy_kwargs": {"net_arch": [256, 256]}, **_SAC},
+        ("sbx",),
     ),
     "ppo-atari": Race(
         "PPO",

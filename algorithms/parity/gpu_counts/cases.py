@@ -38,6 +38,7 @@ _PPO, _BREAKOUT = Raced(cases.CASES["ppo-CartPole-v1"]), Raced(cases.CASES["ppo-
 # Short, because Linen keeps a number for each vector step, which would count against it.
 _SHORT = cases.CASES["dqn-CartPole-v1"].config | {"TOTAL_TIMESTEPS": 40_000}
 _DQN = Raced(cases.Case("dqn", _SHORT))
+_DROQ: Any = {"dropout": 0.01, "layer_norm": True, "updates_per_step": 20, "policy_delay": 20}
 
 # By name: a program, and how many seeds it is mapped over.
 CASES: dict[str, tuple[Raced | Alone, int]] = {
@@ -51,4 +52,13 @@ CASES: dict[str, tuple[Raced | Alone, int]] = {
     "pqn-CartPole-v1-x16": (Alone(lambda: eqxrl.PQN("CartPole-v1")), 16),
     "sac-Pendulum-v1-x16": (Alone(lambda: eqxrl.SAC("Pendulum-v1")), 16),
     "td3-Pendulum-v1-x16": (Alone(lambda: eqxrl.TD3("Pendulum-v1")), 16),
+    "pqn-gru-CartPole-v1-x16": (Alone(lambda: eqxrl.PQN("CartPole-v1", memory="gru")), 16),
+    "c51-CartPole-v1-x16": (Alone(lambda: eqxrl.C51("CartPole-v1")), 16),
+    "qrdqn-CartPole-v1-x16": (Alone(lambda: eqxrl.QRDQN("CartPole-v1")), 16),
+    "iqn-CartPole-v1-x16": (Alone(lambda: eqxrl.IQN("CartPole-v1")), 16),
+    "rainbow-CartPole-v1-x16": (Alone(lambda: eqxrl.Rainbow("CartPole-v1")), 16),
+    "sac-CartPole-v1-x16": (Alone(lambda: eqxrl.SAC("CartPole-v1")), 16),
+    "droq-Pendulum-v1-x16": (Alone(lambda: eqxrl.SAC("Pendulum-v1", **_DROQ)), 16),
+    "tqc-Pendulum-v1-x16": (Alone(lambda: eqxrl.TQC("Pendulum-v1")), 16),
+    "crossq-Pendulum-v1-x16": (Alone(lambda: eqxrl.CrossQ("Pendulum-v1")), 16),
 }
