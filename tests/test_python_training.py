@@ -129,6 +129,15 @@ def test_a_run_that_stops_keeps_what_it_learned(fault, error, tmp_path, caplog):
         assert np.isfinite(run.metrics["episode_return"]).all()
 
 
+def test_an_evaluation_that_was_cut_short_is_made_up_for(tmp_path):
+    options = OPTIONS | {"out": tmp_path}
+    FAULTS[2 * 2000 + 5] = give_up
+    with pytest.raises(SimulatorError):
+        eqxrl.run(DQN, **options)
+    for run in eqxrl.run(DQN, resume=True, **options):
+        assert run.steps[np.isfinite(run.metrics["eval_return"])].tolist() == [2000, 4000]
+
+
 def test_the_commands_train_and_play_an_env_by_name(command, tmp_path):
     words = "total_timesteps=512 hidden_sizes=[] eval_episodes=0 env_params.max_episode_steps=5"
     assert command(f"ppo env=gymnasium/CartPole-v1 {words} out={tmp_path}")[0] == 0

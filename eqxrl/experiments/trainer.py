@@ -69,7 +69,7 @@ class BlockTrainer:
         self.done = 0
         self.mishaps: list[Mishaps] = []
         self._stride, self._copying_seconds = 1, 0.0
-        if self._store and (saved := self._latest(self._store)):
+        if saved := self._store and self._latest(self._store):
             self.done, arrays = saved
             self._restore(arrays)
             self._start_episodes_anew()
@@ -80,6 +80,8 @@ class BlockTrainer:
             state = warm_lanes(plan.request, block.runs, self._carry.state)
             self._carry = self._carry._replace(state=state)
         self._saved_at, self._saved_when = self.done, time.monotonic()
+        if saved and self._was_stopped_evaluating():
+            self._evaluate()
 
     @property
     def is_done(self) -> bool:
@@ -177,6 +179,11 @@ class BlockTrainer:
                 f"Going on with new episodes in {runs}, since a Python env's state is not saved. "
                 "The results are not bit-identical to those of a run that was never stopped."
             )
+
+    def _was_stopped_evaluating(self) -> bool:
+        if not (self._envs.has_envs and self.done in self._evaluations):
+            return False
+        return bool(np.isnan(self._scores[:, np.searchsorted(self._ends, self.done)]).all())
 
     def _evaluate(self) -> None:
         assert self._best
