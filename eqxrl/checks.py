@@ -114,9 +114,11 @@ def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
         keys = jax.random.split(jax.random.key(time), _EPISODES)
         return jax.vmap(functools.partial(random_action, env.action_space))(obs, keys)
 
+    # A first episode follows from its seed even in an env that draws all later ones at random.
+    play = functools.partial(play_unguarded, env, [0], _EPISODES, choose, skip_first=True)
     declared, early = spaces_by_path(env.observation_space), []
     running, lengths, any_truncated = np.ones(_EPISODES, bool), np.zeros(_EPISODES, int), False
-    with contextlib.closing(play_unguarded(env, [0], _EPISODES, choose)) as steps:
+    with contextlib.closing(play()) as steps:
         for time, seen in enumerate(itertools.islice(steps, max_steps + 1)):
             if time <= _REPEATED_STEPS:
                 early.append(_numbers((seen.obs, seen.reward)))
@@ -130,12 +132,20 @@ def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
     yield from _check_ends(running, lengths, any_truncated)
     if (early[0] == early[0][0]).all():
         yield "Every episode starts alike. Unless that is meant, reset must use self.np_random."
-    with contextlib.closing(play_unguarded(env, [0], _EPISODES, choose)) as steps:
-        again = [_numbers((x.obs, x.reward)) for x in itertools.islice(steps, len(early))]
+    again, generators = [], [_global_generators()]
+    with contextlib.closing(play()) as steps:
+        for seen in itertools.islice(steps, len(early)):
+            again.append(_numbers((seen.obs, seen.reward)))
+            generators.append(_global_generators())
     if not np.array_equal(early, again, equal_nan=True):
         yield (
             "The same seeds and actions gave other episodes, so no run will repeat. Call "
             "super().reset(seed=seed), and draw only from self.np_random."
+        )
+    elif any(each != generators[0] for each in generators):
+        yield (
+            "It uses np.random or random, which all its copies share, so runs that train side by "
+            "side disturb each other and will not repeat. Draw only from self.np_random."
         )
 
 
@@ -171,14 +181,10 @@ def _check_randomness(name: str, call: Callable[[], PyTree]) -> Iterator[str]:
         leaves = jax.tree.leaves(program.compile()())
         return [np.array(leaf) for leaf in leaves if not is_key(leaf)]
 
-    def generators() -> Any:
-        _, words, *rest = np.random.get_state()  # noqa: NPY002
-        return random.getstate(), list(words), rest
-
     # The global generators show any draw. One of the env's own shows only in what comes out.
-    programs, before = [traced_anew()], generators()
+    programs, before = [traced_anew()], _global_generators()
     programs += [traced_anew() for _ in range(_TRACES - 1)]
-    draws = generators() != before
+    draws = _global_generators() != before
     if not draws and len({program.as_text() for program in programs}) > 1:  # else none need compile
         first, *others = map(outputs, programs)
         same = functools.partial(np.allclose, rtol=1e-4, atol=1e-6, equal_nan=True)
@@ -188,6 +194,11 @@ def _check_randomness(name: str, call: Callable[[], PyTree]) -> Iterator[str]:
             f"{name} draws random numbers outside JAX, as with np.random or random. Once it is "
             "compiled, every call gets the same ones. Draw from its key, with jax.random."
         )
+
+
+def _global_generators() -> Any:
+    _, words, *rest = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), list(words), rest
 
 
 @functools.cache

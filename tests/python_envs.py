@@ -1,5 +1,6 @@
 """Toy envs of Gymnasium. Subprocesses import this, so it stays light."""
 
+import multiprocessing
 import os
 import signal
 
@@ -109,6 +110,13 @@ class Clock(Counted):
 class Dying(Clock):
     def step(self, action):
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Homebound(Clock):
+    def __init__(self):
+        if multiprocessing.parent_process():
+            raise LookupError("no licence is left")
+        super().__init__()
 
 
 class Echo(Counted):

@@ -2,6 +2,8 @@
 
 import functools
 import multiprocessing
+import os
+import signal
 
 import gymnasium
 import jax
@@ -140,7 +142,9 @@ def test_subprocesses_give_the_same_steps_and_their_own_errors():
         envs = reset(env, KEY, 1)
         for action in (0, 2, 1, 0):
             envs, *told = step_once(env, envs, np.int32([action]))
-            seen.append(told)
+            seen.append(jax.device_get(told))
+            for child in multiprocessing.active_children():  # as a scheduler does to a whole job
+                os.kill(child.pid, signal.SIGTERM)
         with pytest.raises(error, match="gave up with code 7"), own_errors():
             jax.block_until_ready(step_once(env, envs, np.int32([4])))
     assert_identical(seen[:4], seen[4:])

@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import PyTree
 
+from eqxrl.envs.entries import MASK
+from eqxrl.envs.hosted import masks
 from eqxrl.envs.hosted.interface import AbstractCopies, AbstractHostedEnv, Outcome, Spaces
 from eqxrl.envs.suites.base import Held, Options, scalars
 from eqxrl.errors import InputError, match_name
@@ -20,6 +22,7 @@ _NOT_PARAMS = (
     *("gym_reset_return_info", "episodic_life", "reward_clip"),
 )
 _BOOKKEEPING = ("env_id", "players/env_id", "elapsed_step")
+_MASKS = (MASK, "legal_action_mask")
 
 
 class EnvPoolEnv(AbstractHostedEnv):
@@ -46,14 +49,20 @@ class EnvPoolEnv(AbstractHostedEnv):
         if spec.config.max_num_players > 1:
             raise InputError("it has several players, and an agent plays alone.")
         with _quietly():
-            return Spaces(spec.gymnasium_observation_space, spec.gymnasium_action_space)
+            observations, actions = spec.gymnasium_observation_space, spec.gymnasium_action_space
+        if any(f"info:{name}" in spec.state_array_spec for name in _MASKS):
+            masks.warn_unless_maskable(self.name, observations, actions)
+            if masks.is_maskable(observations, actions):
+                return Spaces(masks.masked_space(observations, actions), actions, masked=True)
+        return Spaces(observations, actions)
 
     def _find_info_names(self) -> tuple[str, ...]:
         with contextlib.closing(self._pool([0])) as pool:
             return tuple(sorted(_scalars(pool.reset()[1], 0)))
 
     def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
-        return _Pool(self._pool(seeds, **({"render_mode": "rgb_array"} if drawn else {})))
+        pool = self._pool(seeds, **({"render_mode": "rgb_array"} if drawn else {}))
+        return _Pool(pool, self.spaces.masked)
 
     def _pool(self, seeds: Sequence[int], **more: Any) -> Any:
         options = {"num_envs": len(seeds), "seed": list(seeds), **self.changes.values, **more}
@@ -82,18 +91,24 @@ def _scalars(info: Any, index: int) -> dict[str, float]:
 
 
 class _Pool(AbstractCopies):
-    def __init__(self, pool: Any) -> None:
-        self._pool = pool
+    def __init__(self, pool: Any, masked: bool) -> None:
+        self._pool, self._masked = pool, masked
 
     def start(self) -> Any:
-        return self._pool.reset()[0]
+        return self._observe(*self._pool.reset())
 
     def step(self, actions: PyTree[np.ndarray]) -> Outcome:
-        return Outcome(*self._pool.step(actions))
+        obs, reward, terminated, truncated, info = self._pool.step(actions)
+        return Outcome(self._observe(obs, info), reward, terminated, truncated, info)
 
     def restart(self, which: np.ndarray) -> tuple[Any, Any]:
         obs, info = self._pool.reset(np.flatnonzero(which).astype(np.int32))
-        return obs, np.argsort(info["env_id"])
+        return self._observe(obs, info), np.argsort(info["env_id"])
+
+    def _observe(self, obs: Any, info: Any) -> Any:
+        if not self._masked:
+            return obs
+        return masks.with_mask(obs, next(info[name] for name in _MASKS if name in info))
 
     def scalars(self, info: Any, index: int) -> dict[str, float]:
         return _scalars(info, index)

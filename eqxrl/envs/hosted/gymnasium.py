@@ -1,5 +1,6 @@
 """Any env of Gymnasium, by name or from a callable, in this process or in subprocesses."""
 
+import atexit
 import contextlib
 import functools
 import importlib
@@ -11,7 +12,7 @@ from jaxtyping import PyTree
 
 from eqxrl.envs.foreign_spaces import read_observations
 from eqxrl.envs.hosted.interface import AbstractCopies, AbstractHostedEnv, Outcome, Spaces
-from eqxrl.envs.hosted.keywords import convert_keyword, parameters_of, plain_defaults, takes
+from eqxrl.envs.hosted.keywords import convert_keyword, keyword_named, parameters_of, plain_defaults
 from eqxrl.envs.suites.base import Held, Options
 from eqxrl.errors import InputError, match_name
 from eqxrl.extras import is_installed
@@ -21,6 +22,7 @@ from eqxrl.settings.converting import Limits
 _OWN_PARAMS = {"subprocesses": False, "info_keys": None}
 _ANNOTATIONS = {"info_keys": tuple[str, ...] | str | None, "max_episode_steps": int | None}
 _TRIAL_STEPS = 1000
+_VECTOR_OPTIONS = {"copy": False, "autoreset_mode": "Disabled"}
 
 
 class GymnasiumEnv(AbstractHostedEnv):
@@ -55,12 +57,18 @@ class GymnasiumEnv(AbstractHostedEnv):
         keywords = plain_defaults(self._constructor(), source.kwargs)
         return keywords | {"max_episode_steps": source.max_episode_steps} | _OWN_PARAMS
 
-    def _takes_other(self, name: str) -> bool:
-        return name != "render_mode" and takes(self._constructor(), name)
+    def _name_of(self, given: str) -> str:
+        limit = ["max_episode_steps"] if self.registered_name else []
+        if given.lower() in (*_OWN_PARAMS, *limit, "render_mode"):
+            return super()._name_of(given)
+        registered = self.source.raw.kwargs if self.registered_name else {}
+        return keyword_named(given, self._constructor(), registered) or super()._name_of(given)
 
     def _convert(self, name: str, value: Any, default: Any) -> Any:
+        if name == "subprocesses":
+            return super()._convert(name, value, default)
         if name not in _ANNOTATIONS:
-            return convert_keyword(name, value, default)
+            return convert_keyword(self._constructor(), name, value, default)
         described = Description("", Limits(at_least=1))
         convert: Any = make_setting(f"env_params.{name}", _ANNOTATIONS[name], None, described)
         return default if (converted := convert(value)) is None else converted
@@ -101,7 +109,8 @@ class GymnasiumEnv(AbstractHostedEnv):
             start = env.reset(seed=0)
             if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
                 raise InputError("reset must return (observation, info).")
-            masked = _wrapper().tells_mask(env, start[1])
+            _wrapper().warn_of_learning_wrappers(self.name, env)
+            masked = _wrapper().joins_mask(self.name, env, start[1])
             read_observations(env.observation_space)  # which refuses what has no shape
             conformed = _wrapper().Conformed(env, masked)
             conformed.reset(seed=0)
@@ -125,18 +134,18 @@ class GymnasiumEnv(AbstractHostedEnv):
         return tuple(sorted(names))
 
     def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
-        vector, remote = self.imported().vector, self.params["subprocesses"] and not drawn
-        make = functools.partial(
-            _wrapper().make_copy, self._maker(drawn=drawn), self.spaces.masked, remote
-        )
-        options = {"copy": False, "autoreset_mode": vector.AutoresetMode.DISABLED}
-        if not remote:
-            return _Copies(self.name, vector.SyncVectorEnv([make] * len(seeds), **options), seeds)
-        # A fork of a process that runs JAX's threads may deadlock.
-        options |= {"context": "spawn", "shared_memory": False, "worker": _wrapper().work}
-        with _noticing_death(self.name):
-            envs = vector.AsyncVectorEnv([make] * len(seeds), **options)
-        return _RemoteCopies(self.name, envs, seeds)
+        if self.params["subprocesses"] and not drawn:
+            make = functools.partial(_wrapper().make_remote_copy, self._maker(), self.spaces)
+            return _RemoteCopies(self.name, make, seeds)
+        with contextlib.ExitStack() as built:  # closes the others if one copy cannot be built
+
+            def make_one() -> Any:
+                copy = _wrapper().make_copy(self._maker(drawn=drawn), self.spaces)
+                return built.enter_context(contextlib.closing(copy))
+
+            envs = self.imported().vector.SyncVectorEnv([make_one] * len(seeds), **_VECTOR_OPTIONS)
+            built.pop_all()
+        return _Copies(self.name, envs, seeds)
 
 
 class _Copies(AbstractCopies):
@@ -172,7 +181,22 @@ class _Copies(AbstractCopies):
 
 
 class _RemoteCopies(_Copies):
-    _is_busy = False
+    def __init__(self, name: str, make: Callable[[], Any], seeds: Sequence[int]) -> None:
+        # In two stages, so that the subprocesses can be ended if one of them dies at the start.
+        vector_env = GymnasiumEnv.imported().vector.AsyncVectorEnv
+        super().__init__(name, vector_env.__new__(vector_env), seeds)
+        self._envs.processes, self._envs.parent_pipes, self._is_busy = [], [], True
+        # A fork of a process that runs JAX's threads may deadlock.
+        options = {"context": "spawn", "shared_memory": False, "worker": _wrapper().work}
+        try:
+            with _noticing_death(name):
+                self._envs.__init__([make] * len(seeds), **options, **_VECTOR_OPTIONS)
+        except BaseException:
+            self.close()
+            raise
+        self._is_busy = False
+        # Before multiprocessing's own hook, which would wait for SIGTERM to end them.
+        atexit.register(self.close)
 
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._is_busy = True
@@ -186,14 +210,16 @@ class _RemoteCopies(_Copies):
 
     def close(self) -> None:
         envs = self._envs
+        atexit.unregister(self.close)
         try:
             if not self._is_busy:  # else a pipe is broken, or half read
                 envs.close()
         finally:
             envs.closed = True
             for process, pipe in zip(envs.processes, envs.parent_pipes, strict=True):
-                process.kill()
-                process.join()
+                if process.is_alive():
+                    process.kill()
+                    process.join()
                 if pipe is not None:
                     pipe.close()
 

@@ -1,6 +1,7 @@
 """What an env on the host gives: a description for JAX, and copies that can be stepped."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -116,9 +117,9 @@ class AbstractHostedEnv(AbstractEnv):
     def _find_info_names(self) -> tuple[str, ...]:
         return ()
 
-    def _takes_other(self, name: str) -> bool:
-        """Whether this is a parameter, though it has no default to show."""
-        return False
+    def _name_of(self, given: str) -> str:
+        """The parameter that `given` spells. It need not have a default to show."""
+        return match_name("env parameter", given, self._default_params())
 
     def _convert(self, name: str, value: Any, default: Any) -> Any:
         return convert_like(name, value, default)
@@ -140,16 +141,14 @@ class AbstractHostedEnv(AbstractEnv):
     def with_params(self, **changes: Any) -> Self:
         defaults, values = self._default_params(), dict(self.changes.values)
         for given, value in changes.items():
-            is_known = given.lower() in map(str.lower, defaults)
-            is_other = not is_known and self._takes_other(given)
-            name = given if is_other else match_name("env parameter", given, defaults)
+            name = self._name_of(given)
             if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
                 raise InputError(
                     f"env_params.{name}: {self.name} is built from it, so it cannot be traced or "
                     "vmapped. Loop over its values instead."
                 )
             values[name] = self._convert(name, value, defaults.get(name))
-            if not is_other and plain(values[name]) == plain(defaults[name]):
+            if name in defaults and plain(values[name]) == plain(defaults[name]):
                 del values[name]
         env = dataclasses.replace(self, changes=Changes(values))
         _ = env.spaces  # a constructor may refuse the values
@@ -185,15 +184,30 @@ class AbstractHostedEnv(AbstractEnv):
 
 @dataclasses.dataclass(frozen=True)
 class Changes:
-    """Parameters as static data, though they may hold lists, dicts and arrays."""
+    """Parameters as static data, though they may be any objects."""
 
     values: Options
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Changes) and bool(eqx.tree_equal(self.values, other.values))
+        return isinstance(other, Changes) and _same(self.values, other.values)
 
     def __hash__(self) -> int:
         return hash(frozenset(self.values))
+
+
+def _same(one: Any, other: Any) -> bool:
+    """An object whose `==` gives no plain answer, such as a data frame, equals only itself."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_same(one[x], other[x]) for x in one)
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if eqx.is_array(one):
+        return one.dtype == other.dtype and np.array_equal(one, other)
+    with contextlib.suppress(TypeError, ValueError):
+        return (one == other) is True
+    return False
 
 
 # Cached, because finding either means building a copy.

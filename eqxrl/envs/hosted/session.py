@@ -5,16 +5,17 @@ import functools
 import logging
 import operator
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, PyTree
 
-from eqxrl.envs.foreign_spaces import unpacked
+from eqxrl.envs.foreign_spaces import kind_of, unpacked
 from eqxrl.envs.guard import LARGEST
 from eqxrl.envs.hosted.interface import AbstractHostedEnv, Outcome
+from eqxrl.errors import InputError
 
 Leaves = Sequence[np.ndarray]
 """The arrays of a batch of observations or actions, in the order of the pytree."""
@@ -51,9 +52,11 @@ class Session:
         drawn: bool = False,
     ) -> None:
         self._env, self._info_names = env, info_names
-        self._paths = _paths(unpacked(env.spaces.observations))
+        observations = unpacked(env.spaces.observations)
+        self._paths = _paths(observations)
+        self._too_wide = [at for at, x in enumerate(jax.tree.leaves(observations)) if _is_wide(x)]
         actions, self._action_tree = jax.tree.flatten(unpacked(env.spaces.actions))
-        self._action_dtypes = [space.dtype for space in actions]
+        self._conversions = [_conversion(space) for space in actions]
         self.bad_start, self._any_bad_start = np.zeros(num_envs, bool), False
         # Not seed, seed + 1 and so on, which runs with neighbouring seeds would share.
         seeds = np.random.SeedSequence(list(map(int, entropy))).generate_state(num_envs) >> 1
@@ -102,11 +105,15 @@ class Session:
             table[Row.OVER], table[Row.BAD_START] = over, self.bad_start
 
     def leaves_of(self, obs: Any) -> Leaves:
-        return [functools.reduce(operator.getitem, path, obs) for path in self._paths]
+        leaves = [functools.reduce(operator.getitem, path, obs) for path in self._paths]
+        for index in self._too_wide:
+            _check_fits(leaves[index])
+        return leaves
 
     def actions_of(self, actions: Leaves) -> PyTree[np.ndarray]:
         """As copies, since an env may keep or change what it is given."""
-        return self._action_tree.unflatten(map(np.array, actions, self._action_dtypes))
+        pairs = zip(self._conversions, actions, strict=True)
+        return self._action_tree.unflatten([convert(action) for convert, action in pairs])
 
     def _begin(self, obs: Leaves, which: Bool[np.ndarray, " env"], starts: Leaves) -> None:
         bad = _unsound(starts)
@@ -131,6 +138,31 @@ def _warn_of_unlogged(env: str, name: str) -> None:
         f"env={env}: {name!r} in its info is not logged, because a trial episode did not give it. "
         "List what to log in env_params.info_keys."
     )
+
+
+def _conversion(space: Any) -> Callable[[np.ndarray], np.ndarray]:
+    if kind_of(space) == "Box" and space.dtype == np.float64:
+        # As a float32, a bound such as 0.1 lies outside the space.
+        return lambda action: np.clip(action.astype(np.float64), space.low, space.high)
+    return functools.partial(np.array, dtype=space.dtype)
+
+
+def _is_wide(space: Any) -> bool:
+    """Whether it allows integers that JAX has no room for."""
+    is_integers = kind_of(space) == "Box" and space.dtype.kind in "iu"
+    return is_integers and not (_fits(space.low) and _fits(space.high))
+
+
+def _fits(values: np.ndarray) -> bool:
+    return np.array_equal(values.astype(jax.dtypes.canonicalize_dtype(values.dtype)), values)
+
+
+def _check_fits(leaf: np.ndarray) -> None:
+    if not _fits(leaf):
+        raise InputError(
+            "An observation holds an integer that does not fit JAX's 32 bits. Scale it, or make "
+            "it a float."
+        )
 
 
 def _paths(spaces: PyTree) -> list[list[Any]]:

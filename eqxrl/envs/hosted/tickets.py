@@ -46,10 +46,12 @@ _IDENTITY = slice(Word.HOLDS_ERRORS)
 
 @dataclasses.dataclass
 class _Entry:
+    """`unused` has the one ticket that is good for a step, until a thread takes it out."""
+
     session: Session
     env: AbstractHostedEnv
     interrupt_mark: int
-    latest: bytes = b""
+    unused: dict[bytes, bool] = dataclasses.field(default_factory=dict)
 
 
 _open: dict[int, _Entry] = {}
@@ -74,7 +76,7 @@ class Steward:
             entry = _open[number] = _Entry(session, self._env, interrupts.listen())
         ticket[Word.SESSION], ticket[Word.STEPS], ticket[_ENTROPY] = number, 0, entropy
         ticket[Word.CHECKSUM] = session.start(obs)
-        entry.latest = ticket[_IDENTITY].tobytes()
+        entry.unused = {ticket[_IDENTITY].tobytes(): True}
         return entry
 
     def step(
@@ -96,12 +98,12 @@ class Steward:
                 raise InputError(f"This state's envs are {entry.env!r}, and not {self._env!r}.")
             entry.env = self._env
         try:
-            if entry is None or entry.latest != ticket[_IDENTITY].tobytes():
+            if entry is None or not entry.unused.pop(ticket[_IDENTITY].tobytes(), False):
                 entry = self._replace(ticket, entropy, reached, obs, table)
             if entry is not None:
                 entry.session.step(actions, cut, reached, obs, table)
                 ticket[Word.STEPS] = (ticket.item(Word.STEPS) + 1) % 2**32
-                entry.latest = ticket[_IDENTITY].tobytes()
+                entry.unused = {ticket[_IDENTITY].tobytes(): True}
         except Exception as error:
             if not ticket[Word.HOLDS_ERRORS]:
                 raise

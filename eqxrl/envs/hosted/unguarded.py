@@ -11,7 +11,7 @@ from jaxtyping import Bool, PyTree, Shaped
 
 from eqxrl.envs.foreign_spaces import read_actions
 from eqxrl.envs.hosted.interface import AbstractHostedEnv
-from eqxrl.envs.hosted.session import Session
+from eqxrl.envs.hosted.session import Leaves, Session
 from eqxrl.envs.spaces import zeros_of
 
 
@@ -33,14 +33,20 @@ def play_unguarded(
     choose: Callable[[PyTree, int], Any],
     *,
     drawn: bool = False,
+    skip_first: bool = False,
 ) -> Generator[Seen, None, None]:
-    """The starts, and then each step with the actions `choose(obs, time)`. Close it."""
+    """The starts, and then each step with the actions `choose(obs, time)`. Close it.
+
+    `skip_first` begins with each copy's second episode, whose reset is given no seed.
+    """
     convert = jax.jit(jax.vmap(read_actions(env.spaces.actions).convert))
     tree = jax.tree.structure(jax.eval_shape(lambda: zeros_of(env.observation_space)))
     session, nothing = Session(env, entropy, copies, drawn=drawn), np.zeros(copies, bool)
     draw = session.copies.draw
     with contextlib.closing(session.copies):
         obs = [np.array(leaf) for leaf in session.leaves_of(session.copies.start())]
+        if skip_first:
+            _restart(session, obs, ~nothing)
         yield Seen(tree.unflatten(obs), np.zeros(copies), nothing, nothing, nothing, draw)
         for time in itertools.count(1):
             actions = jax.tree.leaves(convert(choose(tree.unflatten(obs), time)))
@@ -50,6 +56,10 @@ def play_unguarded(
             told = (outcome.reward, outcome.terminated, outcome.truncated, life_lost)
             yield Seen(tree.unflatten(map(np.copy, obs)), *map(np.copy, told), draw=draw)
             if (over := outcome.terminated | outcome.truncated).any():
-                starts, rows = session.copies.restart(over)
-                for leaf, start in zip(obs, session.leaves_of(starts), strict=True):
-                    leaf[over] = start[rows]
+                _restart(session, obs, over)
+
+
+def _restart(session: Session, obs: Leaves, which: Bool[np.ndarray, " env"]) -> None:
+    starts, rows = session.copies.restart(which)
+    for leaf, start in zip(obs, session.leaves_of(starts), strict=True):
+        leaf[which] = start[rows]

@@ -1,0 +1,198 @@
+"""What goes wrong in people's own Python envs, and what they are told of it."""
+
+import functools
+import multiprocessing
+import threading
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import eqxrl
+from eqxrl.envs.hosted import tickets
+from eqxrl.envs.hosted.session import Row
+from eqxrl.envs.hosted.waiting import own_errors
+from tests.python_envs import FAULTS, LIVE, Counted, Cue, Echo, Homebound, SimulatorError, give_up
+from tests.test_python_envs import by_env, play
+
+
+@pytest.fixture(autouse=True)
+def _nothing_stays_open():
+    yield
+    assert not LIVE
+    assert not multiprocessing.active_children()
+
+
+def changed(change):
+    """`Cue`, whose steps give `change(*step)`."""
+
+    class Changed(Cue):
+        def step(self, action):
+            return change(*super().step(action))
+
+    return Changed
+
+
+def showing(value, dtype):
+    class Showing(Cue):
+        observation_space = spaces.Box(0, np.iinfo(dtype).max, (1,), dtype)
+
+        def cue(self):
+            return (super().cue() > 0) * value
+
+    return Showing
+
+
+class MaskedAtFirst(Cue):
+    mask = (1, 0)
+
+    def reset(self, **how):
+        return super().reset(**how)[0], {"action_mask": self.mask}
+
+
+class ShortMask(MaskedAtFirst):
+    mask = (1,)
+
+
+class Reseeding(Cue):
+    """Only its first episode, which is long, follows from the seed."""
+
+    def reset(self, *, seed=None, options=None):
+        self.np_random, self.time = np.random.default_rng(seed), -30
+        return self.cue(), {}
+
+
+class SeedingAll(Cue):
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            np.random.seed(seed)  # noqa: NPY002
+            self.np_random = np.random
+        return super().reset()
+
+
+@pytest.mark.parametrize(
+    ("env", "finding"),
+    [
+        (changed(lambda *step: step[:4]), "step must return (observation, reward, terminated,"),
+        (changed(lambda obs, _, *rest: (obs, [1, 2], *rest)), "one number, not of shape (2,)"),
+        (changed(lambda *step: (*step[:4], {"action_mask": [1, 0]})), "action_mask only at times"),
+        (MaskedAtFirst, "action_mask only at times"),
+        (ShortMask, "each of the 2 actions, and has 1"),
+        (showing(261, np.int8), "do not fit int8"),
+        (showing(2**32 + 5, np.int64), "does not fit JAX's 32 bits"),
+        (Reseeding, "no run will repeat"),
+        (SeedingAll, "all its copies share"),
+    ],
+)
+def test_check_env_names_the_fault(env, finding):
+    [found] = eqxrl.check_env(env)
+    assert finding in found
+
+
+def test_integers_that_fit_pass_in_a_wider_space():
+    assert eqxrl.check_env(showing(2**31 - 1, np.int64)) == []
+
+
+@pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward"])
+def test_a_wrapper_that_spoils_evaluations_gets_a_warning(wrapper, caplog):
+    wrap = getattr(gymnasium.wrappers, wrapper)
+    eqxrl.make_env(lambda: gymnasium.wrappers.TimeLimit(wrap(Cue()), 3))
+    assert f"has {wrapper}." in caplog.text
+
+
+class Masked(Echo):
+    def action_masks(self):
+        return np.array([[1, 0, 1], [0, 1, 1]])
+
+
+def test_a_mask_may_be_padded_and_one_that_cannot_bind_gets_a_warning(caplog):
+    env = eqxrl.make_env(lambda: Masked(spaces.MultiDiscrete([2, 3])), info_keys=[])
+    steps, _ = play(env, np.array([[[0, 1]]], np.int32))
+    assert steps.obs["action_mask"][0, 0].tolist() == [[1, 0, 0], [0, 1, 1]]
+    assert not caplog.text
+    eqxrl.make_env(lambda: Masked(spaces.MultiBinary(3)))
+    assert "its mask is ignored, since its actions are a MultiBinary" in caplog.text
+
+
+def test_a_mask_in_the_info_of_envpool_binds():
+    pytest.importorskip("envpool")
+    env = eqxrl.make_env("envpool/Taxi-v4", max_episode_steps=2)
+    steps, _ = play(env, by_env([0, 1, 2], [3, 2, 1]))
+    taxi = gymnasium.make("Taxi-v4").unwrapped
+    for obs in (steps.obs, steps.next_obs):
+        masks = [taxi.action_mask(int(state)) for state in obs["obs"].ravel()]
+        np.testing.assert_array_equal(obs["action_mask"].reshape(-1, 6), masks)
+
+
+def test_an_action_at_a_bound_stays_in_a_box_of_float64():
+    space = spaces.Box(-0.1, 0.1, (1,), np.float64)
+    env = eqxrl.make_env(functools.partial(Echo, space), info_keys=[])  # which asserts that
+    bounds = np.float32([[[-0.1], [0.1]]])
+    np.testing.assert_array_equal(play(env, bounds)[0].next_obs, bounds)
+
+
+def test_the_other_copies_are_closed_if_one_cannot_be_built():
+    env = eqxrl.make_env(lambda: give_up() if len(LIVE) == 2 else Cue(), info_keys=[])
+    with pytest.raises(SimulatorError), own_errors():
+        jax.block_until_ready(play(env, by_env([0], [0], [0])))
+
+
+@pytest.mark.slow
+def test_a_constructor_that_raises_in_a_subprocess_is_heard():
+    env = eqxrl.make_env(Homebound, subprocesses=True, info_keys=[])
+    with pytest.raises(LookupError, match="no licence is left"), own_errors():
+        jax.block_until_ready(play(env, by_env([0])))
+
+
+def test_two_threads_that_step_one_start_get_envs_of_their_own():
+    steward = tickets.Steward(eqxrl.make_env(Cue), 1, None)
+    start, entropy = np.zeros(tickets.WORDS, np.uint32), np.zeros(2, np.uint32)
+    obs, table = [np.zeros((1, 1), np.float32)], np.zeros((len(Row), 1), np.float32)
+    steward.open(start, entropy, obs)
+    both = start.copy(), start.copy()
+
+    def step(ticket):
+        steward.step(ticket, entropy, [np.zeros(1, int)], None, obs, obs, table)
+
+    other = threading.Thread(target=step, args=[both[1]])
+    FAULTS[Counted.steps + 1] = lambda: (other.start(), other.join())  # in the midst of a step
+    step(both[0])
+    sessions = {ticket[tickets.Word.SESSION] for ticket in both}
+    tickets.close(sessions)
+    assert len(sessions) == 2
+
+
+def make(Size, code: str = "", part: int | str = 1, limit=5, m=1.0, M=2.0, table=None):
+    return Cue()
+
+
+def test_a_parameter_takes_what_its_signature_allows():
+    env = eqxrl.make_env(make, size="3", code="0700", part="torso", limit="null")
+    assert env.changes.values == {"Size": 3, "code": "0700", "part": "torso", "limit": None}
+    assert eqxrl.make_env(make, **env.params) == env
+    assert eqxrl.make_env("gymnasium/FrozenLake-v1", map_name=None).params["map_name"] is None
+
+
+def test_a_parameter_may_be_an_object_that_cannot_be_compared():
+    class Frame:
+        def __eq__(self, other):
+            return np.ones(2, bool)
+
+    env = eqxrl.make_env(make, size=1, table=Frame())
+    assert eqxrl.make_env(env) == env != env.with_params(table=Frame())
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"m": 3}, "m and M differ only in letter case"),
+        ({"table.rows": 3}, "cannot be set entry by entry"),
+        ({"table": "<DataFrame>"}, "label of an object"),
+        ({"limit": "many"}, "must be a whole number"),
+    ],
+)
+def test_a_parameter_that_could_be_misread_is_refused(params, message):
+    with pytest.raises(eqxrl.InputError, match=message):
+        eqxrl.make_env(make, size=1, **params)
