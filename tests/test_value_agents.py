@@ -139,3 +139,23 @@ def test_what_cannot_be_meant_is_refused(agent, settings, message):
 def test_a_recipe_leaves_out_what_a_switch_makes_idle():
     agent = request(eqxrl.DQN, "env=CartPole-v1", "noisy=true", "lr_schedule=cosine").agent
     assert (agent.noisy, agent.double, agent.anneal_lr) == (True, True, False)
+
+
+def test_iqn_values_the_next_action_on_other_draws_than_chose_it():
+    def network(obs, *, key):
+        """Action 0 is worth 0. Action 1 is too, but a draw makes it ±1."""
+        fractions = jax.random.uniform(key, (1,))
+        return obs * jnp.array([[0.0], [1.0]]) * jnp.sign(fractions - 0.5), jnp.full(1, 0.5)
+
+    def loss(value):
+        def online(obs, *, key):
+            return jnp.full((2, 1), value), jnp.full(1, 0.5)
+
+        ones = jnp.ones(4000)
+        batch = blocks.ReplayBatch(
+            ones, jnp.zeros(4000, int), 0 * ones, ones, ones < 0, ones < 0, discount=1.0
+        )
+        return eqxrl.IQN(Match(), num_quantiles=1).compute_loss(online, network, batch, KEY)[0]
+
+    # One draw for both would give targets of 0.5 on average, and a slope of −0.25.
+    assert jax.jit(jax.grad(loss))(0.0) == pytest.approx(0, abs=0.02)

@@ -29,6 +29,9 @@ class IQN(AbstractQAgent):
     ) -> tuple[Float[Array, ""], Metrics]:
         """The quantile Huber loss of `Z_τ(s, a)` against `r + γⁿ·Z_target,τ′(s′, a′)`."""
         (next_outputs, _), next_action = self.look_ahead(network, target_network, batch, key)
+        if not self.double:  # draws that both chose an action and valued it would favour its luck
+            other_key = jax.random.fold_in(key, 2)
+            _, next_action = self.look_ahead(network, target_network, batch, other_key)
         targets = batch.targets(blocks.row_of(next_outputs, next_action))
 
         (outputs, fractions), statistics = self.predict(network, batch, key)
