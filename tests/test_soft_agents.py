@@ -119,6 +119,8 @@ def test_droq_s_dropout_is_on_in_targets_and_its_rate_is_not_trained():
         (eqxrl.CrossQ, {"tau": 0.1}, "no target network"),
         (eqxrl.TQC, {"dropped_quantiles": 25}, "must be below num_quantiles"),
         (eqxrl.TD3, {"network": "simba", "layer_norm": True}, "no effect beside network=simba"),
+        (eqxrl.TD3, {"hidden_sizes": [], "layer_norm": True}, "critics with no hidden layer"),
+        (eqxrl.SAC, {"critic_hidden_sizes": [], "dropout": 0.1}, "critics with no hidden layer"),
         (eqxrl.SAC, {"network": "simba", "hidden_sizes": [4, 8]}, "hidden sizes that are equal"),
         (eqxrl.SAC, {"network": lambda *_, key: eqx.nn.Identity(), "dropout": 0.1}, "no effect"),
     ],
@@ -126,3 +128,8 @@ def test_droq_s_dropout_is_on_in_targets_and_its_rate_is_not_trained():
 def test_what_cannot_be_meant_is_refused(agent, settings, message):
     with pytest.raises(eqxrl.InputError, match=message):
         jax.eval_shape(agent(Aim(), **settings).init, KEY)
+
+
+def test_an_entropy_that_discrete_actions_cannot_have_is_refused():
+    with pytest.raises(eqxrl.InputError, match=r"must be below log\(4\) = 1.39"):
+        eqxrl.SAC(Masked(), target_entropy=1.4)

@@ -1,13 +1,15 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018), and its defaults."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl import AbstractSoftAgent, Box, Discrete, Moment, SoftLearners, blocks
+from eqxrl import AbstractSoftAgent, Box, Discrete, InputError, Moment, SoftLearners, blocks
 from eqxrl.blocks import Metrics, Network, ReplayBatch
 
 
@@ -21,6 +23,16 @@ class SAC(AbstractSoftAgent):
 
     acts_in = (Box, Discrete)
     usual_env = "Pendulum-v1"
+
+    def __check_init__(self) -> None:
+        space, wanted = self.env.action_space, self.target_entropy
+        if not isinstance(space, Discrete) or wanted is None or isinstance(wanted, Tracer):
+            return
+        if wanted >= (most := math.log(space.n)):
+            raise InputError(
+                f"target_entropy={wanted:g}: must be below log({space.n}) = {most:.3g}, the most "
+                "that these actions can have, or the temperature would grow without end."
+            )
 
     @property
     def _is_discrete(self) -> bool:

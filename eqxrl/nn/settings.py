@@ -128,14 +128,22 @@ def entries_read(agent: Any) -> dict[str, tuple[str, ...]]:
     return {name: entries for name, entries in resolved.items() if entries is not None}
 
 
-def check_actor_and_critic_settings(agent: eqx.Module) -> None:
+def check_actor_and_critic_settings(agent: Any) -> None:
     """Refuse the settings of a `QActorCritic` that would have no effect."""
     check_factory(
         agent, "hidden_sizes", "critic_hidden_sizes", "activation", "dropout", "layer_norm"
     )
-    for name in ("dropout", "layer_norm") if _network_of(agent) == "simba" else ():
-        if (value := getattr(agent, name)) is not None and value is not False:
+    for name in ("dropout", "layer_norm"):
+        if (value := getattr(agent, name)) is None or value is False:
+            continue
+        if _network_of(agent) == "simba":
             raise InputError(f"{name}={show(value)}: would have no effect beside network=simba.")
+        sizes = agent.implied_settings
+        widths = sizes["critic_hidden_sizes"]
+        if not (sizes["hidden_sizes"] if widths is None else widths):
+            raise InputError(
+                f"{name}={show(value)}: would have no effect on critics with no hidden layer."
+            )
 
 
 def actor_and_critic_architecture(agent: eqx.Module, **usual: Any) -> dict[str, Any]:

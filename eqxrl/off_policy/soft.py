@@ -51,7 +51,7 @@ class AbstractSoftAgent(AbstractOffPolicyAgent[SoftState]):
         "discrete actions 0.89 of the most that there can be.",
     )
     policy_delay: int = setting(
-        1, "Critic updates for each of the actor.", at_least=1, at_most=10_000
+        1, "Critic updates for each of the actor.", at_least=1, at_most=1000
     )
     num_critics: int = setting(2, "Critics that are trained together.", at_least=1, at_most=100)
     dropout: float | None = setting(
