@@ -7,6 +7,7 @@ import pytest
 import eqxrl
 from eqxrl import blocks
 from eqxrl.agents.pqn import Batch
+from eqxrl.trees import select
 from tests.helpers import KEY, SMALL_AGENTS, assert_identical
 from tests.toy_envs import Match, Plateau, Recall
 
@@ -101,3 +102,46 @@ def test_recurrent_targets_worked_values():
     # Step 3 is cut off by the time limit, and step 5 by the rollout's end.
     assert metrics["q_value"].ravel().tolist() == [0, 1, 2, 0, 1]
     assert metrics["target"].ravel().tolist() == [0.5, 2, 2.5, 0.5, 2]
+
+
+def test_a_replay_gives_what_acting_did_and_its_renorm_spans_the_steps():
+    network = eqxrl.nn.RecurrentQNetwork(
+        eqxrl.Box(0, 9, (1,)),
+        eqxrl.Discrete(3),
+        key=KEY,
+        hidden_sizes=[4],
+        normalize_input=True,
+        add_last_action=True,
+    )
+    obs, actions = jnp.arange(4.0)[:, None], jnp.array([2, 1, 0, 1])
+    ended, first = (
+        jnp.arange(4) == 1,
+        blocks.after_action(network, network.initial_memory(), actions[1]),
+    )
+
+    def replay(network, obs):
+        return blocks.unroll(
+            network, lambda q_values, _: q_values, obs, first, ended, actions=actions
+        )
+
+    def act(memory, step):
+        q_values, memory = blocks.forward(network, obs[step], memory)
+        memory = blocks.after_action(network, memory, actions[step])
+        return select(ended[step], network.initial_memory(), memory), q_values
+
+    _, acted = jax.lax.scan(act, first, jnp.arange(4))
+    np.testing.assert_allclose(jax.jit(lambda: replay(network, obs))(), acted, atol=1e-6)
+    # Both envs show the same at each step, as they do where an observation tells the time.
+    both = jnp.stack([obs, obs])
+    _, statistics = jax.jit(
+        lambda: blocks.apply_in_training(network, both, key=KEY, through=replay)
+    )()
+    [(mean, variance, updates)] = statistics.values()
+    np.testing.assert_allclose([mean[0], variance[0], updates], [0.0015, 1.00025, 1], 1e-5)
+
+
+def test_a_norm_with_nothing_to_normalise_is_refused():
+    for network, norm in [("mlp", "none"), ("mlp", "batch"), ("conv", "batch")]:
+        with pytest.raises(eqxrl.InputError, match=f"norm={norm}: would have no effect"):
+            eqxrl.PQN("Breakout-MinAtar", hidden_sizes=[], network=network, norm=norm)
+    eqxrl.PQN("Breakout-MinAtar", hidden_sizes=[], network="conv", norm="none")

@@ -63,7 +63,7 @@ class CrossQ(AbstractSoftAgent):
         obs, action = jax.tree.map(lambda *halves: jnp.concatenate(halves), *pairs)
         both, statistics = blocks.critic_values_in_training(critics, obs, action, key)
         values, next_values = zip(*(jnp.split(each, 2) for each in both), strict=True)
-        goal = batch.target(jax.lax.stop_gradient(blocks.lowest(next_values)) + bonus)
+        goal = batch.target(blocks.held_constant(blocks.lowest(next_values)) + bonus)
         loss, metrics = blocks.squared_errors(values, batch, goal)
         return loss, metrics | statistics
 

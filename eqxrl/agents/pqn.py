@@ -83,6 +83,10 @@ class PQN(AbstractAgent[PQNState]):
     def __check_init__(self) -> None:
         nn.check_factory(self, "hidden_sizes", "activation", "norm", "normalize_input", "memory")
         blocks.rows_to_shuffle(self, recurrent=self.memory is not None)
+        # Convolutions have a layer norm under `batch` too, so only `none` changes those.
+        reaches_torso = self.norm == "none" and self.network != "mlp"
+        if self.norm != "layer" and self.hidden_sizes == () and not reaches_torso:
+            raise InputError(f"norm={self.norm}: would have no effect with hidden_sizes=[].")
 
     @property
     def steps_per_iteration(self) -> int:
@@ -201,11 +205,11 @@ class PQN(AbstractAgent[PQNState]):
         def read(q_values: Array, obs: PyTree[Array], action: Array) -> tuple[Array, Array]:
             return blocks.value_of(q_values, action), blocks.best_value(q_values, obs)
 
-        steps, actions = row.steps, row.steps.action if self.add_last_action else None
+        steps = row.steps
         inputs = (steps.obs, steps.memory, steps.ended, steps.action)
-        q_value, best = blocks.unroll(network, read, *inputs, actions=actions)
+        q_value, best = blocks.unroll(network, read, *inputs, actions=steps.action)
         is_last = steps.ended.at[-1].set(True)
-        next_value = jnp.where(is_last, row.next_value, jnp.roll(jax.lax.stop_gradient(best), -1))
+        next_value = jnp.where(is_last, row.next_value, jnp.roll(blocks.held_constant(best), -1))
         return q_value, self._targets(steps, next_value)
 
     def _targets(

@@ -23,7 +23,7 @@ from eqxrl.blocks.critics import (
     lowest,
     squared_errors,
 )
-from eqxrl.blocks.derivatives import safe_sqrt
+from eqxrl.blocks.derivatives import held_constant, safe_sqrt
 from eqxrl.blocks.distributional import (
     action_scores,
     categorical_loss,
@@ -99,6 +99,7 @@ __all__ = [
     "forward",
     "gae",
     "greedy",
+    "held_constant",
     "importance_weights",
     "is_plain",
     "judge",

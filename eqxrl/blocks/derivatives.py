@@ -1,4 +1,4 @@
-"""Keep derivatives of whole runs finite. Each value is that of the plain function."""
+"""Keep derivatives of whole runs finite and right. Each value is that of the plain function."""
 
 import functools
 from collections.abc import Callable
@@ -22,6 +22,29 @@ safe_sqrt.defjvps(lambda tangent, root, _: tangent * jnp.where(root > 0, 0.5, 0)
 
 def _nonzero(x: Array) -> Array:
     return jnp.where(x == 0, 1, x)
+
+
+@jax.custom_jvp
+def safe_max(values: Float[Array, " value"]) -> Float[Array, ""]:
+    """`max`, whose own slope is NaN where XLA computes the values twice and rounds them apart."""
+    return values.max()
+
+
+safe_max.defjvps(lambda tangents, _, values: tangents[jnp.argmax(values)])
+
+
+@jax.custom_jvp
+def held_constant(values: PyTree[Float[Array, "..."]]) -> PyTree[Float[Array, "..."]]:
+    """`stop_gradient` for the gradient of a loss, which that of a whole run still passes.
+
+    It stops the innermost derivative that reaches any of the `values`.
+    """
+    return values
+
+
+@held_constant.defjvp
+def _no_tangent(primals: Any, tangents: Any) -> Any:
+    return primals[0], jax.tree.map(jnp.zeros_like, tangents[0])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -4,18 +4,29 @@ A recurrent network has an `initial_memory()` method, is called as `network(obs,
 its next memory as the last entry of a tuple.
 """
 
+import abc
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.calls import Bound, Network, module_of, ready_to_act
 from eqxrl.blocks.frozen import Frozen
-from eqxrl.blocks.statistics import statistics_of, with_statistics
+from eqxrl.blocks.statistics import statistics_of, with_state, with_statistics
 from eqxrl.errors import InputError
 from eqxrl.trees import cast_like, loses_values, select
+
+
+class AbstractReplayed(eqx.Module):
+    """A default network that takes all of one env's steps at once, with its layers' state."""
+
+    @abc.abstractmethod
+    def _replay(
+        self, obs: PyTree[Array], memory: Any, ended: Array, actions: Any, state: eqx.nn.State
+    ) -> tuple[PyTree[Array], eqx.nn.State]: ...
 
 
 def initial_memory(network: Network | None) -> PyTree[Array]:
@@ -71,15 +82,19 @@ def unroll(
     because some distributions cannot leave a loop.
 
     A plain network may split itself into `unroll(obs, memory, ended) -> features` and
-    `head(feature)`. Only its recurrence then has to run step by step. That is not done for one
-    that reads its last action, which must be given the `actions` that were taken.
+    `head(feature)`. Only its recurrence then has to run step by step. One that reads its last
+    action must be given the `actions` that were taken.
     """
     ready = ready_to_act(network, None)
-    if actions is None and hasattr(ready, "unroll") and hasattr(ready, "head"):
+    if hasattr(ready, "unroll") and hasattr(ready, "head"):
         features = ready.unroll(obs, memory, ended)
         return jax.vmap(lambda x, *rest: read(ready.head(x), *rest))(features, obs, *others)
 
     bound = ready if isinstance(ready, Bound) else Bound(ready, None)
+    if isinstance(module := bound.network, AbstractReplayed):
+        outputs, state = module._replay(obs, memory, ended, actions, eqx.nn.State(module))
+        bound.network = with_state(module, state)
+        return jax.vmap(read)(outputs, obs, *others)
 
     def step(carry: Any, inputs: Any) -> Any:
         (memory, statistics, key), (ended, action, obs, *others) = carry, inputs

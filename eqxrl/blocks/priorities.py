@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from eqxrl.blocks.derivatives import safe_max
 from eqxrl.blocks.randomness import draw
 from eqxrl.blocks.transitions import Transition
 
@@ -43,13 +44,16 @@ class SumTree(eqx.Module):
         self, slots: Int[Array, " sample"], masses: Float[Array, " sample"]
     ) -> "SumTree":
         """Where `masses` is NaN, the slot keeps its own. A slot named twice gets the larger."""
-        levels, skipped = [], jnp.isnan(masses)
-        for level in self.levels:
-            slots, child = jnp.divmod(slots, _CHILDREN)
-            places = (jnp.where(skipped, len(level), slots), child)
-            level = level.at[places].set(0, mode="drop").at[places].max(masses, mode="drop")
-            levels.append(jax.lax.optimization_barrier(level))
-            masses = levels[-1][slots].sum(axis=1)
+        (leaves, *above), skipped = self.levels, jnp.isnan(masses)
+        nodes, child = jnp.divmod(slots, _CHILDREN)
+        leaves = leaves.at[jnp.where(skipped, len(leaves), nodes), child].set(0, mode="drop")
+        # A skipped mass loses to any other. Dropped instead, it would make `jax.grad` NaN.
+        leaves = leaves.at[nodes, child].max(jnp.where(skipped, -1, masses))
+        levels = [jax.lax.optimization_barrier(leaves)]
+        for level in above:
+            sums = levels[-1][nodes].sum(axis=1)
+            nodes, child = jnp.divmod(nodes, _CHILDREN)
+            levels.append(jax.lax.optimization_barrier(level.at[nodes, child].set(sums)))
         return SumTree(levels)
 
     def find(self, shares: Float[Array, " sample"]) -> Int[Array, " sample"]:
@@ -69,7 +73,7 @@ def importance_weights(
     chances: Float[Array, " sample"], exponent: Float[ArrayLike, ""]
 ) -> Float[Array, " sample"]:
     """`(N·P)^−β`, over the batch's largest. `N` cancels."""
-    return (chances.min() / chances) ** exponent
+    return (-safe_max(-chances) / chances) ** exponent
 
 
 class PrioritizedReplay(eqx.Module):
@@ -119,8 +123,9 @@ class PrioritizedReplay(eqx.Module):
         exponent: Float[ArrayLike, ""],
     ) -> "PrioritizedReplay":
         """With new masses for the slots whose errors are finite."""
-        errors = jax.lax.stop_gradient(errors)  # they only choose among slots
-        masses = jnp.where(jnp.isfinite(errors), jnp.abs(errors) ** exponent, jnp.nan)
-        masses = jax.lax.stop_gradient(masses.astype(jnp.float32))
-        largest = jnp.fmax(self.largest, jnp.nanmax(masses))
+        is_smooth = jnp.isfinite(errors) & (errors != 0)  # elsewhere a power has no finite slope
+        powers = jnp.abs(jnp.where(is_smooth, errors, 1)) ** exponent
+        at_zero = jnp.where(errors == 0, exponent == 0, jnp.nan)
+        masses = jnp.where(is_smooth, powers, at_zero).astype(jnp.float32)
+        largest = jnp.maximum(self.largest, safe_max(jnp.where(jnp.isnan(masses), 0, masses)))
         return dataclasses.replace(self, tree=self.tree.with_masses(slots, masses), largest=largest)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from eqxrl.blocks.memory import AbstractReplayed
 from eqxrl.envs.spaces import Discrete, Space
 from eqxrl.errors import InputError, match_name
 from eqxrl.nn.actor_critics import CELLS, Memory
@@ -105,7 +106,7 @@ class LayerNormQNetwork(eqx.Module):
         return self.head(self.torso(obs), *state)
 
 
-class RecurrentQNetwork(eqx.Module):
+class RecurrentQNetwork(AbstractReplayed):
     """PQN's hidden layers, then a memory as wide: `(obs, memory) -> (q_values, memory)`.
 
     With `add_last_action`, a learned vector for the action before is added to the memory's input.
@@ -163,14 +164,24 @@ class RecurrentQNetwork(eqx.Module):
         features, of_cell = self.cell(features, of_cell)
         return self.values(features), (of_cell, last_action), *states
 
-    def unroll(
-        self, obs: PyTree[Array], memory: Any, ended: Bool[Array, " step"]
-    ) -> Float[Array, "step feature"]:
-        features = jax.vmap(lambda obs: self.encoder(self.torso(obs)))(obs)
-        return self.cell.unroll(features, memory[0], ended)
-
-    def head(self, features: Float[Array, " feature"]) -> Float[Array, " action"]:
-        return self.values(features)
+    def _replay(
+        self,
+        obs: PyTree[Array],
+        memory: Any,
+        ended: Bool[Array, " step"],
+        actions: Int[Array, " step"] | None,
+        state: eqx.nn.State,
+    ) -> tuple[Float[Array, "step action"], eqx.nn.State]:
+        """All of one env's steps at once, so that batch renorm spans time as well as the envs."""
+        (of_cell, first_action), features = memory, jax.vmap(self.torso)(obs)
+        features, state = self.encoder(features, state)
+        if self.from_action:
+            if actions is None:
+                raise InputError("The network reads its last action, so unroll needs actions=.")
+            taken = jax.nn.one_hot(actions, len(first_action), dtype=first_action.dtype)
+            taken = jnp.where(ended[:, None], 0, taken)
+            features += self.from_action(jnp.concatenate([first_action[None], taken[:-1]]))
+        return jax.vmap(self.values)(self.cell.unroll(features, of_cell, ended)), state
 
     def _after_action(self, memory: Any, action: Int[Array, ""]) -> Any:
         if not self.from_action:

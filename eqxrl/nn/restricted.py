@@ -10,7 +10,7 @@ import equinox as eqx
 from jaxtyping import Array, Bool, PyTree
 
 from eqxrl.blocks.calls import AbstractWrapper
-from eqxrl.blocks.memory import forward, initial_memory
+from eqxrl.blocks.memory import after_action, forward, initial_memory
 from eqxrl.blocks.statistics import statistics_of, with_statistics
 from eqxrl.envs.entries import blanked
 
@@ -25,6 +25,9 @@ class Restricted(AbstractWrapper):
 
     def initial_memory(self) -> PyTree[Array]:
         return initial_memory(self.network)
+
+    def _after_action(self, memory: PyTree[Array], action: Array) -> PyTree[Array]:
+        return after_action(self.network, memory, action)
 
     def run(self, bind: Any, obs: PyTree[Array], *others: Any) -> tuple[Any, Any]:
         bound = bind(self.network)

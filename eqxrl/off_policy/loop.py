@@ -16,6 +16,7 @@ from eqxrl.blocks.schedules import schedule_of
 from eqxrl.blocks.transitions import PRIORITIES
 from eqxrl.envs.spaces import Box
 from eqxrl.errors import InputError
+from eqxrl.nn.regularizers import with_dropout_rate
 from eqxrl.policy import Policy
 from eqxrl.settings import setting
 
@@ -184,6 +185,9 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             state, metrics = self._learn(state, due)
             return state, (episodes, metrics)
 
+        # The state may come from a run with another rate, as it does in a population.
+        if (rate := getattr(self, "dropout", None)) is not None:
+            state = with_dropout_rate(state, rate)
         steps = self._plan(state, blocks.Clock(iteration, VECTOR_STEPS, self.num_envs), key)
         state, (episodes, metrics) = blocks.scan(vector_step, state, steps)
         return state, Report(episodes, metrics)
