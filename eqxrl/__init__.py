@@ -5,7 +5,7 @@ from eqxrl.agent import AbstractAgent, Report
 from eqxrl.checks import check_env
 from eqxrl.chunks import Chunk
 from eqxrl.envs.interface import AbstractEnv, EnvStep
-from eqxrl.envs.registry import make_env
+from eqxrl.envs.registry import make_env, randomize
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.experiments.run import run
@@ -83,6 +83,7 @@ __all__ = [
     "make_env",
     "make_train",
     "nn",
+    "randomize",
     "render",
     "run",
     "save_policy",

@@ -25,7 +25,7 @@ from eqxrl.blocks.frames import pushed, restarted, stacked_space
 from eqxrl.blocks.memory import after_action, forward, initial_memory
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.blocks.statistics import self_contained
-from eqxrl.envs.entries import Entries, blanked, is_needed, needed_spaces, resolve
+from eqxrl.envs.entries import STATE, Entries, blanked, is_needed, needed_spaces, resolve
 from eqxrl.envs.spaces import Discrete, Space, describe_space, spaces_by_path, zeros_of
 from eqxrl.errors import InputError
 from eqxrl.nn.restricted import acting_part
@@ -187,6 +187,13 @@ def check_single(policy: Policy) -> None:
         )
 
 
+def with_entries(policy: Policy, obs: PyTree) -> PyTree:
+    """A bare array, or its space, stands for `state` where the actor reads nothing else."""
+    is_bare = eqx.is_array(obs) or isinstance(obs, Space)
+    reads_state = list(spaces_by_path(policy.observation_space)) == [STATE]
+    return {STATE: obs} if is_bare and reads_state else obs
+
+
 def check_observation(policy: Policy, obs: PyTree) -> None:
     """Refuse an observation, or observation space, that this policy was not trained on."""
     check_single(policy)
@@ -242,6 +249,7 @@ def _forward(policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArr
 def _act(
     policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None
 ) -> tuple[Shaped[Array, "..."], PyTree]:
+    obs = with_entries(policy, obs)
     check_observation(policy, obs)
     space, initial = policy.action_space, policy.initial_memory()
     if memory is None:

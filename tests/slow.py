@@ -19,6 +19,8 @@ _LONG_RUNS = [
     r"layouts.*may_be_reordered",
     r"scores.*a_miss_is_shown",
     r"benchmark.*a_row_for_each_mode",
+    r"randomize.*(a_run_|the_critic_is_shown|other_agents)",
+    r"locomotion.*",
     r"notebooks.*\[",
     r"project.*python_examples_run\[(?!README)",
 ]

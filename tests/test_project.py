@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 import eqxrl
-from tests.helpers import OPTIMISED, ROOT, python
+from tests.helpers import OPTIMISED, ROOT, python, suites_may_warn
 
 # Each part of the package may import only those before it.
 LAYERS = [
@@ -98,6 +98,7 @@ def code_blocks(page, language):
     return [re.sub(length, r"\g<1>2048", block) for block in blocks]
 
 
+@suites_may_warn
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if code_blocks(p, "python")], ids=lambda p: p.name
 )

@@ -21,7 +21,7 @@ Pairs = list[tuple[str, Any]]
 LARGEST_FILE = 2**20
 DEEPEST_NESTING = 8
 LONGEST_SLOW_TEXT = 2**15  # what parsers written in Python get through in a second
-_GROUP = re.compile("(eval_)?env_params|env_kwargs|alg|sweep", re.IGNORECASE)
+_GROUP = re.compile("(eval_)?(env_params|randomize)|env_kwargs|alg|sweep", re.IGNORECASE)
 
 
 def parse_words(words: Iterable[str]) -> Pairs:

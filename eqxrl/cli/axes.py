@@ -4,10 +4,11 @@ import contextlib
 import re
 from typing import Any
 
+from eqxrl.envs.params import is_randomizing
 from eqxrl.errors import InputError
-from eqxrl.experiments.sweeps.search import is_distribution
 from eqxrl.settings import Setting
 from eqxrl.settings.converting import split_commas
+from eqxrl.settings.distributions import is_distribution
 
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _DECIMAL = re.compile(r"[+-]?(\d+,0\d+|0,\d+|[1-9],\d+[eE][+-]?\d+)")
@@ -24,7 +25,7 @@ def axis_of(name: str, value: Any, setting: Setting | None) -> Any:
     if not isinstance(value, str):
         return None
     if is_distribution(value) and len(split_commas(value)) == 1:
-        return value
+        return None if is_randomizing(name) else value
     values = split_commas(value)
     if len(values) == 1:
         return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from eqxrl.cli.arguments import Pairs, flatten, read_settings_file
 from eqxrl.cli.axes import refuse_bare_comma
-from eqxrl.envs.params import ENV_PARAMS
+from eqxrl.envs.params import ENV_PARAMS, RANDOMIZE, displaced_by, in_env_params
 from eqxrl.envs.registry import full_name
 from eqxrl.errors import InputError, match_name
 from eqxrl.purejaxrl import purejaxql
@@ -52,8 +52,10 @@ def canonical(pairs: Pairs, known: list[str]) -> Values:
     prefixes = (ENV_PARAMS, EVAL_ENV_PARAMS) if "eval_env" in known else (ENV_PARAMS,)
 
     def spell(key: str) -> str:
-        if key.lower().startswith(prefixes):
-            return key.lower()
+        if in_env_params(key).lower().startswith(prefixes):
+            return in_env_params(key).lower()
+        if in_env_params(f"{key}.").lower().startswith(tuple(x + RANDOMIZE for x in prefixes)):
+            raise InputError(f"{key} takes a name and a value, as in {key}.gravity=uniform(5,15).")
         if f"{key.lower()}." in prefixes:
             raise InputError(f"{key} takes a name and a value, as in {key}.gravity=5.")
         return match_name("setting", key, known)
@@ -73,9 +75,10 @@ def _in_full(envs: Any) -> Any:
 
 def override(earlier: Values, later: Values) -> Values:
     """A later value also takes the place of an axis, and of its entries in a list of configs."""
-    values = {key: x for key, x in earlier.items() if key.removeprefix(f"{SWEEP}.") not in later}
+    gone = {*later, *displaced_by(later)}
+    values = {key: x for key, x in earlier.items() if key.removeprefix(f"{SWEEP}.") not in gone}
     if SWEEP in values:
-        values[SWEEP] = [{x: c[x] for x in c if x not in later} for c in values[SWEEP]]
+        values[SWEEP] = [{x: c[x] for x in c if x not in gone} for c in values[SWEEP]]
     if len({show(x["env"]).lower() for x in (earlier, later) if "env" in x}) > 1:
         values = _without_env_params(values, earlier["env"])
     if "," in show(later.get("seed")):

@@ -28,8 +28,13 @@ def agent_help(agent_class: type[AbstractAgent]) -> str:
 
     env, eval_env = rows(EnvOptions)
     params = _row("env_params.NAME=", "See `eqxrl list ENV`.")
+    drawn = [
+        _row("randomize.NAME=", "Draw a parameter anew for each episode, as from uniform(5,15)."),
+        _row("randomize.privileged=false", "Show the drawn values to the critic."),
+    ]
+    likewise = [_row(f"eval_{group}.NAME=", "Likewise.") for group in ("env_params", "randomize")]
     sections = {
-        "Env": [env, params, eval_env, _row("eval_env_params.NAME=", "Likewise.")],
+        "Env": [env, params, *drawn, eval_env, *likewise],
         agent_class.__name__: rows(agent_class),
         "Run": rows(*RUN_OPTIONS, CommandOptions),
         "Several machines": rows(HostOptions),

@@ -11,7 +11,7 @@ from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.cli.arguments import parse_words
 from eqxrl.cli.gather import canonical
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.envs.params import split_env_params
+from eqxrl.envs.params import displaced_by, split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
@@ -57,7 +57,10 @@ class _Request(NamedTuple):
             raise InputError("A policy file names no env. Add one, as in env=CartPole-v1.")
         env = make_env(self.options.env or trained["env"])
         params = trained["env_params"] if env.name == trained.get("env") else {}
-        return make_env(make_env(env, **params), **self.env_changes)
+        # What is replaced is left out, since it may be the label of an object.
+        gone = {*self.env_changes, *displaced_by(self.env_changes)}
+        kept = {name: value for name, value in params.items() if name.lower() not in gone}
+        return make_env(make_env(env, **kept), **self.env_changes)
 
     def runs(self, agents: Agents) -> Runs:
         """The folder's runs, or after a search its winner's."""
@@ -127,7 +130,7 @@ def _parse(command: str, owner: Any, words: list[str]) -> _Request:
 def evaluate_command(agents: Agents, words: list[str]) -> None:
     """Score the policies in a run folder, or one policy file.
 
-    env_params.NAME=VALUE changes the env.
+    env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
     """
     request = _parse("evaluate", EvaluateOptions, words)
     options, rows, notes = request.options, [], []
@@ -161,7 +164,7 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
 def render_command(agents: Agents, words: list[str]) -> None:
     """Write a GIF of one episode of a policy file, or of the best policy in a run folder.
 
-    env_params.NAME=VALUE changes the env.
+    env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
     """
     request = _parse("render", FilmOptions, words)
     path, options = request.path, request.options

@@ -14,7 +14,7 @@ from eqxrl.errors import InputError, unknown_name
 from eqxrl.settings import show
 from eqxrl.trees import leaves_by_path
 
-ALL, PRIVILEGED, MASK = "all", "privileged_state", "action_mask"
+ALL, STATE, PRIVILEGED, MASK = "all", "state", "privileged_state", "action_mask"
 
 Entries = tuple[str, ...] | str | None
 """Names of entries of an observation, one such name, or `all`. A nested one is `outer/inner`."""

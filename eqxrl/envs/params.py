@@ -1,7 +1,8 @@
 """Read and change the parameters of another package's env."""
 
 import dataclasses
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +16,24 @@ from eqxrl.settings.converting import Limits
 
 ENV_PARAMS = "env_params."
 """What comes before a parameter's name, where it stands among other settings."""
+
+RANDOMIZE = "randomize."
+"""What comes before a parameter's name, for the distribution that each episode draws it from."""
+
+
+def in_env_params(key: str) -> str:
+    """A setting's full name: `randomize.g` is short for `env_params.randomize.g`."""
+    return re.sub(r"(?i)^(eval_)?(?=randomize\.)", rf"\g<0>{ENV_PARAMS}", key)
+
+
+def is_randomizing(key: str) -> bool:
+    return key.startswith(ENV_PARAMS + RANDOMIZE)
+
+
+def displaced_by(keys: Iterable[str]) -> set[str]:
+    """A parameter has a value or a distribution, so giving one drops the other. In lower case."""
+    pairs = (re.fullmatch(r"((?:\w*env_params\.)?)(randomize\.)?(.*)", x.lower()) for x in keys)
+    return {f"{x[1]}{'' if x[2] else RANDOMIZE}{x[3]}" for x in pairs if x}
 
 
 def split_env_params(

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol, TypeAlias, runtime_checkable
 
 import jax.numpy as jnp
@@ -13,13 +13,16 @@ from eqxrl.envs.hosted.envpool import EnvPoolEnv
 from eqxrl.envs.hosted.gymnasium import GymnasiumEnv
 from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.interface import AbstractEnv, ParamValue
+from eqxrl.envs.params import RANDOMIZE
+from eqxrl.envs.randomized import with_randomness
 from eqxrl.envs.spaces import Box, Space, describe_space, spaces_by_path
 from eqxrl.envs.suites.base import AbstractSuiteEnv
+from eqxrl.envs.suites.brax import BraxEnv
 from eqxrl.envs.suites.craftax import CraftaxEnv
 from eqxrl.envs.suites.gymnax import adapter as gymnax
 from eqxrl.envs.suites.jumanji import JumanjiEnv
 from eqxrl.envs.suites.navix import NavixEnv
-from eqxrl.envs.suites.physics import BraxEnv, PlaygroundEnv
+from eqxrl.envs.suites.playground import PlaygroundEnv
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import show
 
@@ -76,7 +79,8 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
         )
     elif _makes_envs(env):
         env = GymnasiumEnv.from_callable(env)
-    if isinstance(env, AbstractHostedEnv):
+    randomizes = any(name.startswith(RANDOMIZE) for name in params)
+    if isinstance(env, AbstractHostedEnv) and not randomizes:
         return env.with_params(**params)  # which builds a copy, and so checks it
     if not isinstance(env, AbstractEnv):
         raise InputError(
@@ -88,13 +92,35 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
     _check_observations(env)
     if not params:
         return env
-    env = env.with_params(**params)
+    env = with_randomness(env, params) if randomizes else env.with_params(**params)
     try:
         _ = env.action_space
     except InputError as error:
         given = " ".join(f"env_params.{name}={show(value)}" for name, value in params.items())
         raise InputError(f"{given}: gives {env.name} an empty action space. {error}") from None
     return env
+
+
+def randomize(
+    env: EnvLike, /, *, privileged: bool | Sequence[str] | None = None, **distributions: Any
+) -> AbstractEnv:
+    """An env that draws some of its parameters anew for each episode.
+
+    ```python
+    env = eqxrl.randomize("CartPole-v1", gravity="uniform(5,15)", privileged=True)
+    fixed = eqxrl.make_env(env, gravity=20)
+    ```
+
+    Args:
+        env: Anything that `make_env` takes.
+        privileged: Put the values in the observation, as a `privileged_state` that only the critic
+            reads. `True` is those of all randomised parameters; or give a list of names.
+        **distributions: For a traced parameter, `"uniform(low,high)"`, `"loguniform(low,high)"`,
+            `"choice(a,b,c)"` or a frozen distribution of `scipy.stats`.
+    """
+    if privileged is not None:
+        distributions["privileged"] = privileged
+    return make_env(env, **{RANDOMIZE + name: each for name, each in distributions.items()})
 
 
 def full_name(name: str) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 
 from eqxrl.envs.registry import full_name
 from eqxrl.errors import InputError
-from eqxrl.experiments.sweeps.search import choices_of
 from eqxrl.settings import show
 from eqxrl.settings.converting import split_commas
+from eqxrl.settings.distributions import choices_of
 
 Pairs = list[tuple[str, Any]]
 Values = dict[str, Any]

@@ -18,7 +18,7 @@ from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.envs.spaces import Box, describe_space, spaces_by_path
 from eqxrl.envs.stepping import reset_env
 from eqxrl.errors import InputError
-from eqxrl.policy import Policy, check_observation
+from eqxrl.policy import Policy, check_observation, with_entries
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
 from eqxrl.training.hosted_play import play_hosted
 from eqxrl.training.train import check_key
@@ -113,8 +113,9 @@ def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
         raise InputError(f"policy={show(policy)}: must be an eqxrl.Policy, such as result.policy.")
     check_key(key)
     env = make_env(env)
-    check_observation(policy, env.observation_space)
-    shown = spaces_by_path(env.observation_space)
+    observed = with_entries(policy, env.observation_space)
+    check_observation(policy, observed)
+    shown = spaces_by_path(observed)
     pairs = [("actions", env.action_space, policy.action_space)] + [
         ("observations", shown[path], space)
         for path, space in spaces_by_path(policy.observation_space).items()

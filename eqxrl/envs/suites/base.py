@@ -18,7 +18,7 @@ from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.params import convert_like
 from eqxrl.errors import InputError, match_name
 from eqxrl.extras import import_extra
-from eqxrl.settings import show
+from eqxrl.settings import plain, show
 
 RawKey = UInt32[Array, " word"]
 Options = dict[str, Any]
@@ -112,7 +112,7 @@ class AbstractSuiteEnv(AbstractEnv):
         return dict(self.options)
 
     def _default_params(self) -> Options:
-        return self.from_name(self.registered_name).params if self.registered_name else {}
+        return dict(self.from_name(self.registered_name).options) if self.registered_name else {}
 
     def _rebuilt(self, options: Options) -> Self:
         if self.takes_params:
@@ -122,7 +122,7 @@ class AbstractSuiteEnv(AbstractEnv):
     def with_params(self, **changes: Any) -> Self:
         if not (self.registered_name or self.takes_params):
             raise InputError(f"env={self.name}: is built already. Give its constructor the values.")
-        options = self.params
+        options = dict(self.options)
         for given, value in changes.items():
             name = match_name("env parameter", given, options)
             if isinstance(value, jax.core.Tracer):
@@ -130,7 +130,9 @@ class AbstractSuiteEnv(AbstractEnv):
                     f"env_params.{name}: {self.name} is built from it, so it cannot be traced or "
                     "vmapped. Loop over its values instead."
                 )
-            options[name] = convert_like(name, value, options[name], is_size=True)
+            # Plain, since Playground refuses a float32. An equal default keeps all of its digits.
+            if (new := convert_like(name, value, options[name], is_size=True)) != options[name]:
+                options[name] = plain(new)
         try:
             env = self._rebuilt(options)
             _ = env.observation_space  # a constructor takes values that only fail in use

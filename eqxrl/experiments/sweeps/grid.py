@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from eqxrl.envs.params import ENV_PARAMS, is_whole
+from eqxrl.envs.params import ENV_PARAMS, in_env_params, is_randomizing, is_whole
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
-from eqxrl.experiments.sweeps.search import choices_of, is_distribution, sample, tidy
+from eqxrl.experiments.sweeps.search import sample, tidy
 from eqxrl.settings import settings_of, show, without_repeats
+from eqxrl.settings.distributions import choices_of, is_distribution
 
 Config = dict[str, Any]
 Sweep = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
@@ -25,6 +26,8 @@ def expand(
     """The configs of a sweep over an agent, or its class and `env`. The last axis is fastest."""
     if isinstance(sweep, Mapping) or sweep is None:
         axes = spell(sweep or {}, agent)
+        # Episodes draw from such a distribution, and a search does not.
+        axes |= {x: [axes[x]] for x in axes if is_randomizing(x) and is_distribution(axes[x])}
         configs = cross(_factors(axes, agent, trials, seed), seeds)
         drawn = [
             x for x in axes if trials and x.startswith(ENV_PARAMS) and is_distribution(axes[x])
@@ -59,7 +62,7 @@ def spell(changes: Mapping[str, Any], agent: Any) -> Config:
     """Each key as its setting spells it. Env parameters are matched once the env is known."""
     known, pairs = ["env", *settings_of(agent)], []
     for key, value in changes.items():
-        key = str(key)
+        key = in_env_params(str(key))
         if key.lower() == "env_params" and isinstance(value, Mapping):
             pairs += [(f"{ENV_PARAMS}{name}".lower(), each) for name, each in value.items()]
         elif key.lower().startswith(ENV_PARAMS):

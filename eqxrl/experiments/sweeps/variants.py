@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from eqxrl.agent import AbstractAgent, describe_agent
-from eqxrl.envs.params import ENV_PARAMS, split_env_params
+from eqxrl.envs.params import ENV_PARAMS, is_randomizing, split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
 from eqxrl.experiments.sweeps.grid import Config
@@ -55,7 +55,10 @@ def _vary(agent: AbstractAgent, changes: Config) -> Variant:
         agent = dataclasses.replace(agent, env=env, **settings)
     settings, config = describe_agent(agent), {}
     for key in changes:
-        if key.startswith(ENV_PARAMS):
+        if is_randomizing(key):  # it is no parameter where it is off
+            recorded = {ENV_PARAMS + x.lower(): v for x, v in settings["env_params"].items()}
+            config[key] = recorded.get(key)
+        elif key.startswith(ENV_PARAMS):
             name = match_name("env parameter", key[len(ENV_PARAMS) :], settings["env_params"])
             config[ENV_PARAMS + name] = settings["env_params"][name]
         else:
