@@ -24,7 +24,7 @@ class Screen(Match):
         return super().step(state, action, key)._replace(obs=jnp.zeros((36, 36), jnp.uint8))
 
 
-@pytest.mark.parametrize(("size", "stride", "padding"), [(4, 2, 0), (3, 1, 1)])
+@pytest.mark.parametrize(("size", "stride", "padding"), [(4, 2, 0), (3, 1, 1), (3, 2, 0)])
 def test_the_convolution_and_its_gradients_are_jax_s(size, stride, padding):
     conv, images = (
         nn.Conv(2, 3, size, stride, padding, key=KEY),

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
@@ -51,17 +52,6 @@ class Conv(eqx.Module):
         return convolve(image, self.weight, self.stride) + self.bias
 
 
-def windows(image: Array, size: int, stride: int) -> list[Array]:
-    """For each place in a window, row by row, the map of what all windows hold there."""
-    height, width = ((side - size) // stride * stride + 1 for side in image.shape[:2])
-    maps = []
-    for y in range(size):
-        for x in range(size):
-            ends = (y + height, x + width, image.shape[2])
-            maps.append(jax.lax.slice(image, (y, x, 0), ends, (stride, stride, 1)))
-    return maps
-
-
 def _convolve(image: Array, weight: Array, stride: int, layout: str = "HWIO") -> Array:
     layouts = ("NHWC", layout, "NHWC")
     return jax.lax.conv_general_dilated(
@@ -80,10 +70,34 @@ def _tangent(stride: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     maps: Any = _convolve_in_loops(image, weight, stride)
     tangent = jnp.zeros_like(maps)
     if not isinstance(of_image, SymbolicZero):
+        # A stride would become a dilation in the gradient, which then multiplies mostly zeros.
+        side = stride if len(weight) % stride == 0 else 1
+        of_blocks, kernel = _in_blocks(of_image, side), _in_blocks(weight, side)
         # Reverse mode swaps the two channel axes again, which leaves the fast layout.
-        swapped = jax.lax.optimization_barrier(weight.swapaxes(2, 3))
-        tangent += _convolve(of_image, swapped, stride, "HWOI")
+        swapped = jax.lax.optimization_barrier(kernel.swapaxes(2, 3))
+        tangent += _convolve(of_blocks, swapped, stride // side, "HWOI")
     if not isinstance(of_weight, SymbolicZero):
-        patches = jnp.concatenate(windows(image, len(weight), stride), axis=-1)
-        tangent += patches @ of_weight.reshape(-1, weight.shape[-1])
+        # Its gradient then comes out as `gᵀ·patches`, which is the faster product.
+        by_output = jax.lax.optimization_barrier(of_weight.reshape(-1, weight.shape[-1]).T)
+        patches = _patches(image, len(weight), stride)
+        tangent += jnp.inner(patches, by_output).reshape(maps.shape)
     return maps, tangent
+
+
+def _in_blocks(image: Array, side: int) -> Array:
+    """With each square of `side` pixels as the channels of one. What is left over is dropped."""
+    height, width, others = len(image) // side, image.shape[1] // side, image.shape[3:]
+    squares = image[: height * side, : width * side].reshape(height, side, width, -1, *others)
+    return squares.swapaxes(1, 2).reshape(height, width, -1, *others)
+
+
+def _patches(image: Array, size: int, stride: int) -> Float[Array, "window pixel"]:
+    """Each window as a row. A gather of whole runs is several times faster than joined slices."""
+    height, width, channels = image.shape
+    tops, lefts = np.mgrid[: height - size + 1 : stride, : width - size + 1 : stride]
+    rows = image.reshape(height, width * channels)
+
+    def cut(top: Array, left: Array) -> Array:
+        return jax.lax.dynamic_slice(rows, (top, left * channels), (size, size * channels)).ravel()
+
+    return jax.vmap(cut)(tops.ravel(), lefts.ravel())

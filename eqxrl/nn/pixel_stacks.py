@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from eqxrl.nn.convolution import Conv, windows
+from eqxrl.nn.convolution import Conv
 from eqxrl.nn.layers import Activation, LayerNorm, activation_function
 
 
@@ -85,4 +85,15 @@ class ImpalaStack(eqx.Module):
 def max_pool(maps: Float[Array, "height width channel"]) -> Float[Array, "_ _ channel"]:
     """The largest of each 3×3 window, at a stride of 2. Written out, its gradient is no scatter."""
     padded = jnp.pad(maps, [(1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf)
-    return functools.reduce(jnp.maximum, windows(padded, 3, 2))
+    return functools.reduce(jnp.maximum, _windows(padded, 3, 2))
+
+
+def _windows(image: Array, size: int, stride: int) -> list[Array]:
+    """For each place in a window, row by row, the map of what all windows hold there."""
+    height, width = ((side - size) // stride * stride + 1 for side in image.shape[:2])
+    maps = []
+    for y in range(size):
+        for x in range(size):
+            ends = (y + height, x + width, image.shape[2])
+            maps.append(jax.lax.slice(image, (y, x, 0), ends, (stride, stride, 1)))
+    return maps
