@@ -47,6 +47,7 @@ nav:
   - docs/python-envs.md
   - docs/pixels.md
   - docs/extending.md
+  - docs/export.md
   - docs/purejaxrl.md
   - Algorithms:
       - algorithms/ppo/README.md

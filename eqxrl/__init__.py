@@ -10,6 +10,7 @@ from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.experiments.run import run
 from eqxrl.experiments.train import train
+from eqxrl.exporting.export import export_policy
 from eqxrl.off_policy.loop import AbstractOffPolicyAgent, Moment
 from eqxrl.off_policy.q_learning import AbstractQAgent
 from eqxrl.off_policy.soft import AbstractSoftAgent, SoftLearners
@@ -76,6 +77,7 @@ __all__ = [
     "check_env",
     "compare",
     "evaluate",
+    "export_policy",
     "load_policy",
     "load_recipe",
     "load_runs",

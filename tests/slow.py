@@ -21,6 +21,7 @@ _LONG_RUNS = [
     r"benchmark.*a_row_for_each_mode",
     r"randomize.*(a_run_|the_critic_is_shown|other_agents)",
     r"locomotion.*",
+    r"export_checks.*(the_page_s_commands|an_own_agent_s_script)",
     r"notebooks.*\[",
     r"project.*python_examples_run\[(?!README)",
 ]
@@ -28,6 +29,7 @@ _LONG_RUNS = [
 _MANY_PROCESSES = [
     r"resume.*(kills_and_signals|two_processes|four_devices)",
     r"lost_process.*",
+    r"export_checks.*leaves_the_process",
     r"failures.*wandb_learns",
     r"extending_runs.*a_kill_during",
     r"command_line.*(compilation_cache_serves|gets_a_bar|progress_goes_to)",
@@ -43,6 +45,7 @@ _REPEATS = [
     r"contract.*every_gymnax_env\[ppo",
     r"memory.*every_ratio.*\[(s5|lstm)",
     r"x64.*\[ppo",
+    r"export.*an_agent_s_file.*\[(?!ppo\]|dqn\])",
     r"lock_step.*planted_fault.*\[(?!one_shuffle|half_of|at_most_one)",
     r"parity.*(other_adam_constants|wrong_lambda|cut_at_the_same_steps|a_diverged_seed)",
     r"soft_agents.*each_learns.*\[(droq|simba)",

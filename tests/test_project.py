@@ -26,7 +26,7 @@ LAYERS = [
         "training",
         "storage",
     ],
-    *["report", "experiments", "agents", "purejaxrl", "cli"],
+    *["exporting", "report", "experiments", "agents", "purejaxrl", "cli"],
 ]
 
 

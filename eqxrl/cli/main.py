@@ -15,7 +15,7 @@ from eqxrl.agents.rainbow import Rainbow
 from eqxrl.agents.sac import SAC
 from eqxrl.agents.td3 import TD3
 from eqxrl.agents.tqc import TQC
-from eqxrl.cli import compare, help, listing, playing, training
+from eqxrl.cli import compare, exporting, help, listing, playing, training
 from eqxrl.errors import InputError, match_name
 from eqxrl.experiments.options import OutputOptions
 from eqxrl.settings import settings_of
@@ -30,6 +30,11 @@ COMMANDS = {
         playing.EvaluateOptions,
     ),
     "render": (playing.render_command, "render FOLDER|FILE [key=value ...]", playing.FilmOptions),
+    "export": (
+        exporting.export_command,
+        "export FOLDER|FILE [key=value ...]",
+        exporting.ExportOptions,
+    ),
     "list": (listing.list_command, "list [SUITE|ENV]", None),
 }
 

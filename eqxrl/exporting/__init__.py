@@ -1,0 +1,1 @@
+"""Write a policy as ONNX, for programs that have no JAX."""

@@ -1,0 +1,141 @@
+"""Restate a traced policy in operations that jax2onnx and ONNX Runtime both have."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.core import Tracer
+from jax.extend.core import JaxprEqn, Literal
+from jaxtyping import Array
+
+# Primitives that only call a function, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+# Those that treat a real part and an imaginary one alike.
+_PART_BY_PART = {
+    *["add", "sub", "neg", "reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "transpose"],
+    *["slice", "split", "unstack", "concatenate", "stack"],
+}
+
+
+class _Complex(NamedTuple):
+    """ONNX Runtime has no complex numbers, and S5's state is made of them."""
+
+    real: Array
+    imag: Array
+
+
+def simplified(jaxpr: Any, consts: Sequence[Any], *inputs: Any) -> list[Any]:
+    """Evaluate a jaxpr. All that depends on no input is worked out now, and becomes a constant."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+
+    def read(variable: Any) -> Any:
+        return variable.val if isinstance(variable, Literal) else values[variable]
+
+    for equation in jaxpr.eqns:
+        results = _evaluate(equation, [read(each) for each in equation.invars])
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(each) for each in jaxpr.outvars]
+
+
+def _evaluate(equation: JaxprEqn, inputs: list[Any]) -> Any:
+    primitive, params = equation.primitive, equation.params
+    if primitive.name in _CALLS:
+        called = params[_CALLS[primitive.name]]
+        return simplified(getattr(called, "jaxpr", called), getattr(called, "consts", ()), *inputs)
+
+    def bind(*inputs: Any, **changes: Any) -> Any:
+        return primitive.bind(*inputs, **primitive.get_bind_params(params | changes))
+
+    if _is_constant(equation, inputs):
+        with jax.ensure_compile_time_eval():
+            results = bind(*inputs)
+    elif any(isinstance(each, _Complex) for each in inputs) or primitive.name == "complex":
+        results = _in_parts(bind, primitive.name, inputs)
+    elif primitive.name in _RESTATED:
+        results = _RESTATED[primitive.name](bind, params, *inputs)
+    else:
+        results = bind(*inputs)
+    return results if primitive.multiple_results else [results]
+
+
+def _is_constant(equation: JaxprEqn, inputs: list[Any]) -> bool:
+    results: list[Any] = [each.aval for each in equation.outvars]
+    sizes = [*(size for each in results for size in each.shape), equation.params.get("dim")]
+    has_batch = any(map(jax.export.is_symbolic_dim, sizes))
+    return not has_batch and not any(isinstance(each, Tracer) for each in jax.tree.leaves(inputs))
+
+
+def _in_parts(bind: Callable[..., Any], name: str, inputs: list[Any]) -> Any:
+    if name == "complex":
+        return _Complex(*jnp.broadcast_arrays(*inputs))
+    if name in ("real", "imag"):
+        return getattr(inputs[0], name)
+    with jax.ensure_compile_time_eval():
+        reals, imaginaries = [x.real for x in inputs], [x.imag for x in inputs]
+    if name == "mul":
+        (a, c), (b, d) = reals, imaginaries
+        return _Complex(a * c - b * d, a * d + b * c)
+    if name in _PART_BY_PART:
+        return jax.tree.map(_Complex, bind(*reals), bind(*imaginaries))
+    raise NotImplementedError("its numbers are complex")
+
+
+def _select(bind: Callable[..., Array], _: Any, which: Array, *cases: Array) -> Array:
+    """ONNX Runtime does not choose among booleans, nor among most narrow integers."""
+    dtype = jax.typeof(cases[0]).dtype
+    if dtype.kind not in "biu" or dtype.itemsize >= 4:
+        return bind(which, *cases)
+    return bind(which, *(jnp.asarray(each, jnp.int32) for each in cases)).astype(dtype)
+
+
+def _pad(bind: Callable[..., Array], params: Any, array: Array, fill: Array) -> Array:
+    """jax2onnx pads only an array whose sizes are all fixed, as a batch's are not."""
+    widths = params["padding_config"]
+    if any(between or min(before, after) < 0 for before, after, between in widths):
+        return bind(array, fill)
+    for axis, (before, after, _) in enumerate(widths):
+        outer, inner = array.shape[:axis], array.shape[axis + 1 :]
+        first, last = ([jnp.full((*outer, n, *inner), fill)] if n else [] for n in (before, after))
+        array = jnp.concatenate([*first, array, *last], axis)
+    return array
+
+
+def _gather(bind: Callable[..., Array], params: Any, table: Array, indices: Array) -> Array:
+    """JAX clips an index that is out of bounds, and ONNX must be told to."""
+    if params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
+        return bind(table, indices)
+    # An axis that is taken whole needs no index, and jax2onnx goes wrong where it has one.
+    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+    kept = {i: x for i, x in enumerate(numbers.start_index_map) if sizes[x] != table.shape[x]}
+    if 0 < len(kept) < len(numbers.start_index_map):
+        indices = jnp.concatenate([indices[..., i : i + 1] for i in kept], axis=-1)
+        numbers = numbers._replace(start_index_map=tuple(kept.values()))
+    return bind(table, indices, dimension_numbers=numbers, mode=jax.lax.GatherScatterMode.CLIP)
+
+
+def _max_pool(bind: Callable[..., Array], params: Any, maps: Array) -> Array:
+    """ONNX Runtime pools arrays of three axes at most, so those that are not pooled become one."""
+    unpooled = {"window_dimensions": 1, "window_strides": 1, "padding": (0, 0)}
+    unpooled |= {"base_dilation": 1, "window_dilation": 1}
+    axes = range(maps.ndim)
+    outer = [i for i in axes if all(params[name][i] == x for name, x in unpooled.items())]
+    inner = [i for i in axes if i not in outer]
+    changes = {name: (x, *(params[name][i] for i in inner)) for name, x in unpooled.items()}
+    maps = maps.transpose(*outer, *inner)
+    pooled = bind(maps.reshape(-1, *maps.shape[len(outer) :]), **changes)
+    pooled = pooled.reshape(*maps.shape[: len(outer)], *pooled.shape[1:])
+    return jnp.moveaxis(pooled, range(len(outer)), outer)
+
+
+_RESTATED: dict[str, Callable[..., Array]] = {
+    "select_n": _select,
+    "pad": _pad,
+    "gather": _gather,
+    "reduce_window_max": _max_pool,
+}
