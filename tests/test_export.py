@@ -33,6 +33,7 @@ from tests.own_networks import OwnRecurrent
 # The agent, its observations, its actions, and further settings.
 CASES = {
     "ppo": ("ppo", VECTOR, TORQUES, {"normalize_obs": True}),
+    "ppo-squash": ("ppo", VECTOR, TORQUES, {"squash": True, "state_dependent_std": True}),
     "ppo-many_actions": ("ppo", Discrete(5), Discrete(12, start=2), {}),
     "ppo-multi_discrete": ("ppo", DIALS, MultiDiscrete([2, 4]), {}),
     "ppo-gru": ("recurrent_ppo", ENTRIES, CHOICE, {}),
