@@ -43,6 +43,7 @@ nav:
   - docs/going-on.md
   - docs/papers.md
   - docs/envs.md
+  - docs/robots.md
   - docs/randomization.md
   - docs/python-envs.md
   - docs/pixels.md

@@ -78,7 +78,7 @@ SMALL_AGENTS = {
 }
 SMALL_AGENTS["recurrent_ppo"] = functools.partial(SMALL_AGENTS["ppo"], memory="gru", memory_size=8)
 
-# Those that are a loss and a network on the same loops. Each has a learning run of its own.
+# Those that are a loss and a network on the same loops. `test_contract_further.py` runs over these.
 _SMALL_Q = SMALL_AGENTS["dqn"].keywords
 _NOISY_Q = {name: value for name, value in _SMALL_Q.items() if "epsilon" not in name}
 _SOFT = SMALL_AGENTS["sac"].keywords
@@ -94,6 +94,10 @@ MORE_AGENTS = {
     "simba": functools.partial(eqxrl.SAC, **_SOFT, network="simba", critic_hidden_sizes=(8,)),
     "tqc": functools.partial(eqxrl.TQC, **_SOFT, num_quantiles=5, dropped_quantiles=1),
     "crossq": functools.partial(eqxrl.CrossQ, **_SOFT | {"tau": None}, critic_hidden_sizes=(32,)),
+    "prioritized_dqn": functools.partial(
+        SMALL_AGENTS["dqn"], prioritized=True, loss="huber", munchausen=True
+    ),
+    "prioritized_td3": functools.partial(SMALL_AGENTS["td3"], prioritized=True, n_step=2),
 }
 
 # Their own warnings, such as Brax's that it is not maintained.

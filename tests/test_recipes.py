@@ -119,3 +119,17 @@ def test_each_trial_has_a_recipe_s_name_though_rounding_merges_some():
     words = ["env_params.max_steps_in_episode=uniform(5,7)", "trials=16"]
     assert recipe_names(*words) == ["CartPole-v1"] * 3
     assert len(settings(*words)) == 3
+
+
+def test_a_recipe_that_does_not_fit_gives_way_unless_it_was_asked_for(capsys):
+    short = [f"env={ENV}", "total_timesteps=512"]
+    assert settings(*short) == settings(*short, "recipe=none")
+    assert "The recipe does not fit your settings" in capsys.readouterr().err
+    assert recipe_names(*short) == [None]
+    for words in (["recipe=auto"], ["lr=-1"]):
+        with pytest.raises(eqxrl.InputError):
+            settings(*short, *words)
+
+
+def test_the_list_shows_the_recipe_of_a_family(command):
+    assert "recipe of pqn: " in command("list atari/Pong")[1]

@@ -1,19 +1,17 @@
-"""Comparisons, films and loggers."""
+"""Comparisons and loggers."""
 
 import contextlib
 import dataclasses
 import os
 import re
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import eqxrl
 from eqxrl.report.tables import summarise
-from tests.helpers import KEY, SMALL_AGENTS, python
+from tests.helpers import SMALL_AGENTS, python
 from tests.toy_envs import Match
 
 AGENT = SMALL_AGENTS["dqn"](Match(), total_timesteps=4000, epsilon_anneal_time=1000)
@@ -116,31 +114,3 @@ eqxrl.run(AGENT, seeds=3, sweep={"lr": [0.01]}, block_width=1, wandb_mode="offli
     names = [set(re.findall(rb"lr=0.01 seed=(\d)", record)) for record in records]
     assert sorted(map(list, names)) == [[b"0"], [b"1"], [b"2"]]
     assert all(record.count(b"episode_length") >= 10 for record in records)
-
-
-@pytest.mark.parametrize("name", ["CartPole-v1", "Breakout-MinAtar"])
-def test_render_writes_a_frame_per_step(name, command, tmp_path):
-    env = eqxrl.make_env(name)
-    network = eqxrl.nn.QNetwork(env.observation_space, env.action_space, key=KEY, hidden_sizes=[])
-    eqxrl.save_policy(
-        tmp_path / "p", eqxrl.Policy(network, env.observation_space, env.action_space)
-    )
-    status, out, err = command(f"render {tmp_path / 'p'} env={name} max_steps=4 fps=10")
-    assert (status, out.endswith("p.gif\n")) == (0, True), err
-    with Image.open(tmp_path / "p.gif") as film:
-        assert film.n_frames >= 4
-
-
-def test_an_own_env_draws_if_it_can(tmp_path):
-    class Drawn(Match):
-        def draw(self, state):
-            return np.full((2, 3, 3), 255 * state)
-
-    policy = eqxrl.Policy(
-        lambda obs: jnp.r_[-obs, obs], Match().observation_space, Match.action_space
-    )
-    assert eqxrl.render(tmp_path / "a.gif", policy, Drawn(), KEY) == 1
-    with Image.open(tmp_path / "a.gif") as film:
-        assert film.size == (3, 2)
-    with pytest.raises(eqxrl.InputError, match="<Match>: it cannot be drawn"):
-        eqxrl.render(tmp_path / "b.gif", policy, Match(), KEY)

@@ -23,8 +23,8 @@ def test_the_page_is_that_of_the_committed_summaries():
 @suites_may_warn
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_each_score_is_of_today_s_command_and_recipe(name):
-    if name == "navix":
-        pytest.importorskip("navix", reason="Navix needs Python 3.12")
+    if package := {"navix": "navix", "lunarlander": "Box2D", "hopper": "imageio"}.get(name):
+        pytest.importorskip(package)
     words, paths = EXPERIMENTS[name].words, list(machine.RESULTS.glob(f"*/scores/{name}.json"))
     assert paths
     command, *typed = words.split()

@@ -12,7 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from algorithms import machine
-from algorithms.benchmark import adapter, convolution, peer, priorities, python_envs, scaling
+from algorithms.benchmark import (
+    adapter,
+    brax_ppo,
+    convolution,
+    peer,
+    priorities,
+    python_envs,
+    scaling,
+)
 from algorithms.benchmark.overhead import MODES, WORKLOADS, time_rounds
 from algorithms.benchmark.pages import Page, update_page
 from algorithms.benchmark.races import HEADER, Entrant, race
@@ -83,6 +91,16 @@ PYTHON_ENVS = Page(
     ["race", "rounds", *HEADER],
     list(python_envs.RACES),
 )
+BRAX_PPO = Page(
+    "brax-ppo",
+    "Brax's PPO",
+    "Both train with [the same settings](../../benchmark/brax_ppo.py), and so the same numbers of "
+    "steps and updates, on a new seed in each round. Brax's evaluator scores both greedily, and "
+    "a return is the interquartile mean over seeds, with its 95% bootstrap interval. Neither "
+    f"compiling nor evaluating is timed. The multiple is {_ROUNDS}.",
+    ["env", "seeds", "steps", "side", "return", "steps/s", "eqxrl's speed as a multiple"],
+    list(brax_ppo.CONFIGS),
+)
 SCALING = Page(
     "scaling",
     "Many seeds",
@@ -103,6 +121,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--sb3", metavar="PYTHON", help="one with stable-baselines3, sbx-rl, ale-py and OpenCV")
     add("--races", nargs="+", choices=python_envs.RACES, help="only these against --sb3")
     add("--adapters", nargs="*", choices=adapter.STEPS, help="race these envs; with none, all")
+    add("--brax", nargs="*", choices=brax_ppo.CONFIGS, help="race Brax's PPO; with no env, on all")
     add("--convolutions", action="store_true", help="time updates of the Nature network")
     add("--priorities", action="store_true", help="time prioritised replay by its size")
     add("--scaling", action="store_true", help="time commands of up to 1,024 seeds")
@@ -140,6 +159,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.adapters is not None:
         envs = arguments.adapters or ADAPTERS.entries
         update_page(ADAPTERS, folder, envs, lambda env: _adapter_rows(env, rounds))
+    if arguments.brax is not None:
+        envs = arguments.brax or BRAX_PPO.entries
+        update_page(BRAX_PPO, folder, envs, lambda env: brax_ppo.rows(env, rounds))
     if arguments.convolutions:
         batches = CONVOLUTIONS.entries
         update_page(CONVOLUTIONS, folder, batches, lambda x: convolution.rows(int(x), rounds))

@@ -8,7 +8,7 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.cli.axes import axis_of
 from eqxrl.cli.distributed import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
-from eqxrl.cli.recipes import AUTO, choose_recipes, mention_displaced, recipe_name
+from eqxrl.cli.recipes import AUTO, choose_recipes, mention_displaced, mention_unfit, recipe_name
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.registry import full_name, make_env
@@ -66,6 +66,21 @@ def read_options(owner: type[Options], values: dict[str, Any]) -> Options:
 
 
 def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Request:
+    try:
+        return _request(agent_class, values)
+    except InputError as error:
+        if "recipe" in values:
+            raise
+        # A command that works with the defaults must not stop working when its env gains a recipe.
+        try:
+            request = _request(agent_class, values | {"recipe": None})
+        except InputError:
+            raise error from None
+        mention_unfit(error)
+        return request
+
+
+def _request(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Request:
     values = _with_seed_list(values)
     options, command = read_options(RunOptions, values), read_options(CommandOptions, values)
     if options.start_from:

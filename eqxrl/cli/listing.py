@@ -6,7 +6,7 @@ from eqxrl.envs.spaces import describe_space, spaces_by_path
 from eqxrl.envs.suites.gymnax.adapter import gymnax_names
 from eqxrl.errors import InputError
 from eqxrl.extras import is_installed
-from eqxrl.recipes import recipes_of
+from eqxrl.recipes import load_recipe, recipe_name_for
 from eqxrl.results import describe_config
 from eqxrl.settings import plain, show
 
@@ -35,5 +35,6 @@ def list_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
     for name, value in plain(env.params).items():
         print(f"  env_params.{name}={show(value)}")
     for agent in agents:
-        if recipe := recipes_of(agent).get(env.name):
+        if recipe_name_for(agent, env.name):
+            recipe = load_recipe(agent, env.name)
             print(f"  recipe of {agent_name(agent)}: {describe_config(recipe)}")

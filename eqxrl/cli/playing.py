@@ -43,7 +43,7 @@ class EvaluateOptions(_PlayOptions, EvaluationOptions):
 
 class FilmOptions(_PlayOptions, RenderOptions):
     out: str | None = setting(
-        None, "The GIF; null is policy.gif in the folder, or beside the file."
+        None, "The .gif or .mp4; null is policy.gif in the folder, or beside the file."
     )
 
 
@@ -162,7 +162,7 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
 
 
 def render_command(agents: Agents, words: list[str]) -> None:
-    """Write a GIF of one episode of a policy file, or of the best policy in a run folder.
+    """Film one episode of a policy file, or of the best policy in a run folder.
 
     env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
     """

@@ -6,7 +6,7 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
 from eqxrl.experiments import hosts
 from eqxrl.experiments.sweeps.grid import Config
-from eqxrl.recipes import load_recipe, recipe_name_for
+from eqxrl.recipes import is_untried, load_recipe, recipe_name_for
 from eqxrl.results import describe_config
 from eqxrl.settings import settings_of
 
@@ -22,12 +22,12 @@ def choose_recipes(
             recipe = _without(load_recipe(agent_class, choice), given)
         except InputError as error:
             raise InputError(f"{error} It may also be auto or none.") from None
-        _announce(choice, recipe)
+        _announce(agent_class, choice, recipe)
         return dict.fromkeys(envs, recipe)
     chosen = _own_recipes(agent_class, envs, given)
     for env in dict.fromkeys(envs):
         if env in chosen:
-            _announce(recipe_name_for(agent_class, env) or env, chosen[env])
+            _announce(agent_class, env, chosen[env])
         else:
             _say(f"No recipe for {env}, so the defaults apply.")
     settings = settings_of(agent_class)
@@ -47,6 +47,10 @@ def mention_displaced(agent_class: type[AbstractAgent], envs: list[str], given: 
             _say(f"config takes the place of the recipe for {env}. For both, add recipe=auto.")
 
 
+def mention_unfit(error: InputError) -> None:
+    _say(f"The recipe does not fit your settings, so the defaults apply instead. With it: {error}")
+
+
 def _own_recipes(
     agent_class: type[AbstractAgent], envs: list[str], given: set[str]
 ) -> dict[str, Config]:
@@ -58,8 +62,11 @@ def _without(recipe: Config, given: set[str]) -> Config:
     return {key: value for key, value in recipe.items() if key not in given}
 
 
-def _announce(name: str, recipe: Config) -> None:
+def _announce(agent_class: type[AbstractAgent], env: str, recipe: Config) -> None:
+    name = recipe_name_for(agent_class, env) or env
     _say(f"Recipe for {name} (recipe=none drops it): {describe_config(recipe) or 'all overridden'}")
+    if is_untried(agent_class, name):
+        _say("These are published settings, which eqxrl has not run in full.")
 
 
 def _say(line: str) -> None:

@@ -76,6 +76,9 @@ def with_its_defaults(pairs: Pairs, agent: str, known: Collection[str], envs: li
     defaults = {}
     if ("rnn" in name or values.keys() & _RECURRENT) and "memory" not in values:
         defaults["memory"] = "lstm"
+        # Only its script for Craftax has a switch for that. The other always does it.
+        if "add_last_action" not in values and not any("craftax" in x.lower() for x in envs):
+            defaults["add_last_action"] = True
     if not values.keys() & {"rew_scale", "reward_scale"}:
         defaults["reward_scale"] = 1
     if not values.keys() & {"lr_linear_decay", "anneal_lr"}:
@@ -120,8 +123,8 @@ def _without_switch(pairs: Pairs) -> Pairs:
     if values.get("q_lambda") == "false":
         if any(_read(x, values.get(x, 0), int) != 1 for x in ("num_minibatches", "num_epochs")):
             raise InputError(
-                "Q_LAMBDA=false: eqxrl takes its targets once per rollout. That is the same only "
-                "with NUM_MINIBATCHES=1 and NUM_EPOCHS=1."
+                "Q_LAMBDA=false: eqxrl takes its targets once per rollout. That stands in for it "
+                "only with NUM_MINIBATCHES=1 and NUM_EPOCHS=1."
             )
         pairs = [(key, 0 if key.lower() == "lambda" else value) for key, value in pairs]
     is_switch = values.get("q_lambda") in ("true", "false")

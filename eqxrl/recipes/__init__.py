@@ -1,6 +1,7 @@
 """Tuned settings: a YAML file per agent, with an entry per env or family of envs."""
 
 import fnmatch
+import functools
 import importlib.resources
 from typing import Any
 
@@ -47,7 +48,17 @@ def recipes_of(agent: type[AbstractAgent]) -> dict[str, dict[str, Any]]:
 
 
 def read_recipes(agent: type[AbstractAgent]) -> dict[str, dict[str, Any]]:
-    folder = importlib.resources.files(__name__)
+    return _read(agent, ".") | _read(agent, "published")
+
+
+def is_untried(agent: type[AbstractAgent], name: str) -> bool:
+    """Whether the recipe of that name has others' settings, which eqxrl has not run in full."""
+    return name in _read(agent, "published")
+
+
+@functools.cache
+def _read(agent: type[AbstractAgent], subfolder: str) -> dict[str, dict[str, Any]]:
+    folder = importlib.resources.files(__name__) / subfolder
     lineage = (cls for cls in agent.__mro__ if issubclass(cls, AbstractAgent))
     files = (folder / f"{agent_name(cls)}.yaml" for cls in lineage)
     return next((yaml.safe_load(file.read_bytes()) for file in files if file.is_file()), {})

@@ -34,16 +34,3 @@ MountainCar-v0:
   target_update_interval: 200  # with slower syncs, some seeds never find the goal
   n_step: 3
   lr: 3.9e-3
-
-atari/*:  # CleanRL's settings, with four envs for each update in place of one
-  total_timesteps: 1e7
-  num_envs: 4
-  buffer_size: 1e6
-  batch_size: 32
-  learning_starts: 8e4
-  training_interval: 4
-  target_update_interval: 1000
-  epsilon_finish: 0.01
-  epsilon_anneal_time: 1e6
-  lr: 1e-4
-  network: nature

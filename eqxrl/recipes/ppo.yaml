@@ -132,9 +132,3 @@ gymnasium/Hopper-v5:
   hidden_sizes: [64, 64]
   normalize_obs: true
   normalize_reward: true
-
-atari/*:  # CleanRL's settings
-  total_timesteps: 1e7
-  num_envs: 8
-  clip_eps: 0.1
-  network: nature

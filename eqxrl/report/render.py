@@ -1,7 +1,6 @@
 """Film a policy."""
 
 import contextlib
-import io
 import itertools
 import os
 from collections.abc import Generator
@@ -19,8 +18,8 @@ from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.hosted.unguarded import play_unguarded
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import EnvLike
-from eqxrl.errors import InputError
 from eqxrl.policy import Policy
+from eqxrl.report.films import Pictures, encoder_for
 from eqxrl.settings import AbstractOptions, setting
 from eqxrl.storage.files import write_atomically
 from eqxrl.training.evaluate import Playing, checked_env, play_step
@@ -34,7 +33,7 @@ class RenderOptions(AbstractOptions):
     max_steps: int = setting(
         500, "Cut off an episode that has not ended by then.", at_least=1, at_most=10_000
     )
-    fps: int = setting(25, "Frames, which are steps, per second.", at_least=1, at_most=50)
+    fps: int = setting(25, "Frames, which are steps, per second.", at_least=1, at_most=1000)
 
 
 def render(
@@ -47,33 +46,30 @@ def render(
     max_steps: int = 500,
     fps: int = 25,
 ) -> float:
-    """Write a GIF of one episode, and give its return. An env in JAX needs a `draw` method.
+    """Film one episode, and give its return. An env of your own needs a `draw` method.
 
     Args:
-        path: Where to write it.
+        path: Where to write it: a `.gif`, or with the extra `video` an `.mp4`.
         policy: One policy.
         env: Anything that `make_env` takes.
         key: The source of the episode's randomness.
         greedy: Take the best action; otherwise explore as in training.
         max_steps: Cut off an episode that has not ended by then.
-        fps: Frames, which are steps, per second.
+        fps: Frames, which are steps, per second. A GIF can have at most 50.
     """
-    from PIL import Image
-
     env, options = checked_env(policy, env, key), RenderOptions(max_steps, fps)
-    if (path := Path(path)).suffix.lower() != ".gif":
-        raise InputError(f"{path}: a film is a GIF, so its name must end in .gif.")
+    encode, totals = encoder_for(path := Path(path), options.fps), []
     film: Any = _hosted_frames if isinstance(env, AbstractHostedEnv) else _frames
-    frames, totals = [], []
-    with contextlib.closing(film(policy, env, key, greedy)) as episode:
+
+    def pictures(episode: Frames) -> Pictures:
         for picture, total in itertools.islice(episode, options.max_steps + 1):
-            frames.append(Image.fromarray(np.asarray(picture, np.uint8)).convert("RGB").quantize())
             totals.append(total)
-    content = io.BytesIO()
-    timing = {"duration": 1000 / options.fps, "loop": 0}
-    frames[0].save(content, "GIF", save_all=True, append_images=frames[1:], **timing)
+            yield np.asarray(picture, np.uint8)
+
+    with contextlib.closing(film(policy, env, key, greedy)) as episode:
+        content = encode(pictures(episode), options.fps)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, content.getvalue())
+    write_atomically(path, content)
     return totals[-1]
 
 
@@ -86,6 +82,8 @@ def _frames(policy: Policy, env: AbstractEnv, key: PRNGKeyArray, greedy: bool) -
         if now.ended:
             return
         now = step(policy, env, now, play_key, greedy=greedy)
+        if now.invalid:  # its state may hold NaN, and it earns nothing
+            return
 
 
 def _hosted_frames(

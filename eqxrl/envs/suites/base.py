@@ -87,7 +87,7 @@ class AbstractSuiteEnv(AbstractEnv):
 
     @classmethod
     def imported(cls, module: str = "") -> Any:
-        with _apart():
+        with apart():
             return import_extra(f"{cls.package}{module}", cls.suite, f"An env of {cls.suite}")
 
     @classmethod
@@ -173,7 +173,7 @@ def keyword_defaults(function: Any) -> Options:
 
 @functools.cache
 def _default_options(suite: type[AbstractSuiteEnv], name: str) -> tuple[tuple[str, Any], ...]:
-    with _apart():
+    with apart():
         return tuple(suite._defaults(name.partition("/")[2]).items())
 
 
@@ -184,12 +184,12 @@ def _build(suite: Any, name: str | None, options: tuple[tuple[str, Any], ...]) -
 # Cached, because a second instance would compile anew. Its arrays are as wide as they were then.
 @functools.cache
 def _build_once(suite: Any, name: str, options: tuple[tuple[str, Any], ...], _x64: bool) -> Any:
-    with _apart():
+    with apart():
         return suite(Held(suite._make(name.partition("/")[2], dict(options))), options, name)
 
 
 @contextlib.contextmanager
-def _apart() -> Any:
+def apart() -> Any:
     """Outside any trace, since what is built here is kept, and off standard output."""
     with jax.core.eval_context(), contextlib.redirect_stdout(sys.stderr):
         yield

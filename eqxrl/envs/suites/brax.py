@@ -4,8 +4,9 @@ import types
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
+from eqxrl.envs.suites import scenes
 from eqxrl.envs.suites.base import (
     Options,
     keyword_defaults,
@@ -39,6 +40,12 @@ class BraxEnv(AbstractPhysicsEnv):
     def from_object(cls, raw: Any) -> Self:
         _mend_brax_s_fluids()
         return super().from_object(raw)
+
+    def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
+        model = getattr(getattr(self.raw, "sys", None), "mj_model", None)
+        if model is None:
+            return super().draw(state)
+        return scenes.draw(model, qpos=state.raw.pipeline_state.q)
 
 
 def _mend_brax_s_fluids() -> None:

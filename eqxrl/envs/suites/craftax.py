@@ -1,12 +1,15 @@
 """Craftax."""
 
+import functools
 from typing import Any, Self
 
-from jaxtyping import Array, Int, PyTree
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int, PyTree, Shaped
 
 from eqxrl.envs.interface import EnvStep
 from eqxrl.envs.spaces import Discrete
-from eqxrl.envs.suites.base import AbstractSuiteEnv, Held, Options, RawKey, scalars
+from eqxrl.envs.suites.base import AbstractSuiteEnv, Held, Options, RawKey, apart, scalars
 from eqxrl.settings import show
 
 
@@ -41,6 +44,10 @@ class CraftaxEnv(AbstractSuiteEnv):
     def action_space(self) -> Discrete:
         return Discrete(self.raw.num_actions)
 
+    def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
+        game = type(state).__module__.split(".")[1]  # craftax, or craftax_classic
+        return np.asarray(_painter(game)(state)).clip(0, 255)
+
     @property
     def _raw_params(self) -> Any:
         return self.raw.default_params.replace(**self.params)
@@ -55,3 +62,10 @@ class CraftaxEnv(AbstractSuiteEnv):
         terminated = self.raw.is_terminal(state, params.replace(max_timesteps=state.timestep + 1))
         info = {name: value for name, value in info.items() if name != "discount"}
         return EnvStep(obs, state, reward, terminated, state.timestep >= params.max_timesteps, info)
+
+
+@functools.cache
+def _painter(game: str) -> Any:
+    renderer = CraftaxEnv.imported(f".{game}.renderer")
+    with apart():
+        return jax.jit(renderer.make_craftax_pixel_renderer(renderer.BLOCK_PIXEL_SIZE_HUMAN))

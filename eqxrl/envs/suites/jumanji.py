@@ -8,7 +8,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, PyTree, Shaped, UInt8
 
 from eqxrl.envs.interface import EnvStep
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space, start_of
@@ -24,6 +24,7 @@ from eqxrl.envs.suites.base import (
 from eqxrl.errors import InputError
 
 _TRAINING_WRAPPERS = ("AutoResetWrapper", "VmapAutoResetWrapper", "VmapWrapper")
+_PICTURE_WIDTH = 600
 
 
 class JumanjiEnv(AbstractSuiteEnv):
@@ -68,6 +69,11 @@ class JumanjiEnv(AbstractSuiteEnv):
     def action_space(self) -> Space:
         return _actions(self.held)[0]
 
+    def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
+        kind = self.imported(".viewer").MatplotlibViewer
+        viewers = [each for each in vars(self.raw.unwrapped).values() if isinstance(each, kind)]
+        return _picture(self.raw, viewers[0], state) if viewers else super().draw(state)
+
     def _reset(self, key: RawKey) -> tuple[PyTree, PyTree]:
         state, timestep = self.raw.reset(key)
         return self._observe(timestep), state
@@ -110,6 +116,24 @@ def _actions(held: Held) -> tuple[Space, MultiDiscrete | None]:
         return Discrete(math.prod(sizes)), MultiDiscrete(sizes, low)
     # MultiCVRP declares one action more than it has.
     return MultiDiscrete(sizes if mask is None else np.minimum(sizes, mask.shape[-1]), low), None
+
+
+def _picture(raw: Any, viewer: Any, state: PyTree) -> UInt8[np.ndarray, "height width 3"]:
+    """What the env would show in a window. Not every `render` hands on its viewer's array."""
+    from unittest import mock
+
+    import matplotlib.pyplot as plt
+
+    shown, unshown = [], functools.partial(viewer._get_fig_ax, show=False)
+    with plt.ioff(), mock.patch.multiple(viewer, _display=shown.append, _get_fig_ax=unshown):
+        raw.render(jax.tree.map(jnp.asarray, state))
+    [figure] = shown
+    try:
+        figure.set_dpi(_PICTURE_WIDTH / figure.get_figwidth())
+        figure.canvas.draw()
+        return np.array(figure.canvas.buffer_rgba())[..., :3]
+    finally:
+        plt.close(figure)
 
 
 def _with_more_time(raw: Any) -> Any:

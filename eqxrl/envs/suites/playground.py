@@ -4,7 +4,9 @@ import contextlib
 import sys
 from typing import Any
 
-from eqxrl.envs.suites import models, warp
+from jaxtyping import ArrayLike, PyTree, Shaped
+
+from eqxrl.envs.suites import models, scenes, warp
 from eqxrl.envs.suites.base import (
     Options,
     scalars,
@@ -68,6 +70,10 @@ class PlaygroundEnv(AbstractPhysicsEnv):
     @property
     def _uses_warp(self) -> bool:
         return self.raw.mjx_model.impl.value == "warp"
+
+    def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
+        pose = {name: getattr(state.raw.data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
+        return scenes.draw(self.raw.mj_model, **pose)
 
     def _own_randomizer(self) -> models.Randomizer | None:
         name = (self.registered_name or "").partition("/")[2]
