@@ -17,7 +17,7 @@ validation:
 theme:
   name: material
   font: false
-  features: [content.code.copy]
+  features: [content.code.copy, navigation.footer]
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
 plugins:
   - search
@@ -30,26 +30,33 @@ plugins:
             show_root_heading: true
             show_source: false
             docstring_options: {warn_missing_types: false}
-hooks: [docs/settings_tables.py]
+hooks: [docs/tables.py]
 not_in_nav: |
   /algorithms/results/
   /tests/
 nav:
-  - README.md
-  - docs/command-line.md
+  - Home: README.md
+  - docs/getting-started.md
   - docs/agents.md
-  - docs/library.md
-  - docs/sweeps.md
-  - docs/going-on.md
-  - docs/papers.md
-  - docs/envs.md
-  - docs/robots.md
-  - docs/randomization.md
-  - docs/python-envs.md
-  - docs/pixels.md
-  - docs/extending.md
-  - docs/export.md
   - docs/purejaxrl.md
+  - Your problem:
+      - docs/own-env.md
+      - docs/python-envs.md
+      - docs/pixels.md
+      - docs/troubleshooting.md
+  - Your idea:
+      - docs/own-network.md
+      - docs/own-algorithm.md
+  - Experiments:
+      - docs/tuning.md
+      - docs/devices.md
+      - docs/going-on.md
+      - docs/logging.md
+      - docs/papers.md
+  - Robots:
+      - docs/robots.md
+      - docs/randomization.md
+      - docs/export.md
   - Algorithms:
       - algorithms/ppo/README.md
       - algorithms/dqn/README.md
@@ -63,12 +70,16 @@ nav:
       - algorithms/tqc/README.md
       - algorithms/crossq/README.md
       - algorithms/reinforce/README.md
-  - docs/results.md
-  - docs/speed.md
-  - Parity:
+  - Evidence:
+      - docs/results.md
+      - docs/speed.md
       - algorithms/parity/README.md
       - algorithms/parity/lock_step/README.md
       - algorithms/parity/gpu_counts/README.md
-  - docs/formats.md
-  - docs/api.md
-  - docs/code.md
+  - Reference:
+      - docs/command-line.md
+      - docs/library.md
+      - docs/envs.md
+      - docs/formats.md
+      - docs/api.md
+      - docs/code.md

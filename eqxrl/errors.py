@@ -1,7 +1,20 @@
 """The one error that bad input raises."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# What Stable-Baselines3, CleanRL and Brax call a setting, where no spelling leads to ours.
+_OTHER_LIBRARIES = {
+    "learning_rate": "lr",
+    "n_timesteps": "total_timesteps",
+    "num_timesteps": "total_timesteps",
+    "n_epochs": "update_epochs",
+    "clip_range": "clip_eps",
+    "clip_coef": "clip_eps",
+    "discounting": "gamma",
+    "env_id": "env",
+}
 
 
 class InputError(ValueError):
@@ -9,12 +22,30 @@ class InputError(ValueError):
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a misspelt name: it suggests the nearest one, and lists them all."""
-    by_lower_case = {option.lower(): option for option in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
-    hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
-    allowed = ", ".join(by_lower_case.values()) or "none"
-    return InputError(f"Unknown {kind} {name!r}.{hint} Allowed: {allowed}.")
+    """The error for a misspelt name: it lists those allowed, and suggests one that is close."""
+    known = list(dict.fromkeys(known))
+    meant = _OTHER_LIBRARIES.get(name.lower(), name.lower())
+    close = {option.lower(): option for option in known if _is_close(meant, option.lower())}
+    nearest = difflib.get_close_matches(meant, close, n=1, cutoff=0)
+    hint = f" Did you mean {close[nearest[0]]!r}?" if nearest else ""
+    return InputError(f"Unknown {kind} {name!r}.{hint} Allowed: {', '.join(known) or 'none'}.")
+
+
+def _is_close(typed: str, option: str) -> bool:
+    """Whether it has the same letters, or a slip or two, or is whole words of the option."""
+    if sorted(typed) == sorted(option):
+        return True
+    if len(typed) > 2 and f" {_words(typed)} " in f" {_words(option)} ":
+        return True
+    # A suite's name, which both may begin with, says nothing of the rest.
+    typed, option = typed.rpartition("/")[2], option.rpartition("/")[2]
+    matcher = difflib.SequenceMatcher(None, typed, option)
+    shared = sum(block.size for block in matcher.get_matching_blocks())
+    return matcher.ratio() >= 0.75 and max(len(typed), len(option)) - shared <= 2
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[\W_]+", " ", name)
 
 
 def match_name(kind: str, name: str, known: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, Bool, PyTree
 
 Tree = TypeVar("Tree")
@@ -140,3 +141,9 @@ def shape_mismatch(found: dict[str, Any], expected: dict[str, Any]) -> str | Non
         if found[path].shape != expected[path].shape:
             return f"{name} has shape {found[path].shape}, not {expected[path].shape}"
     return None
+
+
+def inputs_read(function: Callable[..., PyTree], *inputs: PyTree) -> list[bool]:
+    """For each leaf of the inputs, whether the function's result depends on it."""
+    program = jax.make_jaxpr(function)(*inputs).jaxpr
+    return dce_jaxpr(program, [True] * len(program.outvars))[1]

@@ -25,7 +25,7 @@ _LONG_RUNS = [
     r"robots.*(the_page|race)",
     r"export_checks.*(the_page_s_commands|an_own_agent_s_script)",
     r"notebooks.*\[",
-    r"project.*python_examples_run\[(?!README)",
+    r"manual.*(python_examples|commands)_run\[(?!README)",
 ]
 # Each starts several processes, which spend most of their time on imports.
 _MANY_PROCESSES = [
@@ -35,7 +35,8 @@ _MANY_PROCESSES = [
     r"failures.*wandb_learns",
     r"extending_runs.*a_kill_during",
     r"command_line.*(compilation_cache_serves|gets_a_bar|progress_goes_to)",
-    r"project.*(the_wheel_holds|the_manual_builds)",
+    r"project.*the_wheel_holds",
+    r"manual.*the_manual_builds",
 ]
 # A check that the quick set makes on PPO or DQN, or on gymnax, made again on others.
 _REPEATS = [

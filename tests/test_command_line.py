@@ -6,6 +6,10 @@ import jax
 import pytest
 
 import eqxrl
+from eqxrl.cli import help
+from eqxrl.cli.commands import COMMANDS
+from eqxrl.cli.configure import known_settings
+from eqxrl.cli.main import AGENTS
 from eqxrl.settings import settings_of
 from tests.helpers import ROOT, python
 
@@ -132,7 +136,43 @@ def test_help_shows_every_setting_with_its_default_and_meaning(agent, command):
     for name, setting in settings_of(agent).items():
         assert setting.meaning
         assert re.search(rf"  {name}=\S+ +{setting.meaning.split()[0]}", out), name
-    assert all(f"  {name}=" in out for name in ("env", "seeds", "seed", "out", "config"))
+    listed = re.findall(r"^  ([\w.]+)=", out, re.MULTILINE)
+    assert sorted(listed) == sorted([*known_settings(agent), *help.DOTTED])
+    assert listed[:3] == ["env", "total_timesteps", "lr"]
+
+
+def test_the_groups_of_help_name_real_settings_and_all_those_of_a_run():
+    grouped = set(" ".join(help.GROUPS.values()).split())
+    known = [{*known_settings(agent), *help.DOTTED} for agent in AGENTS]
+    assert grouped <= set.union(*known)
+    assert known[0] - set(settings_of(AGENTS[0])) <= grouped
+
+
+@pytest.mark.parametrize("name", ["", "sac", *COMMANDS])
+def test_help_opens_with_examples(name, command):
+    usage, _, title, example, *_ = command(f"{name} --help")[1].splitlines()
+    assert usage.startswith(f"usage: eqxrl {name}")
+    assert (title, example.startswith(f"  eqxrl {name}")) == ("Examples:", True)
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("ppo gae_lamda=1", "gae_lambda"),
+        ("ppo timesteps=1", "total_timesteps"),
+        ("ppo env=Breakout", "Breakout-MinAtar"),
+        ("dqn learning_rate=1", "lr"),  # though it looks more like learning_starts
+        ("ppo batch_size=64", None),
+        ("dqn ent_coef=0", None),
+        ("ppo env=Seaquest-v0", None),
+        ("ppo env_params.wind=1", None),
+        ("a2c", None),
+    ],
+)
+def test_a_name_is_suggested_only_where_it_is_close(line, meant, command):
+    status, _, err = command(line)
+    assert status == 2
+    assert re.findall(r"Did you mean '(.*)'\?", err) == ([meant] if meant else [])
 
 
 def test_list(command):

@@ -90,6 +90,22 @@ def test_brax_takes_a_randomization_fn_alone_or_in_its_wrapper():
     assert list(jax.eval_shape(wrapped.reset, KEY)[1].drawn) == ["actuator/gear"]
 
 
+@pytest.mark.parametrize(
+    ("scales", "message"),
+    [
+        (jax.vmap(jax.random.uniform), "never reads body_mass on this back end"),
+        (lambda rng: jnp.linspace(0.5, 2, len(rng)), "must draw from rng"),
+    ],
+)
+def test_a_randomiser_that_would_give_one_model_is_refused(scales, message):
+    def reweigh(sys, rng):
+        in_axes = jax.tree.map(lambda _: None, sys).tree_replace({"body_mass": 0})
+        return sys.tree_replace({"body_mass": scales(rng)[:, None] * sys.body_mass}), in_axes
+
+    with pytest.raises(eqxrl.InputError, match=message):
+        eqxrl.make_env("brax/inverted_pendulum", domain_randomization=reweigh)
+
+
 @pytest.mark.parametrize("impl", ["jax", "warp"])
 def test_the_commands_train_a_randomised_robot_and_score_it(impl, command, tmp_path):
     words = f"env={PUCK} env_params.domain_randomization=true env_params.impl={impl} recipe=none"

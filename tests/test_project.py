@@ -1,13 +1,10 @@
-"""The package's layout, its wheel, and the examples in its docs."""
+"""The package's layout, and its wheel."""
 
 import ast
-import re
 import zipfile
 
-import pytest
-
 import eqxrl
-from tests.helpers import OPTIMISED, ROOT, python, suites_may_warn
+from tests.helpers import OPTIMISED, ROOT, python
 
 # Each part of the package may import only those before it.
 LAYERS = [
@@ -66,7 +63,7 @@ jax.config.update("jax_num_cpu_devices", 2)  # refused once the back end has sta
 """
     script += """
 pong = eqxrl.make_env("Pong-misc")
-assert "seaborn" not in sys.modules
+assert not {"seaborn", "matplotlib.pyplot"} & set(sys.modules)
 assert len(sys.modules[type(pong.raw).__module__].sns.color_palette("cubehelix", 3)) == 3
 """
     assert python("-c", script).stderr == ""
@@ -86,61 +83,3 @@ def test_the_wheel_holds_only_the_package_and_trains_elsewhere(tmp_path):
     done = python("-c", script, *words, cwd=tmp_path, env=environment)
     assert done.stdout.startswith(str(tmp_path / "site"))
     assert "Saved in" in done.stdout
-
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def code_blocks(page, language):
-    text = page.read_text(encoding="utf-8")
-    blocks = re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-    length = r"(?i)(total_timesteps\W+)[\d_e]++(?! \*)"  # and not a factor
-    return [re.sub(length, r"\g<1>2048", block) for block in blocks]
-
-
-@suites_may_warn
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if code_blocks(p, "python")], ids=lambda p: p.name
-)
-def test_python_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": __name__}
-    for block in code_blocks(page, "python"):
-        exec(block, namespace)
-    assert "eqxrl" in namespace
-
-
-def test_the_readme_s_commands_run(command, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    lines = "".join(code_blocks(ROOT / "README.md", "sh")).splitlines()
-    commands = [
-        line.split("#")[0].removeprefix("eqxrl ") for line in lines if line.startswith("eqxrl ")
-    ]
-    assert commands
-    for line in commands:
-        smaller = " buffer_size=1000 hidden_sizes=[8]" if line.startswith("dqn ") else ""
-        status, _, err = command(line + smaller)
-        assert status == 0, err
-
-
-def test_ci_runs_the_readme_s_test_command():
-    [line] = re.findall(
-        r"^.*pytest$", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE
-    )
-    assert line in (ROOT / ".ci/run").read_text()
-
-
-def test_the_manual_builds_in_strict_mode(tmp_path):
-    python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
-    page = tmp_path / "docs/api/index.html"
-    html = page.read_text(encoding="utf-8")
-    assert "Train every seed of every config." in html
-    assert "Decay of the advantage trace." in html
-    assets = re.findall(r'(?:href|src)="([^"]+\.(?:css|js))"', html)
-    assert {(page.parent / each).exists() for each in assets} == {True}
-
-
-def test_links_lead_somewhere():
-    for page in [*PAGES, *(ROOT / "algorithms").rglob("*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page, target)

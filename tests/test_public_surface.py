@@ -61,7 +61,7 @@ def surface():
     shared = set.intersection(*(set(known_settings(x)) - set(settings_of(x)) for x in AGENTS))
     yield from (f"eqxrl AGENT {key}=" for key in shared)
     yield from (f"eqxrl resume {key}=" for key in CHANGEABLE)
-    for command, (_, _, options) in COMMANDS.items():
+    for command, (_, _, options, _) in COMMANDS.items():
         yield f"eqxrl {command}"
         yield from (f"eqxrl {command} {key}=" for key in (settings_of(options) if options else ()))
 

@@ -26,6 +26,14 @@ def test_each_recipe_is_playground_s_own_config(group):
         assert ours == theirs, name
 
 
+def test_steps_count_decisions_and_each_race_is_whole_iterations():
+    recipe = eqxrl.load_recipe(eqxrl.PPO, "playground/PandaRobotiqPushCube")
+    assert int(float(recipe["total_timesteps"])) == 1_800_000_000 // 4  # each action repeats
+    for config in brax_ppo.CONFIGS.values():
+        agent = eqxrl.PPO("Pendulum-v1", **brax_ppo.translated(config))
+        assert agent.total_timesteps % (brax_ppo._EPOCHS * agent.steps_per_iteration) == 0
+
+
 def test_a_published_recipe_says_that_it_has_not_been_run(capsys):
     for recipe, is_marked in {"playground/walkerwalk": True, "Pendulum-v1": False}.items():
         request(eqxrl.PPO, "env=Pendulum-v1", f"recipe={recipe}")

@@ -22,7 +22,8 @@ Config = Mapping[str, Any]
 # From a seed to the steps per second of its training, and its return.
 Trainer = Callable[[int], tuple[float, float]]
 
-# Playground's settings for DM-control, with a batch and a critic that two cores can afford.
+# Playground's settings for DM-control, cut down for two cores: a smaller batch and critic, half the
+# epochs, a discount of 0.97 for 0.995, and none of the ten extra resets per evaluation.
 _SMALL = {
     "num_timesteps": 245_760,
     "num_envs": 128,
@@ -37,7 +38,14 @@ _SMALL = {
     "normalize_observations": True,
     "network_factory": {"value_hidden_layer_sizes": (128, 128)},
 }
-CONFIGS = {"brax/inverted_pendulum": _SMALL, "playground/CartpoleBalance": _SMALL}
+# The published settings, in a whole number of iterations per epoch. These need a GPU.
+_CHEETAH = _SMALL | {"num_timesteps": 62_914_560, "num_envs": 2048, "network_factory": {}}
+_CHEETAH |= {"batch_size": 1024, "num_minibatches": 32, "num_updates_per_batch": 16}
+_CHEETAH |= {"discounting": 0.995}
+_ANT = _CHEETAH | {"num_timesteps": 49_807_360, "num_envs": 4096, "unroll_length": 5}
+_ANT |= {"batch_size": 2048, "num_updates_per_batch": 4, "learning_rate": 3e-4, "discounting": 0.97}
+ON_A_CPU = {"brax/reacher": _SMALL, "playground/CartpoleBalance": _SMALL}
+CONFIGS = ON_A_CPU | {"playground/CheetahRun": _CHEETAH, "brax/ant": _ANT}
 _EPOCHS = 4  # Brax compiles in its first, so the others are timed
 
 
@@ -46,7 +54,7 @@ def translated(config: Config) -> dict[str, Any]:
     networks = config.get("network_factory", {})
     sequences = config["batch_size"] * config["num_minibatches"]
     return {
-        "total_timesteps": config["num_timesteps"],
+        "total_timesteps": config["num_timesteps"] // config.get("action_repeat", 1),
         "num_envs": config["num_envs"],
         "num_steps": config["unroll_length"] * sequences // config["num_envs"],
         "num_minibatches": config["num_minibatches"],
@@ -92,13 +100,13 @@ def rows(name: str, rounds: int) -> list[list[str]]:
 
 def _ours(env: Any, config: Config) -> Trainer:
     agent = eqxrl.PPO(env, **translated(config))
-    train = jax.jit(lambda key: eqxrl.train(agent, key).policy).lower(jax.random.key(0)).compile()
+    train = jax.jit(functools.partial(eqxrl.train, agent)).lower(jax.random.key(0)).compile()
     score = _scorer(env, lambda policy: lambda obs, _: (jax.vmap(policy)(obs)[0], {}))
 
     def run(seed: int) -> tuple[float, float]:
         began = time.perf_counter()
-        policy = jax.block_until_ready(train(jax.random.key(seed)))
-        return agent.total_timesteps / (time.perf_counter() - began), score(policy)
+        result = jax.block_until_ready(train(jax.random.key(seed)))
+        return agent.total_timesteps / (time.perf_counter() - began), score(result.policy)
 
     return run
 

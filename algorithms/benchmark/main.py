@@ -121,7 +121,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--sb3", metavar="PYTHON", help="one with stable-baselines3, sbx-rl, ale-py and OpenCV")
     add("--races", nargs="+", choices=python_envs.RACES, help="only these against --sb3")
     add("--adapters", nargs="*", choices=adapter.STEPS, help="race these envs; with none, all")
-    add("--brax", nargs="*", choices=brax_ppo.CONFIGS, help="race Brax's PPO; with no env, on all")
+    add(
+        "--brax",
+        nargs="*",
+        choices=brax_ppo.CONFIGS,
+        help="race Brax's PPO; with no env, the small",
+    )
     add("--convolutions", action="store_true", help="time updates of the Nature network")
     add("--priorities", action="store_true", help="time prioritised replay by its size")
     add("--scaling", action="store_true", help="time commands of up to 1,024 seeds")
@@ -160,7 +165,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         envs = arguments.adapters or ADAPTERS.entries
         update_page(ADAPTERS, folder, envs, lambda env: _adapter_rows(env, rounds))
     if arguments.brax is not None:
-        envs = arguments.brax or BRAX_PPO.entries
+        envs = arguments.brax or list(brax_ppo.ON_A_CPU)
         update_page(BRAX_PPO, folder, envs, lambda env: brax_ppo.rows(env, rounds))
     if arguments.convolutions:
         batches = CONVOLUTIONS.entries

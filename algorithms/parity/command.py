@@ -14,7 +14,7 @@ import numpy as np
 from algorithms.machine import ROOT
 from algorithms.rounds import alternate, median_interval
 
-GOALS = {"first run": 1.25, "later run": 0.7}
+GOALS = {"first run": 1.0, "later run": 0.6}
 """The most time that each is hoped to take, as a multiple of the Linen script's."""
 # Six is the fewest that give an interval. On a GPU, that many would not fit in the suite's time.
 _CPU_ROUNDS, _GPU_ROUNDS = 6, 3

@@ -26,7 +26,7 @@ from eqxrl.settings.idle import idle_settings
 
 class EnvOptions(AbstractOptions):
     env: str | None = setting(
-        None, "A name from `eqxrl list`; null is CartPole-v1, or else Pendulum-v1."
+        None, "A name from `eqxrl list`; null is CartPole-v1, or Pendulum-v1 for SAC and the like."
     )
     eval_env: str | None = setting(None, "The env that policies are scored on; null is their own.")
 
@@ -43,11 +43,11 @@ class CommandOptions(AbstractOptions):
 Options = TypeVar("Options", bound=AbstractOptions)
 
 RUN_OPTIONS = (RunOptions, SearchOptions, ResumeOptions, OutputOptions)
+OPTIONS = (EnvOptions, *RUN_OPTIONS, CommandOptions, HostOptions)  # of every agent's command
 
 
 def known_settings(agent_class: type[AbstractAgent]) -> list[str]:
-    owners = (agent_class, EnvOptions, *RUN_OPTIONS, CommandOptions, HostOptions)
-    names = [name for owner in owners for name in settings_of(owner)]
+    names = [name for owner in (agent_class, *OPTIONS) for name in settings_of(owner)]
     if taken := [name for name in names if names.count(name) > 1]:
         raise InputError(
             f"{agent_class.__name__} has a field {taken[0]}, which is a setting of every run. "
@@ -174,11 +174,14 @@ def _recipes(
     return [chosen[env] for env in envs], [names[env] for env in envs]
 
 
+def usual_env(agent_class: type[AbstractAgent]) -> str:
+    """What an agent's command trains on if no env is named."""
+    by_actions = "CartPole-v1" if Discrete in agent_class.acts_in else "Pendulum-v1"
+    return agent_class.usual_env or by_actions
+
+
 def _env_name(agent_class: type[AbstractAgent], values: Config) -> str:
-    usual = "CartPole-v1" if Discrete in agent_class.acts_in else "Pendulum-v1"
-    return full_name(
-        settings_of(EnvOptions)["env"](values.get("env")) or agent_class.usual_env or usual
-    )
+    return full_name(settings_of(EnvOptions)["env"](values.get("env")) or usual_env(agent_class))
 
 
 def _build(agent_class: type[AbstractAgent], values: Config) -> AbstractAgent:

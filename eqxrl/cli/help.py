@@ -4,74 +4,106 @@ import dataclasses
 import inspect
 import shutil
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from eqxrl.agent import AbstractAgent, agent_name
-from eqxrl.cli.configure import RUN_OPTIONS, CommandOptions, EnvOptions
-from eqxrl.cli.distributed import HostOptions
+from eqxrl.cli.commands import Command
+from eqxrl.cli.configure import OPTIONS, usual_env
 from eqxrl.settings import Setting, settings_of, show
 
 _INDENT = 34
 
+# An agent's settings that no group names come second, under the agent's name.
+GROUPS = {
+    "Common": "env total_timesteps lr gamma num_envs hidden_sizes seeds seed out recipe config",
+    "Network": "network activation critic_hidden_sizes memory memory_size layer_norm dropout norm "
+    "initial_std state_dependent_std squash",
+    "Optimiser": "anneal_lr lr_schedule max_grad_norm optimizer",
+    "Observations and rewards": "normalize_obs normalize_input normalize_reward reward_scale "
+    "frame_stack channels_first actor_obs critic_obs bootstrap_truncation",
+    "Env": "env_params.NAME randomize.NAME randomize.privileged",
+    "Evaluation": "eval_episodes eval_points eval_env eval_env_params.NAME eval_randomize.NAME",
+    "Tuning": "trials winner_seeds pbt_rounds",
+    "Saving and going on": "resume checkpoint_seconds keep_state snapshots start_from",
+    "Logging": "log_points tensorboard wandb_mode wandb_project wandb_entity",
+    "Devices and machines": "block_width compilation_cache cluster coordinator_address "
+    "num_processes process_id coordinator_bind_address",
+}
+# The keys that have a dot, and so are no field of any class: their defaults and meanings.
+DOTTED = {
+    "env_params.NAME": ("", "A parameter of the env; `eqxrl list ENV` names them."),
+    "randomize.NAME": ("", "Draw a parameter anew for each episode, as from uniform(5,15)."),
+    "randomize.privileged": ("false", "Show the drawn values to the critic."),
+    "eval_env_params.NAME": ("", "A parameter of the env that policies are scored on."),
+    "eval_randomize.NAME": ("", "Draw one of those anew for each episode."),
+}
 
-def overview(agents: Iterable[type[AbstractAgent]], commands: dict[str, object]) -> str:
-    rows = [_row(agent_name(agent), _first_line(agent)) for agent in agents]
-    others = [_row(name, _first_line(command)) for name, command in commands.items()]
-    usage = "usage: eqxrl COMMAND [key=value ...]"
-    hint = "`eqxrl COMMAND --help` lists the settings of a command."
-    return "\n".join([usage, "", "Train:", *rows, "", "Other commands:", *others, "", hint])
+
+def overview(agents: Sequence[type[AbstractAgent]], commands: dict[str, Command]) -> str:
+    first = agent_name(agents[0])
+    examples = {
+        f"{first} seeds=4 out=runs/a": "Train four seeds, and keep them in a folder.",
+        "evaluate runs/a": "Score their policies.",
+        "compare runs/a out=a.pdf": "Draw their learning curves.",
+        f"{first} --help": "Show a command's examples and settings.",
+    }
+    training = [_row(agent_name(agent), _first_line(agent), 12) for agent in agents]
+    others = [_row(name, _first_line(command.run), 12) for name, command in commands.items()]
+    sections = _section("Train", training), _section("Other commands", others)
+    return _page("COMMAND [key=value ...]", examples, *sections)
 
 
 def agent_help(agent_class: type[AbstractAgent]) -> str:
-    def rows(*owners: type) -> list[str]:
-        return setting_rows(each for owner in owners for each in settings_of(owner).values())
+    name = agent_name(agent_class)
+    rows = {key: _row(f"{key}={default}", meaning) for key, (default, meaning) in DOTTED.items()}
+    for owner in (agent_class, *OPTIONS):
+        rows |= {key: _setting_row(each) for key, each in settings_of(owner).items()}
+    sections = []
+    for title, keys in GROUPS.items():
+        sections.append(_section(title, [rows.pop(key) for key in keys.split() if key in rows]))
+    sections.insert(1, _section(agent_class.__name__, list(rows.values())))
 
-    env, eval_env = rows(EnvOptions)
-    params = _row("env_params.NAME=", "See `eqxrl list ENV`.")
-    drawn = [
-        _row("randomize.NAME=", "Draw a parameter anew for each episode, as from uniform(5,15)."),
-        _row("randomize.privileged=false", "Show the drawn values to the critic."),
-    ]
-    likewise = [_row(f"eval_{group}.NAME=", "Likewise.") for group in ("env_params", "randomize")]
-    sections = {
-        "Env": [env, params, *drawn, eval_env, *likewise],
-        agent_class.__name__: rows(agent_class),
-        "Run": rows(*RUN_OPTIONS, CommandOptions),
-        "Several machines": rows(HostOptions),
+    examples = {
+        f"{name} env={usual_env(agent_class)}": "Train, evaluate and save a policy.",
+        f"{name} seeds=8 out=runs/a": "Train eight seeds, and name their folder.",
     }
-    lines = [
-        f"usage: eqxrl {agent_name(agent_class)} [key=value ...]",
-        "",
-        _first_line(agent_class),
-        "A comma list, as in lr=1e-4,1e-3, sweeps the env or a setting of the agent.",
-    ]
-    for title, section in sections.items():
-        lines += ["", f"{title}:", *section]
-    return "\n".join(lines)
+    if "lr" in settings_of(agent_class):
+        examples[f"{name} lr=1e-4,1e-3"] = "A comma list is a sweep: train with each value."
+    about = f"{_first_line(agent_class)}\nThe values below are the defaults, unless the env has a "
+    about += "recipe: tuned settings, which\n`eqxrl list ENV` shows. null means not set."
+    return _page(f"{name} [key=value ...]", examples, about, *sections)
 
 
-def command_help(usage: str, command: object, settings: Iterable[Setting]) -> str:
-    rows = setting_rows(settings)
-    return "\n".join(
-        [f"usage: eqxrl {usage}", "", inspect.getdoc(command) or "", "", *rows]
-    ).strip()
+def command_help(command: Command) -> str:
+    settings = settings_of(command.options).values() if command.options else []
+    rows = _section("Settings", [_setting_row(each) for each in settings])
+    return _page(command.usage, command.examples, inspect.getdoc(command.run) or "", rows)
 
 
-def setting_rows(settings: Iterable[Setting]) -> list[str]:
-    rows = []
-    for each in settings:
-        default = "(required)" if each.default is dataclasses.MISSING else show(each.default)
-        choices = [kind.allowed for kind in each.kinds if kind.is_choice]
-        meaning = f"{each.meaning} One of: {choices[0]}." if choices else each.meaning
-        rows.append(_row(f"{each.name}={default}", meaning.strip() or each.allowed))
-    return rows
+def _page(usage: str, examples: dict[str, str], *parts: str) -> str:
+    width = max(map(len, examples))
+    lines = [f"  eqxrl {words:{width}}  # {meaning}" for words, meaning in examples.items()]
+    return "\n\n".join(filter(None, [f"usage: eqxrl {usage}", _section("Examples", lines), *parts]))
 
 
-def _row(left: str, right: str) -> str:
+def _section(title: str, rows: list[str]) -> str:
+    return "\n".join([f"{title}:", *rows]) if rows else ""
+
+
+def _setting_row(each: Setting) -> str:
+    default = "(required)" if each.default is dataclasses.MISSING else show(each.default)
+    choices = [kind.allowed for kind in each.kinds if kind.is_choice]
+    meaning = each.meaning
+    if choices and "," in choices[0]:  # a lone word is in the meaning already
+        meaning += f" One of: {choices[0]}."
+    return _row(f"{each.name}={default}", meaning.strip() or each.allowed)
+
+
+def _row(left: str, right: str, indent: int = _INDENT) -> str:
     width = max(shutil.get_terminal_size((100, 24)).columns, 2 * _INDENT)
-    first = f"  {left}  ".ljust(_INDENT)
+    first = f"  {left}  ".ljust(indent)
     return (
-        textwrap.fill(right, width, initial_indent=first, subsequent_indent=" " * _INDENT) or first
+        textwrap.fill(right, width, initial_indent=first, subsequent_indent=" " * indent) or first
     )
 
 

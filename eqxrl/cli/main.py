@@ -1,7 +1,10 @@
 """The entry point: choose a command, and turn errors into exit statuses."""
 
+import atexit
+import contextlib
+import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.agents.c51 import C51
@@ -15,28 +18,11 @@ from eqxrl.agents.rainbow import Rainbow
 from eqxrl.agents.sac import SAC
 from eqxrl.agents.td3 import TD3
 from eqxrl.agents.tqc import TQC
-from eqxrl.cli import compare, exporting, help, listing, playing, training
+from eqxrl.cli import help, training
+from eqxrl.cli.commands import COMMANDS
 from eqxrl.errors import InputError, match_name
-from eqxrl.experiments.options import OutputOptions
-from eqxrl.settings import settings_of
 
 AGENTS: list[type[AbstractAgent]] = [PPO, DQN, C51, QRDQN, IQN, Rainbow, PQN, SAC, TD3, TQC, CrossQ]
-COMMANDS = {
-    "resume": (training.resume_command, "resume FOLDER [key=value ...]", OutputOptions),
-    "compare": (compare.compare_command, "compare FOLDER... [key=value ...]", compare.Options),
-    "evaluate": (
-        playing.evaluate_command,
-        "evaluate FOLDER|FILE [key=value ...]",
-        playing.EvaluateOptions,
-    ),
-    "render": (playing.render_command, "render FOLDER|FILE [key=value ...]", playing.FilmOptions),
-    "export": (
-        exporting.export_command,
-        "export FOLDER|FILE [key=value ...]",
-        exporting.ExportOptions,
-    ),
-    "list": (listing.list_command, "list [SUITE|ENV]", None),
-}
 
 
 def main(agent: type[AbstractAgent] | None = None, argv: Sequence[str] | None = None) -> None:
@@ -47,13 +33,26 @@ def main(agent: type[AbstractAgent] | None = None, argv: Sequence[str] | None = 
         argv: The words after the program's name; by default those of `sys.argv`.
     """
     try:
-        _dispatch(agent, list(sys.argv[1:] if argv is None else argv))
+        with _few_full_collections():
+            _dispatch(agent, list(sys.argv[1:] if argv is None else argv))
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as interrupt:
         print(f"Interrupted. {interrupt}".strip(), file=sys.stderr)
         raise SystemExit(1) from None
+
+
+@contextlib.contextmanager
+def _few_full_collections() -> Iterator[None]:
+    """Each walks all that JAX has imported and traced, which adds seconds to a short command."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, old * 100)
+    atexit.register(gc.freeze)  # Python would make several more as it exits
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def _dispatch(agent: type[AbstractAgent] | None, words: list[str]) -> None:
@@ -64,7 +63,7 @@ def _dispatch(agent: type[AbstractAgent] | None, words: list[str]) -> None:
     if agent and not (words and words[0].lower() in (*COMMANDS, *agents)):
         words.insert(0, agent_name(agent))
     if not words:
-        print(help.overview(agents.values(), {name: each[0] for name, each in COMMANDS.items()}))
+        print(help.overview(list(agents.values()), COMMANDS))
         return
 
     name = match_name("command", words[0], [*agents, *COMMANDS])
@@ -72,11 +71,7 @@ def _dispatch(agent: type[AbstractAgent] | None, words: list[str]) -> None:
         print(help.agent_help(agents[name]))
     elif name in agents:
         training.train_command(agents[name], words[1:])
+    elif wants_help:
+        print(help.command_help(COMMANDS[name]))
     else:
-        command, usage, options = COMMANDS[name]
-        if wants_help:
-            print(
-                help.command_help(usage, command, settings_of(options).values() if options else [])
-            )
-        else:
-            command(list(agents.values()), words[1:])
+        COMMANDS[name].run(list(agents.values()), words[1:])

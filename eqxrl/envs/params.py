@@ -32,8 +32,12 @@ def is_randomizing(key: str) -> bool:
 
 def displaced_by(keys: Iterable[str]) -> set[str]:
     """A parameter has a value or a distribution, so giving one drops the other. In lower case."""
-    pairs = (re.fullmatch(r"((?:\w*env_params\.)?)(randomize\.)?(.*)", x.lower()) for x in keys)
-    return {f"{x[1]}{'' if x[2] else RANDOMIZE}{x[3]}" for x in pairs if x}
+    displaced = set()
+    for key in keys:
+        group, separator, name = key.lower().rpartition(ENV_PARAMS)
+        other = name.removeprefix(RANDOMIZE) if name.startswith(RANDOMIZE) else RANDOMIZE + name
+        displaced.add(group + separator + other)
+    return displaced
 
 
 def split_env_params(

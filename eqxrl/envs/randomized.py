@@ -12,7 +12,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.envs.draws import Distribution
@@ -24,6 +23,7 @@ from eqxrl.envs.stepping import reset_env, step_env
 from eqxrl.envs.suites.gymnax.adapter import GymnaxEnv
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import Description, make_setting, show
+from eqxrl.trees import inputs_read
 
 _SHOWN = "privileged"
 _ENTRY = "randomized"
@@ -153,7 +153,9 @@ def with_randomness(env: AbstractEnv, changes: dict[str, Any]) -> AbstractEnv:
         env, distributions, shown = env.inner, dict(env.distributions), env.shown
     asked, fixed = split_env_params(changes, RANDOMIZE)
     to_show = asked.pop(_SHOWN, shown)
-    env, known = env.with_params(**fixed) if fixed else env, env.params
+    known = env.params
+    if fixed:
+        env = env.with_params(**fixed)
     asked = {match_name("env parameter", name, known): asked[name] for name in asked}
     stopped = [name for name in asked if show(asked[name]).lower() in ("null", "none", "~")]
     env = _at_defaults(env, distributions.keys() & stopped)
@@ -238,5 +240,4 @@ def _is_read(env: AbstractEnv, name: str) -> bool:
         step = step_env(changed, start[1], zeros_of(env.action_space), key)
         return start, tuple(step), step.invalid, changed.restart(step.state, start)
 
-    program = jax.make_jaxpr(play)(jnp.asarray(env.params[name])).jaxpr
-    return any(dce_jaxpr(program, [True] * len(program.outvars))[1])
+    return any(inputs_read(play, jnp.asarray(env.params[name])))

@@ -26,7 +26,7 @@ class RunOptions(AbstractOptions):
         128, "Greedy episodes that score a policy; 0 for none.", at_least=0, at_most=10**6
     )
     eval_points: int = setting(
-        0, "How many of the curve's points also score the policy.", at_least=0, at_most=10**6
+        0, "How many times to score the policy during training.", at_least=0, at_most=10**6
     )
     snapshots: int = setting(
         0, "How many policies to keep on the way, evenly spaced.", at_least=0, at_most=10**6
@@ -47,7 +47,10 @@ class RunOptions(AbstractOptions):
         at_most=MOST_RUNS,
     )
     block_width: int | None = setting(
-        None, "Runs trained side by side; null suits the device.", at_least=1, at_most=MOST_RUNS
+        None,
+        "Runs in a block, which train side by side; null suits the device.",
+        at_least=1,
+        at_most=MOST_RUNS,
     )
 
     def __check_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -132,4 +133,18 @@ class Program(NamedTuple):
 
     def compile(self) -> "Program":
         # One at a time: the compiler sets a short run's peak memory.
-        return Program(*(stage.lower().compile() for stage in self))
+        start, advance = self.start.lower().compile(), self.advance.lower().compile()
+        return Program(start, advance, _CompiledMeanwhile(self.score))
+
+
+class _CompiledMeanwhile:
+    """A stage that compiles in a thread, so that training need not wait for it."""
+
+    def __init__(self, traced: Any) -> None:
+        self.out_info = traced.out_info
+        compiler = ThreadPoolExecutor(1)
+        self._compiled = compiler.submit(lambda: traced.lower().compile())
+        compiler.shutdown(wait=False)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._compiled.result()(*arguments)

@@ -18,14 +18,24 @@ class AtariParams(AbstractOptions):
     sticky_actions: float = setting(
         0.0, "Chance that a frame repeats the action before.", at_least=0, at_most=1
     )
-    terminal_on_life_loss: bool = setting(True, "Learning sees a lost life as terminal.")
+    terminal_on_life_loss: bool = setting(
+        True, "Learning sees a lost life as terminal, while the game goes on."
+    )
     clip_reward: bool = setting(True, "Learning sees only the sign of a reward.")
-    press_fire: bool = setting(True, "Press FIRE to start a game, and a terminal lost life.")
-    noop_max: int = setting(30, "Most no-ops at the start.", at_least=0, at_most=1000)
-    frame_skip: int = setting(4, "Frames for which an action is held.", at_least=1, at_most=100)
-    max_frames: int = setting(108_000, "Frames until a game is cut.", at_least=1, at_most=10**9)
+    press_fire: bool = setting(
+        True,
+        "In a game that has FIRE, press it at the start, and in place of the action after a lost "
+        "life that was terminal.",
+    )
+    noop_max: int = setting(30, "Most no-ops at the start of a game.", at_least=0, at_most=1000)
+    frame_skip: int = setting(
+        4, "Frames for which an action is held. Steps count actions.", at_least=1, at_most=100
+    )
+    max_frames: int = setting(108_000, "When a game is truncated.", at_least=1, at_most=10**9)
     full_action_space: bool = setting(False, "All 18 actions, and not only the game's.")
-    threads: int = setting(0, "Threads that step; 0 is one per core.", at_least=0, at_most=1024)
+    threads: int = setting(
+        0, "Threads that step the games; 0 is one per core.", at_least=0, at_most=1024
+    )
 
 
 class AtariEnv(AbstractHostedEnv):

@@ -6,6 +6,8 @@ used, and its steps are counted here.
 
 import contextlib
 import dataclasses
+import functools
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
@@ -27,7 +29,7 @@ from eqxrl.envs.suites.base import (
 )
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import Description, make_setting, show
-from eqxrl.trees import cast_like
+from eqxrl.trees import cast_like, inputs_read
 
 # A GPU multiplies in TF32 by default, whose three digits are too few for a constraint solver.
 _PRECISION = "highest"
@@ -96,6 +98,8 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
         env = dataclasses.replace(env, randomizer=randomizer)
         if randomizer:
             env._check_randomizer()
+        if callable(randomizer) and randomizer is not self.randomizer:
+            env._check_its_effect(randomizer)
         return env
 
     def _own_randomizer(self) -> models.Randomizer | None:
@@ -119,6 +123,26 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
                 f"{given}: must be a function fn(model, rng) that takes a batch of keys, and gives "
                 f"a batch of models and its in_axes. On {self.name} it led to {error!r}."
             ) from error
+
+    def _check_its_effect(self, randomizer: models.Randomizer) -> None:
+        given, key = f"env_params.{_RANDOMIZATION}={show(randomizer)}", jnp.zeros(2, jnp.uint32)
+        draw = functools.partial(models.draw_fields, randomizer, self._model)
+        if not any(inputs_read(draw, key)):
+            raise InputError(
+                f"{given}: must draw from rng, since it is called with one key for each episode."
+            )
+
+        def play(drawn: models.Fields) -> Any:
+            with self._simulating(drawn):
+                return self.raw.step(self.raw.reset(key), jnp.zeros(self.raw.action_size))
+
+        drawn = jax.eval_shape(draw, key)
+        reads = dict(zip(sorted(drawn), inputs_read(play, drawn), strict=True))
+        if unread := ", ".join(name for name in reads if not reads[name]):
+            fault = f"{given}: {self.name} never reads {unread} on this back end"
+            if not any(reads.values()):
+                raise InputError(f"{fault}, so it would have no effect.")
+            logging.getLogger("eqxrl").warning(f"{fault}.")
 
     @property
     def _model(self) -> Any:

@@ -91,7 +91,7 @@ playground/PandaPickCubeCartesian:
   hidden_sizes: [256, 256]
 playground/PandaRobotiqPushCube:
   <<: *arm
-  total_timesteps: 1.8e9
+  total_timesteps: 4.5e8  # Brax counts each of an action's four repeats
   num_envs: 8192
   num_steps: 200
   lr: 6e-4
@@ -106,7 +106,7 @@ playground/AlohaHandOver:
   hidden_sizes: [256, 256, 256]
 playground/AlohaSinglePegInsertion:
   <<: *arm
-  total_timesteps: 1.5e8
+  total_timesteps: 7.5e7  # Brax counts both of an action's repeats
   num_envs: 1024
   num_steps: 640
   lr: 3e-4

@@ -35,7 +35,10 @@ _BOOKKEEPING = ("discount", "terminated", "truncated", "final_observation", "fin
 @functools.cache
 def _gymnax() -> Any:
     """Imported on first use, because that is slow and starts JAX's back end."""
-    with deferred("seaborn"):  # over a second, for the colours of one env's picture
+    with (
+        deferred("seaborn"),
+        deferred("matplotlib.pyplot"),
+    ):  # over a second, for the colours of one env's picture
         import gymnax
 
     return gymnax

@@ -1,0 +1,69 @@
+"""The manual's reference tables, drawn from the declarations that `--help` is drawn from.
+
+`python docs/tables.py` rewrites those that stand in pages. As a hook of mkdocs, this also adds each
+agent's settings to the API reference.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from eqxrl.cli.commands import COMMANDS
+from eqxrl.cli.configure import OPTIONS
+from eqxrl.cli.help import DOTTED, GROUPS
+from eqxrl.cli.main import AGENTS
+from eqxrl.envs.hosted.atari import AtariParams
+from eqxrl.settings import settings_of, show
+
+MARKED = re.compile(r"(<!-- from the code: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def commands() -> str:
+    rows = [["`eqxrl AGENT`", "Train, evaluate, and write a run folder."]]
+    for command in COMMANDS.values():
+        usage = command.usage.removesuffix(" [key=value ...]").replace("|", " or ")
+        rows.append([f"`eqxrl {usage}`", (command.run.__doc__ or "").splitlines()[0]])
+    return table(["command", "what it does"], rows)
+
+
+def run_settings() -> str:
+    known = dict(DOTTED)
+    for owner in OPTIONS:
+        known |= {x.name: (show(x.default), x.meaning) for x in settings_of(owner).values()}
+    in_order = [key for keys in GROUPS.values() for key in keys.split() if key in known]
+    rows = [[f"`{key}={known[key][0]}`", known[key][1]] for key in in_order]
+    return table(["setting and default", "meaning"], rows)
+
+
+def atari() -> str:
+    rows = [[f"`{x.name}={show(x.default)}`", x.meaning] for x in settings_of(AtariParams).values()]
+    return table(["`env_params.` and default", "meaning"], rows)
+
+
+TABLES = {each.__name__: each for each in (commands, run_settings, atari)}
+
+
+def with_tables(markdown: str) -> str:
+    return MARKED.sub(lambda found: f"{found[1]}\n{TABLES[found[2]]()}\n{found[3]}", markdown)
+
+
+def on_page_markdown(markdown: str, **_: Any) -> str:
+    for agent in AGENTS:
+        rows = [
+            [f"`{each.name}`", f"`{show(each.default)}`", each.meaning, each.allowed]
+            for each in settings_of(agent).values()
+        ]
+        entry = f"::: eqxrl.{agent.__name__}\n"
+        settings = table(["setting", "default", "meaning", "must be"], rows)
+        markdown = markdown.replace(entry, f"{entry}\n{settings}")
+    return markdown
+
+
+if __name__ == "__main__":
+    for page in Path(__file__).parent.glob("*.md"):
+        page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
