@@ -55,7 +55,16 @@ def pytest_configure(config):
 
 # Those that start last decide how long a worker sits idle at the end, so they must be short.
 LONGEST_FILES = [
-    *["suites", "contract", "lock_step", "resume", "notebooks", "manual", "any_module"],
+    *[
+        "suites",
+        "suite_details",
+        "contract",
+        "lock_step",
+        "resume",
+        "notebooks",
+        "manual",
+        "any_module",
+    ],
     *["gradients", "invalid_steps", "fixtures", "value_agents", "extending_runs", "populations"],
     *["command_line", "going_on", "sweeps", "ppo", "parity", "memory", "x64", "entries"],
 ]

@@ -40,7 +40,7 @@ _MANY_PROCESSES = [
 ]
 # A check that the quick set makes on PPO or DQN, or on gymnax, made again on others.
 _REPEATS = [
-    r"suites.*(brax/|playground/|craftax/|every_jumanji_env|trains_on_snake)",
+    r"suite(s|_details).*(brax/|playground/|craftax/|every_jumanji_env|trains_on_snake)",
     r"contract.*::(?!test_learns_from|test_a_saved|test_reports).*\[(recurrent_ppo|pqn|sac|td3)",
     r"contract_further.*",
     r"(x64|entries|invalid_steps|any_module|loops).*\[(recurrent_ppo|pqn|sac|td3)",

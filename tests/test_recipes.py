@@ -37,6 +37,11 @@ def test_one_recipe_covers_a_suite(agent):
     assert recipes.recipe_name_for(agent, "Pong-misc") is None
 
 
+def test_a_recipe_s_switch_gives_way_to_a_setting_that_it_would_leave_idle():
+    agent = request(eqxrl.TQC, "anneal_lr=false").agent
+    assert (agent.lr_schedule, agent.num_quantiles) == (None, 10)
+
+
 def test_no_shipped_recipe_is_dropped_as_unfit():
     for agent in AGENTS:
         assert recipes.recipes_of(agent).keys() == recipes.read_recipes(agent).keys()

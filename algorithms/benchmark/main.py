@@ -125,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--brax",
         nargs="*",
         choices=brax_ppo.CONFIGS,
-        help="race Brax's PPO; with no env, the small",
+        help="race Brax's PPO; default: small envs",
     )
     add("--convolutions", action="store_true", help="time updates of the Nature network")
     add("--priorities", action="store_true", help="time prioritised replay by its size")

@@ -12,6 +12,7 @@ class Experiment(NamedTuple):
         aim: A higher score that it hoped to pass.
         metric: Score by this metric over the last tenth of training, not by the greedy return.
         against_random: Also score a policy that picks legal actions at random.
+        by_worst: The goal and the aim are for the worst seed.
     """
 
     words: str
@@ -20,20 +21,61 @@ class Experiment(NamedTuple):
     aim: float | None = None
     metric: str | None = None
     against_random: bool = False
+    by_worst: bool = False
 
 
 _MEMORY = "ppo env=MemoryChain-bsuite seeds=5"
+# Rainbow's recipe, as far as DQN has its settings.
+_PLAIN_DQN = (
+    "dqn env=Breakout-MinAtar seeds=3 total_timesteps=2e6 num_envs=32 buffer_size=1e5 "
+    "batch_size=64 training_interval=32 target_update_interval=4000 lr=2e-3 lr_schedule=linear "
+    "hidden_sizes=[128]"
+)
+_DROQ = (
+    "sac env=Pendulum-v1 seeds=5 total_timesteps=1e4 dropout=0.01 layer_norm=true "
+    "updates_per_step=3 policy_delay=3 batch_size=64 learning_starts=500 tau=0.02 lr=3e-3 "
+    "lr_schedule=linear gamma=0.98 hidden_sizes=[64,64]"
+)
+_RECURRENT_PQN = (
+    "pqn env=MemoryChain-bsuite seeds=5 memory=lstm total_timesteps=1e5 hidden_sizes=[32] "
+    "num_steps=16 num_minibatches=4 lr=3e-3 reward_scale=1"
+)
 
 SECTIONS = {
     "Classic control": {
-        "ppo-cartpole": Experiment("ppo env=CartPole-v1 seeds=8", 495, "500 (Zoo, 100k)"),
+        "ppo-cartpole": Experiment("ppo env=CartPole-v1 seeds=8", 495, "500 (Zoo, 100k)", aim=500),
         "dqn-cartpole": Experiment("dqn env=CartPole-v1 seeds=8", 495, "500 (Zoo, 50k)"),
         "pqn-cartpole": Experiment("pqn env=CartPole-v1 seeds=8", 495),
-        "ppo-acrobot": Experiment("ppo env=Acrobot-v1 seeds=8", -82, "−73.5 (Zoo, 1M)"),
-        "dqn-acrobot": Experiment("dqn env=Acrobot-v1 seeds=8", -82, "−76.6 (Zoo, 100k)"),
+        "ppo-acrobot": Experiment("ppo env=Acrobot-v1 seeds=8", -82, "−73.5 (Zoo, 1M)", aim=-73.5),
+        "dqn-acrobot": Experiment("dqn env=Acrobot-v1 seeds=16", -80, "−76.6 (Zoo, 100k)", aim=-75),
         "ppo-mountaincar": Experiment("ppo env=MountainCar-v0 seeds=8", -115, "−110.4 (Zoo, 1M)"),
-        "dqn-mountaincar": Experiment("dqn env=MountainCar-v0 seeds=8", -115, "−100.8 (Zoo, 120k)"),
-        "ppo-pendulum": Experiment("ppo env=Pendulum-v1 seeds=8", -160, "−172 (Zoo, 100k)"),
+        "dqn-mountaincar": Experiment(
+            "dqn env=MountainCar-v0 seeds=16", -130, "−100.8 (Zoo, 120k)", aim=-110, by_worst=True
+        ),
+        "ppo-pendulum": Experiment(
+            "ppo env=Pendulum-v1 seeds=8", -160, "−172 (Zoo, 100k)", aim=-150
+        ),
+    },
+    "Further agents": {
+        "c51-cartpole": Experiment(
+            "c51 env=CartPole-v1 seeds=5", 475, "481 (CleanRL, 500k)", aim=500
+        ),
+        "qrdqn-cartpole": Experiment(
+            "qrdqn env=CartPole-v1 seeds=5", 475, "500 (Zoo, 50k)", aim=500
+        ),
+        "iqn-cartpole": Experiment("iqn env=CartPole-v1 seeds=5", 475, aim=500),
+        "rainbow-cartpole": Experiment("rainbow env=CartPole-v1 seeds=5", 475, aim=500),
+        "sac-cartpole": Experiment("sac env=CartPole-v1 seeds=5", 475, aim=500),
+        "qrdqn-acrobot": Experiment(
+            "qrdqn env=Acrobot-v1 seeds=5", -80, "−69.1 (Zoo, 100k)", aim=-69
+        ),
+        "qrdqn-mountaincar": Experiment(
+            "qrdqn env=MountainCar-v0 seeds=5", -110, "−106 (Zoo, 120k)", aim=-100
+        ),
+        "tqc-pendulum": Experiment(
+            "tqc env=Pendulum-v1 seeds=5", -165, "−151 (Zoo, 20k)", aim=-150
+        ),
+        "crossq-pendulum": Experiment("crossq env=Pendulum-v1 seeds=5", -165, aim=-150),
     },
     "MinAtar": {
         "ppo-breakout": Experiment(
@@ -48,6 +90,8 @@ SECTIONS = {
         "pqn-freeway": Experiment(
             "pqn env=Freeway-MinAtar seeds=3", published="≈63 (Pgx, 20M)", aim=63
         ),
+        "rainbow-breakout": Experiment("rainbow env=Breakout-MinAtar seeds=3", aim=30),
+        "dqn-breakout": Experiment(_PLAIN_DQN, published="≈10 (MinAtar, 5M)"),
     },
     "Without a recipe": {
         "sac-pendulum": Experiment(
@@ -56,6 +100,7 @@ SECTIONS = {
         "td3-pendulum": Experiment(
             "td3 env=Pendulum-v1 total_timesteps=3e4 seeds=5", -165, "−152 (Zoo, 20k)"
         ),
+        "droq-pendulum": Experiment(_DROQ, -165, aim=-150),
         "pqn-defaults": Experiment("pqn env=CartPole-v1 recipe=none seeds=8", 475),
         "dpo": Experiment("ppo env=CartPole-v1 recipe=none objective=dpo seeds=8", 450),
         "dqn-variants": Experiment(
@@ -66,6 +111,7 @@ SECTIONS = {
         "gru": Experiment(f"{_MEMORY} memory=gru", 0.9),
         "lstm": Experiment(f"{_MEMORY} memory=lstm", 0.9),
         "s5": Experiment("ppo env=MemoryChain-bsuite seeds=4 memory=s5 total_timesteps=1e5", 0.9),
+        "pqn-lstm": Experiment(_RECURRENT_PQN, 0.9),
     },
     "Other suites": {
         "navix": Experiment(

@@ -15,15 +15,19 @@ _REINFORCE = "python algorithms/reinforce/reinforce.py"
 INTRODUCTION = """\
 # Results
 
-A score is the interquartile mean, over seeds, of the greedy return in 128 episodes, with a 95%
-bootstrap interval from 5 seeds up. It links to its learning curve. A command applies its env's
-[recipe](command-line.md#recipes), if there is one, unless it says `recipe=none`. Recipes were
-tuned on other seeds. A goal is the score that eqxrl set out to reach, and an aim a higher one.
+Each row is a command that you can run, and what it scored. A score is the interquartile mean, over
+seeds, of the final policy's greedy return, in 128 episodes unless the command says otherwise. From
+5 seeds up, it has a 95% bootstrap interval. It links to its learning curve.
+
+A command applies its env's tuned settings, or [recipe](command-line.md#recipes), unless it says
+`recipe=none`. All tuning was done on other seeds than these. A goal is the score that eqxrl set out
+to reach, and an aim a higher one.
 
 `python scripts/scores.py` writes this page from the summaries beside the curves, and
 `--train NAME...` measures them again. "Zoo" is RL Baselines3 Zoo, which gives one run of each.
 "gymnax" is PPO in its README, "PureJaxRL" and "PQN" are their authors' notebooks, and "Pgx" is
-PPO on that library's own MinAtar; ≈ is read off a plot."""
+PPO on that library's own MinAtar. "CleanRL" is from its docs, and "MinAtar" is that suite's own
+DQN. ≈ is read off a plot."""
 
 
 def results_page(results: Path) -> str:
@@ -51,10 +55,12 @@ def _cells(experiment: Experiment, words: str, row: dict[str, Any], curves: str)
         experiment.metric and f"greedy return {summarise(row['greedy'])}",
         row["diverged"] and f"{row['diverged']} more diverged",
     ]
+    judged = [min(scores)] if scores and experiment.by_worst else scores
     goals = [
+        "for the worst seed" if experiment.by_worst else "",
         "" if row["random"] is None else f"above a random policy's {score(row['random'])}",
-        "" if experiment.goal is None else _judged(scores, experiment.goal),
-        "" if experiment.aim is None else f"aim {_judged(scores, experiment.aim)}",
+        "" if experiment.goal is None else _judged(judged, experiment.goal),
+        "" if experiment.aim is None else f"aim {_judged(judged, experiment.aim)}",
     ]
     command = f"eqxrl {words}".replace("eqxrl reinforce", _REINFORCE)
     return [

@@ -166,6 +166,9 @@ def _recipes(
     always_given = set(fixed) | set.intersection(*map(set, configs))
     for config in configs:  # a recipe must not set what the given switches leave idle
         always_given |= idle_settings(agent_class, fixed | config).keys()
+    for name, each in settings_of(agent_class).items():  # nor a switch that leaves a given one idle
+        if name in fixed and each.description.unless:
+            always_given.add(each.description.unless)
     if command.config and not is_chosen:
         mention_displaced(agent_class, envs, always_given)
         return [{}], [None] * len(configs)

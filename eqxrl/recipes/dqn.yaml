@@ -17,20 +17,26 @@ CartPole-v1: &classic
 Acrobot-v1:
   <<: *classic
   total_timesteps: 2e5
+  batch_size: 64
   epsilon_anneal_time: 3e4
-  epsilon_finish: 0.01
+  epsilon_finish: 0.05
   training_interval: 5
   target_update_interval: 200
   n_step: 3
-  lr: 7e-3
-  gamma: 0.995
+  lr: 5e-3
+  activation: gelu  # with relu, it settles for a slower swing
 
 MountainCar-v0:
   <<: *classic
   total_timesteps: 3e5
-  epsilon_anneal_time: 3e4
+  buffer_size: 5e4
+  batch_size: 32
+  # Random steps do not reach the goal. Acting greedily on values that are still too high does.
+  epsilon_anneal_time: 2e3
   epsilon_finish: 0.05
+  dueling: false
+  n_step: 1
+  activation: gelu
   training_interval: 5
-  target_update_interval: 200  # with slower syncs, some seeds never find the goal
-  n_step: 3
-  lr: 3.9e-3
+  target_update_interval: 100
+  lr: 4e-3

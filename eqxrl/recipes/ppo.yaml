@@ -1,21 +1,23 @@
 # docs/results.md gives what each of these scores, on other seeds than it was tuned on.
 
 CartPole-v1:
-  total_timesteps: 1e5
+  total_timesteps: 5e4
   num_envs: 8
   num_steps: 64
-  lr: 2.5e-3
+  update_epochs: 8
+  lr: 3e-3
   gae_lambda: 0.9
   ent_coef: 0
   normalize_reward: true
 
 Acrobot-v1:
-  total_timesteps: 5e5
-  num_envs: 16
+  total_timesteps: 1e6
+  num_envs: 32
   num_steps: 64
-  lr: 4e-3
+  lr: 1e-2
   gae_lambda: 0.9
   ent_coef: 0
+  hidden_sizes: [32, 32]
   normalize_obs: true
   normalize_reward: true
 
@@ -30,14 +32,16 @@ MountainCar-v0:
   normalize_reward: true
 
 Pendulum-v1:
-  total_timesteps: 3e5
-  num_envs: 16
+  total_timesteps: 1e5
+  num_envs: 8
   num_steps: 64
-  update_epochs: 8
-  lr: 9e-4
-  gamma: 0.975
-  gae_lambda: 0.88
-  ent_coef: 0.02
+  update_epochs: 10
+  lr: 3e-3
+  gamma: 0.97
+  gae_lambda: 0.8
+  clip_value: false
+  squash: true
+  state_dependent_std: true
   activation: relu
   hidden_sizes: [64, 64]
   normalize_obs: true

@@ -16,3 +16,33 @@ CartPole-v1:
   epsilon_finish: 0.2
   num_quantiles: 10
   lr: 6e-3
+
+Acrobot-v1: &swinging
+  total_timesteps: 1e5
+  buffer_size: 1e5
+  learning_starts: 1000
+  batch_size: 64
+  training_interval: 2
+  target_update_interval: 100
+  double: true
+  dueling: true
+  n_step: 3
+  reward_scale: 0.1
+  lr_schedule: linear
+  hidden_sizes: [64, 64]
+  activation: gelu
+  normalize_obs: true
+  epsilon_anneal_time: 5e3
+  num_quantiles: 5
+  lr: 5e-3
+
+MountainCar-v0:
+  <<: *swinging
+  total_timesteps: 1.2e5
+  buffer_size: 5e4
+  target_update_interval: 50
+  dueling: false
+  n_step: 1
+  reward_scale: 1
+  epsilon_anneal_time: 2e3
+  lr: 3e-3

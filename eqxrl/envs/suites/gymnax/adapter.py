@@ -35,10 +35,8 @@ _BOOKKEEPING = ("discount", "terminated", "truncated", "final_observation", "fin
 @functools.cache
 def _gymnax() -> Any:
     """Imported on first use, because that is slow and starts JAX's back end."""
-    with (
-        deferred("seaborn"),
-        deferred("matplotlib.pyplot"),
-    ):  # over a second, for the colours of one env's picture
+    # These take two seconds, and serve only the pictures of a few envs.
+    with deferred("seaborn"), deferred("matplotlib.pyplot"):
         import gymnax
 
     return gymnax
