@@ -120,6 +120,7 @@ def test_returns_beyond_the_support_get_a_warning(caplog):
         (eqxrl.DQN, {"noisy": True, "epsilon_finish": 0.1}, "no effect with noisy=true"),
         (eqxrl.DQN, {"munchausen": True, "double": True}, "no effect with munchausen=true"),
         (eqxrl.Rainbow, {"distributional": False, "v_max": 5}, "with distributional=false"),
+        (eqxrl.PQN, {"norm": "batch", "hidden_sizes": ()}, "norm=batch: would have no effect"),
         (eqxrl.PPO, {"lr_schedule": "cosine", "anneal_lr": False}, "with lr_schedule=cosine"),
         (
             eqxrl.DQN,

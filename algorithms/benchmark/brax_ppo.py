@@ -115,7 +115,7 @@ def _theirs(env: Any, config: Config) -> Trainer:
     from brax.training.acme import running_statistics
     from brax.training.agents.ppo import networks, train
 
-    vars(jax).setdefault("device_put_replicated", _replicated)  # Brax calls what JAX has dropped
+    jax.__dict__.setdefault("device_put_replicated", _replicated)  # Brax calls what JAX has dropped
     factory = functools.partial(networks.make_ppo_networks, **config["network_factory"])
     arguments: Any = {**config, "network_factory": factory, "wrap_env_fn": _wrapper(env)}
     arguments |= {"episode_length": env.params["episode_length"]}

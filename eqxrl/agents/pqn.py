@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from eqxrl import AbstractAgent, Discrete, Policy, Report, blocks, nn, setting
+from eqxrl import AbstractAgent, Discrete, InputError, Policy, Report, blocks, nn, setting
 
 
 class Batch(NamedTuple):

@@ -29,7 +29,7 @@ def squashed_entropy(distribution: distrax.Distribution) -> Float[Array, ""]:
     if not isinstance(base, distrax.Normal | distrax.MultivariateNormalDiag):
         raise InputError(f"squash=true: needs a normal distribution, not a {type(base).__name__}.")
     mean, spread = base.mean(), base.stddev()
-    nodes, weights = np.float32(np.polynomial.hermite_e.hermegauss(_NODES))
+    nodes, weights = np.array(np.polynomial.hermite_e.hermegauss(_NODES), np.float32)
     log_slopes = _log_slope(jnp.ravel(mean) + nodes[:, None] * jnp.ravel(spread)).sum(axis=1)
     return distribution.entropy() + (log_slopes * (weights / weights.sum())).sum()
 

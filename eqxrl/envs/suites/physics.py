@@ -99,7 +99,7 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
         if randomizer:
             env._check_randomizer()
         if callable(randomizer) and randomizer is not self.randomizer:
-            env._check_its_effect(randomizer)
+            env._check_its_effect()
         return env
 
     def _own_randomizer(self) -> models.Randomizer | None:
@@ -124,7 +124,8 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
                 f"a batch of models and its in_axes. On {self.name} it led to {error!r}."
             ) from error
 
-    def _check_its_effect(self, randomizer: models.Randomizer) -> None:
+    def _check_its_effect(self) -> None:
+        randomizer = self._randomization_fn
         given, key = f"env_params.{_RANDOMIZATION}={show(randomizer)}", jnp.zeros(2, jnp.uint32)
         draw = functools.partial(models.draw_fields, randomizer, self._model)
         if not any(inputs_read(draw, key)):
