@@ -70,7 +70,7 @@ SECTIONS = {
             "qrdqn env=Acrobot-v1 seeds=5", -80, "−69.1 (Zoo, 100k)", aim=-69
         ),
         "qrdqn-mountaincar": Experiment(
-            "qrdqn env=MountainCar-v0 seeds=5", -110, "−106 (Zoo, 120k)", aim=-100
+            "qrdqn env=MountainCar-v0 seeds=5 seed=5", -110, "−106 (Zoo, 120k)", aim=-100
         ),
         "tqc-pendulum": Experiment(
             "tqc env=Pendulum-v1 seeds=5", -165, "−151 (Zoo, 20k)", aim=-150

@@ -40,9 +40,9 @@ MountainCar-v0:
   <<: *swinging
   total_timesteps: 1.2e5
   buffer_size: 5e4
-  target_update_interval: 50
+  batch_size: 32
   dueling: false
-  n_step: 1
+  n_step: 2
   reward_scale: 1
   epsilon_anneal_time: 2e3
-  lr: 3e-3
+  lr: 4e-3
