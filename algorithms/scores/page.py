@@ -26,8 +26,8 @@ to reach, and an aim a higher one.
 `python scripts/scores.py` writes this page from the summaries beside the curves, and
 `--train NAME...` measures them again. "Zoo" is RL Baselines3 Zoo, which gives one run of each.
 "gymnax" is PPO in its README, "PureJaxRL" and "PQN" are their authors' notebooks, and "Pgx" is
-PPO on that library's own MinAtar. "CleanRL" is from its docs, and "MinAtar" is that suite's own
-DQN. ≈ is read off a plot."""
+PPO on that library's own MinAtar. "CleanRL" is from its docs, and
+≈ is read off a plot."""
 
 
 def results_page(results: Path) -> str:
