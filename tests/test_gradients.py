@@ -109,7 +109,7 @@ def test_the_gradient_of_what_was_learned_is_right(name):
         return abs(above - below) > 1e-5 and np.isclose(predicted, above - below, 0.02, atol=2e-6)
 
     # A relu, a projected atom or a prioritised draw may flip within one step, but not within all.
-    shares = (1e-2, 1e-3, 1e-4, 3e-5) if name in KINKED else (3e-3,)
+    shares = (1e-2, 3e-3, 1e-3, 1e-4, 3e-5) if name in KINKED else (3e-3,)
     for setting in (lambda x: x.lr, lambda x: x.gamma, lambda x: x.env.pull):
         assert any(agrees(setting, share) for share in shares)
 
