@@ -59,6 +59,8 @@ def agent(request):
     continuous = eqxrl.Box in make.func.acts_in and "discrete" not in request.param
     if continuous and issubclass(make.func, eqxrl.AbstractSoftAgent):
         make = functools.partial(make, target_entropy=-100)  # so that values have no entropy bonus
+    if make.func is eqxrl.CrossQ:  # a small batch's statistics are noise, which the minimum keeps
+        make = functools.partial(make, batch_size=256)
     return make(Errand(continuous), total_timesteps=STEPS, normalize_obs=True)
 
 

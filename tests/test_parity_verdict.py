@@ -123,7 +123,7 @@ def test_a_missed_goal_is_shown_and_fails_nothing(suite, tmp_path):
     status, said = suite()
     assert (status, said.split()[0]) == (0, "Passed.")
     page = (tmp_path / "parity.md").read_text("utf-8")
-    assert all(x in page for x in ("| pass | 1.05: missed |", "0.7: missed", "1.25: met"))
+    assert all(x in page for x in ("| pass | 1.05: missed |", "0.6: missed", "1.0: met"))
     assert "| 768k / 768k | 0.01 | 8% / 8% of 100 GFLOP/s |" in page
 
 

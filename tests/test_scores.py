@@ -13,6 +13,7 @@ from algorithms.scores.experiments import EXPERIMENTS, Experiment
 from eqxrl.agent import agent_name, describe_agent
 from eqxrl.cli.main import AGENTS
 from eqxrl.settings import defaults_of, plain
+from eqxrl.storage.files import _read_infinities, read_json, write_json
 from tests.helpers import request, suites_may_warn
 
 
@@ -29,12 +30,16 @@ def test_each_score_is_of_today_s_command_and_recipe(name):
     assert paths
     command, *typed = words.split()
     agent = request({agent_name(x): x for x in (*AGENTS, Reinforce)}[command], *typed).agent
-    for record in (json.loads(path.read_bytes()) for path in paths):
+    for path in paths:
+        record = json.loads(path.read_bytes(), object_hook=_read_infinities)
         assert record["words"] == words
-        stored = {
-            x: math.inf if v == "inf" else v for x, v in record["rows"][0]["settings"].items()
-        }
-        assert changed_since(stored, agent) == set()
+        assert changed_since(record["rows"][0]["settings"], agent) == set()
+
+
+def test_infinities_are_read_back_wherever_they_stand(tmp_path):
+    record = {"format": 2, "norm": math.inf, "params": {"z": [0.7, math.inf], "y": [[-math.inf]]}}
+    write_json(tmp_path / "record.json", record)
+    assert read_json(tmp_path / "record.json") == record
 
 
 def changed_since(stored, agent):

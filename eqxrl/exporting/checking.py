@@ -19,7 +19,7 @@ Arrays = list[np.ndarray]
 
 _BATCH_SIZES = (1, 2, 29)
 _ROWS, _STEPS = sum(_BATCH_SIZES), 4
-_NUDGES, _NUDGE = 16, 1e-5
+_NUDGES, _NUDGE = 128, 1e-5  # so many that each of several tied actions has its turn
 
 
 def check(model: bytes, interface: Interface) -> None:

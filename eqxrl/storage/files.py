@@ -135,7 +135,12 @@ def _spell_infinities(data: Any) -> Any:
 
 
 def _read_infinities(entries: dict[str, Any]) -> dict[str, Any]:
-    return {name: float(x) if x in ("inf", "-inf") else x for name, x in entries.items()}
+    def read(value: Any) -> Any:
+        if isinstance(value, list):  # such as the range of an env's parameter
+            return list(map(read, value))
+        return float(value) if value in ("inf", "-inf") else value
+
+    return {name: read(value) for name, value in entries.items()}
 
 
 def write_arrays(path: Path, arrays: dict[str, Any], manifest: dict[str, Any]) -> None:
