@@ -42,6 +42,43 @@ def test_a_recipe_s_switch_gives_way_to_a_setting_that_it_would_leave_idle():
     assert (agent.lr_schedule, agent.num_quantiles) == (None, 10)
 
 
+@pytest.mark.parametrize(
+    ("agent", "switch", "others"),
+    [
+        (eqxrl.DQN, "noisy", []),
+        (eqxrl.DQN, "noisy", ["env=CartPole-v1,Acrobot-v1"]),
+        (eqxrl.Rainbow, "noisy", []),
+        (eqxrl.Rainbow, "distributional", []),
+        (eqxrl.C51, "anneal_lr", []),
+    ],
+)
+@pytest.mark.parametrize("values", [("true", "false"), ("false", "true")])
+def test_each_arm_of_an_ablation_is_what_it_would_be_alone(agent, switch, others, values):
+    def arms(*values):
+        variants = request(agent, f"{switch}={','.join(values)}", *others).variants
+        return [variant.settings for variant in variants]
+
+    assert arms(*values) == [*arms(values[0]), *arms(values[1])]
+
+
+def test_a_given_setting_goes_to_the_arms_that_use_it_and_comes_back_from_the_record(tmp_path):
+    file, parts = tmp_path / "ablation.json", ["noisy", "distributional", "double"]
+    file.write_text(json.dumps({"recipe": "auto", "sweep": [{x: False} for x in parts]}))
+    asked = request(eqxrl.Rainbow, f"config={file}", "epsilon_start=0.5", "v_max=20")
+    found = [
+        (x.agent.epsilon_start, x.agent.epsilon_anneal_time, x.agent.v_max) for x in asked.variants
+    ]
+    assert found == [(0.5, 10_000, 20), (1, 250_000, 100), (1, 250_000, 20)]
+    assert [x.config for x in asked.variants] == [{x: False} for x in parts]
+
+    file.write_text(json.dumps(asked.settings()))
+    again = request(eqxrl.Rainbow, f"config={file}")
+    assert again.settings() == asked.settings()
+    assert [x.settings for x in again.variants] == [x.settings for x in asked.variants]
+    with pytest.raises(eqxrl.InputError, match="no effect with noisy=true"):
+        request(eqxrl.Rainbow, "epsilon_start=0.5", "double=true,false")
+
+
 def test_no_shipped_recipe_is_dropped_as_unfit():
     for agent in AGENTS:
         assert recipes.recipes_of(agent).keys() == recipes.read_recipes(agent).keys()

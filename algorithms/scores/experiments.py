@@ -25,6 +25,12 @@ class Experiment(NamedTuple):
 
 
 _MEMORY = "ppo env=MemoryChain-bsuite seeds=5"
+# Rainbow's recipe, as far as DQN has its settings.
+_PLAIN_DQN = (
+    "dqn env=Breakout-MinAtar seeds=3 total_timesteps=2e6 num_envs=32 buffer_size=1e5 "
+    "batch_size=64 training_interval=32 target_update_interval=4000 lr=2e-3 lr_schedule=linear "
+    "hidden_sizes=[128]"
+)
 _DROQ = (
     "sac env=Pendulum-v1 seeds=5 total_timesteps=1e4 dropout=0.01 layer_norm=true "
     "updates_per_step=3 policy_delay=3 batch_size=64 learning_starts=500 tau=0.02 lr=3e-3 "
@@ -84,6 +90,8 @@ SECTIONS = {
         "pqn-freeway": Experiment(
             "pqn env=Freeway-MinAtar seeds=3", published="≈63 (Pgx, 20M)", aim=63
         ),
+        "rainbow-breakout": Experiment("rainbow env=Breakout-MinAtar seeds=3", aim=30),
+        "dqn-breakout": Experiment(_PLAIN_DQN, published="≈10 (MinAtar, 5M)"),
     },
     "Without a recipe": {
         "sac-pendulum": Experiment(

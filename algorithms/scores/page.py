@@ -16,7 +16,7 @@ INTRODUCTION = """\
 # Results
 
 Each row is a command that you can run, and what it scored. A score is the interquartile mean, over
-seeds, of the final policy's greedy return, in 128 episodes unless the command says otherwise. From
+seeds, of the final policy's greedy return, in 128 episodes, unless the row says otherwise. From
 5 seeds up, it has a 95% bootstrap interval. It links to its learning curve.
 
 A command applies its env's tuned settings, or [recipe](command-line.md#recipes), unless it says
@@ -26,8 +26,8 @@ to reach, and an aim a higher one.
 `python scripts/scores.py` writes this page from the summaries beside the curves, and
 `--train NAME...` measures them again. "Zoo" is RL Baselines3 Zoo, which gives one run of each.
 "gymnax" is PPO in its README, "PureJaxRL" and "PQN" are their authors' notebooks, and "Pgx" is
-PPO on that library's own MinAtar. "CleanRL" is from its docs, and
-≈ is read off a plot."""
+PPO on that library's own MinAtar. "CleanRL" is from its docs, and "MinAtar" is that suite's own
+DQN. ≈ is read off a plot."""
 
 
 def results_page(results: Path) -> str:

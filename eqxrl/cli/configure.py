@@ -21,12 +21,14 @@ from eqxrl.experiments.sweeps.grid import Config, cross, expand, spell
 from eqxrl.experiments.sweeps.variants import make_variants
 from eqxrl.settings import AbstractOptions, setting, settings_of, show
 from eqxrl.settings.converting import split_commas
-from eqxrl.settings.idle import idle_settings
+from eqxrl.settings.idle import without_idle
 
 
 class EnvOptions(AbstractOptions):
     env: str | None = setting(
-        None, "A name from `eqxrl list`; null is CartPole-v1, or Pendulum-v1 for SAC and the like."
+        None,
+        "A name from `eqxrl list`; null is CartPole-v1, or Pendulum-v1 for SAC, TD3, TQC "
+        "and CrossQ.",
     )
     eval_env: str | None = setting(None, "The env that policies are scored on; null is their own.")
 
@@ -34,7 +36,9 @@ class EnvOptions(AbstractOptions):
 class CommandOptions(AbstractOptions):
     config: str | None = setting(None, "A YAML or JSON file of settings; the command line wins.")
     recipe: str | None = setting(
-        AUTO, "Tuned settings: auto is the env's own, unless there is a config; none; or an env's."
+        AUTO,
+        "Tuned settings. auto is this env's, unless config=FILE is given. none is the defaults. An "
+        "env's name is that env's.",
     )
     out: str | None = setting(None, "The run folder; null is a new one under runs/.")
     compilation_cache: bool = setting(True, "Keep compiled programs in the user's cache folder.")
@@ -100,17 +104,22 @@ def _request(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reques
     if all(recipe == recipes[0] for recipe in recipes):
         fixed = recipes[0] | fixed
     else:
-        configs = list(map(_filled_in, configs, recipes))
+        configs = [
+            _filled_in(config, without_idle(agent_class, recipe, fixed | config))
+            for config, recipe in zip(configs, recipes, strict=True)
+        ]
     # A swept setting starts at its first value, since its default may not suit the others.
     shared = set.intersection(*map(set, configs))
-    agent = _build(agent_class, fixed | {name: configs[0][name] for name in shared})
+    first = fixed | {name: configs[0][name] for name in shared}
+    base = without_idle(agent_class, fixed, first) | {name: first[name] for name in shared}
+    agent, dormant = _build(agent_class, base), {x: fixed[x] for x in fixed if x not in base}
     if any("env" in config for config in configs):  # a new env would drop the parameters
         params = {name: value for name, value in fixed.items() if name.startswith(ENV_PARAMS)}
         configs = [_filled_in(config, params) for config in configs]
 
     request = Request(
         agent=agent,
-        variants=make_variants(agent, configs),
+        variants=make_variants(agent, configs, dormant),
         options=options.for_search() if trials else options,
         eval_env=_eval_env(values, agent, configs),
         output=output,
@@ -162,17 +171,12 @@ def _recipes(
     """What the recipe of each config's env adds to it, and that recipe's name."""
     if not command.recipe:
         return [{}], [None] * len(configs)
-    envs = [_env_name(agent_class, fixed | config) for config in configs]
-    always_given = set(fixed) | set.intersection(*map(set, configs))
-    for config in configs:  # a recipe must not set what the given switches leave idle
-        always_given |= idle_settings(agent_class, fixed | config).keys()
-    for name, each in settings_of(agent_class).items():  # nor a switch that leaves a given one idle
-        if name in fixed and each.description.unless:
-            always_given.add(each.description.unless)
+    given = [fixed | config for config in configs]
+    envs = [_env_name(agent_class, each) for each in given]
     if command.config and not is_chosen:
-        mention_displaced(agent_class, envs, always_given)
+        mention_displaced(agent_class, envs, given)
         return [{}], [None] * len(configs)
-    chosen = choose_recipes(agent_class, command.recipe, envs, always_given)
+    chosen = choose_recipes(agent_class, command.recipe, envs, given)
     names = {env: recipe_name(agent_class, command.recipe, env) for env in set(envs)}
     return [chosen[env] for env in envs], [names[env] for env in envs]
 

@@ -6,20 +6,21 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
 from eqxrl.experiments import hosts
 from eqxrl.experiments.sweeps.grid import Config
-from eqxrl.recipes import is_untried, load_recipe, recipe_name_for
+from eqxrl.recipes import is_untried, recipe_name_for, whole_recipe
 from eqxrl.results import describe_config
 from eqxrl.settings import settings_of
+from eqxrl.settings.idle import without_idle
 
 AUTO = "auto"
 
 
 def choose_recipes(
-    agent_class: type[AbstractAgent], choice: str, envs: list[str], given: set[str]
+    agent_class: type[AbstractAgent], choice: str, envs: list[str], given: list[Config]
 ) -> dict[str, Config]:
-    """For each env, what its recipe adds to the `given` settings. All have the same keys."""
+    """For each env, what its recipe adds to the `given` configs. All have the same keys."""
     if choice.lower() != AUTO:
         try:
-            recipe = _without(load_recipe(agent_class, choice), given)
+            recipe = _added(agent_class, choice, given)
         except InputError as error:
             raise InputError(f"{error} It may also be auto or none.") from None
         _announce(agent_class, choice, recipe)
@@ -40,7 +41,9 @@ def recipe_name(agent_class: type[AbstractAgent], choice: str, env: str) -> str 
     return recipe_name_for(agent_class, env if choice.lower() == AUTO else choice)
 
 
-def mention_displaced(agent_class: type[AbstractAgent], envs: list[str], given: set[str]) -> None:
+def mention_displaced(
+    agent_class: type[AbstractAgent], envs: list[str], given: list[Config]
+) -> None:
     """A settings file takes a recipe's place, so it may train other than the same words typed."""
     for env, recipe in _own_recipes(agent_class, envs, given).items():
         if recipe:
@@ -52,14 +55,20 @@ def mention_unfit(error: InputError) -> None:
 
 
 def _own_recipes(
-    agent_class: type[AbstractAgent], envs: list[str], given: set[str]
+    agent_class: type[AbstractAgent], envs: list[str], given: list[Config]
 ) -> dict[str, Config]:
     covered = [env for env in envs if recipe_name_for(agent_class, env)]
-    return {env: _without(load_recipe(agent_class, env), given) for env in covered}
+    return {env: _added(agent_class, env, given) for env in covered}
 
 
-def _without(recipe: Config, given: set[str]) -> Config:
-    return {key: value for key, value in recipe.items() if key not in given}
+def _added(agent_class: type[AbstractAgent], env: str, given: list[Config]) -> Config:
+    """A recipe sets nothing that is given or idle, nor a switch that would idle what is given."""
+    taken = set.intersection(*map(set, given))
+    for name, each in settings_of(agent_class).items():
+        if each.description.unless and any(name in config for config in given):
+            taken.add(each.description.unless)
+    recipe = {key: x for key, x in whole_recipe(agent_class, env).items() if key not in taken}
+    return without_idle(agent_class, recipe, *given)
 
 
 def _announce(agent_class: type[AbstractAgent], env: str, recipe: Config) -> None:

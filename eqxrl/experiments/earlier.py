@@ -8,7 +8,7 @@ from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
 from eqxrl.experiments.request import Request
-from eqxrl.experiments.sweeps.variants import make_variants
+from eqxrl.experiments.sweeps.variants import dormant_settings, make_variants
 from eqxrl.settings import defaults_of, show
 from eqxrl.storage.records import FORMERLY, PLAN, SUMMARY
 from eqxrl.storage.run_folder import read_record
@@ -95,7 +95,8 @@ def _changed(request: Request, changes: dict[str, Any]) -> Request:
         return dataclasses.replace(owner, **own)
 
     agent, recipes = changed(request.agent), [variant.recipe for variant in request.variants]
-    variants = make_variants(agent, [variant.changes for variant in request.variants])
+    configs = [variant.changes for variant in request.variants]
+    variants = make_variants(agent, configs, dormant_settings(request.agent, request.variants))
     request = dataclasses.replace(
         request, agent=agent, variants=variants, options=changed(request.options)
     )

@@ -10,6 +10,7 @@ import yaml
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import plain, settings_of, show
+from eqxrl.settings.idle import without_idle
 
 
 def load_recipe(agent: type[AbstractAgent], env: str) -> dict[str, Any]:
@@ -24,6 +25,11 @@ def load_recipe(agent: type[AbstractAgent], env: str) -> dict[str, Any]:
             f"load_recipe({show(agent)}, {show(env)}): takes an agent's class and an env's name, "
             "as in load_recipe(eqxrl.PPO, 'CartPole-v1')."
         )
+    return without_idle(agent, whole_recipe(agent, env))
+
+
+def whole_recipe(agent: type[AbstractAgent], env: str) -> dict[str, Any]:
+    """With the settings that count only once a switch is turned, such as ε without `noisy`."""
     recipes = recipes_of(agent)
     name = recipe_name_for(agent, env) or match_name(f"recipe of {agent.__name__}", env, recipes)
     return recipes[name]

@@ -1,13 +1,13 @@
 """Settings that have an effect only while another is on, or off."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax.core import Tracer
 
 from eqxrl.errors import InputError
-from eqxrl.settings.declaring import settings_of
+from eqxrl.settings.declaring import defaults_of, settings_of
 from eqxrl.settings.describing import show
 
 
@@ -21,6 +21,20 @@ def idle_settings(owner: Any, values: Mapping[str, Any]) -> dict[str, str]:
                     if bool(settings[switch](values[switch])) != is_needed:
                         idle[name] = switch
     return idle
+
+
+def always_idle(owner: Any, configs: Sequence[Mapping[str, Any]]) -> set[str]:
+    """The settings that have no effect in any of these configs."""
+    defaults = defaults_of(owner)
+    return set.intersection(*(set(idle_settings(owner, {**defaults, **x})) for x in configs))
+
+
+def without_idle(
+    owner: Any, values: Mapping[str, Any], *others: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Those of the values that have an effect, by themselves or beside any one of the `others`."""
+    idle = always_idle(owner, [{**values, **other} for other in others or [{}]])
+    return {name: value for name, value in values.items() if name not in idle}
 
 
 def refuse_idle(module: Any) -> None:

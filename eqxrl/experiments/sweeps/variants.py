@@ -13,7 +13,8 @@ from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
 from eqxrl.experiments.sweeps.grid import Config
 from eqxrl.results import describe_config
-from eqxrl.settings import plain, show
+from eqxrl.settings import plain, settings_of, show
+from eqxrl.settings.idle import always_idle, idle_settings
 from eqxrl.trees import for_jit, traced_values
 
 
@@ -31,9 +32,22 @@ class Variant(NamedTuple):
     recipe: str | None = None
 
 
-def make_variants(agent: AbstractAgent, configs: list[Config]) -> list[Variant]:
-    variants = [_vary(agent, changes) for changes in configs]
-    seen = set()
+def make_variants(
+    agent: AbstractAgent, configs: list[Config], dormant: Config | None = None
+) -> list[Variant]:
+    """Where a switch is swept, a setting that depends on it goes to the configs that use it.
+
+    Args:
+        agent: What the configs are changes to.
+        configs: The changes.
+        dormant: Settings of all configs that `agent` cannot hold, because they are idle in it.
+    """
+    switches = [_settings(agent) | config for config in configs]
+    unused, variants, seen = always_idle(agent, switches), [], set()
+    for changes, values in zip(configs, switches, strict=True):
+        idle = idle_settings(agent, values).keys() - unused
+        defaults = {name: settings_of(agent)[name].default for name in idle}
+        variants.append(_vary(agent, changes, (dormant or {}) | defaults))
     for variant in variants:
         values = tuple(value.tobytes() for value in traced_values(variant.agent).values())
         if (identity := (program_of(variant.agent), values)) in seen:
@@ -48,9 +62,23 @@ def program_of(agent: AbstractAgent) -> Hashable:
     return jax.tree.structure(for_jit(agent)), shapes
 
 
-def _vary(agent: AbstractAgent, changes: Config) -> Variant:
-    if changes:
-        params, settings = split_env_params(changes)
+def dormant_settings(agent: AbstractAgent, variants: list[Variant]) -> Config:
+    """What `make_variants` was given as `dormant`."""
+    dormant, asleep = {}, idle_settings(agent, _settings(agent)).keys()
+    for variant in variants:
+        values = _settings(variant.agent)
+        for name in asleep - idle_settings(agent, values).keys() - variant.changes.keys():
+            dormant[name] = values[name]
+    return dormant
+
+
+def _settings(agent: AbstractAgent) -> Config:
+    return {name: getattr(agent, name) for name in settings_of(agent)}
+
+
+def _vary(agent: AbstractAgent, changes: Config, implied: Config) -> Variant:
+    if changes or implied:
+        params, settings = split_env_params(implied | changes)
         env = make_env(settings.pop("env", agent.env), **params)
         agent = dataclasses.replace(agent, env=env, **settings)
     settings, config = describe_agent(agent), {}
@@ -70,7 +98,7 @@ def _vary(agent: AbstractAgent, changes: Config) -> Variant:
 
 def describe_sweep(agent: AbstractAgent, variants: list[Variant]) -> dict[str, Any]:
     """Settings that give these variants back: those they start from, and under `sweep` the rest."""
-    base = describe_agent(agent, implied=False)
+    base = describe_agent(agent, implied=False) | plain(dormant_settings(agent, variants))
     for name, value in variants[0].settings.items():
         if base[name] is None and all(each.settings[name] == value for each in variants):
             base[name] = value
