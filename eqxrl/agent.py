@@ -53,7 +53,9 @@ _COMMON_SETTINGS = {
     "learning_starts": Description(
         "Env steps before the first update.", Limits(at_least=0, at_most=INT32_MAX)
     ),
-    "training_interval": Description("Env steps per update.", Limits(at_least=1, at_most=2**20)),
+    "training_interval": Description(
+        "Env steps from one round of updates to the next.", Limits(at_least=1, at_most=2**20)
+    ),
     "tau": Description("How far a sync moves a target network.", Limits(above=0, at_most=1)),
     "epsilon_start": Description("First exploration rate.", _SHARE),
     "epsilon_finish": Description("Last exploration rate.", _SHARE),

@@ -91,7 +91,9 @@ MORE_AGENTS = {
     "recurrent_pqn": functools.partial(SMALL_AGENTS["pqn"], memory="gru"),
     "discrete_sac": functools.partial(eqxrl.SAC, **_SOFT, target_entropy=0.05),
     "droq": functools.partial(eqxrl.SAC, **_SOFT, dropout=0.01, layer_norm=True, num_critics=3),
-    "simba": functools.partial(eqxrl.SAC, **_SOFT, network="simba", critic_hidden_sizes=(8,)),
+    "simba": functools.partial(
+        eqxrl.SAC, **_SOFT, network="simba", normalize_obs=True, critic_hidden_sizes=(8,)
+    ),
     "tqc": functools.partial(eqxrl.TQC, **_SOFT, num_quantiles=5, dropped_quantiles=1),
     "crossq": functools.partial(eqxrl.CrossQ, **_SOFT | {"tau": None}, critic_hidden_sizes=(32,)),
     "prioritized_dqn": functools.partial(

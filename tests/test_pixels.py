@@ -200,7 +200,7 @@ def test_frame_replay_gives_back_exactly_what_a_plain_one_does(depth, ends):
     def add_and_take(replays, step, position):
         plain, framed = (replay.add(step, position) for replay in replays)
         slots = jnp.arange(rows * num_envs)
-        kept = framed.among_whole(slots)
+        kept = framed._among_whole(slots)
         batches = [x.take_n_steps(y, position, 3, 0.5) for x, y in ((plain, kept), (framed, slots))]
         return (plain, framed), batches, (kept == slots).mean()
 

@@ -18,7 +18,8 @@ OPERATORS = ("__call__", "__getitem__", "__iter__", "__len__")
 AGENT_METHODS = {"init", "step", "policy", "steps_per_iteration", "implied_settings"}
 ONLY_RETURNED = (
     *(eqxrl.TrainResult, eqxrl.Runs, eqxrl.Run, eqxrl.Chunk, eqxrl.Comparison),
-    *(blocks.Collector, blocks.EnvBatch, blocks.Learner, blocks.Replay, blocks.RewardNormalizer),
+    *(blocks.Collector, blocks.EnvBatch, blocks.Learner, blocks.RewardNormalizer),
+    *(blocks.Replay, blocks.FrameReplay, blocks.PrioritizedReplay),
 )
 
 

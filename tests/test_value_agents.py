@@ -103,6 +103,20 @@ def test_each_part_of_rainbow_can_be_turned_off():
         assert lines_of_program(**part) < whole, part
 
 
+def test_iqn_with_one_hidden_layer_mixes_its_fractions_into_that():
+    spaces = eqxrl.Box(-1, 1, (4,)), eqxrl.Discrete(2)
+    network = eqxrl.nn.ImplicitQuantileNetwork(*spaces, key=KEY, hidden_sizes=(16,))
+    biased = eqx.tree_at(lambda x: x.encoder.layers[0].bias, network, jnp.ones(16))
+    quantiles, _ = biased(jnp.zeros(4))
+    assert quantiles.std(axis=1).min() > 0
+
+
+def test_a_schedule_that_cannot_be_traced_is_named():
+    agent = eqxrl.PPO(Match(), lr_schedule=lambda done: 1 if done < 0.5 else 0)
+    with pytest.raises(eqxrl.InputError, match=r"lr_schedule=.* must use jax\.numpy"):
+        jax.jit(lambda done: blocks.learning_rate(agent, done))(0.5)
+
+
 def test_returns_beyond_the_support_get_a_warning(caplog):
     agent = MORE_AGENTS["c51"](Gamble(), v_min=-1, v_max=2, num_atoms=7)
     eqxrl.train(agent, KEY)
@@ -127,6 +141,11 @@ def test_returns_beyond_the_support_get_a_warning(caplog):
             {"noisy": True, "network": lambda *_, key: eqx.nn.MLP(1, 2, 2, 1, key=key)},
             "no noise",
         ),
+        (eqxrl.Rainbow, {"dueling": False, "network": lambda *_, key: None}, "dueling=false"),
+        (eqxrl.PQN, {"memory_window": 2}, "memory_window=2: would have no effect"),
+        (eqxrl.PPO, {"layer_norm": True, "hidden_sizes": ()}, "layer_norm=true: would have no"),
+        (eqxrl.PPO, {"target_kl": 0.1, "update_epochs": 1, "num_minibatches": 1}, "one update"),
+        (eqxrl.SAC, {"target_entropy": -1}, "and at least 0"),
         (eqxrl.C51, {"v_min": 100}, "must be below v_max=100"),
         (eqxrl.C51, {"network": lambda *_, key: eqx.nn.Linear(1, 2, key=key)}, "a row of 51"),
         (eqxrl.IQN, {"network": lambda *_, key: eqx.nn.Linear(1, 2, key=key)}, "fractions"),

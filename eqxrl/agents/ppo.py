@@ -91,25 +91,25 @@ class PPO(AbstractAgent[PPOState]):
     bootstrap_truncation: bool = True
     memory: nn.Memory | None = setting(None, "A recurrent layer that both heads share.")
     memory_size: int | None = setting(
-        None, "Its width; null is 128, or 256 for s5.", at_least=2, at_most=8192
+        None, "Width of the memory; null is 128, or 256 for s5.", at_least=2, at_most=8192
     )
     hidden_sizes: tuple[int, ...] | None = setting(
         None,
-        "Widths of each tower; null is [64,64], or [256,256] for continuous actions. After a "
-        "memory, null is [128], or [128,128] for s5.",
+        "Hidden widths of the actor and of the critic; null is [64,64], or [256,256] for "
+        "continuous actions. After a memory, null is [128], or [128,128] for s5.",
         above=0,
     )
     critic_hidden_sizes: tuple[int, ...] | None = setting(
         None, "Other widths for the critic.", above=0
     )
     activation: nn.Activation | None = setting(
-        None, "Their nonlinearity; null is tanh. With a memory it is relu, or leaky_relu for s5."
+        None, "The nonlinearity; null is tanh. With a memory it is relu, or leaky_relu for s5."
     )
-    layer_norm: bool = setting(False, "Put a layer norm before each of those.")
+    layer_norm: bool = setting(False, "Put a layer norm before each activation.")
     initial_std: float | None = setting(
         None, "The first spread of continuous actions; null is 1.", above=0
     )
-    state_dependent_std: bool = setting(False, "Let that spread depend on the observation.")
+    state_dependent_std: bool = setting(False, "Let their spread depend on the observation.")
     squash: bool = setting(False, "Bring actions within their bounds by tanh, not by clipping.")
     network: nn.Torso | Callable = "mlp"
     optimizer: Literal["adam"] | Callable = "adam"
@@ -122,6 +122,10 @@ class PPO(AbstractAgent[PPOState]):
             raise InputError(
                 f"memory_size={self.memory_size}: would have no effect with no memory."
             )
+        if self.layer_norm and self.hidden_sizes == () and not self.critic_hidden_sizes:
+            raise InputError("layer_norm=true: would have no effect with hidden_sizes=[].")
+        if self.target_kl is not None and self.update_epochs * self.num_minibatches == 1:
+            raise InputError("target_kl: would have no effect with one update per iteration.")
         blocks.rows_to_shuffle(self, recurrent=self.memory is not None)
 
     @property

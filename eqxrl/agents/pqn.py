@@ -70,13 +70,15 @@ class PQN(AbstractAgent[PQNState]):
     normalize_input: bool = setting(False, "Put a batch renorm before the first dense layer.")
     memory: nn.Memory | None = setting(None, "A recurrent layer as wide as the last hidden one.")
     memory_window: int = setting(
-        0, "Steps from before each rollout that are replayed with it.", at_least=0, needs="memory"
+        0, "With a memory, steps from before each rollout that are replayed with it.", at_least=0
     )
     add_last_action: bool = setting(False, "Show the memory the last action.", needs="memory")
     hidden_sizes: tuple[int, ...] | None = setting(
         None, "Widths of the hidden layers; null is [256,256], or [128] after conv.", above=0
     )
-    activation: nn.Activation | None = setting(None, "Nonlinearity of those; null is relu.")
+    activation: nn.Activation | None = setting(
+        None, "The hidden layers' nonlinearity; null is relu."
+    )
     network: nn.Torso | Callable = "mlp"
     optimizer: Literal["radam"] | Callable = setting("radam", "RAdam, or in Python a factory.")
 
@@ -185,6 +187,10 @@ class PQN(AbstractAgent[PQNState]):
         """Invalid steps, each of which ends an episode, so that they teach nothing."""
         if not self.memory_window:
             return None
+        if collector.memory is None:  # known only now, since your own network may have one
+            raise InputError(
+                f"memory_window={self.memory_window}: would have no effect with no memory."
+            )
         blank, yes = collector.blank_transition(self.env), jnp.ones(self.num_envs, bool)
         blank = blank._replace(obs=collector.obs, next_obs=None, memory=collector.memory)
         row = Sequences(blank._replace(truncated=yes, invalid=yes), blank.reward)

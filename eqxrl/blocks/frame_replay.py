@@ -107,7 +107,7 @@ class FrameReplay(eqx.Module):
         )
 
     def take(self, indices: Int[Array, " sample"]) -> Transition:
-        return self._with_frames(self.steps.take(self.among_whole(indices)))
+        return self._with_frames(self.steps.take(self._among_whole(indices)))
 
     def take_n_steps(
         self,
@@ -116,7 +116,7 @@ class FrameReplay(eqx.Module):
         n: int,
         gamma: Float[ArrayLike, ""],
     ) -> tuple[Transition, Float[ArrayLike, "..."]]:
-        batch, discount = self.steps.take_n_steps(self.among_whole(indices), position, n, gamma)
+        batch, discount = self.steps.take_n_steps(self._among_whole(indices), position, n, gamma)
         return self._with_frames(batch), discount
 
     @property
@@ -124,9 +124,9 @@ class FrameReplay(eqx.Module):
         return self.steps.size
 
     def usable(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
-        return self.steps.usable(self.among_whole(indices))
+        return self.steps.usable(self._among_whole(indices))
 
-    def among_whole(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
+    def _among_whole(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
         """`indices`, with a later step of the same env for each that has lost a frame."""
         num_envs = len(self.head)
         rows, latest_row = self.size // num_envs, self.position // num_envs

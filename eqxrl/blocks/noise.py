@@ -5,8 +5,9 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jax.interpreters import partial_eval
 from jaxtyping import PRNGKeyArray, PyTree
+
+from eqxrl.trees import inputs_read
 
 
 def muted(network: PyTree) -> PyTree:
@@ -20,6 +21,4 @@ def muted(network: PyTree) -> PyTree:
 
 def depends_on_key(function: Callable[[PRNGKeyArray], PyTree]) -> bool:
     """Whether its key reaches what it gives. Many networks take one, and only hand it on."""
-    program = eqx.filter_make_jaxpr(function)(jax.random.key(0))[0].jaxpr
-    _, used = partial_eval.dce_jaxpr(program, [True] * len(program.outvars))
-    return used[-1]
+    return inputs_read(lambda key: eqx.filter(function(key), eqx.is_array), jax.random.key(0))[-1]

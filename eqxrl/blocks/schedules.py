@@ -4,11 +4,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from eqxrl.blocks.learner import Learner
 from eqxrl.blocks.loops import Metrics
+from eqxrl.errors import InputError
+from eqxrl.settings import show
 
 Schedule = Literal["constant", "linear", "cosine"] | Callable | None
 """A name, or a function from the share of training done to a multiple of `lr`."""
@@ -30,7 +33,13 @@ def learning_rate(agent: Any, done: Float[ArrayLike, ""]) -> Float[ArrayLike, ""
     schedule: Any = schedule_of(agent)
     if schedule == "constant":
         return agent.lr
-    return agent.lr * (schedule if callable(schedule) else _MULTIPLES[schedule])(done)
+    try:
+        return agent.lr * (schedule if callable(schedule) else _MULTIPLES[schedule])(done)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        raise InputError(
+            f"lr_schedule={show(schedule)}: gets a traced number, so it must use jax.numpy, as in "
+            "jnp.where for an `if`."
+        ) from error
 
 
 def with_adaptive_rate(learner: Learner) -> Learner:

@@ -78,7 +78,8 @@ class ImplicitQuantileNetwork(eqx.Module):
     """IQN's network: `obs -> (quantiles, fractions)`, shaped `[action, quantile]` and `[quantile]`.
 
     It draws the fractions from its key, and without one spaces them evenly. Their cosines pass
-    through a layer, and multiply the features that go into the last hidden layer.
+    through a layer, and multiply the features that go into the last hidden layer, or on a flat
+    observation with one hidden layer, those that come out of it.
     """
 
     torso: AnyTorso
@@ -107,10 +108,12 @@ class ImplicitQuantileNetwork(eqx.Module):
         keys, self.dueling, self.outputs = jax.random.split(key, 4), dueling, outputs
         options: Any = {"activation": activation, "channels_first": channels_first}
         self.torso = make_torso(torso, observation_space, actor_obs, key=keys[0], **options)
-        widths = [self.torso.out_size, *hidden_sizes[:-1]]
+        # A raw observation is no features: where it is 0, all quantiles would be the same.
+        before = 1 if torso == "mlp" and len(hidden_sizes) == 1 else len(hidden_sizes) - 1
+        widths = [self.torso.out_size, *hidden_sizes[:before]]
         self.encoder = MLP(widths, activation, key=keys[1]) if len(widths) > 1 else None
         self.embedding = Dense(_COSINES, widths[-1], key=keys[2])
-        widths = [widths[-1], *hidden_sizes[-1:], action_space.n + dueling]
+        widths = [widths[-1], *hidden_sizes[before:], action_space.n + dueling]
         self.head = MLP(widths, activation, key=keys[3], noisy=noisy)
         sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
         others = {"dueling": dueling, "noisy": noisy, "outputs": outputs}

@@ -44,7 +44,8 @@ def check_factory(agent: eqx.Module, *names: str) -> None:
     for name in names:
         value, setting = getattr(agent, name), settings_of(agent).get(name)
         is_usual = isinstance(value, bool | str) and setting and value == setting.default
-        if value is not None and value is not False and not is_usual:
+        is_off = value is None or (value is False and not (setting and setting.default is True))
+        if not is_off and not is_usual:
             raise InputError(
                 f"{name}={show(value)}: would have no effect beside network={show(network)}. "
                 "Set it in your factory, and leave it at its default here."

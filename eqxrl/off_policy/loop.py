@@ -77,7 +77,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     learning_starts: int = 1000
     training_interval: int = 1
     updates_per_step: int = setting(
-        1, "Updates each time that training_interval is up.", at_least=1, at_most=10_000
+        1, "Updates in a round; one is due every training_interval.", at_least=1, at_most=10_000
     )
     prioritized: bool = setting(False, "Replay transitions more often the larger their errors.")
     priority_exponent: float = setting(
@@ -125,8 +125,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
 
     def init_experience(self, key: PRNGKeyArray) -> tuple[Any, blocks.Collector]:
         """An empty replay of the kind that the settings ask for, and envs at their starts."""
-        seen: Any = {"frame_stack": self.frame_stack}
-        seen["normalize_obs"] = self.normalize_obs or self.network == "simba"  # part of its design
+        seen: Any = {"normalize_obs": self.normalize_obs, "frame_stack": self.frame_stack}
         collector = blocks.Collector.init(self.env, key, self.num_envs, **seen)
         blank, space = collector.blank_transition(self.env), self.env.action_space
         depth = self.frame_stack * self.env.stacked_frames

@@ -74,7 +74,9 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
     hidden_sizes: tuple[int, ...] | None = setting(
         None, "Widths of the hidden layers; null is [120,84].", above=0
     )
-    activation: nn.Activation | None = setting(None, "Nonlinearity of those; null is relu.")
+    activation: nn.Activation | None = setting(
+        None, "The hidden layers' nonlinearity; null is relu."
+    )
 
     _key_order = ("plan", "env", "replay", "calls")
 

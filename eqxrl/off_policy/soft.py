@@ -60,12 +60,16 @@ class AbstractSoftAgent(AbstractOffPolicyAgent[SoftState]):
     layer_norm: bool = setting(False, "Put a layer norm before each of the critics' activations.")
     critic_obs: nn.Entries = None
     hidden_sizes: tuple[int, ...] | None = setting(
-        None, "Widths of the actor and of each critic; null is [256,256].", above=0
+        None,
+        "Widths of the actor and, except in simba, of each critic; null is [256,256].",
+        above=0,
     )
     critic_hidden_sizes: tuple[int, ...] | None = setting(
         None, "Other widths for the critics.", above=0
     )
-    activation: nn.Activation | None = setting(None, "Nonlinearity of those; null is relu.")
+    activation: nn.Activation | None = setting(
+        None, "The hidden layers' nonlinearity; null is relu."
+    )
     network: nn.Backbone | Callable = "mlp"  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def __check_init__(self) -> None:
