@@ -17,7 +17,8 @@ validation:
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer]
+  features: [content.code.copy, navigation.footer, toc.integrate]
+extra_css: [docs/style.css]
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
 plugins:
   - search
@@ -39,6 +40,7 @@ nav:
   - docs/getting-started.md
   - docs/agents.md
   - docs/purejaxrl.md
+  - docs/stable-baselines3.md
   - Your problem:
       - docs/own-env.md
       - docs/python-envs.md

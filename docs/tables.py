@@ -10,12 +10,12 @@ from typing import Any
 
 from eqxrl.cli.commands import COMMANDS
 from eqxrl.cli.configure import OPTIONS
-from eqxrl.cli.help import DOTTED, GROUPS
+from eqxrl.cli.help import DOTTED, GROUPS, first_line, meaning_of
 from eqxrl.cli.main import AGENTS
 from eqxrl.envs.hosted.atari import AtariParams
 from eqxrl.settings import settings_of, show
 
-MARKED = re.compile(r"(<!-- from the code: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+MARKED = re.compile(r"(<!-- from the code: (\w+) -->\n)(?:\n|\|.*\n)*(<!-- end -->)")
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -27,14 +27,14 @@ def commands() -> str:
     rows = [["`eqxrl AGENT`", "Train, evaluate, and write a run folder."]]
     for command in COMMANDS.values():
         usage = command.usage.removesuffix(" [key=value ...]").replace("|", " or ")
-        rows.append([f"`eqxrl {usage}`", (command.run.__doc__ or "").splitlines()[0]])
+        rows.append([f"`eqxrl {usage}`", first_line(command.run)])
     return table(["command", "what it does"], rows)
 
 
 def run_settings() -> str:
     known = dict(DOTTED)
     for owner in OPTIONS:
-        known |= {x.name: (show(x.default), x.meaning) for x in settings_of(owner).values()}
+        known |= {x.name: (show(x.default), meaning_of(x)) for x in settings_of(owner).values()}
     in_order = [key for keys in GROUPS.values() for key in keys.split() if key in known]
     rows = [[f"`{key}={known[key][0]}`", known[key][1]] for key in in_order]
     return table(["setting and default", "meaning"], rows)
@@ -60,7 +60,9 @@ def on_page_markdown(markdown: str, **_: Any) -> str:
         ]
         entry = f"::: eqxrl.{agent.__name__}\n"
         settings = table(["setting", "default", "meaning", "must be"], rows)
-        markdown = markdown.replace(entry, f"{entry}\n{settings}")
+        markdown = markdown.replace(
+            entry, f"{entry}\n#### Settings of {agent.__name__}\n\n{settings}"
+        )
     return markdown
 
 

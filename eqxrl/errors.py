@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-# What Stable-Baselines3, CleanRL and Brax call a setting, where no spelling leads to ours.
+# What other libraries call a thing, where its spelling leads to none of our names, or a wrong one.
 _OTHER_LIBRARIES = {
     "learning_rate": "lr",
     "n_timesteps": "total_timesteps",
@@ -14,6 +14,18 @@ _OTHER_LIBRARIES = {
     "clip_coef": "clip_eps",
     "discounting": "gamma",
     "env_id": "env",
+    "num_seeds": "seeds",
+    "steps": "total_timesteps",
+    "max_steps": "total_timesteps",
+    "entropy_coef": "ent_coef",
+    "entropy_cost": "ent_coef",
+    "net_arch": "hidden_sizes",
+    "train_freq": "training_interval",
+    "gradient_steps": "updates_per_step",
+    "exploration_final_eps": "epsilon_finish",
+    "eval": "evaluate",
+    "gym": "gymnasium",
+    "ale": "atari",
 }
 
 
@@ -24,7 +36,8 @@ class InputError(ValueError):
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a misspelt name: it lists those allowed, and suggests one that is close."""
     known = list(dict.fromkeys(known))
-    meant = _OTHER_LIBRARIES.get(name.lower(), name.lower())
+    ours = _OTHER_LIBRARIES.get(name.lower().replace("-", "_"))
+    meant = ours if ours and ours in known else name.lower()
     close = {option.lower(): option for option in known if _is_close(meant, option.lower())}
     nearest = difflib.get_close_matches(meant, close, n=1, cutoff=0)
     hint = f" Did you mean {close[nearest[0]]!r}?" if nearest else ""

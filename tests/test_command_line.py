@@ -131,7 +131,7 @@ def test_a_terminal_gets_a_bar(tmp_path):
 def test_help_shows_every_setting_with_its_default_and_meaning(agent, command):
     status, out, _ = command("--help", agent)
     assert status == 0
-    assert out == command(f"{agent.__name__} -h")[1]
+    assert out.partition("Common:")[2] == command(f"{agent.__name__} -h")[1].partition("Common:")[2]
     assert "lr=0.00025" in out
     for name, setting in settings_of(agent).items():
         assert setting.meaning
@@ -155,6 +155,11 @@ def test_help_opens_with_examples(name, command):
     assert (title, example.startswith(f"  eqxrl {name}")) == ("Examples:", True)
 
 
+def test_help_is_a_word_too_and_the_version_is_shown(command):
+    assert command("help sac") == command("sac --help")
+    assert re.fullmatch(r"eqxrl \d+\.\d+\.\d+\n", command("--version")[1])
+
+
 @pytest.mark.parametrize(
     ("line", "meant"),
     [
@@ -162,6 +167,10 @@ def test_help_opens_with_examples(name, command):
         ("ppo timesteps=1", "total_timesteps"),
         ("ppo env=Breakout", "Breakout-MinAtar"),
         ("dqn learning_rate=1", "lr"),  # though it looks more like learning_starts
+        ("ppo learning-rate=1", "lr"),
+        ("ppo steps=1", "total_timesteps"),  # and not num_steps
+        ("ppo env_params.max_steps=1", "max_steps_in_episode"),
+        ("ppo env=gym/CartPole-v1", "gymnasium"),
         ("ppo batch_size=64", None),
         ("dqn ent_coef=0", None),
         ("ppo env=Seaquest-v0", None),

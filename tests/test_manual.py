@@ -60,6 +60,8 @@ def test_commands_run(page, command, tmp_path, monkeypatch):
     for line in commands_in(page, "sh"):
         status, _, err = command(shortened(line))
         assert status == 0, (line, err)
+    for block in code_blocks(page, "py"):  # these read what the commands wrote
+        exec(block, {})
 
 
 @suites_may_warn

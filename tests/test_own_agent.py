@@ -54,7 +54,8 @@ def test_agents_use_public_names_alone(path):
 
 
 def test_reinforce_gets_the_whole_command_line(command, tmp_path):
-    assert "ent_coef" in python(REINFORCE, "--help").stdout
+    page = python(REINFORCE, "--help").stdout
+    assert ("ent_coef" in page, f"python {REINFORCE} seeds=8" in page) == (True, True)
     words = "total_timesteps=6e4 seeds=2 lr=0.01,0.003 hidden_sizes=[16] eval_points=2"
     assert command(f"{words} out={tmp_path / 'whole'}", Reinforce)[0] == 0
     whole = eqxrl.load_runs(tmp_path / "whole")

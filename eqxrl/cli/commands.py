@@ -1,4 +1,4 @@
-"""The commands that train no agent from its start."""
+"""Every command other than an agent's own."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,7 +22,10 @@ COMMANDS = {
         training.resume_command,
         "resume FOLDER [key=value ...]",
         OutputOptions,
-        {"resume runs/a": "Finish a run that was interrupted."},
+        {
+            "resume runs/a": "Finish a run that was interrupted.",
+            "resume runs/a total_timesteps=2e6": "Extend one that has keep_state=true.",
+        },
     ),
     "compare": Command(
         compare.compare_command,

@@ -12,10 +12,18 @@ from eqxrl.settings import AbstractOptions, setting
 
 
 class HostOptions(AbstractOptions):
-    cluster: Literal["slurm"] | None = setting(None, "Find the job's other processes by Slurm.")
-    coordinator_address: str | None = setting(None, "Or name the first process, as HOST:PORT.")
-    num_processes: int | None = setting(None, "Then also: how many there are.", at_least=1)
-    process_id: int | None = setting(None, "Then also: which this one is, from 0.", at_least=0)
+    cluster: Literal["slurm"] | None = setting(
+        None, "slurm finds the job's other processes by Slurm."
+    )
+    coordinator_address: str | None = setting(
+        None, "With no cluster, the first process, as HOST:PORT."
+    )
+    num_processes: int | None = setting(
+        None, "With that address, how many processes there are.", at_least=1
+    )
+    process_id: int | None = setting(
+        None, "With that address, which process this is, from 0.", at_least=0
+    )
     coordinator_bind_address: str | None = setting(
         None, "Where the first listens; null is coordinator_address, or with Slurm everywhere."
     )

@@ -1,9 +1,8 @@
 """The command `export`."""
 
-from pathlib import Path
 from typing import Literal
 
-from eqxrl.cli.playing import Agents, _parse
+from eqxrl.cli.playing import Agents, parse_request
 from eqxrl.errors import InputError
 from eqxrl.exporting.export import export_policy
 from eqxrl.settings import AbstractOptions, setting
@@ -29,17 +28,11 @@ def export_command(agents: Agents, words: list[str]) -> None:
     at an episode's start, and gives `next_memory`. The file is written only once ONNX Runtime has
     given the policy's actions. This needs the extra: pip install ".[export]"
     """
-    request = _parse("export", ExportOptions, words)
-    path, options = request.path, request.options
+    request = parse_request("export", ExportOptions, words)
     if request.env_changes:
         raise InputError("An exported policy holds no env, so it has no parameters to change.")
-    if path.is_file():
-        policy, trained, out = request.policy(), {}, path.with_suffix(".onnx")
-    else:
-        best = request.best(request.runs(agents))
-        policy, trained, out = request.policy_of(best), best.settings, path / "policy.onnx"
-        print(f"Exporting config {best.config}, seed {best.seed}.")
-    out = Path(options.out).expanduser() if options.out else out
+    options, out = request.options, request.destination(".onnx")
+    policy, trained = request.one_policy(agents, "Exporting")
     # A default network is exported without its env, whose suite need not even be installed.
     is_own = not type(policy.network).__module__.startswith("eqxrl.nn.")
     export_policy(out, policy, env=request.env(trained) if options.env or is_own else None)

@@ -7,8 +7,9 @@ import textwrap
 from collections.abc import Sequence
 
 from eqxrl.agent import AbstractAgent, agent_name
-from eqxrl.cli.commands import Command
+from eqxrl.cli.commands import COMMANDS, Command
 from eqxrl.cli.configure import OPTIONS, usual_env
+from eqxrl.cli.program import program
 from eqxrl.settings import Setting, settings_of, show
 
 _INDENT = 34
@@ -35,7 +36,7 @@ DOTTED = {
     "randomize.NAME": ("", "Draw a parameter anew for each episode, as from uniform(5,15)."),
     "randomize.privileged": ("false", "Show the drawn values to the critic."),
     "eval_env_params.NAME": ("", "A parameter of the env that policies are scored on."),
-    "eval_randomize.NAME": ("", "Draw one of those anew for each episode."),
+    "eval_randomize.NAME": ("", "Draw a parameter of that env anew for each episode."),
 }
 
 
@@ -47,14 +48,15 @@ def overview(agents: Sequence[type[AbstractAgent]], commands: dict[str, Command]
         "compare runs/a out=a.pdf": "Draw their learning curves.",
         f"{first} --help": "Show a command's examples and settings.",
     }
-    training = [_row(agent_name(agent), _first_line(agent), 12) for agent in agents]
-    others = [_row(name, _first_line(command.run), 12) for name, command in commands.items()]
+    training = [_row(agent_name(agent), first_line(agent), 12) for agent in agents]
+    others = [_row(name, first_line(command.run), 12) for name, command in commands.items()]
     sections = _section("Train", training), _section("Other commands", others)
     return _page("COMMAND [key=value ...]", examples, *sections)
 
 
-def agent_help(agent_class: type[AbstractAgent]) -> str:
-    name = agent_name(agent_class)
+def agent_help(agent_class: type[AbstractAgent], *, is_only_agent: bool) -> str:
+    """A script with one agent need not be told its name, and this is all the help that it has."""
+    name = "" if is_only_agent else f"{agent_name(agent_class)} "
     rows = {key: _row(f"{key}={default}", meaning) for key, (default, meaning) in DOTTED.items()}
     for owner in (agent_class, *OPTIONS):
         rows |= {key: _setting_row(each) for key, each in settings_of(owner).items()}
@@ -64,14 +66,18 @@ def agent_help(agent_class: type[AbstractAgent]) -> str:
     sections.insert(1, _section(agent_class.__name__, list(rows.values())))
 
     examples = {
-        f"{name} env={usual_env(agent_class)}": "Train, evaluate and save a policy.",
-        f"{name} seeds=8 out=runs/a": "Train eight seeds, and name their folder.",
+        f"{name}env={usual_env(agent_class)}": "Train, evaluate and save a policy.",
+        f"{name}seeds=8 out=runs/a": "Train eight seeds, and name their folder.",
     }
     if "lr" in settings_of(agent_class):
-        examples[f"{name} lr=1e-4,1e-3"] = "A comma list is a sweep: train with each value."
-    about = f"{_first_line(agent_class)}\nThe values below are the defaults, unless the env has a "
-    about += "recipe: tuned settings, which\n`eqxrl list ENV` shows. null means not set."
-    return _page(f"{name} [key=value ...]", examples, about, *sections)
+        examples[f"{name}lr=1e-4,1e-3"] = "A sweep: train with each value."
+    about = (
+        f"{first_line(agent_class)} Training is a loop of iterations, in each of which it acts "
+        "and then learns. The values below are the defaults, unless the env has a recipe: tuned "
+        "settings, which the command `list ENV` shows. null means not set."
+    )
+    others = f"Other commands, each with a --help of its own: {', '.join(COMMANDS)}."
+    return _page(f"{name}[key=value ...]", examples, _filled(about), *sections, _filled(others))
 
 
 def command_help(command: Command) -> str:
@@ -82,8 +88,9 @@ def command_help(command: Command) -> str:
 
 def _page(usage: str, examples: dict[str, str], *parts: str) -> str:
     width = max(map(len, examples))
-    lines = [f"  eqxrl {words:{width}}  # {meaning}" for words, meaning in examples.items()]
-    return "\n\n".join(filter(None, [f"usage: eqxrl {usage}", _section("Examples", lines), *parts]))
+    lines = [f"  {program()} {words:{width}}  # {meaning}" for words, meaning in examples.items()]
+    heading = f"usage: {program()} {usage}"
+    return "\n\n".join(filter(None, [heading, _section("Examples", lines), *parts]))
 
 
 def _section(title: str, rows: list[str]) -> str:
@@ -92,20 +99,26 @@ def _section(title: str, rows: list[str]) -> str:
 
 def _setting_row(each: Setting) -> str:
     default = "(required)" if each.default is dataclasses.MISSING else show(each.default)
+    return _row(f"{each.name}={default}", meaning_of(each))
+
+
+def meaning_of(each: Setting) -> str:
     choices = [kind.allowed for kind in each.kinds if kind.is_choice]
     meaning = each.meaning
     if choices and "," in choices[0]:  # a lone word is in the meaning already
         meaning += f" One of: {choices[0]}."
-    return _row(f"{each.name}={default}", meaning.strip() or each.allowed)
+    return meaning.strip() or each.allowed
 
 
 def _row(left: str, right: str, indent: int = _INDENT) -> str:
-    width = max(shutil.get_terminal_size((100, 24)).columns, 2 * _INDENT)
     first = f"  {left}  ".ljust(indent)
-    return (
-        textwrap.fill(right, width, initial_indent=first, subsequent_indent=" " * indent) or first
-    )
+    return _filled(right, first, " " * indent) or first
 
 
-def _first_line(documented: object) -> str:
+def _filled(text: str, first: str = "", later: str = "") -> str:
+    width = max(shutil.get_terminal_size((100, 24)).columns, 2 * _INDENT)
+    return textwrap.fill(text, width, initial_indent=first, subsequent_indent=later)
+
+
+def first_line(documented: object) -> str:
     return (documented.__doc__ or "").strip().partition("\n")[0]

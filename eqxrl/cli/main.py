@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import gc
+import importlib.metadata
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -56,8 +57,13 @@ def _few_full_collections() -> Iterator[None]:
 
 
 def _dispatch(agent: type[AbstractAgent] | None, words: list[str]) -> None:
-    # Hydra needs -m to allow a sweep, so its users type that.
+    if words == ["--version"]:
+        print(f"eqxrl {importlib.metadata.version('eqxrl')}")
+        return
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
     wants_help = any(word in ("-h", "--help") for word in words)
+    # Hydra needs -m to allow a sweep, so its users type that.
     words = [word for word in words if word not in ("-h", "--help", "-m", "--multirun")]
     agents = {agent_name(each): each for each in ([agent] if agent else AGENTS)}
     if agent and not (words and words[0].lower() in (*COMMANDS, *agents)):
@@ -68,7 +74,7 @@ def _dispatch(agent: type[AbstractAgent] | None, words: list[str]) -> None:
 
     name = match_name("command", words[0], [*agents, *COMMANDS])
     if name in agents and wants_help:
-        print(help.agent_help(agents[name]))
+        print(help.agent_help(agents[name], is_only_agent=agent is not None))
     elif name in agents:
         training.train_command(agents[name], words[1:])
     elif wants_help:

@@ -47,7 +47,9 @@ class FilmOptions(_PlayOptions, RenderOptions):
     )
 
 
-class _Request(NamedTuple):
+class PlayRequest(NamedTuple):
+    """A policy file or a run folder, and what a command was told about playing it."""
+
     path: Path
     options: Any
     env_changes: dict[str, Any]
@@ -95,7 +97,20 @@ class _Request(NamedTuple):
             return run.best_policy
         return run.snapshots[self.options.snapshot] if self.options.snapshot else run.policy
 
-    def best(self, runs: Runs) -> Run:
+    def one_policy(self, agents: Agents, verb: str) -> tuple[Policy, dict[str, Any]]:
+        """The file's policy or the folder's best, and the settings that it was trained with."""
+        if self.path.is_file():
+            return self.policy(), {}
+        best = self._best(self.runs(agents))
+        print(f"{verb} config {best.config}, seed {best.seed}.")
+        return self.policy_of(best), best.settings
+
+    def destination(self, suffix: str) -> Path:
+        if self.options.out:
+            return Path(self.options.out).expanduser()
+        return (self.path if self.path.is_file() else self.path / "policy").with_suffix(suffix)
+
+    def _best(self, runs: Runs) -> Run:
         playable = self.playable(runs)
         if self.options.snapshot == BEST:
             return max(playable, key=lambda run: np.nanmax(run.metrics[EVAL_RETURN]))
@@ -120,11 +135,11 @@ class _Request(NamedTuple):
         return policy
 
 
-def _parse(command: str, owner: Any, words: list[str]) -> _Request:
+def parse_request(command: str, owner: Any, words: list[str]) -> PlayRequest:
     if not words:
         raise InputError(f"{command} needs a run folder or a policy file. See --help.")
     changes, values = split_env_params(canonical(parse_words(words[1:]), list(settings_of(owner))))
-    return _Request(Path(words[0]).expanduser(), owner(**values), changes)
+    return PlayRequest(Path(words[0]).expanduser(), owner(**values), changes)
 
 
 def evaluate_command(agents: Agents, words: list[str]) -> None:
@@ -132,7 +147,7 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
 
     env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
     """
-    request = _parse("evaluate", EvaluateOptions, words)
+    request = parse_request("evaluate", EvaluateOptions, words)
     options, rows, notes = request.options, [], []
 
     def play(label: str, policy: Policy, trained: dict[str, Any], seed: int) -> float:
@@ -166,15 +181,9 @@ def render_command(agents: Agents, words: list[str]) -> None:
 
     env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
     """
-    request = _parse("render", FilmOptions, words)
-    path, options = request.path, request.options
-    if path.is_file():
-        policy, trained, out = request.policy(), {}, path.with_suffix(".gif")
-    else:
-        best = request.best(request.runs(agents))
-        policy, trained, out = request.policy_of(best), best.settings, path / "policy.gif"
-        print(f"Playing config {best.config}, seed {best.seed}.")
-    out = Path(options.out).expanduser() if options.out else out
+    request = parse_request("render", FilmOptions, words)
+    options, out = request.options, request.destination(".gif")
+    policy, trained = request.one_policy(agents, "Playing")
     pace = {"greedy": options.greedy, "max_steps": options.max_steps, "fps": options.fps}
     total = render(out, policy, request.env(trained), jax.random.key(options.seed), **pace)
     print(f"Return {score(total)}. Saved in {out}")

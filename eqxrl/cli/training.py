@@ -17,6 +17,7 @@ from eqxrl.cli.cards import unused_card
 from eqxrl.cli.configure import CommandOptions, configure, given, known_settings, read_options
 from eqxrl.cli.distributed import HostOptions, join
 from eqxrl.cli.gather import Values, canonical, from_file, gather, override
+from eqxrl.cli.program import program
 from eqxrl.errors import InputError
 from eqxrl.experiments import hosts
 from eqxrl.experiments.job import Job
@@ -59,7 +60,8 @@ def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None
     except (KeyboardInterrupt, OSError) as error:
         if not any((home.path / part / PLAN).exists() for part in ("", EXTENSION)):
             raise
-        advice = f"To go on from the last checkpoint: resume {shlex.quote(str(home.path))}"
+        command = f"{program()} resume {shlex.quote(str(home.path))}"
+        advice = f"To go on from the last checkpoint: {command}"
         if isinstance(error, OSError):
             raise OSError(f"{error}. {advice}") from None
         raise KeyboardInterrupt(advice) from None
@@ -81,7 +83,7 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
 
     total_timesteps=N extends a run that finished with keep_state=true to N steps in all.
 
-    The settings below may change, and the folder keeps their new values. Those for several
+    The settings below keep the folder's values unless you give new ones. Those for several
     machines may change too.
     """
     if not words:
