@@ -45,6 +45,7 @@ _REPEATS = [
     r"contract_further.*",
     r"(x64|entries|invalid_steps|any_module|loops).*\[(recurrent_ppo|pqn|sac|td3)",
     r"gradients.*\[(?!dqn|pqn)",
+    r"fixtures.*is_extended",
     r"fixtures.*is_resumed\[format-(2|1/unfinished/(ppo-gru|pqn|sac|td3))",
     r"contract.*every_gymnax_env\[ppo",
     r"memory.*every_ratio.*\[(s5|lstm)",

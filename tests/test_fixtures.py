@@ -8,7 +8,7 @@ import pytest
 
 import eqxrl
 from tests.fixtures import privileged
-from tests.fixtures.resumed import behaviour, curves, ending
+from tests.fixtures.resumed import behaviour, curves, ending, on_the_way
 from tests.helpers import KEY, ROOT, request
 
 
@@ -38,6 +38,25 @@ def test_a_run_folder_opens_and_its_settings_repeat_it(path):
     again = request(eqxrl.PPO, f"config={path / 'config.yaml'}")
     assert (again.agent.env.name, again.agent.hidden_sizes) == ("Pendulum-v1", (4,))
     assert [variant.config for variant in again.variants] == runs.configs
+
+
+@stored("population")
+def test_a_population_keeps_its_lineage_and_its_snapshots(path):
+    then = expected(path.parent)["population"]
+    np.testing.assert_allclose(on_the_way(eqxrl.load_runs(path)), then, atol=1e-4)
+
+
+@stored("kept")
+def test_a_kept_state_is_extended(path, command, tmp_path):
+    before = eqxrl.load_runs(path)
+    np.testing.assert_allclose(on_the_way(before), expected(path.parent)["kept"], atol=1e-4)
+
+    folder = shutil.copytree(path, tmp_path / "run")
+    status, _, err = command(f"resume {folder} total_timesteps=3200")
+    assert status == 0, err
+    [run], [first_half] = eqxrl.load_runs(folder), before
+    assert (run.status, run.steps[-1]) == ("finished", 3200)
+    np.testing.assert_equal(curves(run.metrics, points=4), curves(first_half.metrics))
 
 
 @stored("unfinished/*")
