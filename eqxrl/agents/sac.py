@@ -28,7 +28,8 @@ class SAC(AbstractSoftAgent):
         space, wanted = self.env.action_space, self.target_entropy
         if not isinstance(space, Discrete) or wanted is None or isinstance(wanted, Tracer):
             return
-        if not 0 <= wanted < (most := math.log(space.n)):
+        most = math.log(space.n)
+        if not 0 <= wanted < most:
             raise InputError(
                 f"target_entropy={wanted:g}: must be below log({space.n}) = {most:.3g}, the most "
                 "that these actions can have, and at least 0. It could never be reached."
