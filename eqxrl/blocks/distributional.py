@@ -82,9 +82,9 @@ def categorical_loss(
 
 
 def check_support(v_min: Float[ArrayLike, ""], v_max: Float[ArrayLike, ""]) -> None:
-    if not any(isinstance(end, Tracer) for end in (v_min, v_max)) and np.greater_equal(
-        v_min, v_max
-    ):
+    if isinstance(v_min, Tracer) or isinstance(v_max, Tracer):
+        return
+    if np.asarray(v_min) >= np.asarray(v_max):
         raise InputError(f"v_min={show(v_min)}: must be below v_max={show(v_max)}.")
 
 

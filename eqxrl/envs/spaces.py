@@ -105,7 +105,8 @@ class Box(eqx.Module):
     @property
     def is_bounded(self) -> bool:
         """Whether every bound is finite. Traced ones are taken to be."""
-        return all(isinstance(x, Tracer) or np.isfinite(x).all() for x in (self.low, self.high))
+        known = [np.asarray(x) for x in (self.low, self.high) if not isinstance(x, Tracer)]
+        return all(np.isfinite(bound).all() for bound in known)
 
     @property
     def midpoint(self) -> Float[Array, "..."]:

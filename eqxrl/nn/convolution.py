@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.nn.initializers import Initializer
-from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped
 
 from eqxrl.nn.layers import LECUN_NORMAL
 
@@ -97,7 +97,7 @@ def _patches(image: Array, size: int, stride: int) -> Float[Array, "window pixel
     tops, lefts = np.mgrid[: height - size + 1 : stride, : width - size + 1 : stride]
     rows = image.reshape(height, width * channels)
 
-    def cut(top: Array, left: Array) -> Array:
+    def cut(top: ArrayLike, left: ArrayLike) -> Array:
         return jax.lax.dynamic_slice(rows, (top, left * channels), (size, size * channels)).ravel()
 
     return jax.vmap(cut)(tops.ravel(), lefts.ravel())

@@ -19,7 +19,7 @@ def large_shuffles() -> Iterator[Statistic]:
     indices = blocks.minibatch_indices(jax.random.key(0), _SIZE, 4, epochs)
     orders = np.asarray(indices).reshape(epochs, _SIZE)
     covers = (np.sort(orders) == np.arange(_SIZE)).all(axis=1)
-    yield Statistic("large shuffles: epochs that miss a sample", np.sum(~covers))
+    yield Statistic("large shuffles: epochs that miss a sample", int(np.sum(~covers)))
 
     # The first minibatch of an unshuffled batch, and then that of each epoch.
     quarter = _SIZE // 4
