@@ -9,6 +9,7 @@ import pytest
 import eqxrl
 from eqxrl import blocks, nn
 from eqxrl.agents.dqn import munchausen_target
+from eqxrl.nn.q_networks import _cos_pi
 from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS, assert_identical, request
 from tests.toy_envs import Match, Plateau
 
@@ -109,6 +110,11 @@ def test_iqn_with_one_hidden_layer_mixes_its_fractions_into_that():
     biased = eqx.tree_at(lambda x: x.encoder.layers[0].bias, network, jnp.ones(16))
     quantiles, _ = biased(jnp.zeros(4))
     assert quantiles.std(axis=1).min() > 0
+
+
+def test_iqn_s_cosines_are_right_to_float32_precision():
+    x = np.linspace(0, 64, 100_001, dtype=np.float32)
+    np.testing.assert_allclose(_cos_pi(x), np.cos(np.pi * x.astype(np.float64)), atol=5e-7)
 
 
 def test_a_schedule_that_cannot_be_traced_is_named():
