@@ -50,6 +50,11 @@ def test_the_race_trains_and_scores_both_sides(monkeypatch):
     assert all(float(row[4].split()[0]) > 100 for row in (ours, theirs))  # standing still earns 0
 
 
+def test_the_race_wraps_a_playground_env_as_playground_does():
+    env = eqxrl.make_env("playground/CartpoleBalance")
+    assert brax_ppo._wrapper(env)(env.raw, episode_length=5).episode_length == 5
+
+
 def test_the_page_goes_from_an_env_to_a_file(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/robots.md").read_text(encoding="utf-8")

@@ -44,7 +44,9 @@ _CHEETAH |= {"batch_size": 1024, "num_minibatches": 32, "num_updates_per_batch":
 _CHEETAH |= {"discounting": 0.995}
 _ANT = _CHEETAH | {"num_timesteps": 49_807_360, "num_envs": 4096, "unroll_length": 5}
 _ANT |= {"batch_size": 2048, "num_updates_per_batch": 4, "learning_rate": 3e-4, "discounting": 0.97}
-ON_A_CPU = {"brax/reacher": _SMALL, "playground/CartpoleBalance": _SMALL}
+# Its episodes have 1,000 steps, and in fewer than two of them Brax learns nothing.
+_CARTPOLE = _SMALL | {"num_timesteps": 983_040}
+ON_A_CPU = {"brax/reacher": _SMALL, "playground/CartpoleBalance": _CARTPOLE}
 CONFIGS = ON_A_CPU | {"playground/CheetahRun": _CHEETAH, "brax/ant": _ANT}
 _EPOCHS = 4  # Brax compiles in its first, so the others are timed
 
@@ -141,8 +143,12 @@ def _theirs(env: Any, config: Config) -> Trainer:
 
 def _wrapper(env: Any) -> Callable[..., Any]:
     if env.suite == "playground":
-        return importlib.import_module("mujoco_playground.wrapper").wrap_for_brax_training
-    return importlib.import_module("brax.envs.wrappers.training").wrap
+        from mujoco_playground import wrapper
+
+        return wrapper.wrap_for_brax_training
+    from brax.envs.wrappers import training
+
+    return training.wrap
 
 
 def _scorer(env: Any, make_policy: Callable[..., Any]) -> Callable[[PyTree], float]:
