@@ -57,7 +57,7 @@ def renormed(*spaces, key):
 
 
 AGENTS = SMALL_AGENTS | MORE_AGENTS | {"renormed_pqn": SMALL_AGENTS["pqn"]}
-KINKED = ("c51", "rainbow", "simba", "prioritized_dqn", "prioritized_td3")
+KINKED = ("c51", "iqn", "rainbow", "simba", "prioritized_dqn", "prioritized_td3")
 
 
 def smooth_agent(name):

@@ -114,7 +114,8 @@ def test_iqn_with_one_hidden_layer_mixes_its_fractions_into_that():
 
 def test_iqn_s_cosines_are_right_to_float32_precision():
     x = np.linspace(0, 64, 100_001, dtype=np.float32)
-    np.testing.assert_allclose(_cos_pi(x), np.cos(np.pi * x.astype(np.float64)), atol=5e-7)
+    exact = np.cos(np.pi * x.astype(np.float64))
+    np.testing.assert_allclose(_cos_pi(jnp.asarray(x)), exact, atol=5e-7)
 
 
 def test_a_schedule_that_cannot_be_traced_is_named():
