@@ -37,7 +37,7 @@ class Learner(eqx.Module):
     """
 
     network: Packed
-    optimizer_state: optax.OptState
+    optimizer_state: PyTree
     _optimizer: Callable[[Any], optax.GradientTransformation] = eqx.field(static=True)
     _flat: bool = eqx.field(static=True)
     rate_multiple: Float[Array, ""] | None = None
