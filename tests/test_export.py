@@ -145,6 +145,17 @@ def _lookup():
     return Function(lambda x: table[x].sum(axis=0)), Box(0, 255, (3,), np.uint8), PAIR
 
 
+def _writing(row_of):
+    """Writes each observation into a row of its memory, which is chosen by the step."""
+
+    def network(obs, memory):
+        rows, step = memory
+        rows = rows.at[row_of(step)].set(obs)
+        return jnp.array([1.0, 3.0]) @ rows, (rows, step + 1)
+
+    return Remembering(network, (jnp.zeros((2, 2)), 0)), PAIR, PAIR
+
+
 def _idle_critic():
     def network(obs):
         value = jax.pure_callback(np.sin, obs, obs, vmap_method="expand_dims")
@@ -163,6 +174,11 @@ OWN = {
     "pooling": _pooling,
     "attention": _attention,
     "lookup": _lookup,
+    "write_past_the_end": lambda: _writing(lambda step: step),
+    "write_from_the_end": lambda: _writing(lambda step: -1 - step),
+    "ring_buffer": lambda: _writing(lambda step: (step - 1) % 2),
+    "wrapped_angle": lambda: (Function(lambda x: (9 * x) % (2 * np.pi)), PAIR, PAIR),
+    "signed_remainder": lambda: (Function(lambda x: jnp.fmod(9 * x, -2.5)), PAIR, PAIR),
     "idle_critic": _idle_critic,
 }
 

@@ -57,7 +57,6 @@ REFUSED = {
     "`pure_callback`": lambda: Function(
         lambda x: jax.pure_callback(np.sin, x, x, vmap_method="expand_dims")
     ),
-    "`scatter`": lambda: Remembering(lambda x, i: (x.at[i].set(0), i + 1), 0),
     "`exp`.*complex": lambda: Function(lambda x: jnp.exp(jax.lax.complex(x, x)).real),
     "ONNX Runtime cannot run it": lambda: Function(
         lambda x: x.astype(jnp.bfloat16) @ np.eye(2, dtype=jnp.bfloat16)

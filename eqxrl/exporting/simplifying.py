@@ -119,6 +119,14 @@ def _gather(bind: Callable[..., Array], params: Any, table: Array, indices: Arra
     return bind(table, indices, dimension_numbers=numbers, mode=jax.lax.GatherScatterMode.CLIP)
 
 
+def _remainder(_bind: Any, _params: Any, dividend: Array, divisor: Array) -> Array:
+    """jax2onnx takes a remainder only of an array whose sizes are all fixed."""
+    quotient = jax.lax.div(dividend, divisor)
+    if jnp.issubdtype(quotient.dtype, jnp.floating):  # an integer one is rounded towards 0 already
+        quotient = jnp.sign(quotient) * jnp.floor(jnp.abs(quotient))
+    return dividend - quotient * divisor
+
+
 def _max_pool(bind: Callable[..., Array], params: Any, maps: Array) -> Array:
     """ONNX Runtime pools arrays of three axes at most, so those that are not pooled become one."""
     unpooled = {"window_dimensions": 1, "window_strides": 1, "padding": (0, 0)}
@@ -137,5 +145,6 @@ _RESTATED: dict[str, Callable[..., Array]] = {
     "select_n": _select,
     "pad": _pad,
     "gather": _gather,
+    "rem": _remainder,
     "reduce_window_max": _max_pool,
 }
