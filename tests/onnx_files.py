@@ -82,7 +82,7 @@ def names(ports):
     return [port.name for port in ports]
 
 
-def assert_plays_alike(session, policy, space, rows=50):
+def assert_plays_alike(session, policy, space, rows=50, steps=3):
     """As a deployer would: from a memory of zeros, and then on the file's own."""
     inputs, random = session.get_inputs(), np.random.default_rng(1)
     assert {port.shape[0] for port in inputs + session.get_outputs()} == {"batch"}
@@ -93,7 +93,7 @@ def assert_plays_alike(session, policy, space, rows=50):
         if x.name.startswith("memory")
     }
     memory, actions = jax.tree.map(lambda x: np.stack([x] * rows), policy.initial_memory()), []
-    for _ in range(3):
+    for _ in range(steps):
         obs = observations(space, rows, random)
         seen = {path or "obs": leaf for path, leaf in leaves_by_path(obs).items()}
         given = {name: (seen | fed)[name] for name in names(inputs)}

@@ -145,17 +145,6 @@ def _lookup():
     return Function(lambda x: table[x].sum(axis=0)), Box(0, 255, (3,), np.uint8), PAIR
 
 
-def _writing(row_of):
-    """Writes each observation into a row of its memory, which is chosen by the step."""
-
-    def network(obs, memory):
-        rows, step = memory
-        rows = rows.at[row_of(step)].set(obs)
-        return jnp.array([1.0, 3.0]) @ rows, (rows, step + 1)
-
-    return Remembering(network, (jnp.zeros((2, 2)), 0)), PAIR, PAIR
-
-
 def _idle_critic():
     def network(obs):
         value = jax.pure_callback(np.sin, obs, obs, vmap_method="expand_dims")
@@ -174,9 +163,6 @@ OWN = {
     "pooling": _pooling,
     "attention": _attention,
     "lookup": _lookup,
-    "write_past_the_end": lambda: _writing(lambda step: step),
-    "write_from_the_end": lambda: _writing(lambda step: -1 - step),
-    "ring_buffer": lambda: _writing(lambda step: (step - 1) % 2),
     "wrapped_angle": lambda: (Function(lambda x: (9 * x) % (2 * np.pi)), PAIR, PAIR),
     "signed_remainder": lambda: (Function(lambda x: jnp.fmod(9 * x, -2.5)), PAIR, PAIR),
     "idle_critic": _idle_critic,
@@ -188,6 +174,33 @@ def test_an_own_network_s_file_plays_as_its_policy(case, tmp_path):
     network, space, actions = OWN[case]()
     policy = Policy(network, space, actions)
     assert_plays_alike(exported(tmp_path, policy), policy, space)
+
+
+BY_THE_STEP = {
+    "ring": lambda rows, i, x: rows.at[(i - 1) % 8].set(x),
+    "write_past_the_end": lambda rows, i, x: rows.at[i].add(x),
+    "write_from_the_end": lambda rows, i, x: rows.at[-1 - i].max(x),
+    "read_past_the_end": lambda rows, i, x: rows.at[i % 8].set(x + rows[i] / 2),
+    "read_from_the_end": lambda rows, i, x: rows.at[i % 8].set(x + rows[-1 - i % 12] / 2),
+    "read_with_a_fill": lambda rows, i, x: rows.at[i % 8].set(
+        x + jnp.take(rows, i, axis=0, fill_value=3)
+    ),
+    "window": lambda rows, i, x: rows.at[i % 8].set(
+        x + jax.lax.dynamic_slice(rows, (i % 8, 0), (2, 2)).sum(axis=0) / 4
+    ),
+    "clock": lambda rows, i, x: rows.at[0].set(x + (i * 0.02) // 0.1),  # lands on its wraps
+}
+
+
+@pytest.mark.parametrize("case", BY_THE_STEP)
+def test_a_memory_that_counts_steps_plays_alike_beyond_its_bounds(case, tmp_path):
+    def network(obs, memory):
+        rows, step = memory
+        rows = BY_THE_STEP[case](rows, step, obs)
+        return jnp.arange(1.0, 9.0) @ rows, (rows, step + 1)
+
+    policy = Policy(Remembering(network, (jnp.zeros((8, 2)), 0)), PAIR, PAIR)
+    assert_plays_alike(exported(tmp_path, policy), policy, PAIR, steps=40)
 
 
 class Seen(NamedTuple):

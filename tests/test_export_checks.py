@@ -57,6 +57,7 @@ REFUSED = {
     "`pure_callback`": lambda: Function(
         lambda x: jax.pure_callback(np.sin, x, x, vmap_method="expand_dims")
     ),
+    "`scatter`.*apply": lambda: Remembering(lambda x, i: (x.at[i].apply(jnp.tanh), i + 1), 0),
     "`exp`.*complex": lambda: Function(lambda x: jnp.exp(jax.lax.complex(x, x)).real),
     "ONNX Runtime cannot run it": lambda: Function(
         lambda x: x.astype(jnp.bfloat16) @ np.eye(2, dtype=jnp.bfloat16)
@@ -93,6 +94,15 @@ def test_a_wrong_conversion_is_caught(actions, fault, cause, tmp_path, monkeypat
 
     monkeypatch.setattr(export, "convert", convert_wrongly)
     assert_refused(tmp_path, policy_of(lambda x, m: (x + m, x)), f"ONNX Runtime gives .* {cause}")
+
+
+def test_a_conversion_that_goes_wrong_late_in_an_episode_is_caught(tmp_path, monkeypatch):
+    def policy_of(last):
+        return Policy(Remembering(lambda x, i: (x * (i < last), i + 1), 0), PAIR, PAIR)
+
+    wrong = convert(export.Interface(policy_of(200), PAIR))
+    monkeypatch.setattr(export, "convert", lambda _: wrong)
+    assert_refused(tmp_path, policy_of(1000), "ONNX Runtime gives .* in `action`")
 
 
 def test_a_conversion_for_one_batch_size_is_caught(tmp_path, monkeypatch):

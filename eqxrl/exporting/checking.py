@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from eqxrl.blocks.memory import initial_memory
 from eqxrl.blocks.normalizers import RunningMoments
 from eqxrl.envs.entries import MASK
 from eqxrl.envs.spaces import Discrete, MultiDiscrete, Space, start_of
@@ -18,16 +19,17 @@ from eqxrl.policy import Policy, trained_spaces
 Arrays = list[np.ndarray]
 
 _BATCH_SIZES = (1, 2, 29)
-_ROWS, _STEPS = sum(_BATCH_SIZES), 4
+_ROWS = sum(_BATCH_SIZES)
+_FEW_STEPS, _MANY_STEPS = 4, 256
 _NUDGES, _NUDGE = 128, 1e-5  # so many that each of several tied actions has its turn
 
 
 def check(model: bytes, interface: Interface) -> None:
-    """Refuse a model that differs from the policy in a few steps of made-up episodes."""
+    """Refuse a model that differs from the policy in made-up episodes."""
     run, act = _runner(model, interface), jax.jit(interface.act)
     memory = [np.stack([leaf] * _ROWS) for leaf in interface.first_memory]
     random, any_finite = np.random.default_rng(0), False
-    for _ in range(_STEPS):
+    for _ in range(_steps_to_play(interface.policy)):
         inputs = _observations(interface, random) + memory
         found, expected = run(inputs), jax.device_get(act(interface.policy, *inputs))
         others = (act(each, *inputs) for each in _nudged(interface.policy))
@@ -36,6 +38,12 @@ def check(model: bytes, interface: Interface) -> None:
         memory = [leaf.astype(narrow(leaf.dtype)) for leaf in expected[1:]]
     if not any_finite:
         raise ExportError("it gives no finite action on sample observations")
+
+
+def _steps_to_play(policy: Policy) -> int:
+    """A memory of your own may count steps, and so go wrong only late, as when a buffer wraps."""
+    is_own = not type(policy.network).__module__.startswith("eqxrl.nn.")
+    return _MANY_STEPS if is_own and initial_memory(policy.network) is not None else _FEW_STEPS
 
 
 def _runner(model: bytes, interface: Interface) -> Callable[[Arrays], Arrays]:

@@ -45,6 +45,7 @@ def convert(interface: Interface) -> bytes:
     for output, name in zip(model.graph.output, interface.output_names, strict=True):
         model.graph.node.append(onnx.helper.make_node("Identity", [output.name], [name]))
         output.name = name
+        output.type.tensor_type.shape.dim[0].dim_param = "batch"  # a reshape loses that name
     # Some of these shapes are wrong about the batch, and a runtime works them out for itself.
     del model.graph.value_info[:]
     model.doc_string = _MEMORY_NOTE if interface.first_memory else ""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array
@@ -107,24 +108,41 @@ def _pad(bind: Callable[..., Array], params: Any, array: Array, fill: Array) -> 
 
 
 def _gather(bind: Callable[..., Array], params: Any, table: Array, indices: Array) -> Array:
-    """JAX clips an index that is out of bounds, and ONNX must be told to."""
-    if params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
-        return bind(table, indices)
-    # An axis that is taken whole needs no index, and jax2onnx goes wrong where it has one.
+    """Out of bounds, JAX clips an index or fills the result, and jax2onnx may do neither."""
     numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
-    kept = {i: x for i, x in enumerate(numbers.start_index_map) if sizes[x] != table.shape[x]}
+    lasts = np.array([table.shape[x] - sizes[x] for x in numbers.start_index_map], np.int32)
+    indices = jnp.asarray(indices, jnp.int32)
+    clipped = jnp.clip(indices, 0, lasts)
+    is_inside = (clipped == indices).all(axis=-1)
+    # An axis that is taken whole needs no index, and jax2onnx goes wrong where it has one.
+    kept = {i: x for i, x in enumerate(numbers.start_index_map) if lasts[i] > 0}
     if 0 < len(kept) < len(numbers.start_index_map):
-        indices = jnp.concatenate([indices[..., i : i + 1] for i in kept], axis=-1)
+        clipped = jnp.concatenate([clipped[..., i : i + 1] for i in kept], axis=-1)
         numbers = numbers._replace(start_index_map=tuple(kept.values()))
-    return bind(table, indices, dimension_numbers=numbers, mode=jax.lax.GatherScatterMode.CLIP)
+    found = bind(table, clipped, dimension_numbers=numbers, mode=jax.lax.GatherScatterMode.CLIP)
+    if params["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP:
+        return found
+    is_inside = jnp.broadcast_to(jnp.expand_dims(is_inside, numbers.offset_dims), found.shape)
+    return _select(
+        jax.lax.select_n, {}, is_inside, jnp.full_like(found, params["fill_value"]), found
+    )
 
 
-def _remainder(_bind: Any, _params: Any, dividend: Array, divisor: Array) -> Array:
+def _scatter(bind: Callable[..., Array], params: Any, *inputs: Array) -> Array:
+    """jax2onnx would leave out the function of an `.at[].apply`."""
+    if params["update_jaxpr"] is not None:
+        raise NotImplementedError("write `.at[i].apply(f)` with `.set`")
+    return bind(*inputs)
+
+
+def _remainder(bind: Callable[..., Array], _: Any, dividend: Array, divisor: Array) -> Array:
     """jax2onnx takes a remainder only of an array whose sizes are all fixed."""
-    quotient = jax.lax.div(dividend, divisor)
-    if jnp.issubdtype(quotient.dtype, jnp.floating):  # an integer one is rounded towards 0 already
-        quotient = jnp.sign(quotient) * jnp.floor(jnp.abs(quotient))
-    return dividend - quotient * divisor
+    if jnp.issubdtype(jax.typeof(dividend).dtype, jnp.integer):
+        return dividend - jax.lax.div(dividend, divisor) * divisor
+    # One by one, since a rounded quotient would be a whole period off just before a wrap.
+    dividend, divisor = jnp.broadcast_arrays(dividend, divisor)
+    remainders = jax.lax.map(lambda pair: bind(*pair), (dividend.ravel(), divisor.ravel()))
+    return remainders.reshape(dividend.shape)
 
 
 def _max_pool(bind: Callable[..., Array], params: Any, maps: Array) -> Array:
@@ -145,6 +163,7 @@ _RESTATED: dict[str, Callable[..., Array]] = {
     "select_n": _select,
     "pad": _pad,
     "gather": _gather,
+    "scatter": _scatter,
     "rem": _remainder,
     "reduce_window_max": _max_pool,
 }
