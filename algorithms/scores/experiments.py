@@ -25,11 +25,11 @@ class Experiment(NamedTuple):
 
 
 _MEMORY = "ppo env=MemoryChain-bsuite seeds=5"
-# Rainbow's recipe, as far as DQN has its settings.
+# Rainbow's recipe, as far as DQN has its settings, with DQN's own best lr from 5e-4 to 4e-3.
 _PLAIN_DQN = (
     "dqn env=Breakout-MinAtar seeds=3 total_timesteps=2e6 num_envs=32 buffer_size=1e5 "
-    "batch_size=64 training_interval=32 target_update_interval=4000 lr=2e-3 lr_schedule=linear "
-    "hidden_sizes=[128]"
+    "batch_size=64 training_interval=32 target_update_interval=4000 lr=1e-3 lr_schedule=linear "
+    "network=conv hidden_sizes=[128]"
 )
 _DROQ = (
     "sac env=Pendulum-v1 seeds=5 total_timesteps=1e4 dropout=0.01 layer_norm=true "

@@ -26,8 +26,9 @@ Breakout-MinAtar:
   target_update_interval: 4000
   n_step: 5
   lr_schedule: linear
+  network: conv
   hidden_sizes: [128]
   num_atoms: 21
   v_min: 0
   v_max: 20
-  lr: 2e-3
+  lr: 4e-3
