@@ -25,7 +25,8 @@ class Experiment(NamedTuple):
 
 
 _MEMORY = "ppo env=MemoryChain-bsuite seeds=5"
-# Rainbow's recipe, as far as DQN has its settings, with DQN's own best lr from 5e-4 to 4e-3.
+# Rainbow's recipe, as far as DQN has its settings. The lr is DQN's best of 5e-4, 1e-3, 2e-3 and
+# 4e-3 on seed 100.
 _PLAIN_DQN = (
     "dqn env=Breakout-MinAtar seeds=3 total_timesteps=2e6 num_envs=32 buffer_size=1e5 "
     "batch_size=64 training_interval=32 target_update_interval=4000 lr=1e-3 lr_schedule=linear "

@@ -27,7 +27,8 @@ to reach, and an aim a higher one.
 `--train NAME...` measures them again. "Zoo" is RL Baselines3 Zoo, which gives one run of each.
 "gymnax" is PPO in its README, "PureJaxRL" and "PQN" are their authors' notebooks, and "Pgx" is
 PPO on that library's own MinAtar. "CleanRL" is from its docs, and "MinAtar" is that suite's own
-DQN. ≈ is read off a plot."""
+DQN, whose figure is a training return with 10% random and 10% sticky actions, so it is lower than a
+greedy score here would be. ≈ is read off a plot."""
 
 
 def results_page(results: Path) -> str:
