@@ -2,10 +2,12 @@
 
 import hashlib
 import importlib.metadata
+import json
 import os
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -32,6 +34,12 @@ def describe_machine() -> str:
     return f"{device_name()}; Python {platform.python_version()}, {versions}"
 
 
+def describe_process() -> str:
+    """The machine, and the flags that change what XLA makes of a program on it."""
+    flags = os.environ.get("XLA_FLAGS", "").strip()
+    return f"{describe_machine()}; `XLA_FLAGS={flags}`" if flags else describe_machine()
+
+
 def fingerprint(*patterns: str) -> str:
     """A short hash of eqxrl's source and of the files under `algorithms/` that match.
 
@@ -42,6 +50,14 @@ def fingerprint(*patterns: str) -> str:
     for path in sorted({path for pattern in patterns for path in ROOT.glob(pattern)}):
         digest.update(path.relative_to(ROOT).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()[:12]
+
+
+def write_json(path: Path, record: Any) -> None:
+    """Through another file, so that an interrupted run keeps what it had finished."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(record, default=lambda scalar: scalar.item()) + "\n")
+    draft.replace(path)
 
 
 def markdown_table(header: list[str], rows: list[list[str]]) -> str:

@@ -16,11 +16,17 @@ class Case(NamedTuple):
     seeds: int = 32
     original: Float[np.ndarray, "seed tenth"] | None = None
     """What PureJaxRL itself returned with this config, where that was measured."""
+    sources: tuple[dict[str, Any], ...] = ()
+    """Where those curves have several sources: each in order, with its number of rows."""
+    first_seed: int = 0
+    first_linen_seed: int = 1000
+    """Apart from eqxrl's seeds, so that the two samples are independent."""
 
 
-def _measured(name: str, seeds: int) -> Case:
+def _measured(name: str, seeds: int, **first_seeds: int) -> Case:
     record = json.loads((PUREJAXRL_CURVES / f"{name}.json").read_bytes())
-    return Case(name.split("-")[0], record["config"], seeds, np.array(record["returns"]))
+    original, sources = np.array(record["returns"]), tuple(record.get("sources", ()))
+    return Case(name.split("-")[0], record["config"], seeds, original, sources, **first_seeds)
 
 
 # Short runs that leave few settings at their defaults.
@@ -65,7 +71,10 @@ CASES = {
     "ppo-CartPole-v1": _measured("ppo-CartPole-v1", 32),
     "ppo-Acrobot-v1": _measured("ppo-Acrobot-v1", 32),
     "ppo-Pendulum-v1": _measured("ppo-Pendulum-v1", 64),  # with 16, rounding flips verdicts
-    "ppo-Breakout-MinAtar": _measured("ppo-Breakout-MinAtar", 16),
+    # Seeds that nobody had trained when this design was fixed. The usual ones had been seen.
+    "ppo-Breakout-MinAtar": _measured(
+        "ppo-Breakout-MinAtar", 48, first_seed=10_000, first_linen_seed=20_000
+    ),
     "dqn-CartPole-v1": _measured("dqn-CartPole-v1", 32),
     "dqn-Acrobot-v1": Case(
         "dqn",

@@ -9,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from algorithms.parity import (
     arithmetic,
     command,
@@ -21,7 +19,6 @@ from algorithms.parity import (
     returns,
     throughput,
 )
-from algorithms.parity.cases import Case
 from algorithms.parity.store import Row, Store
 
 
@@ -79,21 +76,13 @@ def _rows(level: str, part: str, arguments: argparse.Namespace, store: Store) ->
         case "lock_step":
             return [check._asdict() for check in lock_step.check_case(part)]
         case "returns":
-            earlier = store.rows(level, part) if arguments.reuse_reference else []
-            return [_compare_returns(arguments.known_cases[part], earlier)]
+            return [returns.check_case(arguments.known_cases[part], store.linen_path(part))]
         case "gpu_counts":
             return [gpu_counts.check_case(part)]
         case "throughput":
             return throughput.run_race(arguments.known_races[part])
         case _:
             return command.time_whole_command()
-
-
-def _compare_returns(case: Case, earlier: list[Row]) -> Row:
-    for row in earlier:
-        if row["config"] == case.config and len(row["curves"]["Linen"]) == case.seeds:
-            return returns.check_case(case, np.array(row["curves"]["Linen"]))
-    return returns.check_case(case)
 
 
 def differs_from_linen(level: str, row: Row) -> bool:

@@ -10,10 +10,10 @@ from pathlib import Path
 import jax
 
 from algorithms import machine
-from algorithms.parity import arithmetic, gpu_counts, levels, lock_step, summary
+from algorithms.parity import arithmetic, gpu_counts, levels, lock_step, returns, summary
 from algorithms.parity.cases import CASES, QUICK_CASES, Case
 from algorithms.parity.levels import LEVELS
-from algorithms.parity.linen_curves import check_config
+from algorithms.parity.linen_curves import check_config, linen_curves
 from algorithms.parity.races import CPU_RACES, GPU_RACES, QUICK_RACES
 from algorithms.parity.store import Store, current_origin
 from algorithms.parity.summary import Plan
@@ -33,7 +33,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--races", nargs="+", choices=races, help="time only these races; the rest are kept")
     add("--resume", action="store_true", help="skip the parts that this code has finished here")
     add("--report", action="store_true", help="run nothing, and judge the stored parts")
-    add("--reuse-reference", action="store_true", help="take Linen's curves from the last results")
+    add("--linen-only", action="store_true", help="only train Linen's curves, for a later run")
     add(
         "--out",
         type=Path,
@@ -96,6 +96,13 @@ def _to_run(arguments: argparse.Namespace, plan: Plan, store: Store) -> Plan:
     }
 
 
+def _train_linen(arguments: argparse.Namespace, store: Store) -> None:
+    for name in arguments.cases or arguments.known_cases:
+        case, path = arguments.known_cases[name], store.linen_path(name)
+        linen_curves(case, returns.tenth_steps(case), path)
+        print(f"Linen's curves are in {path}", flush=True)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     folder = arguments.out or machine.results_folder()
@@ -103,6 +110,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         folder = Path(tempfile.mkdtemp(prefix="parity-"))
     folder.mkdir(parents=True, exist_ok=True)
     store, plan, skipped = Store(folder), _plan(arguments), []
+    if arguments.linen_only:
+        _train_linen(arguments, store)
+        return 0
     to_run = _to_run(arguments, plan, store)
     if "gpu_counts" in plan and not gpu_counts.is_available():
         to_run.pop("gpu_counts", None)

@@ -11,6 +11,7 @@ from algorithms.parity.store import Row
 from algorithms.parity.throughput import LEAST_SPEED, MOST_MEMORY
 from algorithms.rounds import show_ratio
 from eqxrl.report.numbers import compact, score
+from eqxrl.stats import iqm
 
 _VERDICTS = {"pass": "pass", "fail": "**FAIL**", "inconclusive": "*inconclusive*", None: ""}
 
@@ -60,8 +61,7 @@ def returns_section(cases: list[Row]) -> str:
         for x in case["verdicts"]
     ]
     parts = ["![Learning curves](returns.png)", _table(rows), _significance(cases)]
-    if reused := [case["part"] for case in cases if case["reused_reference"]]:
-        parts.append(f"Linen's curves come from an earlier run in {', '.join(reused)}.")
+    parts += [_sources(case) for case in cases if case.get("sources")]
     whole = {
         case["part"]: case["curves"]
         for case in cases
@@ -70,6 +70,16 @@ def returns_section(cases: list[Row]) -> str:
     if whole:
         parts.append(_failure_rates(resampling.failure_rates(whole)))
     return "\n\n".join(parts)
+
+
+def _sources(case: Row) -> str:
+    """Each source with its own final return, so that one can see whether they agree."""
+    finals, described = np.array(case["curves"]["PureJaxRL"])[:, -1], []
+    for source in case["sources"]:
+        own, finals = np.split(finals, [source["rows"]])
+        final = score(float(iqm(own)))
+        described.append(f"{len(own)} from {source['source']} (final IQM {final})")
+    return f"PureJaxRL's curves in {case['part']} are {', and '.join(described)}."
 
 
 def _significance(cases: list[Row]) -> str:

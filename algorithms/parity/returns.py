@@ -1,25 +1,32 @@
 """Over many seeds, both sides learn alike, and as PureJaxRL itself did."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 import eqxrl
 from algorithms.parity.cases import Case
-from algorithms.parity.equivalence import Curves, compare_sides
+from algorithms.parity.equivalence import compare_sides
 from algorithms.parity.linen_curves import linen_curves
 from algorithms.parity.tenths import mean_by_tenth, tenth_ends
 from eqxrl.purejaxrl.make_train import agent_from_config
 
 
-def check_case(case: Case, known_linen: Curves | None = None) -> dict[str, Any]:
-    """Train both sides, or eqxrl alone where the reference's curves are known, and judge them."""
+def tenth_steps(case: Case) -> Int[np.ndarray, " tenth"]:
+    """The env steps at which both sides' curves are cut, although their iterations differ in DQN."""
     agent = agent_from_config(case.config)
-    ends = tenth_ends(agent.iterations)
-    steps = ends * agent.steps_per_iteration  # for both sides, whose iterations differ in DQN
-    linen = linen_curves(case, steps) if known_linen is None else known_linen
-    runs = eqxrl.run(agent, seeds=case.seeds, log_points=agent.iterations)
+    return tenth_ends(agent.iterations) * agent.steps_per_iteration
+
+
+def check_case(case: Case, linen_path: Path) -> dict[str, Any]:
+    """Train eqxrl, and Linen unless `linen_path` holds its curves, and judge them."""
+    agent, steps = agent_from_config(case.config), tenth_steps(case)
+    ends = steps // agent.steps_per_iteration
+    linen = linen_curves(case, steps, linen_path)
+    runs = eqxrl.run(agent, seeds=case.seeds, seed=case.first_seed, log_points=agent.iterations)
     means, episodes = (
         np.array([run.metrics[name] for run in runs]) for name in ("episode_return", "episodes")
     )
@@ -48,6 +55,7 @@ def check_case(case: Case, known_linen: Curves | None = None) -> dict[str, Any]:
         "config": case.config,
         "steps": steps.tolist(),
         "curves": {side: np.round(values, 4).tolist() for side, values in curves.items()},
-        "reused_reference": known_linen is not None,
+        "first_seeds": {"eqxrl": case.first_seed, "Linen": case.first_linen_seed},
+        "sources": case.sources,
         "verdicts": verdicts,
     }

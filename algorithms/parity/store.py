@@ -26,6 +26,9 @@ class Store:
         self.folder = folder
         self.origin = current_origin()
 
+    def linen_path(self, case: str) -> Path:
+        return self.folder / "linen_curves" / f"{case}.json"
+
     def rows(self, level: str, part: str) -> list[Row]:
         return [row for row in self._load(level)[1] if row["part"] == part]
 
