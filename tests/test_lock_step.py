@@ -11,9 +11,11 @@ import pytest
 from algorithms.parity import lock_step, main
 from algorithms.parity.lock_step import CASES, check_case
 from algorithms.parity.lock_step.checks import SEEDS_THAT_MAY_PART, check_record
+from algorithms.parity.lock_step.draws import weight_statistics
+from algorithms.parity.lock_step.following import own_initial_params
 from algorithms.parity.lock_step.recording import record
 from eqxrl import DQN, PPO, blocks
-from eqxrl.blocks import returns
+from eqxrl.blocks import learner, returns
 from eqxrl.blocks.starts import StartPool
 from tests.helpers import python
 
@@ -174,6 +176,49 @@ def test_initial_weights_of_another_scale_are_caught():
     assert "initial weights: distribution" in failures(check_record("dqn", runs))
 
 
+def shuffled_entries(kernel):
+    """The entries stay as they were, in other places, so only orthogonality is lost."""
+    return np.random.default_rng(0).permuted(kernel, axis=1)
+
+
+def biased_diagonal(kernel):
+    """What a QR decomposition gives if its signs are not corrected."""
+    return kernel * -np.sign(np.diagonal(kernel, axis1=1, axis2=2))[:, None]
+
+
+def orthogonalised(kernel):
+    left, values, right = np.linalg.svd(kernel, full_matrices=False)
+    return left @ right * np.sqrt(np.mean(values**2))
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "edit", "symptom"),
+    [
+        ("ppo-Breakout", "actor_0", shuffled_entries, "orthogonality and gain"),
+        ("ppo-Breakout", "critic_2", lambda x: 1.01 * x, "orthogonality and gain"),
+        ("ppo-Breakout", "critic_0", biased_diagonal, "diagonals"),
+        ("dqn-Breakout", "Dense_0", orthogonalised, "singular values"),
+    ],
+)
+def test_initial_matrices_of_another_kind_are_caught(name, layer, edit, symptom):
+    params = jax.tree.map(np.copy, sound(name).initial_params)
+    params["params"][layer]["kernel"] = edit(params["params"][layer]["kernel"])
+    rows = weight_statistics(params, own_initial_params(name))
+    failed = {row.quantity.removesuffix(", −log10 p") for row in rows if row.value > row.limit}
+    assert f"initial weights: {symptom}" in failed
+
+
+def test_a_fault_of_the_unflattened_optimiser_is_caught_on_Breakout(monkeypatch):
+    real = learner._with_norm
+
+    def first_array_s_norm(grads):
+        """Right for one flat vector, which is all that a small network has."""
+        return grads, real(jax.tree.leaves(grads)[0])[1]
+
+    monkeypatch.setattr(learner, "_with_norm", first_array_s_norm)
+    assert "weight changes" in failures(check_case("ppo-Breakout"))
+
+
 def test_an_initial_spread_of_another_size_is_caught():
     runs = sound("ppo-continuous")
     params = {"params": runs.initial_params["params"] | {"log_std": np.full((8, 1), -1, "f4")}}
@@ -191,6 +236,16 @@ def test_faults_that_only_large_draws_have_are_caught(monkeypatch):
         {"large shuffles: independence"},
         {"large ring: distribution", "large ring: independence"},
     ]
+
+
+def test_sort_keys_with_too_few_random_bits_are_caught(monkeypatch):
+    def coarse(key, size, num_minibatches, epochs):
+        noise = jax.random.randint(key, (epochs, size), 0, 4 if size == 8192 else 2**30)
+        return jnp.argsort(noise).reshape(epochs * num_minibatches, -1)
+
+    runs = sound("ppo-discrete")
+    monkeypatch.setattr(blocks, "minibatch_indices", coarse)
+    assert failures(check_record("ppo-discrete", runs)) == {"large shuffles: independence"}
 
 
 def test_a_missing_epoch_fails_with_a_row_of_its_own():

@@ -9,9 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-# JAX prints each function from a line of its own, two spaces in.
-_FUNCTION = re.compile(r"^  func\.func \w+ (@.*?)(\(.*?)^  }$", re.MULTILINE | re.DOTALL)
 _SYMBOL = re.compile(r'@(?:"[^"]*"|[\w.$-]+)')
+# JAX prints each function from a line of its own, two spaces in.
+_FUNCTION = re.compile(
+    rf"^  func\.func \w+ ({_SYMBOL.pattern})(.*?)^  }}$", re.MULTILINE | re.DOTALL
+)
 _PYTHON_NAMES = re.compile(r'jax\.(?:result|arg)_info = "(?:[^"\\]|\\.)*"')
 
 

@@ -16,8 +16,6 @@ class Case(NamedTuple):
     """Whether eqxrl trains the seeds under `vmap` or one by one, which takes other branches."""
     events: tuple[str, ...]
     """What must happen in each run, besides what the config makes certain."""
-    tests_initial_weights: bool = False
-    """That takes a program of its own, so one case does it for each kind of network."""
 
 
 _PPO = ppo.DEFAULTS | {
@@ -47,6 +45,10 @@ _PENDULUM = {"ENV_NAME": "Pendulum-v1", "ENV_PARAMS": {"max_steps_in_episode": 1
 # As long as the default rollout, with a trace that reaches across its episodes.
 _LONG = {"NUM_ENVS": 4, "NUM_STEPS": 128, "TOTAL_TIMESTEPS": 4 * 4 * 128, "GAE_LAMBDA": 0.98}
 _BREAKOUT = {"ENV_NAME": "Breakout-MinAtar", "ENV_PARAMS": {"max_steps_in_episode": 13}}
+# The usual networks. On 400 inputs, they are too large for the optimiser to run on one flat vector.
+# Over 10 envs, a step's observations are also too large to be stored with its other values.
+_BREAKOUT_PPO = {"HIDDEN_SIZES": (64, 64), "ACTIVATION": "relu", "NUM_ENVS": 16, "NUM_STEPS": 16}
+_BREAKOUT_DQN = {"HIDDEN_SIZES": (120, 84), "TRAINING_INTERVAL": 8}
 
 _ENDS = ("termination", "time limit")
 CASES = {
@@ -55,26 +57,23 @@ CASES = {
         _PPO | _CARTPOLE | {"HIDDEN_SIZES": (32, 16)},
         vmap=False,
         events=_ENDS,
-        tests_initial_weights=True,
     ),
     "ppo-continuous": Case(
         "ppo",
         _PPO | _PENDULUM | _LONG | {"NORMALIZE_ENV": True, "GAMMA": 0.97},
         vmap=True,
         events=("time limit",),
-        tests_initial_weights=True,
     ),
     "ppo-Breakout": Case(
-        "ppo", _PPO | _BREAKOUT | {"ACTIVATION": "relu"}, vmap=True, events=(*_ENDS, "refill")
+        "ppo", _PPO | _BREAKOUT | _BREAKOUT_PPO, vmap=True, events=(*_ENDS, "refill")
     ),
     "dqn": Case(
         "dqn",
         _DQN | _CARTPOLE | {"TRAINING_INTERVAL": 4, "TARGET_UPDATE_INTERVAL": 5, "TAU": 0.1},
         vmap=True,
         events=_ENDS,
-        tests_initial_weights=True,
     ),
     "dqn-Breakout": Case(
-        "dqn", _DQN | _BREAKOUT | {"TRAINING_INTERVAL": 8}, vmap=False, events=(*_ENDS, "refill")
+        "dqn", _DQN | _BREAKOUT | _BREAKOUT_DQN, vmap=False, events=(*_ENDS, "refill")
     ),
 }

@@ -8,11 +8,18 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
+from algorithms.parity.digests import digest
 from algorithms.parity.lock_step.cases import CASES, SEEDS, Case
-from algorithms.parity.lock_step.draws import Statistic, draw_statistics, weight_statistics
-from algorithms.parity.lock_step.following import follow, own_initial_params
-from algorithms.parity.lock_step.large_draws import large_replay, large_shuffles
-from algorithms.parity.lock_step.recording import Record, record
+from algorithms.parity.lock_step.draws import (
+    GAIN_TOLERANCE,
+    LARGEST_SURPRISE,
+    Statistic,
+    draw_statistics,
+    weight_statistics,
+)
+from algorithms.parity.lock_step.following import follow, lower_reference, own_initial_params
+from algorithms.parity.lock_step.large_draws import large_replay, large_shuffles, lower_large_draws
+from algorithms.parity.lock_step.recording import Record, lower_recorded, record
 from eqxrl import Discrete
 
 TOLERANCE = 1e-4
@@ -31,6 +38,13 @@ class Check(NamedTuple):
 def check_case(name: str) -> list[Check]:
     with jax.default_matmul_precision("highest"):  # a GPU multiplies in TF32 otherwise
         return check_record(name, record(CASES[name]))
+
+
+def digest_case(name: str) -> str:
+    case = CASES[name]
+    with jax.default_matmul_precision("highest"):
+        programs = [lower_recorded(case), *lower_reference(name), lower_large_draws(case.agent)]
+    return digest(programs, case, TOLERANCE, SEEDS_THAT_MAY_PART, LARGEST_SURPRISE, GAIN_TOLERANCE)
 
 
 def check_record(name: str, runs: Record) -> list[Check]:
@@ -63,8 +77,7 @@ def _statistics(name: str, runs: Record) -> Iterator[Statistic]:
         # Rounding excuses no seed that diverged.
         error = errors[-1 - SEEDS_THAT_MAY_PART] if np.isfinite(errors).all() else math.inf
         yield Statistic(quantity, error, TOLERANCE)
-    if case.tests_initial_weights:
-        yield from weight_statistics(runs.initial_params, own_initial_params(name))
+    yield from weight_statistics(runs.initial_params, own_initial_params(name))
     yield from draw_statistics(case, runs)
     yield from large_shuffles() if case.agent == "ppo" else large_replay()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 
 
-def quick_jit(function: Callable) -> Callable:
+def quick_jit(function: Callable) -> jax.stages.Wrapped:
     """`jax.jit`, without the polishing of machine code that takes a CPU most of its time."""
     on_cpu = jax.default_backend() == "cpu"
     return jax.jit(

@@ -23,6 +23,7 @@ from eqxrl import Discrete
 
 # A sound stream fails a test once in 10⁹ times.
 LARGEST_SURPRISE = 9.0
+GAIN_TOLERANCE = 1e-4
 # Runs of this many values hold over 64 bits, so they never recur by chance.
 _FLOAT_RUN, _INDEX_RUN = 3, 12
 
@@ -50,13 +51,31 @@ def draw_statistics(case: Case, record: Record) -> Iterator[Statistic]:
 def weight_statistics(ours: PyTree[np.ndarray], theirs: PyTree[np.ndarray]) -> Iterator[Statistic]:
     """Initial weights against those of the reference's own initialisers, array by array."""
     pairs = list(zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True))
-    tests: list[Any] = [stats.ks_2samp(our.ravel(), their.ravel()) for our, their in pairs]
-    yield surprise("initial weights: distribution", p_of_many([test.pvalue for test in tests]))
+    yield surprise("initial weights: distribution", _p_alike(pairs))
+    # Entries alone cannot tell an orthogonal matrix from a normal one, or see a biased diagonal.
+    matrices = [pair for pair in pairs if pair[0].ndim == 3]
+    diagonals = [np.diagonal(pair, axis1=-2, axis2=-1) for pair in matrices]
+    yield surprise("initial weights: diagonals", _p_alike(diagonals))
+    yield from _singular_values([np.linalg.svd(pair, compute_uv=False) for pair in matrices])
     # An array may be too small for that test, so a constant one is compared exactly.
     wrong = sum(not np.array_equal(our, their) for our, their in pairs if np.ptp(their) == 0)
     yield Statistic("initial weights: wrong constants", wrong)
     random = np.concatenate([our.ravel() for our, their in pairs if np.ptp(their) > 0])
     yield Statistic("initial weights: repeats", repeats(random, _FLOAT_RUN))
+
+
+def _singular_values(pairs: list[Float[np.ndarray, "side seed value"]]) -> Iterator[Statistic]:
+    """Those of an orthogonal matrix all equal its gain, so they are compared exactly."""
+    if all(np.ptp(their) < GAIN_TOLERANCE * their.max() for _, their in pairs):
+        error = max(np.abs(our / their - 1).max() for our, their in pairs)
+        yield Statistic("initial weights: orthogonality and gain", error, GAIN_TOLERANCE)
+    else:
+        yield surprise("initial weights: singular values", _p_alike(pairs))
+
+
+def _p_alike(pairs: list[Any]) -> float:
+    tests: list[Any] = [stats.ks_2samp(our.ravel(), their.ravel()) for our, their in pairs]
+    return p_of_many([test.pvalue for test in tests])
 
 
 def surprise(quantity: str, p: float) -> Statistic:

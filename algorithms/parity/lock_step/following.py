@@ -1,7 +1,7 @@
 """Run the Linen reference on a record's draws, and pair what both sides end with."""
 
 import functools
-from collections.abc import Callable
+import math
 from typing import Any
 
 import jax
@@ -28,6 +28,36 @@ def follow(name: str, record: Record) -> Pairs:
 @functools.cache
 def own_initial_params(name: str) -> PyTree[np.ndarray]:
     """The weights that the reference would begin with, if it were given none."""
+    return jax.device_get(_initialiser(name)(np.arange(SEEDS)))
+
+
+def lower_reference(name: str) -> list[jax.stages.Lowered]:
+    """The programs that initialise the reference and that follow a record, without a record."""
+    config, seeds = CASES[name].config, np.arange(SEEDS)
+    envs, space = config["NUM_ENVS"], VectorEnv(config).action_space
+
+    def blank(*shape: int, dtype: Any = jnp.float32) -> Any:
+        return jax.ShapeDtypeStruct((SEEDS, *shape), dtype)
+
+    def keys(*time: int) -> Any:
+        return blank(*time, envs, dtype=jax.random.key(0).dtype)
+
+    if CASES[name].agent == "ppo":
+        time = (ppo.num_updates(config), config["NUM_STEPS"])
+        noise = blank(*time, envs, space.n if hasattr(space, "n") else space.shape[0])
+        orders = blank(time[0], config["UPDATE_EPOCHS"], time[1] * envs, dtype=jnp.int32)
+        draws = ppo.Draws(noise, EnvKeys(keys(*time), keys(*time)), orders)
+    else:
+        steps, updates = dqn.num_vector_steps(config), math.ceil(envs / config["TRAINING_INTERVAL"])
+        coin, action = blank(steps, envs), blank(steps, envs, dtype=jnp.int32)
+        rows = blank(steps, updates, config["BUFFER_BATCH_SIZE"], dtype=jnp.int32)
+        draws = dqn.Draws(coin, action, EnvKeys(keys(steps), keys(steps)), rows)
+    start = Start(jax.eval_shape(_initialiser(name), seeds), EnvKeys(keys()))
+    return [_initialiser(name).lower(seeds), _reference(name).lower(start, draws)]
+
+
+@functools.cache
+def _initialiser(name: str) -> jax.stages.Wrapped:
     config, reference = CASES[name].config, {"ppo": ppo, "dqn": dqn}[CASES[name].agent]
     env = VectorEnv(config)
 
@@ -35,11 +65,11 @@ def own_initial_params(name: str) -> PyTree[np.ndarray]:
         key = jax.random.key(seed)
         return reference.create_train_state(config, env.action_space, env.reset(key)[0], key).params
 
-    return jax.device_get(quick_jit(functools.partial(jax.lax.map, params))(np.arange(SEEDS)))
+    return quick_jit(functools.partial(jax.lax.map, params))
 
 
 @functools.cache
-def _reference(name: str) -> Callable[[Start, Any], Any]:
+def _reference(name: str) -> jax.stages.Wrapped:
     case = CASES[name]
     train = {"ppo": ppo, "dqn": dqn}[case.agent].make_train(case.config)
 

@@ -48,8 +48,9 @@ class Record(NamedTuple):
     terminated: Bool[np.ndarray, "seed time env"]
 
 
-def record(case: Case) -> Record:
-    agent, recorder = agent_from_config(case.config), _Recorder()
+def lower_recorded(case: Case, recorder: "_Recorder | None" = None) -> jax.stages.Lowered:
+    """The program that trains every seed, and tells `recorder` what it draws."""
+    agent, recorder = agent_from_config(case.config), recorder or _Recorder()
 
     def train(seed: Int[Array, ""]) -> eqxrl.TrainResult:
         watched = dataclasses.replace(agent, env=Witness(agent.env, seed, recorder))
@@ -57,7 +58,12 @@ def record(case: Case) -> Record:
 
     train_all = jax.vmap(train) if case.vmap else functools.partial(jax.lax.map, train)
     with recorder.listening(type(agent)):
-        result = jax.device_get(quick_jit(train_all)(jnp.arange(SEEDS)))
+        return quick_jit(train_all).lower(jnp.arange(SEEDS))
+
+
+def record(case: Case) -> Record:
+    recorder = _Recorder()
+    result = jax.device_get(lower_recorded(case, recorder).compile()(jnp.arange(SEEDS)))
     jax.effects_barrier()
 
     def by_time(x: np.ndarray) -> np.ndarray:
