@@ -10,9 +10,10 @@ import optax
 import pytest
 
 from algorithms import machine
+from algorithms.linen_envs import VectorEnv
 from algorithms.parity import arithmetic, main, report, resampling, returns
 from algorithms.parity.cases import CASES, Case
-from algorithms.parity.equivalence import COMPARISONS, compare_curves, curve_range
+from algorithms.parity.equivalence import COMPARISONS, compare_curves, compare_sides, curve_range
 from algorithms.parity.tenths import mean_by_tenth, tenth_ends
 from eqxrl.purejaxrl.make_train import agent_from_config
 from tests.helpers import OPTIMISED, ROOT, python
@@ -93,7 +94,7 @@ def test_a_wide_spread_is_inconclusive_on_whichever_side():
 
 
 def test_significance_allows_for_the_number_of_comparisons():
-    curves = CASES["ppo-Breakout-MinAtar"].original
+    curves = CASES["ppo-Breakout-MinAtar"].original[:16]
     final = compare_curves(curves + 0.15 * curve_range(curves), curves)[1]
     assert final.adjusted_p / COMPARISONS < 0.025
     assert (final.significant, final.verdict) == (False, "inconclusive")
@@ -122,22 +123,44 @@ def test_an_episode_that_ends_on_a_tenth_s_last_step_counts_in_that_tenth():
     assert curves.tolist() == [[2.5 + 4 * tenth for tenth in range(10)]]
 
 
-def test_both_sides_of_dqn_are_cut_at_the_same_steps():
+def test_both_sides_of_dqn_are_cut_at_the_same_steps(tmp_path):
     config = {"ENV_NAME": "MountainCar-v0", "NUM_ENVS": 1, "TOTAL_TIMESTEPS": 750, "TAU": 1.0}
-    curves = returns.check_case(Case("dqn", config | SMALL_DQN, seeds=2))["curves"]
+    case = Case("dqn", config | SMALL_DQN, seeds=2)
+    curves = returns.check_case(case, tmp_path / "linen.json")["curves"]
     # Tenths end at 100, 150, 250, 300, 400, 450, 550, 600, 700 and 750; episodes at each 200.
     for side in ("eqxrl", "Linen"):
         assert np.flatnonzero(np.isfinite(curves[side][0])).tolist() == [2, 4, 7]
 
 
-def test_a_diverged_seed_fails_although_its_returns_are_finite(capsys):
+def test_a_diverged_seed_fails_although_its_returns_are_finite(capsys, tmp_path):
     config = {**CASES["dqn-Catch-bsuite"].config, "TOTAL_TIMESTEPS": 8000, "LR": 1e30}
-    result = returns.check_case(Case("dqn", config | SMALL_DQN, seeds=2))
+    result = returns.check_case(Case("dqn", config | SMALL_DQN, seeds=2), tmp_path / "linen.json")
     assert [each["verdict"] for each in result["verdicts"]] == ["fail", "fail"]
     assert "**FAIL**" in report.returns_section([{"part": "dqn", **result}])
     said = capsys.readouterr().err
     assert "A seed of eqxrl diverged" in said
     assert "A seed of Linen diverged" in said
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_both_sides_have_the_same_env_parameters(name):
+    """Lock step shortens the episodes, so it would not see another default time limit."""
+    config = CASES[name].config
+    ours = agent_from_config(config).env.params
+    for parameter, value in vars(VectorEnv({"NUM_ENVS": 1} | config).params).items():
+        np.testing.assert_allclose(ours[parameter], value, rtol=1e-6, err_msg=parameter)
+
+
+def test_breakout_s_curves_are_labelled_by_source():
+    case = CASES["ppo-Breakout-MinAtar"]
+    assert [source["rows"] for source in case.sources] == [16, 48]
+    curves = {"eqxrl": case.original, "PureJaxRL": case.original}
+    verdicts = [{"sides": x, **each._asdict()} for x, each in compare_sides(curves)]
+    verdicts = [each | {"verdict": each["verdict"].item()} for each in verdicts]
+    row = {"part": "Breakout", "curves": curves, "sources": case.sources, "verdicts": verdicts}
+    page = report.returns_section([row])
+    assert "PureJaxRL (64)" in page
+    assert "itself, at commit 31756b1 (final IQM 23.33), and 48 from a transcription" in page
 
 
 def test_flat_curves_get_a_verdict():

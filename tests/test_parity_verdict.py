@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
@@ -13,7 +14,16 @@ import pytest
 
 from algorithms import machine
 from algorithms.benchmark.serving import peak_mebibytes
-from algorithms.parity import arithmetic, command, flops, gpu_counts, lock_step, main, returns
+from algorithms.parity import (
+    arithmetic,
+    command,
+    flops,
+    gpu_counts,
+    levels,
+    lock_step,
+    main,
+    returns,
+)
 from algorithms.parity import throughput as timing
 from algorithms.parity.cases import CASES, QUICK_CASES
 from algorithms.parity.equivalence import compare_sides
@@ -21,6 +31,9 @@ from algorithms.parity.races import CPU_RACES, GPU_RACES
 from eqxrl.purejaxrl.make_train import agent_from_config
 
 RACE = "ppo-CartPole-v1-x1"
+can_pin = pytest.mark.skipif(
+    len(getattr(os, "sched_getaffinity", lambda _: [])(0)) < 2, reason="needs cores to choose from"
+)
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU's figures")
 
 
@@ -38,21 +51,24 @@ def script_runners(monkeypatch, speeds, memories=(1.0,)):
     linen = timing.Runner(1.0, lambda: 0.1, lambda: 100.0)
     ours = timing.Runner(1.0, lambda: 0.1 / next(speeds), lambda: 100 * next(memories))
 
-    def start(case, sides):
-        return contextlib.nullcontext({x: linen if x == "Linen" else ours for x in sides})
+    # On one core, Linen is as fast as on all of them, and eqxrl half as fast as that.
+    pinned = timing.Runner(1.0, lambda: 0.2, lambda: 200.0)
+
+    def start(case, entries):
+        runners = {x: linen if x.side == "Linen" else pinned if x.pinned else ours for x in entries}
+        return contextlib.nullcontext(runners)
 
     monkeypatch.setattr(timing, "start_runners", start)
 
 
 def script_returns(monkeypatch, change):
-    def check_case(case, known_linen=None):
+    def check_case(case, linen_path):
         linen = CASES["ppo-CartPole-v1"].original[: case.seeds]
         curves = {"eqxrl": change(linen), "Linen": linen}
         return {
             "config": case.config,
             "steps": list(range(10)),
             "curves": {side: values.tolist() for side, values in curves.items()},
-            "reused_reference": known_linen is not None,
             "verdicts": [{"sides": x, **each._asdict()} for x, each in compare_sides(curves)],
         }
 
@@ -62,7 +78,7 @@ def script_returns(monkeypatch, change):
 @pytest.fixture
 def suite(monkeypatch, tmp_path, capsys):
     """`suite("--levels returns") -> (status, last line)`, where every measurement passes."""
-    monkeypatch.setattr(machine, "fingerprint", lambda *_: "first")
+    monkeypatch.setattr(levels, "digest_part", lambda *_: "first")
     monkeypatch.setattr(main, "CASES", QUICK_CASES)
     for level in (arithmetic, lock_step):
         monkeypatch.setattr(level, "CASES", {"small": None})
@@ -102,7 +118,7 @@ def test_a_race_goes_on_until_it_is_decided(
 ):
     script_runners(monkeypatch, speeds, memories)
     status, said = suite(f"--levels throughput --races {RACE}")
-    [row] = json.loads((tmp_path / "throughput.json").read_text())["results"]
+    row, *_ = json.loads((tmp_path / "throughput.json").read_text())["results"]
     assert (row["verdict"], row["ratio"]["rounds"]) == (verdict, rounds)
     assert status == (verdict == "fail")
     assert (f"Failed: throughput ({RACE})" in said) == (verdict == "fail")
@@ -119,12 +135,31 @@ def test_looking_several_times_seldom_fails_a_race_that_is_at_the_limit():
 
 
 @on_cpu
-def test_a_missed_goal_is_shown_and_fails_nothing(suite, tmp_path):
+def test_speeds_are_shown_as_shares_of_the_peak(suite, tmp_path):
     status, said = suite()
     assert (status, said.split()[0]) == (0, "Passed.")
     page = (tmp_path / "parity.md").read_text("utf-8")
-    assert all(x in page for x in ("| pass | 1.05: missed |", "0.6: missed", "1.0: met"))
     assert "| 768k / 768k | 0.01 | 8% / 8% of 100 GFLOP/s |" in page
+
+
+@on_cpu
+@can_pin
+def test_pinned_rows_give_the_gain_from_cores_and_fail_nothing(suite, monkeypatch, tmp_path):
+    script_runners(monkeypatch, [1.5])
+    status, said = suite("--levels throughput --races ppo-CartPole-v1-x16")
+    assert (status, "Inconclusive" in said) == (0, False)
+    page = (tmp_path / "parity.md").read_text("utf-8")
+    gains = "**3.00** (3.00 to 3.00) | **1.00** (1.00 to 1.00)"
+    for mode in ("vmap", "run"):
+        assert f"`{mode}` 16 | all | **1.50** (1.50 to 1.50) | 12 | 1.00 | pass |" in page
+        assert f"`{mode}` 16 | 1 | **0.50** (0.50 to 0.50) | 10 | 2.00 |  | {gains} |" in page
+
+
+@can_pin
+def test_only_a_pinned_process_is_kept_to_one_core():
+    with timing.own_process(pinned=True) as pinned, timing.own_process(pinned=False) as free:
+        assert len(pinned.submit(os.sched_getaffinity, 0).result()) == 1
+        assert free.submit(os.sched_getaffinity, 0).result() == os.sched_getaffinity(0)
 
 
 def test_inconclusive_returns_are_named_and_fail_nothing(suite, monkeypatch):
@@ -174,16 +209,56 @@ def test_an_interrupted_run_keeps_its_finished_parts_and_resumes(suite, monkeypa
     assert len(started) == len(CPU_RACES) + 1
 
 
-@pytest.mark.parametrize("source", ["fingerprint", "describe_machine"])
-def test_parts_from_other_code_or_machines_are_not_counted(suite, monkeypatch, tmp_path, source):
+@pytest.mark.parametrize(
+    ("owner", "name"), [(levels, "digest_part"), (machine, "describe_machine")]
+)
+def test_parts_from_other_programs_or_machines_are_not_counted(
+    suite, monkeypatch, tmp_path, owner, name
+):
     suite()
-    monkeypatch.setattr(machine, source, lambda *_: "other")
-    said = suite("--levels arithmetic lock_step returns command --reuse-reference")[1]
+    monkeypatch.setattr(owner, name, lambda *_: "other")
+    said = suite("--levels arithmetic lock_step returns command")[1]
     assert said.startswith("Incomplete")
-    assert "from other code or another machine: throughput." in said
-    page = (tmp_path / "parity.md").read_text("utf-8")
-    assert page.count("**Not counted**") == 1
-    assert "Linen's curves come from an earlier run in ppo-Catch-bsuite" in page
+    assert "from other programs or another machine: throughput." in said
+    assert (tmp_path / "parity.md").read_text("utf-8").count("**Not counted**") == 1
+
+
+def test_a_changed_program_voids_only_its_own_part(suite, monkeypatch):
+    suite()
+    monkeypatch.setattr(levels, "digest_part", lambda _, __, x: "other" if x == RACE else "first")
+    status, said = suite("--report")
+    assert (status, f"another machine: throughput ({RACE})." in said) == (1, True)
+
+
+def test_parts_run_one_at_a_time_and_add_up(suite, monkeypatch, tmp_path):
+    lowered = []
+    monkeypatch.setattr(levels, "digest_part", lambda _, *part: lowered.append(part) or "first")
+    plan = main._plan(main._parse([]))
+    parts = [(level, part) for level in plan if level != "gpu_counts" for part in plan[level]]
+    for level, part in parts:
+        status, said = suite(f"--parts {level}/{part}")
+        assert (status, said.startswith("These parts alone: Passed.")) == (0, True)
+    assert lowered == parts
+    assert not (tmp_path / "parity.md").exists()
+    assert suite("--report")[0] == 0
+
+
+def test_a_part_that_fails_alone_stops_the_races_until_its_program_changes(suite, monkeypatch):
+    script_returns(monkeypatch, lambda curves: curves / 2)
+    assert suite("--parts returns/ppo-Catch-bsuite")[0] == 1
+    assert suite(f"--parts lock_step/small throughput/{RACE}")[0] == 1
+    monkeypatch.setattr(levels, "digest_part", lambda *_: "other")
+    assert suite(f"--parts throughput/{RACE}")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [("returns/Catch", "none of arithmetic/small, "), ("command/ppo --report", "with --report")],
+)
+def test_parts_that_cannot_be_run_are_refused(suite, capsys, words, complaint):
+    with pytest.raises(SystemExit):
+        suite(f"--parts {words}")
+    assert complaint in capsys.readouterr().err
 
 
 def test_the_fingerprint_follows_the_source(monkeypatch, tmp_path):

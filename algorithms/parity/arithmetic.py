@@ -7,6 +7,7 @@ import numpy as np
 
 from algorithms.parity import arithmetic_dqn, arithmetic_ppo
 from algorithms.parity.cases import Case
+from algorithms.parity.digests import digest
 from eqxrl.purejaxrl.make_train import agent_from_config
 
 # Sums over a few hundred float32 terms, taken in another order, differ by up to about 1e-5.
@@ -70,13 +71,20 @@ class Check(NamedTuple):
 
 def check_case(name: str, agent: Any = None) -> list[Check]:
     """Compare one case. `agent` stands in for the one that its config describes."""
-    case = CASES[name]
+    pairs = _lower(CASES[name], agent).compile()(jax.random.key(0))
+    errors = {quantity: _relative_error(*pair) for quantity, pair in pairs.items()}
+    return [Check(name, quantity, error, error <= TOLERANCE) for quantity, error in errors.items()]
+
+
+def digest_case(name: str) -> str:
+    return digest(_lower(CASES[name]), CASES[name].config, TOLERANCE)
+
+
+def _lower(case: Case, agent: Any = None) -> jax.stages.Lowered:
     compare = {"ppo": arithmetic_ppo.compare, "dqn": arithmetic_dqn.compare}[case.agent]
     agent = agent or agent_from_config(case.config)
     with jax.default_matmul_precision("highest"):  # a GPU multiplies in TF32 otherwise
-        pairs = jax.jit(lambda key: compare(agent, case.config, key))(jax.random.key(0))
-    errors = {quantity: _relative_error(*pair) for quantity, pair in pairs.items()}
-    return [Check(name, quantity, error, error <= TOLERANCE) for quantity, error in errors.items()]
+        return jax.jit(lambda key: compare(agent, case.config, key)).lower(jax.random.key(0))
 
 
 def _relative_error(ours: Any, reference: Any) -> float:

@@ -11,19 +11,31 @@ from typing import Any
 import jax
 import numpy as np
 
+import eqxrl
 from algorithms.machine import ROOT
+from algorithms.parity.digests import digest
+from algorithms.parity.run_digest import request_digest
+from algorithms.ppo.linen import make_train
 from algorithms.rounds import alternate, median_interval
+from eqxrl.cli.arguments import parse_words
+from eqxrl.cli.configure import configure, known_settings
+from eqxrl.cli.gather import gather
 
-GOALS = {"first run": 1.0, "later run": 0.6}
-"""The most time that each is hoped to take, as a multiple of the Linen script's."""
 # Six is the fewest that give an interval. On a GPU, that many would not fit in the suite's time.
 _CPU_ROUNDS, _GPU_ROUNDS = 6, 3
 
+_WORDS = ["recipe=none"]
 _BARE_SCRIPT = """
 import jax
 from algorithms.ppo.linen import make_train
 jax.block_until_ready(jax.jit(make_train({}))(jax.random.key(0)))
 """
+
+
+def digest_command() -> str:
+    values = gather("ppo", known_settings(eqxrl.PPO), parse_words(_WORDS))
+    bare = jax.jit(make_train({})).lower(jax.random.key(0))
+    return digest(request_digest(configure(eqxrl.PPO, values)), bare, _CPU_ROUNDS, _GPU_ROUNDS)
 
 
 def time_whole_command() -> list[dict[str, Any]]:
@@ -32,7 +44,7 @@ def time_whole_command() -> list[dict[str, Any]]:
 
         def ours(*words: str) -> float:
             out = f"out={folder}/run-{next(numbers)}"
-            return _timed(["scripts/ppo.py", "recipe=none", out, *words], caches[-1])
+            return _timed(["scripts/ppo.py", *_WORDS, out, *words], caches[-1])
 
         def first_run() -> float:
             caches.append(f"{folder}/cache-{len(caches)}")
@@ -54,9 +66,8 @@ def time_whole_command() -> list[dict[str, Any]]:
             "case": name,
             "seconds": {"eqxrl": np.median(seconds[name]), "Linen": np.median(seconds["Linen"])},
             "ratio": median_interval(seconds[name] / seconds["Linen"]),
-            "goal": goal,
         }
-        for name, goal in GOALS.items()
+        for name in ("first run", "later run")
     ]
 
 

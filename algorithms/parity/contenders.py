@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from jaxtyping import Array, Key
 
 from algorithms.parity.cases import Case
 
@@ -17,9 +18,16 @@ _contender: dict[str, Any] = {}
 def build(side: Side, case: Case) -> None:
     """Import this process's side and start JAX. None of that is timed."""
     jax.config.update("jax_enable_compilation_cache", False)
+    _contender.update(side=side, train=trainer(side, case), keys=keys_of(case))
+
+
+def keys_of(case: Case) -> Key[Array, "*seed"]:
     key = jax.random.key(0)
-    keys = jax.random.split(key, case.seeds) if case.seeds > 1 else key
-    _contender.update(side=side, train=trainer(side, case), keys=keys)
+    return jax.random.split(key, case.seeds) if case.seeds > 1 else key
+
+
+def lower(train: Callable[..., Any], keys: Key[Array, "*seed"]) -> jax.stages.Lowered:
+    return jax.jit(jax.vmap(train) if keys.ndim else train).lower(keys)
 
 
 def warm_up() -> float:
@@ -31,7 +39,7 @@ def warm_up() -> float:
         first = race()
         return first - race()
     began = time.perf_counter()
-    program = jax.jit(jax.vmap(train) if keys.ndim else train).lower(keys).compile()
+    program = lower(train, keys).compile()
     seconds = time.perf_counter() - began
     _contender["work"] = lambda: program(keys)
     race()
@@ -41,6 +49,13 @@ def warm_up() -> float:
 def _mean_return(metrics: dict[str, Any]) -> Any:
     """One number per iteration: metrics for every env step would cost Linen time and memory."""
     return metrics["returns" if "returns" in metrics else "returned_episode_returns"].mean()
+
+
+def timed_agent(case: Case) -> Any:
+    """As users run it, although bootstrapping is work that the reference does not do."""
+    from eqxrl.purejaxrl.make_train import agent_from_config
+
+    return agent_from_config({**case.config, "BOOTSTRAP_TRUNCATION": True})
 
 
 def trainer(side: Side, case: Case) -> Callable[..., Any]:
@@ -57,10 +72,8 @@ def trainer(side: Side, case: Case) -> Callable[..., Any]:
         return train_linen
 
     import eqxrl
-    from eqxrl.purejaxrl.make_train import agent_from_config
 
-    # Timed as users run it, although bootstrapping is work that the reference does not do.
-    agent = agent_from_config({**case.config, "BOOTSTRAP_TRUNCATION": True})
+    agent = timed_agent(case)
 
     def train(key: Any) -> Any:
         result = eqxrl.train(agent, key)

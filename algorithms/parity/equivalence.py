@@ -29,6 +29,8 @@ FALSE_ALARMS = 0.025
 SCORES = {"area": lambda curves: curves.mean(axis=-1), "final": lambda curves: curves[..., -1]}
 # Always the whole suite's, so that a case gets the same verdict alone as among the others.
 COMPARISONS = len(SCORES) * sum(1 if case.original is None else 3 for case in CASES.values())
+RULE = (SHARE_OF_RANGE, CONFIDENCE, FALSE_ALARMS, list(SCORES), COMPARISONS)
+"""All that a stored verdict was judged by."""
 
 
 class Comparison(NamedTuple):

@@ -85,6 +85,23 @@ def _rows(level: str, part: str, arguments: argparse.Namespace, store: Store) ->
             return command.time_whole_command()
 
 
+def digest_part(arguments: argparse.Namespace, level: str, part: str) -> str:
+    """A hash of the part's lowered programs, its settings, and the limits that judge it."""
+    match level:
+        case "arithmetic":
+            return arithmetic.digest_case(part)
+        case "lock_step":
+            return lock_step.digest_case(part)
+        case "returns":
+            return returns.digest_case(arguments.known_cases[part])
+        case "gpu_counts":
+            return gpu_counts.digest_case(part)
+        case "throughput":
+            return throughput.digest_race(arguments.known_races[part])
+        case _:
+            return command.digest_command()
+
+
 def differs_from_linen(level: str, row: Row) -> bool:
     """Whether this row shows that a race would time two different computations."""
     if level == "returns":

@@ -1,6 +1,7 @@
 """Hold eqxrl against Flax/Linen on whatever device JAX finds. Exits with 1 if a part fails."""
 
 import argparse
+import functools
 import json
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from algorithms.parity.cases import CASES, QUICK_CASES, Case
 from algorithms.parity.levels import LEVELS
 from algorithms.parity.linen_curves import check_config, linen_curves
 from algorithms.parity.races import CPU_RACES, GPU_RACES, QUICK_RACES
-from algorithms.parity.store import Store, current_origin
+from algorithms.parity.store import Store
 from algorithms.parity.summary import Plan
 from eqxrl.purejaxrl.make_train import agent_from_config
 
@@ -31,7 +32,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--config", type=Path, help="compare the returns of this JSON config, in PureJaxRL's keys")
     add("--cases", nargs="+", choices=CASES, help="compare only these returns; the rest are kept")
     add("--races", nargs="+", choices=races, help="time only these races; the rest are kept")
-    add("--resume", action="store_true", help="skip the parts that this code has finished here")
+    add("--parts", nargs="+", metavar="LEVEL/NAME", help="run only these, and write no page")
+    add("--resume", action="store_true", help="skip the stored parts that still count")
     add("--report", action="store_true", help="run nothing, and judge the stored parts")
     add("--linen-only", action="store_true", help="only train Linen's curves, for a later run")
     add(
@@ -42,8 +44,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     if arguments.out and arguments.out.is_file():
         parser.error(f"--out {arguments.out}: is a file, not a folder")
+    if arguments.parts:
+        others = ("levels", "cases", "races", "report", "linen_only")
+        if given := [name.replace("_", "-") for name in others if getattr(arguments, name)]:
+            parser.error(f"--parts cannot go with --{given[0]}")
+        arguments.levels = [name.partition("/")[0] for name in arguments.parts]
     if "gpu_counts" in (arguments.levels or []) and not gpu_counts.is_available():
-        parser.error(f"--levels {_NEEDS_EXTRA}")
+        parser.error(f"{'--parts' if arguments.parts else '--levels'} {_NEEDS_EXTRA}")
 
     usual_cases, usual_races = (QUICK_CASES, QUICK_RACES) if arguments.quick else (CASES, races)
     arguments.known_cases = usual_cases | {name: CASES[name] for name in arguments.cases or []}
@@ -53,6 +60,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
             arguments.known_cases, arguments.cases = _own_case(arguments.config), None
         except (AttributeError, OSError, TypeError, ValueError) as error:
             parser.error(f"--config {arguments.config}: {error}")
+    known = [f"{level}/{part}" for level, parts in _plan(arguments).items() for part in parts]
+    if unknown := [name for name in arguments.parts or [] if name not in known]:
+        parser.error(f"--parts {unknown[0]}: is none of {', '.join(known)}")
     return arguments
 
 
@@ -103,16 +113,43 @@ def _train_linen(arguments: argparse.Namespace, store: Store) -> None:
         print(f"Linen's curves are in {path}", flush=True)
 
 
+def _may_run(level: str, plan: Plan, store: Store) -> bool:
+    if level in levels.TIMED and summary.results_differ(store, plan):
+        print("Nothing is timed while the results differ.", file=sys.stderr)
+        return False
+    return True
+
+
+def _run_parts(arguments: argparse.Namespace, store: Store) -> int:
+    """Judge these alone. The page would first lower the programs of every other stored part."""
+    plan, chosen = _plan(arguments), {}
+    for level, parts in plan.items():
+        if named := [part for part in parts if f"{level}/{part}" in arguments.parts]:
+            chosen[level] = named
+    for level, parts in _to_run(arguments, chosen, store).items():
+        if not _may_run(level, plan, store):
+            return 1
+        for part, rows, seconds in levels.measure(level, parts, arguments, store):
+            store.save(level, part, rows, seconds)
+            print(LEVELS[level].section(store.rows(level, part)), end="\n\n", flush=True)
+    verdict = summary.overall_verdict(store, chosen, skipped=[])
+    print(f"These parts alone: {verdict.text} Results are in {store.folder}")
+    return int(verdict.failed)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     folder = arguments.out or machine.results_folder()
     if not arguments.out and (arguments.quick or arguments.config):
         folder = Path(tempfile.mkdtemp(prefix="parity-"))
     folder.mkdir(parents=True, exist_ok=True)
-    store, plan, skipped = Store(folder), _plan(arguments), []
+    store = Store(folder, functools.partial(levels.digest_part, arguments))
     if arguments.linen_only:
         _train_linen(arguments, store)
         return 0
+    if arguments.parts:
+        return _run_parts(arguments, store)
+    plan, skipped = _plan(arguments), []
     to_run = _to_run(arguments, plan, store)
     if "gpu_counts" in plan and not gpu_counts.is_available():
         to_run.pop("gpu_counts", None)
@@ -129,9 +166,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return verdict
 
     for level, parts in to_run.items():
-        differs = any(levels.differs_from_linen(*x) for x in summary.current_rows(store, plan))
-        if differs and level in levels.TIMED:
-            print("Nothing is timed while the results differ.", file=sys.stderr)
+        if not _may_run(level, plan, store):
             break
         for part, rows, seconds in levels.measure(level, parts, arguments, store):
             store.save(level, part, rows, seconds)
@@ -139,8 +174,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         sections[level] = summary.write_section(store, level, plan[level])
         print(sections[level], end="\n\n", flush=True)
 
-    if current_origin() != store.origin:
-        print("The code changed during this run, so the next will not count it.", file=sys.stderr)
     verdict = publish()
     print(f"{verdict.text} Results are in {folder}")
     return int(verdict.failed or (arguments.report and not verdict.complete))

@@ -40,6 +40,8 @@ def plot_throughput(races: list[Row], path: Path) -> None:
         axes = figure.subplots()
         for race in races:
             label, ratio = f"{race['case']}, {race['mode']} {race['seeds']}", race["ratio"]
+            if "gain_from_cores" in race:
+                label += ", 1 core"
             axes.barh(label, ratio["median"], color=COLOURS[2 if race["mode"] == "run" else 0])
             if ratio["low"] is not None:
                 axes.hlines(label, ratio["low"], ratio["high"], color="black")

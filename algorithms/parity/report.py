@@ -24,10 +24,6 @@ def _both(values: dict[str, float], style: Callable[[float], str]) -> str:
     return f"{style(values['eqxrl'])} / {style(values['Linen'])}"
 
 
-def _goal(goal: float, met: bool) -> str:
-    return f"{goal}: {'met' if met else 'missed'}"
-
-
 def _table(rows: list[dict[str, str]]) -> str:
     return markdown_table(list(rows[0]), [list(row.values()) for row in rows])
 
@@ -113,6 +109,8 @@ def throughput_section(races: list[Row]) -> str:
     verdicts, figures = [], []
     for x in races:
         race = {"case": x["case"], "mode, seeds": f"`{x['mode']}` {x['seeds']}"}
+        gains = x.get("gain_from_cores")  # only a pinned row has them
+        race["cores"] = "1" if gains else "all"
         verdicts.append(
             race
             | {
@@ -120,7 +118,8 @@ def throughput_section(races: list[Row]) -> str:
                 "rounds": str(x["ratio"]["rounds"]),
                 "memory ratio": f"{x['memory_ratio']:.2f}",
                 "verdict": _VERDICTS[x["verdict"]],
-                "goal": _goal(x["goal"], x["ratio"]["median"] >= x["goal"]) if x["goal"] else "",
+                "all cores over one, eqxrl": show_ratio(gains["eqxrl"]) if gains else "",
+                "all cores over one, Linen": show_ratio(gains["Linen"]) if gains else "",
             }
         )
         figures.append(
@@ -135,8 +134,9 @@ def throughput_section(races: list[Row]) -> str:
         )
     rule = (
         f"A race fails if its whole interval is below {LEAST_SPEED}, or its memory ratio is above "
-        f"{MOST_MEMORY:.2f}. A goal is held against the median, and changes no verdict. `run` is "
-        "held against Linen's `vmap`."
+        f"{MOST_MEMORY:.2f}. `run` is held against Linen's `vmap`. A row on 1 core has both sides "
+        "pinned to it, and no verdict. It also gives each side's speed on all the cores as a "
+        "multiple of that on one, from the same rounds."
     )
     pairs = "Pairs of figures are eqxrl / Linen."
     return "\n\n".join(
@@ -158,7 +158,6 @@ def command_section(runs: list[Row]) -> str:
             "time ratio, 95%": show_ratio(x["ratio"]),
             "rounds": str(x["ratio"]["rounds"]),
             "seconds, eqxrl / Linen": _both(x["seconds"], "{:.1f}".format),
-            "goal, at most": _goal(x["goal"], x["ratio"]["median"] <= x["goal"]),
         }
         for x in runs
     ]

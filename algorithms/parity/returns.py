@@ -8,17 +8,30 @@ import numpy as np
 from jaxtyping import Int
 
 import eqxrl
+from algorithms.parity import equivalence
 from algorithms.parity.cases import Case
+from algorithms.parity.digests import digest
 from algorithms.parity.equivalence import compare_sides
-from algorithms.parity.linen_curves import linen_curves
+from algorithms.parity.linen_curves import linen_curves, linen_digest
+from algorithms.parity.run_digest import run_digest
 from algorithms.parity.tenths import mean_by_tenth, tenth_ends
 from eqxrl.purejaxrl.make_train import agent_from_config
 
 
 def tenth_steps(case: Case) -> Int[np.ndarray, " tenth"]:
-    """The env steps at which both sides' curves are cut, although their iterations differ in DQN."""
+    """The env steps at which both sides' curves are cut, though their iterations differ in DQN."""
     agent = agent_from_config(case.config)
     return tenth_ends(agent.iterations) * agent.steps_per_iteration
+
+
+def digest_case(case: Case) -> str:
+    agent = agent_from_config(case.config)
+    sides = [run_digest(agent, **_run_options(case, agent)), linen_digest(case, tenth_steps(case))]
+    return digest(sides, case.original, case.sources, equivalence.RULE)
+
+
+def _run_options(case: Case, agent: eqxrl.AbstractAgent) -> dict[str, Any]:
+    return {"seeds": case.seeds, "seed": case.first_seed, "log_points": agent.iterations}
 
 
 def check_case(case: Case, linen_path: Path) -> dict[str, Any]:
@@ -26,7 +39,7 @@ def check_case(case: Case, linen_path: Path) -> dict[str, Any]:
     agent, steps = agent_from_config(case.config), tenth_steps(case)
     ends = steps // agent.steps_per_iteration
     linen = linen_curves(case, steps, linen_path)
-    runs = eqxrl.run(agent, seeds=case.seeds, seed=case.first_seed, log_points=agent.iterations)
+    runs = eqxrl.run(agent, **_run_options(case, agent))
     means, episodes = (
         np.array([run.metrics[name] for run in runs]) for name in ("episode_return", "episodes")
     )

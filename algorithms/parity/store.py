@@ -1,7 +1,8 @@
 """A folder of results, filled part by part. Each part records what it was measured with."""
 
+import functools
 import json
-import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +10,19 @@ from algorithms import machine
 
 Row = dict[str, Any]
 
-_SOURCES = ["*.py", "ppo/*.py", "dqn/*.py", "parity/**/*.py", "parity/**/*.json", "*/serving.py"]
-
-
-def current_origin() -> str:
-    """Results add up to one verdict only where this is the same."""
-    flags = os.environ.get("XLA_FLAGS", "").strip()
-    origin = f"{machine.describe_machine()}; code {machine.fingerprint(*_SOURCES)}"
-    return f"{origin}; `XLA_FLAGS={flags}`" if flags else origin
-
 
 class Store:
-    """`LEVEL.json` holds `results`, whose rows name their part, and each part's origin and time."""
+    """`LEVEL.json` holds `results`, whose rows name their part, and a record of each part.
 
-    def __init__(self, folder: Path) -> None:
+    Attributes:
+        origin: The machine, the versions and XLA's flags.
+        digest: From a level and a part to the hash of its programs and settings as they are now.
+    """
+
+    def __init__(self, folder: Path, digest: Callable[[str, str], str]) -> None:
         self.folder = folder
-        self.origin = current_origin()
+        self.origin = machine.describe_process()
+        self.digest = functools.cache(digest)
 
     def linen_path(self, case: str) -> Path:
         return self.folder / "linen_curves" / f"{case}.json"
@@ -36,20 +34,20 @@ class Store:
         return self._load(level)[0]
 
     def is_current(self, level: str, part: str) -> bool:
-        return self.parts(level).get(part, {}).get("origin") == self.origin
+        """Results add up to one verdict only where this holds."""
+        record = self.parts(level).get(part, {})
+        # The origin first, because a digest takes seconds.
+        return record.get("origin") == self.origin and record["digest"] == self.digest(level, part)
 
     def save(self, level: str, part: str, rows: list[Row], seconds: float) -> None:
         parts, stored = self._load(level)
-        parts[part] = {"origin": self.origin, "seconds": round(seconds, 1)}
+        digest = self.digest(level, part)
+        parts[part] = {"origin": self.origin, "digest": digest, "seconds": round(seconds, 1)}
         results: Any = [row for row in stored if row["part"] != part]
         results += [{"part": part, **row} for row in rows]
         if level == "returns":
             results = {row["part"]: row for row in results}
-        # Through another file, so that an interrupted run keeps its finished parts.
-        draft = self.folder / f"{level}.draft"
-        record = {"parts": parts, "results": results}
-        draft.write_text(json.dumps(record, default=lambda scalar: scalar.item()) + "\n")
-        draft.replace(self.folder / f"{level}.json")
+        machine.write_json(self.folder / f"{level}.json", {"parts": parts, "results": results})
 
     def _load(self, level: str) -> tuple[dict[str, dict[str, Any]], list[Row]]:
         path = self.folder / f"{level}.json"

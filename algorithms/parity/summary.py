@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from algorithms.parity.levels import LEVELS
+from algorithms.parity.levels import LEVELS, differs_from_linen
 from algorithms.parity.store import Row, Store
 
 Plan = dict[str, list[str]]
@@ -17,17 +17,27 @@ class Verdict(NamedTuple):
     text: str
 
 
-def current_rows(store: Store, plan: Plan) -> Iterator[tuple[str, Row]]:
-    """The rows that this code gave on this machine, each with its level."""
+def _current_rows(store: Store, plan: Plan) -> Iterator[tuple[str, Row]]:
+    """The rows that today's programs gave on this machine, each with its level."""
     for level, parts in plan.items():
         for part in parts:
             if store.is_current(level, part):
                 yield from ((level, row) for row in store.rows(level, part))
 
 
+def results_differ(store: Store, plan: Plan) -> bool:
+    # The rows first, so that only a part that failed has its programs lowered.
+    return any(
+        differs_from_linen(level, row) and store.is_current(level, part)
+        for level, parts in plan.items()
+        for part in parts
+        for row in store.rows(level, part)
+    )
+
+
 def overall_verdict(store: Store, plan: Plan, skipped: list[str]) -> Verdict:
     found: dict[str | None, Plan] = defaultdict(lambda: defaultdict(list))
-    for level, row in current_rows(store, plan):
+    for level, row in _current_rows(store, plan):
         for verdict in LEVELS[level].verdicts(row):
             found[verdict][level].append(row["part"])
     for level, parts in plan.items():
@@ -52,7 +62,7 @@ def overall_verdict(store: Store, plan: Plan, skipped: list[str]) -> Verdict:
     labels = {
         "inconclusive": "Inconclusive",
         "missing": "Missing",
-        "stale": "Not counted, being from other code or another machine",
+        "stale": "Not counted, being from other programs or another machine",
     }
     sentences += [f"{label}: {named(kind)}." for kind, label in labels.items() if found[kind]]
     sentences += [f"Skipped for want of its extra: {level}." for level in skipped]
@@ -67,11 +77,11 @@ def write_section(store: Store, level: str, parts: list[str]) -> str:
         return ""
     by_origin = defaultdict(list)
     for part in stored:
-        by_origin[records[part]["origin"]].append(part)
+        by_origin[records[part]["origin"], store.is_current(level, part)].append(part)
     lines = []
-    for origin, names in by_origin.items():
+    for (origin, is_current), names in by_origin.items():
         minutes = sum(records[part]["seconds"] for part in names) / 60
-        which = "" if origin == store.origin else f"**Not counted** ({', '.join(names)}): "
+        which = "" if is_current else f"**Not counted** ({', '.join(names)}): "
         lines.append(f"{which}{origin}. The parts took {minutes:.1f} minutes.")
     title, section, _, plot = LEVELS[level]
     rows = [row for part in stored for row in store.rows(level, part)]

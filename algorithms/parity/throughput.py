@@ -2,7 +2,8 @@
 
 import contextlib
 import multiprocessing
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from algorithms.benchmark.serving import peak_mebibytes
 from algorithms.parity import contenders, flops
 from algorithms.parity.cases import Case
 from algorithms.parity.contenders import Side
+from algorithms.parity.digests import digest
 from algorithms.parity.races import Race
+from algorithms.parity.run_digest import run_digest
 from algorithms.rounds import Median, alternate, median_interval
 
 LEAST_SPEED = 0.95
@@ -23,18 +26,40 @@ LOOKS = (12, 24, 48)
 """After how many rounds a race is judged. It ends at the first of them that decides it."""
 # A race whose rounds have taken this many seconds does not go on to another look.
 _CPU_PATIENCE, _GPU_PATIENCE = 90, 20
+PINNED_ROUNDS = 10
+"""In how many of the first rounds the pinned sides take their turns too."""
+
+
+class Entry(NamedTuple):
+    """A side, on all the cores or pinned to one."""
+
+    side: Side
+    pinned: bool = False
+
+
+Seconds = dict[Entry, Float[np.ndarray, " round"]]
+_LINEN = Entry("Linen")
 
 
 class Runner(NamedTuple):
-    """One side, compiled and waiting in its own process."""
+    """One entry, compiled and waiting in its own process."""
 
     compile_seconds: float
     seconds: Callable[[], float]
     peak_mebibytes: Callable[[], float]
 
 
+def own_process(pinned: bool) -> ProcessPoolExecutor:
+    spawn = multiprocessing.get_context("spawn")
+    if not pinned:
+        return ProcessPoolExecutor(1, spawn)
+    # Before JAX is imported, which sizes its threads by the cores. It is the same for every side.
+    core = max(os.sched_getaffinity(0))
+    return ProcessPoolExecutor(1, spawn, initializer=os.sched_setaffinity, initargs=(0, {core}))
+
+
 @contextlib.contextmanager
-def start_runners(case: Case, sides: list[Side]) -> Iterator[dict[Side, Runner]]:
+def start_runners(case: Case, entries: Sequence[Entry]) -> Iterator[dict[Entry, Runner]]:
     """The processes start together. After that, only one works at a time."""
 
     def runner(pool: ProcessPoolExecutor) -> Runner:
@@ -44,53 +69,60 @@ def start_runners(case: Case, sides: list[Side]) -> Iterator[dict[Side, Runner]]
             lambda: pool.submit(peak_mebibytes).result(),
         )
 
-    spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
-        pools: dict[Side, ProcessPoolExecutor] = {
-            side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in sides
-        }
-        for built in [pool.submit(contenders.build, side, case) for side, pool in pools.items()]:
+        pools = {entry: stack.enter_context(own_process(entry.pinned)) for entry in entries}
+        for built in [pool.submit(contenders.build, x.side, case) for x, pool in pools.items()]:
             built.result()
-        yield {side: runner(pool) for side, pool in pools.items()}
+        yield {entry: runner(pool) for entry, pool in pools.items()}
 
 
 def run_race(race: Race) -> list[dict[str, Any]]:
-    """A row for each of eqxrl's sides."""
-    with start_runners(race.case, ["Linen", *race.goals]) as runners:
-        peaks = {side: runner.peak_mebibytes() for side, runner in runners.items()}
+    """A row for each of eqxrl's sides, and then one with no verdict for each that is pinned."""
+    with start_runners(race.case, _entries(race)) as runners:
+        peaks = {entry: runner.peak_mebibytes() for entry, runner in runners.items()}
         seconds, peak_flops = _time_until_decided(race, runners)
     steps = race.case.config["TOTAL_TIMESTEPS"]
     flops_per_step = flops.flops_per_step(race.case)
     rows = []
-    for side, goal in race.goals.items():
-        pair: dict[str, Side] = {"eqxrl": side, "Linen": "Linen"}
-        times = {name: seconds[each][: len(seconds[side])] for name, each in pair.items()}
+    for entry in [entry for entry in runners if entry.side != "Linen"]:
+        pair = {"eqxrl": entry, "Linen": Entry("Linen", entry.pinned)}
+        times = {name: seconds[each][: len(seconds[entry])] for name, each in pair.items()}
         rates = {name: steps * race.case.seeds / float(np.median(x)) for name, x in times.items()}
-        ratio, memory = _speed_ratio(seconds, side), peaks[side] / peaks["Linen"]
-        if race.judged and memory > MOST_MEMORY:
-            # A process's peak scatters, so one high reading is not enough to fail.
-            again = [_memory_ratio(race.case, side) for _ in range(2)]
-            memory = float(np.median([memory, *again]))
-        verdict = "fail" if memory > MOST_MEMORY else judge_speed(ratio)
-        rows.append(
-            {
-                "case": race.name,
-                "mode": "run" if side == "eqxrl.run" else "vmap" if race.case.seeds > 1 else "jit",
-                "seeds": race.case.seeds,
-                "steps": steps,
-                "seconds": {name: x.tolist() for name, x in times.items()},
-                "steps_per_second": rates,
-                "flops_per_step": flops_per_step,
-                "peak_flops_per_second": peak_flops,
-                "compile_seconds": {name: runners[x].compile_seconds for name, x in pair.items()},
-                "peak_mebibytes": {name: peaks[x] for name, x in pair.items()},
-                "ratio": ratio,
-                "memory_ratio": memory,
-                "goal": goal,
-                "verdict": verdict if race.judged else None,
-            }
-        )
+        mode = "run" if entry.side == "eqxrl.run" else "vmap" if race.case.seeds > 1 else "jit"
+        row = {
+            "case": race.name,
+            "mode": mode,
+            "seeds": race.case.seeds,
+            "steps": steps,
+            "seconds": {name: x.tolist() for name, x in times.items()},
+            "steps_per_second": rates,
+            "flops_per_step": flops_per_step,
+            "peak_flops_per_second": None if entry.pinned else peak_flops,
+            "compile_seconds": {name: runners[x].compile_seconds for name, x in pair.items()},
+            "peak_mebibytes": {name: peaks[x] for name, x in pair.items()},
+            "memory_ratio": peaks[entry] / peaks[pair["Linen"]],
+            "verdict": None,
+        }
+        if entry.pinned:
+            row["ratio"] = median_interval(times["Linen"] / times["eqxrl"])
+            row["gain_from_cores"] = {name: _gain(seconds, x) for name, x in pair.items()}
+        else:
+            row["ratio"] = _speed_ratio(seconds, entry)
+            if race.judged:
+                row |= _judge(race.case, entry, row["ratio"], row["memory_ratio"])
+        rows.append(row)
     return rows
+
+
+def digest_race(race: Race) -> str:
+    def program(side: Side) -> jax.stages.Lowered | str:
+        if side == "eqxrl.run":
+            return run_digest(contenders.timed_agent(race.case), seeds=race.case.seeds)
+        return contenders.lower(contenders.trainer(side, race.case), contenders.keys_of(race.case))
+
+    programs = [program(side) for side in ("Linen", *race.sides)]
+    rule = (LEAST_SPEED, MOST_MEMORY, LOOKS, _CPU_PATIENCE, _GPU_PATIENCE, PINNED_ROUNDS)
+    return digest(programs, race.case.config, _entries(race), race.judged, rule)
 
 
 def speed_interval(ratios: Float[np.ndarray, " round"]) -> Median:
@@ -106,34 +138,59 @@ def judge_speed(ratio: Median) -> str:
     return "inconclusive"
 
 
-def _time_until_decided(
-    race: Race, runners: dict[Side, Runner]
-) -> tuple[dict[Side, Float[np.ndarray, " round"]], float | None]:
-    """Each side's seconds, and on a CPU the peak FLOP/s between them. A decided side drops out."""
+def _entries(race: Race) -> list[Entry]:
+    entries = [_LINEN, *map(Entry, race.sides)]
+    can_pin = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) > 1
+    if race.pinned and can_pin:
+        entries += [Entry(entry.side, pinned=True) for entry in entries]
+    return entries
+
+
+def _time_until_decided(race: Race, runners: dict[Entry, Runner]) -> tuple[Seconds, float | None]:
+    """Each entry's seconds, and on a CPU the peak FLOP/s between them. A decided one drops out."""
     on_cpu = jax.default_backend() == "cpu"
     probe = {"peak": flops.product_flops_per_second} if on_cpu else {}
-    seconds: dict[Side, Any] = {side: np.empty(0) for side in runners}
-    undecided: list[Side] = list(race.goals)
+    seconds: Seconds = {entry: np.empty(0) for entry in runners}
     rates = []
-    for rounds in LOOKS if race.judged else [2]:
-        sides = {side: runners[side].seconds for side in runners if side in ("Linen", *undecided)}
-        answers: dict[Any, Any] = alternate({**probe, **sides}, rounds - len(seconds["Linen"]))
+
+    def take_turns(entries: list[Entry], until: int) -> None:
+        sides = {entry: runners[entry].seconds for entry in entries}
+        answers: dict[Any, Any] = alternate({**probe, **sides}, until - len(seconds[_LINEN]))
         rates.extend(answers.pop("peak", []))
-        for side, more in answers.items():
-            seconds[side] = np.append(seconds[side], more)
+        for entry, more in answers.items():
+            seconds[entry] = np.append(seconds[entry], more)
+
+    looks = LOOKS if race.judged else [2]
+    take_turns(list(runners), until=min(PINNED_ROUNDS, looks[0]))
+    undecided = [Entry(side) for side in race.sides]
+    for rounds in looks:
+        take_turns([_LINEN, *undecided], until=rounds)
         undecided = [
-            side for side in undecided if judge_speed(_speed_ratio(seconds, side)) == "inconclusive"
+            x for x in undecided if judge_speed(_speed_ratio(seconds, x)) == "inconclusive"
         ]
-        spent = sum(each.sum() for each in seconds.values())
+        spent = sum(each.sum() for entry, each in seconds.items() if not entry.pinned)
         if not undecided or spent > (_CPU_PATIENCE if on_cpu else _GPU_PATIENCE):
             break
     return seconds, max(rates, default=None)
 
 
-def _speed_ratio(seconds: dict[Side, Float[np.ndarray, " round"]], side: Side) -> Median:
-    return speed_interval(seconds["Linen"][: len(seconds[side])] / seconds[side])
+def _speed_ratio(seconds: Seconds, entry: Entry) -> Median:
+    return speed_interval(seconds[_LINEN][: len(seconds[entry])] / seconds[entry])
 
 
-def _memory_ratio(case: Case, side: Side) -> float:
-    with start_runners(case, ["Linen", side]) as runners:
-        return runners[side].peak_mebibytes() / runners["Linen"].peak_mebibytes()
+def _gain(seconds: Seconds, pinned: Entry) -> Median:
+    """A side's speed on all the cores as a multiple of that on one, round by round."""
+    return median_interval(seconds[pinned] / seconds[Entry(pinned.side)][: len(seconds[pinned])])
+
+
+def _judge(case: Case, entry: Entry, ratio: Median, memory: float) -> dict[str, Any]:
+    if memory > MOST_MEMORY:
+        # A process's peak scatters, so one high reading is not enough to fail.
+        memory = float(np.median([memory, *(_memory_ratio(case, entry) for _ in range(2))]))
+    verdict = "fail" if memory > MOST_MEMORY else judge_speed(ratio)
+    return {"memory_ratio": memory, "verdict": verdict}
+
+
+def _memory_ratio(case: Case, entry: Entry) -> float:
+    with start_runners(case, [_LINEN, entry]) as runners:
+        return runners[entry].peak_mebibytes() / runners[_LINEN].peak_mebibytes()

@@ -1,4 +1,7 @@
-"""Compile both sides of the case that the argument names, and print their counts as JSON."""
+"""Compile both sides of the case that the argument names, and print their counts as JSON.
+
+With `--digests`, only lower every case, which needs no CUDA plugin, and print a hash of each.
+"""
 
 import json
 import sys
@@ -9,6 +12,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from algorithms.parity.digests import digest
 from algorithms.parity.gpu_counts.cases import CASES, Train
 from algorithms.parity.gpu_counts.thunks import count_dump
 
@@ -46,9 +50,7 @@ def count(train: Train, seeds: int) -> dict[str, float]:
     """The waits, kernels, launches and MiB of one whole call."""
     topology = topologies.get_topology_desc("h100", "cuda", target_config=_CARD, topology="1x1x1")
     card = jax.sharding.SingleDeviceSharding(topology.devices[0])
-    key = jax.random.key(0)
-    keys = jax.ShapeDtypeStruct((seeds,) if seeds > 1 else (), key.dtype, sharding=card)
-    lowered = jax.jit(jax.vmap(train) if seeds > 1 else train, out_shardings=card).lower(keys)
+    lowered = _trace(train, seeds, card).lower()
     with tempfile.TemporaryDirectory() as folder:
         # Autotuning would run kernels, which needs the card.
         compiled = lowered.compile({"xla_dump_to": folder, "xla_gpu_autotune_level": 0})
@@ -58,8 +60,24 @@ def count(train: Train, seeds: int) -> dict[str, float]:
     return {**counts._asdict(), "mebibytes": held / 2**20}
 
 
+def digest_programs(name: str) -> str:
+    program, seeds = CASES[name]
+    traced = [_trace(train, seeds) for train in program.sides().values()]
+    return digest([each.lower(lowering_platforms=("cuda",)) for each in traced], _CARD)
+
+
+def _trace(train: Train, seeds: int, card: Any = None) -> jax.stages.Traced:
+    keys = jax.ShapeDtypeStruct(
+        (seeds,) if seeds > 1 else (), jax.random.key(0).dtype, sharding=card
+    )
+    return jax.jit(jax.vmap(train) if seeds > 1 else train, out_shardings=card).trace(keys)
+
+
 if __name__ == "__main__":
     jax.config.update("jax_enable_compilation_cache", False)  # a cached program leaves no dump
     jax.default_backend = lambda: "gpu"  # for code that has a form for each kind of device
-    program, seeds = CASES[sys.argv[1]]
-    print(json.dumps({side: count(train, seeds) for side, train in program.sides().items()}))
+    if sys.argv[1] == "--digests":
+        print(json.dumps({name: digest_programs(name) for name in CASES}))
+    else:
+        program, seeds = CASES[sys.argv[1]]
+        print(json.dumps({side: count(train, seeds) for side, train in program.sides().items()}))

@@ -1,5 +1,6 @@
 """Judge the counts, and tabulate them."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from algorithms.machine import markdown_table
+from algorithms.parity.digests import digest
 from algorithms.parity.gpu_counts.cases import CASES
 
 MOST_WAITS_PER_ITERATION = 4
@@ -20,17 +22,30 @@ def is_available() -> bool:
 
 
 def check_case(name: str) -> dict[str, Any]:
-    """Count in a process of its own, whose JAX is told that it compiles for a GPU."""
+    return judge(name, _as_if_on_a_gpu(name))
+
+
+def digest_case(name: str) -> str:
+    return digest(_program_digests()[name], MOST_WAITS_PER_ITERATION, CEILINGS)
+
+
+@functools.cache
+def _program_digests() -> dict[str, str]:
+    return _as_if_on_a_gpu("--digests")
+
+
+def _as_if_on_a_gpu(argument: str) -> dict[str, Any]:
+    """The answer of a process of its own, whose JAX is told that it compiles for a GPU."""
     done = subprocess.run(
-        [sys.executable, "-m", "algorithms.parity.gpu_counts", name],
+        [sys.executable, "-m", "algorithms.parity.gpu_counts", argument],
         cwd=Path(__file__).parents[3],
         env=os.environ | {"JAX_PLATFORMS": "cpu"},
         capture_output=True,
         text=True,
     )
     if done.returncode:
-        raise RuntimeError(f"Compiling {name} for an H100 failed:\n{done.stderr}")
-    return judge(name, json.loads(done.stdout.splitlines()[-1]))
+        raise RuntimeError(f"Compiling for an H100 failed ({argument}):\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def judge(name: str, totals: dict[str, dict[str, float]]) -> dict[str, Any]:
