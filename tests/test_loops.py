@@ -13,6 +13,11 @@ from tests.helpers import KEY, SMALL_AGENTS, assert_identical
 from tests.toy_envs import ContinuousPlateau, Plateau
 
 
+@pytest.fixture(params=["cpu", "gpu"])
+def either_form(request, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: request.param)
+
+
 def primitives(function, *args):
     def names(jaxpr):
         yield from (equation.primitive.name for equation in jaxpr.eqns)
@@ -61,6 +66,7 @@ def mixed_step(total, x):
 
 
 @pytest.mark.parametrize("axes", [0, 1, 2])
+@pytest.mark.usefixtures("either_form")
 def test_scan_gives_what_jax_s_does(axes):
     inputs = jnp.arange(2**axes * 15.0).reshape(*[2] * axes, 5, 3) % 4
 
@@ -77,11 +83,13 @@ def test_scan_gives_what_jax_s_does(axes):
     assert_identical(ours, theirs)
 
 
+@pytest.mark.usefixtures("either_form")
 def test_scan_passes_keys_through():
     keys = jax.random.split(KEY, 3)
     assert (blocks.scan(lambda _, key: (None, key), None, keys)[1] == keys).all()
 
 
+@pytest.mark.usefixtures("either_form")
 def test_gradients_pass_through_scan_when_and_repeat():
     def ours(x):
         def step(total, row):
@@ -157,9 +165,17 @@ def test_a_rollout_digested_in_pieces_is_the_whole_one(pieces):
     assert set(sizes) == {{1: 12, 4: 4, 100: 2}[pieces]}
 
 
+@pytest.mark.usefixtures("either_form")
 def test_scan_promotes_a_python_number_as_jax_s_does():
     _, sums = blocks.scan(lambda total, x: (total + x, total), 0, jnp.array([0.5, 0.25, 0.5]))
     assert sums.tolist() == [0, 0.5, 0.75]
+
+
+@pytest.mark.parametrize(("backend", "writes_rows"), [("cpu", False), ("gpu", True)])
+def test_only_a_gpu_pays_for_its_own_form_of_scan(backend, writes_rows, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    found = primitives(lambda x: blocks.scan(lambda _, row: (None, row), None, x), jnp.ones(3))
+    assert (found != {"scan", "jit"}) == writes_rows
 
 
 def test_scan_refuses_inputs_of_unequal_lengths():

@@ -16,6 +16,7 @@ from eqxrl.blocks.loops import scan
 from eqxrl.blocks.memory import after_action, forward, initial_memory
 from eqxrl.blocks.minibatches import flatten
 from eqxrl.blocks.normalizers import ObservationNormalizer
+from eqxrl.blocks.one_kernel import scan_envs
 from eqxrl.blocks.rollout import EnvBatch
 from eqxrl.blocks.transitions import Episodes, Transition
 from eqxrl.envs.interface import AbstractEnv
@@ -125,9 +126,9 @@ class Collector(eqx.Module):
             action = choose(output, obs, noise)
             return action, after_action(network, memory, action)
 
-        def step(before: Collector, randomness: Any) -> Any:
+        def step(over_envs: Any, before: Collector, randomness: Any) -> Any:
             noise, network_keys, chance = randomness
-            action, memory = jax.vmap(act)(before.obs, before.memory, noise, network_keys)
+            action, memory = over_envs(act)(before.obs, before.memory, noise, network_keys)
             taken = jnp.tanh(action) if squash else action
             after, transition, episodes = before.step(env, taken, chance, squashed=squash)
             if squash:
@@ -138,14 +139,15 @@ class Collector(eqx.Module):
             return dataclasses.replace(after, memory=memory), (transition, episodes)
 
         def collect_piece(before: Collector, randomness: Any) -> Any:
-            after, (rollout, episodes) = scan(step, before, randomness)
+            after, (rollout, episodes) = scan_envs(step, before, randomness, num_envs, network)
             if digest is not None:
                 rollout = _unflatten(digest(flatten(rollout)), len(rollout.reward))
             return after, (rollout, episodes)
 
-        network_keys = keys_for(network, key, noise.shape[:2])
-        randomness = (noise, network_keys, self.envs.draw_chance(env, key, len(noise)))
-        pieces = max(count for count in range(1, pieces + 1) if len(noise) % count == 0)
+        num_steps, num_envs = noise.shape[:2]
+        network_keys = keys_for(network, key, (num_steps, num_envs))
+        randomness = (noise, network_keys, self.envs.draw_chance(env, key, num_steps))
+        pieces = max(count for count in range(1, pieces + 1) if num_steps % count == 0)
         if pieces == 1:
             collector, outputs = collect_piece(self, randomness)
             return collector, *outputs

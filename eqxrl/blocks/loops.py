@@ -27,8 +27,22 @@ def scan(
     if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         return jax.lax.scan(step, state, inputs)  # which gives `step` concrete values to debug
     chex.assert_equal_shape_prefix(jax.tree.leaves(inputs), 1)
-    length = len(jax.tree.leaves(inputs)[0])
     step = jax.jit(step)  # so that finding its shapes costs no second trace
+    row = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], inputs))
+    state = jax.tree.map(_promoted, state, step.eval_shape(state, row)[0])
+    state = widened(state, lambda state: step.eval_shape(state, row)[0])
+    if jax.default_backend() == "cpu":
+        return jax.lax.scan(step, state, inputs)
+    return _scan_in_one_graph(step, state, inputs, RowLayout(step.eval_shape(state, row)[1]))
+
+
+def _scan_in_one_graph(
+    step: Callable[[State, Any], tuple[State, Any]],
+    state: State,
+    inputs: PyTree[Array],
+    layout: RowLayout,
+) -> tuple[State, Any]:
+    length = len(jax.tree.leaves(inputs)[0])
 
     def read(index: Int[Array, ""]) -> PyTree[Array]:
         def row(leaf: Array) -> Array:
@@ -43,9 +57,6 @@ def scan(
 
     # Where XLA can foresee an index, the host copies that row, which cuts the graph in two.
     first = jax.lax.optimization_barrier(jnp.int32(0))
-    state = jax.tree.map(_promoted, state, step.eval_shape(state, read(first))[0])
-    state = widened(state, lambda state: step.eval_shape(state, read(first))[0])
-    layout = RowLayout(step.eval_shape(state, read(first))[1])
     state, _, tables = jax.lax.scan(advance, (state, first, layout.empty(length)), length=length)[0]
     return state, layout.stacked(tables)
 
