@@ -38,6 +38,7 @@ CASES = {
     "ppo-multi_discrete": ("ppo", DIALS, MultiDiscrete([2, 4]), {}),
     "ppo-gru": ("recurrent_ppo", ENTRIES, CHOICE, {}),
     "ppo-lstm": ("recurrent_ppo", VECTOR, TORQUES, {"memory": "lstm"}),
+    "ppo-mingru": ("recurrent_ppo", VECTOR, TORQUES, {"memory": "mingru"}),
     "ppo-s5": ("recurrent_ppo", VECTOR, TORQUES, {"memory": "s5"}),
     "ppo-impala": ("ppo", Box(0, 255, (3, 9, 9), np.uint8), TORQUES, {"network": "impala"}),
     "ppo-nature": (

@@ -1,5 +1,6 @@
 """Recurrent PPO, and its cells."""
 
+import chex
 import distrax
 import equinox as eqx
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import eqxrl
-from eqxrl import nn
+from eqxrl import blocks, nn
 from tests.helpers import KEY, SMALL_AGENTS
 from tests.own_networks import OwnRecurrent
 from tests.toy_envs import Plateau, Recall
@@ -48,7 +49,17 @@ def test_s5_starts_from_hippo_and_holds_its_input_over_a_step():
     np.testing.assert_allclose(drive, integral * (pushed[0] + 1j * pushed[1]), rtol=1e-3)
 
 
-@pytest.mark.parametrize("cell_class", [nn.GRU, nn.LSTM, nn.S5])
+def test_a_mingru_s_worked_values():
+    # Gates of 3/4 and 1/4, and a candidate of twice the input.
+    layer = (jnp.array([[0.0, 2.0, 0.0]]), jnp.log(jnp.array([3, 1, 1 / 3])))
+    cell = eqx.tree_at(lambda x: tuple(jax.tree.leaves(x)), nn.MinGRU(1, key=KEY), layer)
+    xs, ended = jnp.array([[2.0], [0.0], [4.0]]), jnp.array([False, True, False])
+    memories = np.array([[8 / 4 + 3], [5 / 4], [6]])
+    found = jax.jit(nn.MinGRU.unroll)(cell, xs, jnp.array([8.0]), ended)
+    np.testing.assert_allclose(found, memories / 4 + 3 * xs / 4, rtol=1e-6)
+
+
+@pytest.mark.parametrize("cell_class", [nn.GRU, nn.LSTM, nn.MinGRU, nn.S5])
 def test_a_sequence_equals_its_steps_and_an_episode_forgets_the_last(cell_class):
     cell, ended = jax.jit(lambda: cell_class(4, key=KEY))(), jnp.arange(7) == 2
     step, unroll = jax.jit(cell_class.__call__), jax.jit(cell_class.unroll)
@@ -64,14 +75,48 @@ def test_a_sequence_equals_its_steps_and_an_episode_forgets_the_last(cell_class)
     np.testing.assert_array_equal(other[3:], found[3:])
 
 
+@pytest.mark.parametrize("cell_class", [nn.GRU, nn.LSTM])
+def test_a_gpu_s_form_of_a_sequence_has_a_cpu_s_first_and_second_gradients(cell_class, monkeypatch):
+    cell = jax.jit(lambda: cell_class(4, key=KEY))()
+    xs, ended = jax.random.normal(KEY, (2, 19, 4)), jnp.arange(19) % 7 == 0  # 19 leaves a remainder
+
+    def loss(cell):
+        outputs = jax.vmap(lambda xs: cell.unroll(xs, cell.initial_memory() + 0.5, ended))(xs)
+        return jnp.square(outputs).mean()
+
+    def gradients(backend):
+        monkeypatch.setattr(jax, "default_backend", lambda: backend)
+
+        def after_a_step(cell):
+            grads = jax.grad(loss)(cell)
+            return loss(jax.tree.map(jnp.subtract, cell, grads)), grads
+
+        return jax.jit(jax.value_and_grad(after_a_step, has_aux=True))(cell)
+
+    chex.assert_trees_all_close(gradients("gpu"), gradients("cpu"), atol=1e-6)
+
+
+@pytest.mark.parametrize("steps", [1, 7])
+def test_unrolled_returns_are_the_same_with_no_loop(steps):
+    def returns(unroll):
+        ended = XS[:steps, 2] > 0.5
+        options = {"terminal": ended, "ended": ended, "gamma": 0.9, "trace_lambda": 0.8}
+        return blocks.lambda_returns(XS[:steps, 0], XS[:steps, 1], **options, unroll=unroll)
+
+    returns = jax.jit(returns, static_argnums=0)
+    np.testing.assert_allclose(returns(True), returns(False), rtol=1e-6)
+    assert "stablehlo.while" not in returns.lower(True).as_text()
+
+
 @pytest.mark.parametrize(
     "settings",
     [
         {"memory": "lstm", "memory_size": 8},
+        {"memory": "mingru", "memory_size": 8},
         {"memory": "s5", "memory_size": 8},
         {"network": OwnRecurrent, "hidden_sizes": None},
     ],
-    ids=["lstm", "s5", "own"],
+    ids=["lstm", "mingru", "s5", "own"],
 )
 def test_every_ratio_is_one_before_the_first_update(settings):
     agent = small_ppo(Recall(), **settings)  # 16 steps: both rollouts end within an episode
@@ -113,12 +158,22 @@ def test_a_bootstrap_remembers_its_own_episode():
     np.testing.assert_allclose((batch.value + batch.advantage)[0], rewards + 0.5 * next_values)
 
 
-@pytest.mark.parametrize(("memory", "continuous"), [("gru", True), ("lstm", False), ("s5", False)])
+@pytest.mark.parametrize(
+    ("memory", "continuous"), [("gru", True), ("lstm", False), ("mingru", False), ("s5", False)]
+)
 def test_memory_is_learned_and_carried_through_saving_and_evaluation(memory, continuous, tmp_path):
     env = Recall(continuous)
     agent = small_ppo(env, memory=memory, memory_size=16, gamma=0.9, total_timesteps=25_600)
     eqxrl.save_policy(tmp_path / "policy", eqxrl.train(agent, KEY).policy)
     assert eqxrl.evaluate(eqxrl.load_policy(tmp_path / "policy"), env, KEY).mean() == 1
+
+
+@pytest.mark.parametrize("name", ["ppo", "pqn"])
+def test_a_mingru_learns_memory_chain(name):
+    settings = {"memory": "mingru", "hidden_sizes": (32,), "gamma": 0.99}
+    agent = SMALL_AGENTS[name]("MemoryChain-bsuite", **settings)
+    policy = eqxrl.train(agent, KEY).policy
+    assert eqxrl.evaluate(policy, agent.env, KEY).mean() >= 0.9  # 0 without a memory
 
 
 def test_settings_that_do_not_fit_a_memory_are_refused():

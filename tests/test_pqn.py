@@ -58,14 +58,15 @@ def test_the_convolutional_network_trains_and_is_saved(tmp_path):
     assert eqx.tree_equal(eqxrl.load_policy(tmp_path / "conv").network, result.policy.network)
 
 
-def test_a_memory_with_every_option_is_learned_and_saved(tmp_path):
+@pytest.mark.parametrize("memory", ["lstm", "mingru"])
+def test_a_memory_with_every_option_is_learned_and_saved(memory, tmp_path):
     options = {
         "memory_window": 2,
         "add_last_action": True,
         "norm": "batch",
         "normalize_input": True,
     }
-    agent = SMALL_AGENTS["pqn"](Recall(), memory="lstm", gamma=0.9, num_minibatches=1, **options)
+    agent = SMALL_AGENTS["pqn"](Recall(), memory=memory, gamma=0.9, num_minibatches=1, **options)
     policy = eqxrl.train(agent, KEY).policy
     eqxrl.save_policy(tmp_path / "policy", policy)
     loaded = eqxrl.load_policy(tmp_path / "policy")

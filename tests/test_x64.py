@@ -31,7 +31,10 @@ def test_the_env_computes_in_64_bits(result):  # noqa: F811
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [*((x, {}) for x in SMALL_AGENTS), *(("recurrent_ppo", {"memory": x}) for x in ("lstm", "s5"))],
+    [
+        *((x, {}) for x in SMALL_AGENTS),
+        *(("recurrent_ppo", {"memory": x}) for x in ("lstm", "mingru", "s5")),
+    ],
 )
 def test_traces_on_gymnax_s_envs(name, settings):
     small = SMALL_AGENTS[name]

@@ -38,7 +38,7 @@ _DROQ = (
     "lr_schedule=linear gamma=0.98 hidden_sizes=[64,64]"
 )
 _RECURRENT_PQN = (
-    "pqn env=MemoryChain-bsuite seeds=5 memory=lstm total_timesteps=1e5 hidden_sizes=[32] "
+    "pqn env=MemoryChain-bsuite seeds=5 memory={} total_timesteps=1e5 hidden_sizes=[32] "
     "num_steps=16 num_minibatches=4 lr=3e-3 reward_scale=1"
 )
 
@@ -111,8 +111,10 @@ SECTIONS = {
         "no-memory": Experiment(_MEMORY),
         "gru": Experiment(f"{_MEMORY} memory=gru", 0.9),
         "lstm": Experiment(f"{_MEMORY} memory=lstm", 0.9),
+        "mingru": Experiment(f"{_MEMORY} memory=mingru total_timesteps=1e5", 0.9),
         "s5": Experiment("ppo env=MemoryChain-bsuite seeds=4 memory=s5 total_timesteps=1e5", 0.9),
-        "pqn-lstm": Experiment(_RECURRENT_PQN, 0.9),
+        "pqn-lstm": Experiment(_RECURRENT_PQN.format("lstm"), 0.9),
+        "pqn-mingru": Experiment(_RECURRENT_PQN.format("mingru"), 0.9),
     },
     "Other suites": {
         "navix": Experiment(

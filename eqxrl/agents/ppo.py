@@ -17,6 +17,7 @@ ARCHITECTURES = {
     None: {"hidden_sizes": (64, 64), "activation": "tanh"},
     "gru": {"hidden_sizes": (128,), "activation": "relu", "memory_size": 128},
     "lstm": {"hidden_sizes": (128,), "activation": "relu", "memory_size": 128},
+    "mingru": {"hidden_sizes": (128,), "activation": "relu", "memory_size": 128},
     "s5": {"hidden_sizes": (128, 128), "activation": "leaky_relu", "memory_size": 256},
 }
 OPTIONAL_PARTS = ("critic_hidden_sizes", "initial_std", "state_dependent_std")

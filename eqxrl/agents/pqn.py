@@ -216,10 +216,14 @@ class PQN(AbstractAgent[PQNState]):
         q_value, best = blocks.unroll(network, read, *inputs, actions=steps.action)
         is_last = steps.ended.at[-1].set(True)
         next_value = jnp.where(is_last, row.next_value, jnp.roll(blocks.held_constant(best), -1))
-        return q_value, self._targets(steps, next_value)
+        # This runs in every update, where a loop would cost a GPU more launches than all the rest.
+        return q_value, self._targets(steps, next_value, unroll=jax.default_backend() != "cpu")
 
     def _targets(
-        self, rollout: blocks.Transition, next_value: Float[Array, "step *env"]
+        self,
+        rollout: blocks.Transition,
+        next_value: Float[Array, "step *env"],
+        unroll: bool = False,
     ) -> Float[Array, "step *env"]:
         return blocks.lambda_returns(
             rollout.reward * self.reward_scale,
@@ -229,6 +233,7 @@ class PQN(AbstractAgent[PQNState]):
             gamma=self.gamma,
             trace_lambda=self.q_lambda,
             invalid=rollout.invalid,
+            unroll=unroll,
         )
 
     def compute_loss(

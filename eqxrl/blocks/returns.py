@@ -29,21 +29,24 @@ def gae(
     gamma: Float[ArrayLike, ""],
     trace_lambda: Float[ArrayLike, ""],
     invalid: Bool[ArrayLike, "..."] = False,
+    unroll: bool = False,
 ) -> Float[Array, "step *env"]:
     """Generalised advantage estimates (Schulman et al. 2016).
 
     `A_t = δ_t + γλ·A_{t+1}` within an episode, where `δ_t = r_t + γ·V(s′_t) − V(s_t)`.
     `terminal` stops the bootstrap; `ended`, which covers truncation too, stops the trace. An
     `invalid` step has no `δ`, so the one before it bootstraps as if the episode had been cut there.
+
+    `unroll` writes the sums out with no loop, which would cut a GPU's graph. That pays in a loss.
     """
     chex.assert_equal_shape([reward, value, next_value, terminal, ended])
     errors = jnp.where(invalid, 0, td_target(reward, next_value, terminal, gamma) - value)
     decays = jnp.where(ended, 0.0, gamma * trace_lambda).astype(errors.dtype)
-    return _discounted_sums(errors, decays)
+    return _discounted_sums(errors, decays, unroll)
 
 
 def _discounted_sums(
-    terms: Float[Array, "step *env"], decays: Float[Array, "step *env"]
+    terms: Float[Array, "step *env"], decays: Float[Array, "step *env"], unroll: bool
 ) -> Float[Array, "step *env"]:
     """`S_t = x_t + d_t·S_{t+1}`. Each pass doubles the steps summed, so 128 steps take 7."""
     length = len(terms)
@@ -54,7 +57,7 @@ def _discounted_sums(
         return jnp.stack([sums + decays * later[0], decays * later[1]]), None
 
     spans = 2 ** jnp.arange((length - 1).bit_length())
-    return jax.lax.scan(double, jnp.stack([terms, decays]), spans)[0][0]
+    return jax.lax.scan(double, jnp.stack([terms, decays]), spans, unroll=unroll)[0][0]
 
 
 def lambda_returns(
@@ -66,6 +69,7 @@ def lambda_returns(
     gamma: Float[ArrayLike, ""],
     trace_lambda: Float[ArrayLike, ""],
     invalid: Bool[ArrayLike, "..."] = False,
+    unroll: bool = False,
 ) -> Float[Array, "step *env"]:
     """`G_t = r_t + γ·((1 − λ)·V(s′_t) + λ·G_{t+1})`, and one step at an episode's or rollout's end.
 
@@ -73,7 +77,9 @@ def lambda_returns(
     """
     value = jnp.roll(jnp.where(ended, 0.0, next_value), 1, axis=0).at[0].set(0)
     ends = {"terminal": terminal, "ended": ended, "invalid": invalid}
-    return value + gae(reward, value, next_value, **ends, gamma=gamma, trace_lambda=trace_lambda)
+    return value + gae(
+        reward, value, next_value, **ends, gamma=gamma, trace_lambda=trace_lambda, unroll=unroll
+    )
 
 
 def explained_variance(

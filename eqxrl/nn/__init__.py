@@ -8,6 +8,7 @@ from eqxrl.nn.continuous import Backbone, QActorCritic
 from eqxrl.nn.convolution import Conv
 from eqxrl.nn.factory import build_actor_and_critics, build_network
 from eqxrl.nn.layers import MLP, Activation, Dense
+from eqxrl.nn.mingru import MinGRU
 from eqxrl.nn.noisy import NoisyDense
 from eqxrl.nn.normalised_q import LayerNormQNetwork, Norm, RecurrentQNetwork
 from eqxrl.nn.q_networks import ImplicitQuantileNetwork, QNetwork
@@ -41,6 +42,7 @@ __all__ = [
     "ImplicitQuantileNetwork",
     "LayerNormQNetwork",
     "Memory",
+    "MinGRU",
     "NoisyDense",
     "Norm",
     "PixelTorso",

@@ -17,14 +17,15 @@ from eqxrl.errors import match_name
 from eqxrl.nn.cells import GRU, LSTM, AbstractCell
 from eqxrl.nn.initializers import orthogonal
 from eqxrl.nn.layers import MLP, Activation, Architecture, activation_function
+from eqxrl.nn.mingru import MinGRU
 from eqxrl.nn.s5 import S5
 from eqxrl.nn.torsos import AnyTorso, Torso, make_torso
 from eqxrl.nn.towers import described, tower, tower_sizes
 
-Memory = Literal["gru", "lstm", "s5"]
+Memory = Literal["gru", "lstm", "mingru", "s5"]
 """The name of a recurrent layer."""
 
-CELLS = {"gru": GRU, "lstm": LSTM, "s5": S5}
+CELLS = {"gru": GRU, "lstm": LSTM, "mingru": MinGRU, "s5": S5}
 _HIDDEN = orthogonal(math.sqrt(2))
 
 

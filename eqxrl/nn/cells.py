@@ -1,15 +1,21 @@
 """Gated recurrent cells. Their work on the input is kept apart, to do it for all steps at once."""
 
 import abc
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.nn import sigmoid
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Inexact, PRNGKeyArray
 
 from eqxrl.nn.initializers import orthogonal
 from eqxrl.nn.layers import Dense
+
+# A GPU's host launches each turn of a loop, so there a turn takes several steps.
+_STEPS_PER_LAUNCH = 8
 
 
 class AbstractCell(eqx.Module):
@@ -28,23 +34,86 @@ class AbstractCell(eqx.Module):
         """The outputs for a sequence. The memory is zeroed after each step that `ended`."""
 
 
-class _AbstractGatedCell(AbstractCell):
-    from_input: eqx.AbstractVar[Dense]
+def linear_recurrence(
+    factors: Inexact[Array, "*step size"],
+    drives: Inexact[Array, "step size"],
+    start: Inexact[Array, " size"],
+    ended: Bool[Array, " step"],
+) -> Inexact[Array, "step size"]:
+    """Each `h′ = factor·h + drive`, by an associative scan. A step that `ended` zeroes `h`."""
 
+    def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+        return later[0] * earlier[0], later[0] * earlier[1] + later[1]
+
+    # A factor of zero forgets all that came before, which is a reset.
+    restarts = jnp.pad(ended[:-1], (1, 0))[:, None]
+    kept, added = jax.lax.associative_scan(join, (jnp.where(restarts, 0, factors), drives))
+    return kept * start + added
+
+
+class _AbstractGatedCell(AbstractCell):
+    """Its gates are a layer of the input and one of its last output, with which a memory begins."""
+
+    from_input: eqx.AbstractVar[Dense]
+    from_memory: eqx.AbstractVar[Dense]
+
+    @staticmethod
     @abc.abstractmethod
-    def _recur(self, gates: Float[Array, " gate"], memory: Array) -> tuple[Array, Array]: ...
+    def _recur(
+        seen: Float[Array, " gate"], kept: Float[Array, " gate"], memory: Array
+    ) -> tuple[Array, Array]:
+        """The output and the next memory, from what `from_input` and `from_memory` gave."""
 
     def __call__(self, x: Float[Array, " size"], memory: Array) -> tuple[Array, Array]:
-        return self._recur(self.from_input(x), memory)
+        return self._recur(self.from_input(x), self.from_memory(_last_output(memory)), memory)
 
     def unroll(
         self, xs: Float[Array, "step size"], memory: Array, ended: Bool[Array, " step"]
     ) -> Float[Array, "step size"]:
-        def step(memory: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-            output, memory = self._recur(inputs[0], memory)
-            return jnp.where(inputs[1], 0, memory), output
+        weight, bias = self.from_memory.weight, self.from_memory.bias
+        biases = jnp.broadcast_to(bias, (len(xs), len(bias)))
+        return _unroll(self._recur, weight, biases, self.from_input(xs), memory, ended)
 
-        return jax.lax.scan(step, memory, (self.from_input(xs), ended))[1]
+
+def _last_output(memory: Float[Array, "*part size"]) -> Float[Array, " size"]:
+    return jnp.atleast_2d(memory)[0]
+
+
+def _step_by_step(
+    recur: Callable[..., tuple[Array, Array]],
+    weight: Float[Array, "size gate"],
+    biases: Float[Array, "step gate"],
+    seen: Float[Array, "step gate"],
+    memory: Float[Array, "*part size"],
+    ended: Bool[Array, " step"],
+) -> Float[Array, "step size"]:
+    # The backward pass computes the gates again, which takes less memory than keeping them.
+    recur = jax.checkpoint(recur, prevent_cse=False)
+
+    def step(memory: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        bias, seen, ended = inputs
+        output, memory = recur(seen, _last_output(memory) @ weight + bias, memory)
+        return jnp.where(ended, 0, memory), output
+
+    together = 1 if jax.default_backend() == "cpu" else _STEPS_PER_LAUNCH
+    return jax.lax.scan(step, memory, (biases, seen, ended), unroll=together)[1]
+
+
+_unroll = jax.custom_jvp(_step_by_step, nondiff_argnums=(0,))
+
+
+@_unroll.defjvp
+def _unroll_tangent(recur: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Treats a change of the weight as one of each step's bias.
+
+    The weight's gradient is then one product after the loop, and not a whole matrix at each step.
+    """
+    weight, biases, seen, memory, ended = primals
+    d_weight, d_biases, d_seen, d_memory, _ = tangents
+    fixed_weight = functools.partial(_step_by_step, recur, weight, ended=ended)
+    outputs, tangent_of = jax.linearize(fixed_weight, biases, seen, memory)
+    before = jnp.vstack([_last_output(memory), jnp.where(ended[:, None], 0, outputs)[:-1]])
+    return outputs, tangent_of(d_biases + before @ d_weight, d_seen, d_memory)
 
 
 def _layers(size: int, gates: int, key: PRNGKeyArray) -> tuple[Dense, Dense]:
@@ -72,8 +141,11 @@ class GRU(_AbstractGatedCell):
     def initial_memory(self) -> Float[Array, " size"]:
         return jnp.zeros(len(self.from_memory.weight), jnp.float32)
 
-    def _recur(self, gates: Float[Array, " gate"], memory: Array) -> tuple[Array, Array]:
-        seen, kept = gates.reshape(3, -1), self.from_memory(memory).reshape(3, -1)
+    @staticmethod
+    def _recur(
+        seen: Float[Array, " gate"], kept: Float[Array, " gate"], memory: Array
+    ) -> tuple[Array, Array]:
+        seen, kept = seen.reshape(3, -1), kept.reshape(3, -1)
         reset, update = sigmoid(seen[:2] + kept[:2])
         memory = update * memory + (1 - update) * jnp.tanh(seen[2] + reset * kept[2])
         return memory, memory
@@ -91,8 +163,11 @@ class LSTM(_AbstractGatedCell):
     def initial_memory(self) -> Float[Array, "2 size"]:
         return jnp.zeros((2, len(self.from_memory.weight)), jnp.float32)
 
-    def _recur(self, gates: Float[Array, " gate"], memory: Array) -> tuple[Array, Array]:
-        write, keep, content, show = (gates + self.from_memory(memory[0])).reshape(4, -1)
+    @staticmethod
+    def _recur(
+        seen: Float[Array, " gate"], kept: Float[Array, " gate"], memory: Array
+    ) -> tuple[Array, Array]:
+        write, keep, content, show = (seen + kept).reshape(4, -1)
         cell = sigmoid(keep) * memory[1] + sigmoid(write) * jnp.tanh(content)
         output = sigmoid(show) * jnp.tanh(cell)
         return output, jnp.stack([output, cell])

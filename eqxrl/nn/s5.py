@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Complex, Float, PRNGKeyArray
 
 from eqxrl.errors import InputError
-from eqxrl.nn.cells import AbstractCell
+from eqxrl.nn.cells import AbstractCell, linear_recurrence
 from eqxrl.nn.layers import LECUN_NORMAL, Dense
 
 _STEP_RANGE = (0.001, 0.1)
@@ -103,17 +103,10 @@ class S5(AbstractCell):
     def unroll(
         self, xs: Float[Array, "step size"], memory: Array, ended: Bool[Array, " step"]
     ) -> Float[Array, "step size"]:
-        def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
-            return later[0] * earlier[0], later[0] * earlier[1] + later[1]
-
-        restarts = jnp.pad(ended[:-1], (1, 0))[:, None]
-
         def apply(xs: Array, inputs: tuple[_S5Layer, Array]) -> tuple[Array, None]:
             layer, before = inputs
-            factor, drives = layer.discretised(xs)
-            # A factor of zero forgets all that came before, which is a reset.
-            kept, added = jax.lax.associative_scan(join, (jnp.where(restarts, 0, factor), drives))
-            return layer.output(xs, kept * _complex(before) + added), None
+            states = linear_recurrence(*layer.discretised(xs), _complex(before), ended)
+            return layer.output(xs, states), None
 
         # A loop over the layers, so that the scan's many small stages are compiled once.
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *self.layers)

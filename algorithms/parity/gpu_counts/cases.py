@@ -53,6 +53,8 @@ CASES: dict[str, tuple[Raced | Alone, int]] = {
     "sac-Pendulum-v1-x16": (Alone(lambda: eqxrl.SAC("Pendulum-v1")), 16),
     "td3-Pendulum-v1-x16": (Alone(lambda: eqxrl.TD3("Pendulum-v1")), 16),
     "pqn-gru-CartPole-v1-x16": (Alone(lambda: eqxrl.PQN("CartPole-v1", memory="gru")), 16),
+    "ppo-mingru-CartPole-v1-x16": (Alone(lambda: eqxrl.PPO("CartPole-v1", memory="mingru")), 16),
+    "pqn-mingru-CartPole-v1-x16": (Alone(lambda: eqxrl.PQN("CartPole-v1", memory="mingru")), 16),
     "c51-CartPole-v1-x16": (Alone(lambda: eqxrl.C51("CartPole-v1")), 16),
     "qrdqn-CartPole-v1-x16": (Alone(lambda: eqxrl.QRDQN("CartPole-v1")), 16),
     "iqn-CartPole-v1-x16": (Alone(lambda: eqxrl.IQN("CartPole-v1")), 16),
