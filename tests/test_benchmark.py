@@ -1,5 +1,7 @@
+import functools
 import sys
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +10,12 @@ import pytest
 
 import eqxrl
 from algorithms import machine, rounds
-from algorithms.benchmark import main, overhead, python_envs, races
+from algorithms.benchmark import gpu_tricks, main, memories, overhead, python_envs, races
 from algorithms.benchmark.optimistic import restart_ended
 from algorithms.benchmark.pages import Page, update_page
 from algorithms.benchmark.stacks import STACKS
-from tests.helpers import KEY
+from tests.helpers import KEY, SMALL_AGENTS
+from tests.toy_envs import Recall
 
 
 @pytest.mark.parametrize("name", STACKS)
@@ -34,6 +37,29 @@ def test_the_page_has_a_row_for_each_mode(tmp_path):
     main.main(["--workloads", "per-sample SGD", "--runs", "1", "--out", str(tmp_path)])
     page = (tmp_path / "overhead.md").read_text("utf-8")
     assert all(f"| per-sample SGD | {mode} |" in page for mode in overhead.MODES)
+
+
+def test_mingru_is_timed_against_the_gru(tmp_path, monkeypatch):
+    small = functools.partial(SMALL_AGENTS["ppo"], memory_size=8)
+    monkeypatch.setattr(memories, "AGENTS", dict.fromkeys(memories.AGENTS, (small, 256)))
+    main.main(["--workloads", "--memories", "--runs", "1", "--out", str(tmp_path)])
+    rows = (tmp_path / "memories.md").read_text("utf-8").splitlines()
+    assert ["**" in row for row in rows if "gru |" in row] == [False, True, False, True]
+
+
+def test_each_trick_for_a_gpu_is_rehearsed(tmp_path):
+    main.main(["--workloads", "--gpu-tricks", "ppo", "--runs", "1", "--out", str(tmp_path)])
+    page = (tmp_path / "gpu-tricks.md").read_text("utf-8")
+    forms = [*gpu_tricks.COMPILER_OPTIONS, "`lax.scan` for `blocks.scan`", "GAE by a backward scan"]
+    assert all(f"| ppo | 2 | 1 | {form} |" in page for form in forms)
+
+
+def test_without_a_trick_for_a_gpu_another_program_gives_the_same_run(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    forms = gpu_tricks.forms(SMALL_AGENTS["ppo"](Recall(), total_timesteps=256), seeds=1)
+    assert len({str(form.jaxpr) for form in forms.values()}) == 3
+    weights = [form.lower().compile()(jax.random.key(0))[0] for form in forms.values()]
+    chex.assert_trees_all_close(*weights, atol=1e-4)
 
 
 def test_a_missing_interpreter_is_named(capsys):

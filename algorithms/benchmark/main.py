@@ -16,6 +16,8 @@ from algorithms.benchmark import (
     adapter,
     brax_ppo,
     convolution,
+    gpu_tricks,
+    memories,
     peer,
     priorities,
     python_envs,
@@ -101,6 +103,23 @@ BRAX_PPO = Page(
     ["env", "seeds", "steps", "side", "return", "steps/s", "eqxrl's speed as a multiple"],
     list(brax_ppo.CONFIGS),
 )
+MEMORIES = Page(
+    "memories",
+    "MinGRU against the GRU",
+    "Whole runs of one seed on CartPole, with each agent's defaults: a memory of 128 in PPO, and "
+    f"of 256 in PQN. Speed is a multiple of that with a GRU: {_ROUNDS}.",
+    ["agent", "rounds", "memory", "steps/s", "speed"],
+    list(memories.AGENTS),
+)
+GPU_TRICKS = Page(
+    "gpu-tricks",
+    "Tricks for a GPU",
+    "Whole runs on CartPole under `jit` and `vmap`, each with [one change]"
+    f"(../../benchmark/gpu_tricks.py). Speed is a multiple of that with none: {_ROUNDS}. On a CPU "
+    "the runs are a tiny rehearsal, whose figures say nothing of a GPU.",
+    ["agent", "seeds", "rounds", "form", "steps/s", "speed"],
+    list(gpu_tricks.WORKLOADS),
+)
 SCALING = Page(
     "scaling",
     "Many seeds",
@@ -129,6 +148,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add("--convolutions", action="store_true", help="time updates of the Nature network")
     add("--priorities", action="store_true", help="time prioritised replay by its size")
+    add("--memories", action="store_true", help="time MinGRU against the GRU")
+    add(
+        "--gpu-tricks",
+        nargs="*",
+        choices=gpu_tricks.WORKLOADS,
+        help="time XLA's options for CUDA graphs, and eqxrl's loops against plain ones; default: "
+        "all agents. A CPU only rehearses",
+    )
     add("--scaling", action="store_true", help="time commands of up to 1,024 seeds")
     add("--out", type=Path, help="default: algorithms/results/DEVICE")
     arguments = parser.parse_args(argv)
@@ -172,6 +199,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         update_page(CONVOLUTIONS, folder, batches, lambda x: convolution.rows(int(x), rounds))
     if arguments.priorities:
         update_page(PRIORITIES, folder, PRIORITIES.entries, lambda _: priorities.rows(rounds))
+    if arguments.memories:
+        update_page(MEMORIES, folder, MEMORIES.entries, lambda x: memories.rows(x, rounds))
+    if arguments.gpu_tricks is not None:
+        names = arguments.gpu_tricks or GPU_TRICKS.entries
+        update_page(GPU_TRICKS, folder, names, lambda x: gpu_tricks.rows(x, rounds))
     if arguments.scaling:
         update_page(SCALING, folder, SCALING.entries, lambda words: [scaling.measure(words)])
 
