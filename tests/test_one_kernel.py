@@ -42,7 +42,7 @@ def test_each_operation_that_counts_as_plain_is_tried_there():
 
     ours, _ = rollouts(PLAIN_STEPS["every plain operation"])
     tried = set(names(jax.make_jaxpr(ours)(*arguments()).jaxpr))
-    assert one_kernel._PLAIN <= tried
+    assert tried >= one_kernel._PLAIN
 
 
 def test_xla_runs_it_as_one_kernel(tmp_path):
