@@ -12,6 +12,7 @@ from eqxrl.blocks.one_kernel import scan_envs
 
 ENVS, STEPS = 4, 3
 TABLE = np.linspace(-1, 1, 4000, dtype=np.float32)
+WIDE = np.full((8, 4096), 0.01, np.float32)
 
 
 def every_plain_operation(x, key):
@@ -65,6 +66,7 @@ PLAIN_STEPS = {
 OTHER_STEPS = {
     "a matrix product": lambda x, weight, key: (jnp.outer(x, x) @ weight).mean(1),
     "a larger constant": through_constant(728),
+    "a long product of vectors": lambda x, weight, key: x + (x @ WIDE) @ WIDE[0],
     "a sort": lambda x, weight, key: jnp.sort(x),
     "the largest few": lambda x, weight, key: lax.top_k(x, 8)[0],
     "a large sum": lambda x, weight, key: x + jnp.sin(x @ weight * TABLE[:200, None]).mean(),

@@ -65,6 +65,7 @@ def test_xla_runs_it_as_one_kernel(tmp_path):
 @pytest.mark.parametrize(
     ("name", "seeds", "in_one"),
     [("layers", (3,), True), ("layers", (2, 2), True), ("layers", (17,), False)]
+    + [("layers", (5, 4), False)]
     + [(name, (3,), False) for name in ("a matrix product", "a sort", "a large sum")],
 )
 def test_seeds_get_what_plain_jax_gives(name, seeds, in_one):

@@ -31,7 +31,7 @@ def scan(
     row = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], inputs))
     state = jax.tree.map(_promoted, state, step.eval_shape(state, row)[0])
     state = widened(state, lambda state: step.eval_shape(state, row)[0])
-    if jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu":  # which launches nothing, and would only pay for the tables
         return jax.lax.scan(step, state, inputs)
     return _scan_in_one_graph(step, state, inputs, RowLayout(step.eval_shape(state, row)[1]))
 

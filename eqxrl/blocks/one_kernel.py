@@ -29,6 +29,7 @@ _MOST_ENVS = 64
 _MOST_MULTIPLY_ADDS = 2**19
 # From this many numbers on, XLA leaves an operation to its library.
 _TOO_MANY_NUMBERS = 4096
+_TOO_LARGE_MATRIX = 2**19  # to multiply by a vector
 
 _NESTING = {"closed_call", "cond", "custom_jvp_call", "custom_vmap_call", "jit", "scan", "while"}
 _PLAIN = {
@@ -60,6 +61,7 @@ def scan_envs(
     """`scan` of `step(over_envs, state, row)`, which calls `network` through `over_envs`.
 
     That is `jax.vmap`, or in a single kernel a loop, so that no two matrices are multiplied.
+    The sizes of the network and of the batch decide whether that is faster.
     """
 
     def roll_out(over_envs: Any) -> tuple[State, Any]:
@@ -72,7 +74,7 @@ def scan_envs(
     if not (most_seeds and on_one_cpu) or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         return roll_out(jax.vmap)
     kernel, operands, structure = _trace(lambda: roll_out(_in_turn))
-    if not _is_plain(kernel):
+    if not _fits_one_kernel(kernel):
         return roll_out(jax.vmap)
     usual, usual_operands, _ = _trace(lambda: roll_out(jax.vmap))
     results = _kernel_or_usual(kernel, usual, most_seeds)(operands, usual_operands)
@@ -86,18 +88,19 @@ def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
 def _kernel_or_usual(kernel: Any, usual: Any, most_seeds: int) -> Callable[..., list[Array]]:
     """A function of the operands of both jaxprs, which gives the results of whichever suits."""
 
-    def run_as_usual(_: list[Array], operands: list[Array]) -> list[Array]:
-        return jax.core.eval_jaxpr(usual, [], *operands)
+    def run_as_usual(_: list[Array], usual_operands: list[Array]) -> list[Array]:
+        return jax.core.eval_jaxpr(usual, [], *usual_operands)
 
     @custom_vmap
-    def run(operands: list[Array], _: list[Array]) -> list[Array]:
-        return _call_as_kernel(kernel, operands)
+    def run(kernel_operands: list[Array], _: list[Array]) -> list[Array]:
+        return _call_as_kernel(kernel, kernel_operands)
 
     @run.def_vmap
     def run_seeds(seeds: int, batched: Any, *operands: list[Array]) -> Any:
         own, shared = eqx.partition(list(operands), batched)
-        if seeds <= most_seeds:
-            results = jax.lax.map(lambda own: run(*eqx.combine(own, shared)), own)
+        if 0 < seeds <= most_seeds:
+            run_seed = _kernel_or_usual(kernel, usual, most_seeds // seeds)  # for an outer `vmap`
+            results = jax.lax.map(lambda own: run_seed(*eqx.combine(own, shared)), own)
         else:
             results = jax.vmap(lambda own: run_as_usual(*eqx.combine(own, shared)))(own)
         return results, [True] * len(results)
@@ -111,6 +114,7 @@ def _kernel_or_usual(kernel: Any, usual: Any, most_seeds: int) -> Callable[..., 
 def _trace(work: Callable[[], Any]) -> tuple[Any, list[Array], Any]:
     """A jaxpr with no dead code, the arrays that it takes, and the structure of its results."""
     closed, shapes = jax.make_jaxpr(work, return_shape=True)()
+    # Traced again, so that what `work` closes over becomes arguments.
     evaluate = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
     jaxpr = jax.make_jaxpr(evaluate)(closed.consts).jaxpr
     jaxpr, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
@@ -126,20 +130,21 @@ def _call_as_kernel(jaxpr: Any, operands: list[Array]) -> list[Array]:
     return xla_metadata_call(call, xla_cpu_small_call="true", inlineable="false")(operands)[0]
 
 
-def _is_plain(jaxpr: Any) -> bool:
+def _fits_one_kernel(jaxpr: Any) -> bool:
     """Whether XLA can compile all of this by itself."""
-    if jaxpr.effects or not all(var.aval.size for var in jaxpr.invars):
+    has_empty_operand = any(var.aval.size == 0 for var in jaxpr.invars)  # with no number to give
+    if jaxpr.effects or has_empty_operand:
         return False
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         arrays = [var.aval for var in (*equation.invars, *equation.outvars)]
         if name in _NESTING:
-            is_plain = all(map(_is_plain, jax.extend.core.jaxprs_in_params(equation.params)))
+            fits = all(map(_fits_one_kernel, jax.extend.core.jaxprs_in_params(equation.params)))
         elif name == "dot_general":
-            is_plain = _is_product_with_vector(equation)
+            fits = _is_product_with_vector(equation)
         else:
-            is_plain = name in _PLAIN and all(x.size < _TOO_MANY_NUMBERS for x in arrays)
-        if not is_plain or not all(str(x.dtype) in _PLAIN_DTYPES for x in arrays):
+            fits = name in _PLAIN and all(x.size < _TOO_MANY_NUMBERS for x in arrays)
+        if not fits or not all(str(x.dtype) in _PLAIN_DTYPES for x in arrays):
             return False
     return True
 
@@ -149,4 +154,5 @@ def _is_product_with_vector(product: Any) -> bool:
     result = product.outvars[0].aval
     is_float = vector.dtype == matrix.dtype == result.dtype and result.dtype.kind == "f"
     has_vector = vector.ndim == 1 and result.ndim < matrix.ndim <= 2
-    return is_float and has_vector and matrix.size < _MOST_MULTIPLY_ADDS
+    is_small = vector.size < _TOO_MANY_NUMBERS and matrix.size < _TOO_LARGE_MATRIX
+    return is_float and has_vector and is_small
