@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.extend.core
+import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -115,10 +116,10 @@ def _trace(work: Callable[[], Any]) -> tuple[Any, list[Array], Any]:
     """A jaxpr with no dead code, the arrays that it takes, and the structure of its results."""
     closed, shapes = jax.make_jaxpr(work, return_shape=True)()
     # Traced again, so that what `work` closes over becomes arguments.
-    evaluate = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
-    jaxpr = jax.make_jaxpr(evaluate)(closed.consts).jaxpr
+    operands = [jnp.asarray(const) for const in closed.consts]
+    jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(operands).jaxpr
     jaxpr, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return jaxpr, list(itertools.compress(closed.consts, is_read)), jax.tree.structure(shapes)
+    return jaxpr, list(itertools.compress(operands, is_read)), jax.tree.structure(shapes)
 
 
 def _call_as_kernel(jaxpr: Any, operands: list[Array]) -> list[Array]:
