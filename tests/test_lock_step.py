@@ -77,8 +77,8 @@ def shared_across_envs(real, distribution, key, shape):
     return jnp.repeat(real(distribution, key, (shape[0], 1)), shape[1], axis=1)
 
 
-def traces_of_32_steps(real, terms, decays):
-    return real(terms, decays.at[31::32].set(0))
+def traces_of_32_steps(real, terms, decays, unroll):
+    return real(terms, decays.at[31::32].set(0), unroll)
 
 
 def at_most_one_sync(real, count, update, state, *, at_most):

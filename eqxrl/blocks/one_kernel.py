@@ -16,8 +16,9 @@ import equinox as eqx
 import jax
 import jax.extend.core
 import jax.numpy as jnp
+from jax.core import eval_jaxpr
 from jax.custom_batching import custom_vmap
-from jax.experimental.scheduling_groups import xla_metadata_call
+from jax.experimental import scheduling_groups
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
 
@@ -90,7 +91,7 @@ def _kernel_or_usual(kernel: Any, usual: Any, most_seeds: int) -> Callable[..., 
     """A function of the operands of both jaxprs, which gives the results of whichever suits."""
 
     def run_as_usual(_: list[Array], usual_operands: list[Array]) -> list[Array]:
-        return jax.core.eval_jaxpr(usual, [], *usual_operands)
+        return eval_jaxpr(usual, [], *usual_operands)
 
     @custom_vmap
     def run(kernel_operands: list[Array], _: list[Array]) -> list[Array]:
@@ -117,7 +118,7 @@ def _trace(work: Callable[[], Any]) -> tuple[Any, list[Array], Any]:
     closed, shapes = jax.make_jaxpr(work, return_shape=True)()
     # Traced again, so that what `work` closes over becomes arguments.
     operands = [jnp.asarray(const) for const in closed.consts]
-    jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(operands).jaxpr
+    jaxpr = jax.make_jaxpr(functools.partial(eval_jaxpr, closed.jaxpr))(operands).jaxpr
     jaxpr, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return jaxpr, list(itertools.compress(operands, is_read)), jax.tree.structure(shapes)
 
@@ -126,9 +127,10 @@ def _call_as_kernel(jaxpr: Any, operands: list[Array]) -> list[Array]:
     def call(operands: list[Array]) -> Any:
         # XLA aborts if it finds an operand unused, so the call gives back a number of each.
         samples = [operand[(0,) * operand.ndim] for operand in operands]
-        return jax.core.eval_jaxpr(jaxpr, [], *operands), samples
+        return eval_jaxpr(jaxpr, [], *operands), samples
 
-    return xla_metadata_call(call, xla_cpu_small_call="true", inlineable="false")(operands)[0]
+    tagged: Any = scheduling_groups.xla_metadata_call  # pyright: ignore[reportPrivateImportUsage]
+    return tagged(call, xla_cpu_small_call="true", inlineable="false")(operands)[0]
 
 
 def _fits_one_kernel(jaxpr: Any) -> bool:
