@@ -19,7 +19,7 @@ import safetensors.numpy
 
 from eqxrl.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 """The number of every file that is written. docs/formats.md says how earlier ones differ."""
 
 
