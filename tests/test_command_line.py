@@ -75,20 +75,35 @@ def test_the_cache_evicts_its_oldest_entries_but_none_from_a_folder_of_the_user_
 import jax, pathlib, platformdirs, os
 from eqxrl.cli import cache
 folder = pathlib.Path(platformdirs.user_cache_dir("eqxrl", ensure_exists=True))
+folder.chmod(0o755)
 for age, name in enumerate(["old-cache", "recent-cache"]):
     (folder / name).write_bytes(bytes(600_000))
     os.utime(folder / name, (age, age))
 cache.LARGEST_CACHE = 1_000_000
 cache.use_compilation_cache(True)
 jax.jit(lambda x: x + 1)(1)
-print(*sorted(path.name[:3] for path in folder.glob("*-cache")))
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-jax.config.update("jax_compilation_cache_max_size", -1)
+cache.LARGEST_CACHE = 1
 cache.use_compilation_cache(True)
-print(jax.config.values["jax_compilation_cache_max_size"])
+print(*sorted(path.name[:3] for path in folder.iterdir()))
 """
     done = python("-c", script, env=a_new_user(tmp_path))
-    assert (done.stdout, done.stderr) == ("jit rec\n-1\n", "")
+    assert (done.stdout, done.stderr) == ("jit rec\n", "")  # JAX keeps no accounts of its own
+
+
+def test_the_cache_is_private_and_drops_what_others_may_have_written(tmp_path):
+    script = """
+import pathlib, platformdirs
+from eqxrl.cli.cache import use_compilation_cache
+folder = pathlib.Path(platformdirs.user_cache_dir("eqxrl"))
+for mode in (0o755, 0o775, None):
+    use_compilation_cache(True)
+    print(oct(folder.stat().st_mode & 0o777), len(list(folder.iterdir())))
+    (folder / "planted-cache").touch()
+    folder.chmod(mode or 0o700)
+"""
+    done = python("-c", script, env=a_new_user(tmp_path), umask=0)
+    assert done.stdout == "0o700 0\n0o700 1\n0o700 0\n"
 
 
 def test_evaluate(trained, command):
