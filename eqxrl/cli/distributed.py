@@ -43,6 +43,8 @@ def join(options: HostOptions) -> None:
         host, _, port = (getattr(options, name) or "any:1").rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) < 2**16):
             raise InputError(f"{name}={getattr(options, name)}: must be HOST:PORT.")
+    if options.cluster:
+        os.environ.update(slurm.memory_share(os.environ))
     # The first would swallow SIGTERM. The second would open a port, and no run talks to another.
     jax.config.update("jax_enable_preemption_service", False)
     jax.config.update("jax_cpu_collectives_implementation", None)

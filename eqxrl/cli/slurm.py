@@ -4,8 +4,12 @@ JAX gives each task the one card of its rank on the node. That leaves cards idle
 fewer tasks, and names a card that is not there where Slurm shows each task only its own.
 """
 
+import math
 import re
 from collections.abc import Mapping
+
+_USUAL_FRACTION = 0.75  # of a card's memory, which JAX takes at its start
+_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 def own_cards(variables: Mapping[str, str]) -> list[int] | None:
@@ -24,6 +28,16 @@ def own_cards(variables: Mapping[str, str]) -> list[int] | None:
     if tasks is None or tasks > seen:
         return [rank % seen]
     return list(range(rank * seen // tasks, (rank + 1) * seen // tasks))
+
+
+def memory_share(variables: Mapping[str, str]) -> dict[str, str]:
+    """The variable to set where tasks share a card, since each would take most of its memory."""
+    tasks, visible = _tasks_on_this_node(variables), variables.get("CUDA_VISIBLE_DEVICES")
+    if not (tasks and visible) or _cards_per_task(variables) or any(map(variables.get, _FRACTIONS)):
+        return {}
+    cards = max(len(visible.split(",")), int(variables.get("SLURM_GPUS_ON_NODE", 0)))
+    sharers = math.ceil(tasks / cards)
+    return {_FRACTIONS[1]: str(_USUAL_FRACTION / sharers)} if sharers > 1 else {}
 
 
 def _tasks_on_this_node(variables: Mapping[str, str]) -> int | None:
