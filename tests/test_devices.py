@@ -3,7 +3,9 @@
 import errno
 import fcntl
 import os
+import re
 import socket
+import time
 import types
 
 import jax
@@ -11,8 +13,9 @@ import pytest
 
 import eqxrl
 from eqxrl.cli.cards import unused_card
-from eqxrl.cli.slurm import own_cards
+from eqxrl.cli.slurm import memory_share, own_cards
 from eqxrl.experiments.placement import describe_devices
+from eqxrl.storage import locks
 from tests.helpers import SMALL_AGENTS, python
 from tests.toy_envs import Match
 
@@ -113,35 +116,92 @@ def test_a_slurm_task_takes_its_own_cards(variables, cards):
     assert own_cards(variables) == cards
 
 
-@pytest.mark.parametrize(("layout", "cards"), [("1", "all"), ("2", "0,1")])
+@pytest.mark.parametrize(
+    ("variables", "fraction"),
+    [
+        pytest.param(task("4", 0, "0,1,2,3"), None, id="a task per card"),
+        pytest.param(task("4", 0, "0", GPUS_PER_TASK=1), None, id="gpus-per-task=1"),
+        pytest.param(task("4", 0, "0", GPUS_ON_NODE=4), None, id="gpu-bind"),
+        pytest.param(task("5", 0, "0,1"), 0.25, id="five tasks on two cards"),
+        pytest.param(task("8", 0, "0", GPUS_ON_NODE=4), 0.375, id="ntasks-per-gpu=2"),
+        pytest.param(task("4", 0, "0") | {"XLA_CLIENT_MEM_FRACTION": ".1"}, None, id="the user's"),
+    ],
+)
+def test_slurm_tasks_that_share_a_card_share_its_memory(variables, fraction):
+    assert [*map(float, memory_share(variables).values())] == ([fraction] if fraction else [])
+
+
+@pytest.mark.parametrize(
+    ("layout", "cards"), [("1", "all None"), ("2", "0,1 None"), ("8", "0 0.375")]
+)
 def test_jax_is_told_a_slurm_task_s_cards(layout, cards):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     script = f"""
-import jax
+import jax, jaxlib.xla_client
 from eqxrl.cli.distributed import HostOptions, join
 join(HostOptions(cluster="slurm", coordinator_address="{address}"))
-print(jax.config.values["jax_cuda_visible_devices"])
+options = jaxlib.xla_client.generate_pjrt_gpu_plugin_options()
+print(jax.config.values["jax_cuda_visible_devices"], options.get("memory_fraction"))
 """
     job = task(layout, 0, "0,1,2,3", JOB_ID=1, STEP_NODELIST="127.0.0.1", NTASKS=1, PROCID=0)
     assert python("-c", script, env=os.environ | job).stdout == f"{cards}\n"
 
 
-@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524])
-def test_a_run_starts_and_resumes_on_a_file_system_without_locks(
-    code, tmp_path, monkeypatch, caplog
-):
+@pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524])
+def _no_flock(request, monkeypatch):
     def refuse(*_):
-        raise OSError(code, os.strerror(code))
-
-    def interrupt(chunk):
-        raise KeyboardInterrupt
+        raise OSError(request.param, os.strerror(request.param))
 
     monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 1.5)
+
+
+def run(out, **options):
     agent = SMALL_AGENTS["dqn"](Match(), total_timesteps=800)
+    return eqxrl.run(agent, out=out, eval_episodes=0, resume=True, **options)
+
+
+without_flock = pytest.mark.parametrize("_no_flock", [errno.ENOSYS], indirect=True)
+
+
+@pytest.mark.usefixtures("_no_flock")
+def test_two_jobs_cannot_share_a_folder_on_a_file_system_without_locks(tmp_path):
+    def start_another(chunk):
+        with pytest.raises(eqxrl.InputError, match="another process is using it"):
+            run(tmp_path)
+        raise KeyboardInterrupt
+
     with pytest.raises(KeyboardInterrupt):
-        eqxrl.run(agent, out=tmp_path, eval_episodes=0, callback=interrupt)
-    assert caplog.text.count("on a file system without locks") == 1
-    (tmp_path / ".lock").touch()  # as a killed job leaves it
-    assert eqxrl.run(agent, out=tmp_path, eval_episodes=0, resume=True)[0, 0].steps[-1] == 800
+        run(tmp_path, callback=start_another)
+    assert run(tmp_path)[0, 0].steps[-1] == 800
+
+
+@without_flock
+@pytest.mark.usefixtures("_no_flock")
+def test_a_job_that_was_killed_on_another_machine_gives_way(tmp_path):
+    lock = locks.FolderLock(tmp_path)
+    lease = (tmp_path / ".lease").read_text()
+    lock.close()
+    elsewhere = re.sub(re.escape(socket.gethostname()), "elsewhere", lease)
+    assert elsewhere != lease
+    (tmp_path / ".lease").write_text(elsewhere)
+    assert run(tmp_path)[0, 0].steps[-1] == 800
+
+
+@without_flock
+@pytest.mark.usefixtures("_no_flock")
+def test_a_job_whose_folder_was_taken_over_writes_no_more(tmp_path):
+    others = []
+
+    def take_over(chunk):
+        if not others:  # as another job does while this one is suspended
+            (tmp_path / ".lease").unlink()
+            others.append(locks.FolderLock(tmp_path))
+            time.sleep(locks.LEASE_SECONDS)
+
+    with pytest.raises(eqxrl.InputError, match="another process is using it"):
+        run(tmp_path, callback=take_over)
+    others[0].close()
+    assert not (tmp_path / "summary.json").exists()

@@ -10,7 +10,7 @@ import pytest
 
 import eqxrl
 from eqxrl.report.to_wandb import _group_of
-from eqxrl.storage.files import read_arrays
+from eqxrl.storage.files import FORMAT, read_arrays
 from tests.helpers import ROOT, SMALL_AGENTS, assert_identical, assert_same_runs, differ, python
 from tests.toy_envs import ContinuousMatch, Plateau
 
@@ -33,7 +33,7 @@ def contents(folder):
 
 
 def states(folder):
-    return [read_arrays(path, "state", 2)[0] for path in sorted(folder.glob("states/*"))]
+    return [read_arrays(path, "state", FORMAT)[0] for path in sorted(folder.glob("states/*"))]
 
 
 def stop_at(step):

@@ -136,10 +136,11 @@ def test_a_missing_recipe_is_named():
 
 def test_a_run_records_its_recipe_through_a_resume(command, tmp_path):
     small = "total_timesteps=64 num_envs=2 num_steps=16 hidden_sizes=[] eval_episodes=0"
-    (tmp_path / "policies").symlink_to("nowhere")  # so that it stops short of finishing
+    (tmp_path / "snapshots").touch()  # so that it stops short of finishing
+    small += " snapshots=1"
     status, _, err = command(f"ppo env=cartpole-v1,Catch-bsuite {small} out={tmp_path}")
     assert (status, "Network: mlp, no memory, hidden sizes [], tanh\n" in err) == (1, True)
-    (tmp_path / "policies").unlink()
+    (tmp_path / "snapshots").unlink()
     assert command(f"resume {tmp_path}")[0] == 0
     assert json.loads((tmp_path / "summary.json").read_text())["recipe"] == ["CartPole-v1", None]
     assert [run.recipe for run in eqxrl.load_runs(tmp_path)] == ["CartPole-v1", None]

@@ -215,7 +215,7 @@ def test_only_the_same_run_is_resumed(halfway, command):
     assert "uses <Match>, which only Python can supply" in command(f"resume {halfway}")[2]
 
     plan = halfway / "checkpoint/plan.json"
-    plan.write_text(plan.read_text().replace('"format": 2', '"format": 7'))
+    plan.write_text(plan.read_text().replace('"format": 3', '"format": 7'))
     status, _, err = command(f"resume {halfway}")
     assert (status, "plan.json is in format 7" in err) == (2, True)
 

@@ -55,7 +55,7 @@ def test_the_files_are_plain_and_strict(saved):
     names = {path.name for path in folder.glob("[!.]*")}
     assert names == {"config.yaml", "metrics.csv", "summary.json", "curves.png", "policies"}
     summary = json.loads((folder / "summary.json").read_text(), parse_constant=pytest.fail)
-    assert summary["format"] == 2
+    assert summary["format"] == 3
     assert summary["runs"][0]["steps"] == 12_800
     assert (folder / summary["runs"][0]["policy"]).stat().st_mode == (
         folder / "config.yaml"
@@ -151,13 +151,13 @@ POLICY = "policies/config0-seed3.safetensors"
         (POLICY, lambda content: content.replace(b'"F32"', b'"I32"', 1), "checksum"),
         (POLICY, lambda content: content.replace(b"[16,2]", b"[2,16]", 1), "checksum"),
         (POLICY, lambda _: safetensors.numpy.save({"x": np.zeros(1)}), "not an eqxrl policy"),
-        (POLICY, lambda content: content.replace(b'format\\": 2', b'format\\": 9'), "format 9"),
+        (POLICY, lambda content: content.replace(b'format\\": 3', b'format\\": 9'), "format 9"),
         ("summary.json", None, "neither summary.json"),
         ("summary.json", lambda content: content[:99], "summary.json is damaged"),
         ("summary.json", lambda _: b"[]", "summary.json is damaged"),
         (
             "summary.json",
-            lambda content: content.replace(b'"format": 2', b'"format": 9'),
+            lambda content: content.replace(b'"format": 3', b'"format": 9'),
             "format 9",
         ),
         ("metrics.csv", None, "Cannot read .*metrics.csv"),

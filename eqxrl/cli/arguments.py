@@ -38,9 +38,7 @@ def parse_words(words: Iterable[str]) -> Pairs:
 
 def read_settings_file(path: Path) -> Pairs:
     """The entries of a file in order, repeats included. Nested keys are joined by dots."""
-    if path.exists() and path.stat().st_size > LARGEST_FILE:
-        raise InputError(f"{path}: a settings file may hold at most {LARGEST_FILE:,} bytes.")
-    content = read_bytes(path)
+    content = read_bytes(path, LARGEST_FILE)
     try:
         tree = _parse(content.decode(json.detect_encoding(content)), path)
         if not isinstance(tree, _Entries):

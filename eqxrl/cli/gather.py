@@ -8,6 +8,13 @@ from typing import Any
 
 from eqxrl.cli.arguments import Pairs, flatten, read_settings_file
 from eqxrl.cli.axes import refuse_bare_comma
+from eqxrl.cli.untrusted import (
+    is_of_a_run,
+    listed,
+    refuse_untyped,
+    to_be_typed,
+    without_destinations,
+)
 from eqxrl.envs.params import ENV_PARAMS, RANDOMIZE, displaced_by, in_env_params
 from eqxrl.envs.registry import full_name
 from eqxrl.errors import InputError, match_name
@@ -16,6 +23,9 @@ from eqxrl.purejaxrl.implied import env_names, with_implied
 from eqxrl.purejaxrl.joining import join_typed, with_companions
 from eqxrl.purejaxrl.keys import translate
 from eqxrl.settings import show, without_repeats
+from eqxrl.storage.differences import LENGTH
+from eqxrl.storage.links import refuse_links
+from eqxrl.storage.records import EXTENDED_FROM
 
 SWEEP = "sweep"
 EVAL_ENV_PARAMS = f"eval_{ENV_PARAMS}"
@@ -29,6 +39,8 @@ def gather(agent: str, known: list[str], typed: Pairs) -> Values:
     if show(files.get("config")).lower() in ("null", "none"):
         return with_implied(canonical(typed, known), typed, known)
     path = Path(files["config"]).expanduser()
+    if of_a_run := is_of_a_run(path):
+        refuse_links(path.parent)
     pairs = read_settings_file(path)
     # A record of a run may keep its settings under `config`, beside its results.
     nested = [(key[len("config.") :], x) for key, x in pairs if key.lower().startswith("config.")]
@@ -37,7 +49,8 @@ def gather(agent: str, known: list[str], typed: Pairs) -> Values:
     try:
         if beside := [key for key, _ in pairs if nested and key.lower() in known]:
             raise InputError(f"{beside[0]} is outside config, where its other settings are.")
-        values = override(from_file(agent, known, theirs, env_names(typed)), values)
+        stored = from_file(agent, known, theirs, env_names(typed))
+        values = under_typed(stored, values, of_a_run=of_a_run)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if "ENV_NAME" in dict(theirs) and "bootstrap_truncation" in set(known) - set(values):
@@ -73,9 +86,22 @@ def _in_full(envs: Any) -> Any:
     return envs
 
 
-def override(earlier: Values, later: Values) -> Values:
+def under_typed(stored: Values, typed: Values, *, of_a_run: bool) -> Values:
+    """A file's settings, with the command line's over them. Some count only if they are typed."""
+    if of_a_run:
+        stored = without_destinations(stored, typed)
+    needed = to_be_typed(stored, of_a_run=of_a_run)
+    # Typing the file's own values only vouches for them, and leaves its sweep as it is.
+    vouched = {x for x in needed if x in typed and set(listed(typed[x])) == set(needed[x])}
+    values = _override(stored, {x: typed[x] for x in typed if x not in vouched})
+    left = to_be_typed(values, of_a_run=of_a_run)
+    refuse_untyped({name: left[name] for name in left if name not in typed})
+    return values
+
+
+def _override(earlier: Values, later: Values) -> Values:
     """A later value also takes the place of an axis, and of its entries in a list of configs."""
-    gone = {*later, *displaced_by(later)}
+    gone = {*later, *displaced_by(later), *([EXTENDED_FROM] if LENGTH in later else [])}
     values = {key: x for key, x in earlier.items() if key.removeprefix(f"{SWEEP}.") not in gone}
     if SWEEP in values:
         values[SWEEP] = [{x: c[x] for x in c if x not in gone} for c in values[SWEEP]]
@@ -106,14 +132,14 @@ def from_file(agent: str, known: list[str], pairs: Pairs, typed_envs: Sequence[s
         if key.lower() == "agent" and show(value).lower() != agent:
             raise InputError(f"its settings are for {show(value)}, not {agent}.")
     rest = purejaxql.with_its_defaults(rest, agent, known, [*typed_envs] or env_names(pairs))
-    values = canonical(rest, [*known, "agent", SWEEP])
+    values = canonical(rest, [*known, "agent", SWEEP, EXTENDED_FROM])
     for name, axis in canonical(axes, known).items():
         if name in values:
             raise InputError(f"{name} is set to {show(values[name])}, and is also under {SWEEP}.")
         values[name if name == "seed" else f"{SWEEP}.{name}"] = axis
     if SWEEP in values:
-        listed = values[SWEEP] if isinstance(values[SWEEP], list) else [None]
-        if not all(isinstance(config, tuple) for config in listed):
+        each = values[SWEEP] if isinstance(values[SWEEP], list) else [None]
+        if not all(isinstance(config, tuple) for config in each):
             raise InputError(f"{SWEEP} must hold a list for each axis, or a list of configs.")
-        values[SWEEP] = [canonical(with_companions(flatten(x), rest, known), known) for x in listed]
+        values[SWEEP] = [canonical(with_companions(flatten(x), rest, known), known) for x in each]
     return values

@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from eqxrl.agent import AbstractAgent, agent_name
+from eqxrl.agent import AbstractAgent, agent_name, is_built_in
 from eqxrl.cli.arguments import parse_words
 from eqxrl.cli.gather import canonical
+from eqxrl.cli.untrusted import refuse_untyped, to_be_typed
 from eqxrl.envs.interface import AbstractEnv
-from eqxrl.envs.params import displaced_by, split_env_params
+from eqxrl.envs.params import ENV_PARAMS, displaced_by, split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
@@ -57,11 +58,14 @@ class PlayRequest(NamedTuple):
     def env(self, trained: dict[str, Any]) -> AbstractEnv:
         if self.options.env is None and not trained:
             raise InputError("A policy file names no env. Add one, as in env=CartPole-v1.")
+        if self.options.env is None:
+            refuse_untyped(to_be_typed({"env": trained["env"]}, of_a_run=True))
         env = make_env(self.options.env or trained["env"])
         params = trained["env_params"] if env.name == trained.get("env") else {}
         # What is replaced is left out, since it may be the label of an object.
         gone = {*self.env_changes, *displaced_by(self.env_changes)}
         kept = {name: value for name, value in params.items() if name.lower() not in gone}
+        refuse_untyped(to_be_typed({ENV_PARAMS + x: kept[x] for x in kept}, of_a_run=True))
         return make_env(make_env(env, **kept), **self.env_changes)
 
     def runs(self, agents: Agents) -> Runs:
@@ -70,7 +74,7 @@ class PlayRequest(NamedTuple):
         def like(settings: dict[str, Any]) -> AbstractAgent | None:
             """An agent of the user's own has the code of its network."""
             values = {x: settings[x] for x in settings if x not in ("env", "env_params")}
-            for agent in agents:
+            for agent in (each for each in agents if not is_built_in(each)):
                 if agent_name(agent) == runs.agent and "'<" not in repr(values):
                     return agent(self.env(settings), **values)
             return None

@@ -16,23 +16,29 @@ from eqxrl.cli.cache import use_compilation_cache
 from eqxrl.cli.cards import unused_card
 from eqxrl.cli.configure import CommandOptions, configure, given, known_settings, read_options
 from eqxrl.cli.distributed import HostOptions, join
-from eqxrl.cli.gather import Values, canonical, from_file, gather, override
+from eqxrl.cli.gather import Values, canonical, from_file, gather, under_typed
 from eqxrl.cli.program import program
+from eqxrl.cli.untrusted import upload_words
 from eqxrl.errors import InputError
 from eqxrl.experiments import hosts
+from eqxrl.experiments.extension import in_stages
 from eqxrl.experiments.job import Job
 from eqxrl.experiments.options import OutputOptions
+from eqxrl.experiments.request import Request
 from eqxrl.report.numbers import counted
 from eqxrl.report.tables import print_eval_env, print_results
 from eqxrl.results import Runs, config_labels
-from eqxrl.settings import settings_of
+from eqxrl.settings import settings_of, values_of
 from eqxrl.storage.differences import LENGTH
-from eqxrl.storage.extensions import EXTENSION
+from eqxrl.storage.extensions import EXTENSION, settle
 from eqxrl.storage.loading import load_runs
-from eqxrl.storage.records import PLAN, SUMMARY
+from eqxrl.storage.locks import unused
+from eqxrl.storage.records import COMMITTED, EXTENDED_FROM, PLAN, SUMMARY
 from eqxrl.storage.run_folder import can_go_on, read_record
+from eqxrl.storage.states import START
 
 CHANGEABLE = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache", LENGTH]
+_VOUCHED_FOR = ["env", "eval_env", "start_from"]  # they may be typed again, but not changed
 
 
 def train_command(agent_class: type[AbstractAgent], words: list[str]) -> None:
@@ -52,7 +58,18 @@ def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None
         print(advice, file=sys.stderr)
     use_compilation_cache(uses_cache)
     out = request.out or Path(hosts.lead_does(lambda: _new_folder(request.agent)))
-    job = Job(dataclasses.replace(request, out=out))
+    first, *later = in_stages(dataclasses.replace(request, out=out), values.get(EXTENDED_FROM, []))
+    if later and hosts.is_lead():
+        print(f"This run was extended, so it trains in {len(later) + 1} stages.", file=sys.stderr)
+    runs, out = _run(first)
+    for stage in later:
+        runs, out = _run(dataclasses.replace(stage, out=out))
+    _report(runs, out)
+
+
+def _run(request: Request) -> tuple[Runs, Path]:
+    """With the folder, which may have been moved meanwhile."""
+    job = Job(request)
     home = job.home
     assert home
     try:
@@ -61,11 +78,12 @@ def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None
         if not any((home.path / part / PLAN).exists() for part in ("", EXTENSION)):
             raise
         command = f"{program()} resume {shlex.quote(str(home.path))}"
+        command = f"{command} {upload_words(values_of(request.output))}".strip()
         advice = f"To go on from the last checkpoint: {command}"
         if isinstance(error, OSError):
             raise OSError(f"{error}. {advice}") from None
         raise KeyboardInterrupt(advice) from None
-    _report(runs, (job.home or home).path)
+    return runs, (job.home or home).path
 
 
 @contextlib.contextmanager
@@ -83,8 +101,8 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
 
     total_timesteps=N extends a run that finished with keep_state=true to N steps in all.
 
-    The settings below keep the folder's values unless you give new ones. Those for several
-    machines may change too.
+    The settings below keep the folder's values unless you give new ones, but those of Weights &
+    Biases count only if you type them. So do those for several machines.
     """
     if not words:
         raise InputError("resume needs a run folder. See --help.")
@@ -98,6 +116,9 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
         record, source = read_record(folder / EXTENSION), folder / EXTENSION / PLAN
     settings = record["settings"]
     if source.name == SUMMARY and LENGTH not in changes:
+        if (folder / COMMITTED).exists():
+            with unused(folder):
+                settle(folder)
         print(f"{folder} had finished, so nothing was trained.", file=sys.stderr)
         return _report(load_runs(folder), folder)
     agent_class = next((x for x in agents if agent_name(x) == settings["agent"]), None)
@@ -114,18 +135,19 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
     read_options(OutputOptions, changes)  # so that a fault in them is not put down to the plan
     if LENGTH in changes:
         changes |= given(agent_class, {LENGTH: changes[LENGTH]})
+    if (folder / START).exists():  # which is read in place of that path
+        changes = {"start_from": settings.get("start_from")} | changes
     with _blaming(source):
         stored = entries_of(settings | record.get("output", {}))
         values = from_file(settings["agent"], known_settings(agent_class), stored)
-    own = {"out": str(folder), "resume": True, "recipe": None}
-    return _train(
-        agent_class, override(values, changes) | own, None if LENGTH in changes else source
-    )
+        values = under_typed(values, changes, of_a_run=True)
+    own = {"out": str(folder), "resume": True, "recipe": None, EXTENDED_FROM: []}
+    return _train(agent_class, values | own, None if LENGTH in changes else source)
 
 
 def _changes(words: list[str]) -> Values:
     try:
-        return canonical(parse_words(words), CHANGEABLE)
+        return canonical(parse_words(words), [*CHANGEABLE, *_VOUCHED_FOR])
     except InputError as error:
         raise InputError(f"A resumed run keeps all that decides its results. {error}") from None
 

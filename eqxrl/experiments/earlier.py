@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from eqxrl.envs.hosted.gymnasium import GymnasiumEnv
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
@@ -83,6 +84,8 @@ def _settings(owner: Any) -> Iterator[_Given]:
 
 
 def _params(env: AbstractEnv, prefix: str) -> Iterator[_Given]:
+    if isinstance(env, GymnasiumEnv):  # its keywords are compared by their digests
+        return
     defaults = env._default_params()
     for name, value in env.params.items():
         if name in defaults:

@@ -11,14 +11,14 @@ import numpy as np
 from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
 from eqxrl.experiments.request import Earlier, Request
-from eqxrl.experiments.sweeps.variants import program_of
+from eqxrl.experiments.sweeps.variants import dormant_settings, make_variants, program_of
 from eqxrl.settings import show
 from eqxrl.storage.checkpoints import CHECKPOINT
 from eqxrl.storage.differences import LENGTH, first_difference, without_length
 from eqxrl.storage.extensions import EXTENSION
 from eqxrl.storage.files import make_folder, read_bytes, write_atomically
 from eqxrl.storage.loading import read_runs
-from eqxrl.storage.records import PLAN, SUMMARY, WINNER, read_summary
+from eqxrl.storage.records import EXTENDED_FROM, PLAN, SUMMARY, WINNER, read_summary
 from eqxrl.storage.run_folder import can_go_on, read_record
 from eqxrl.storage.snapshots import SNAPSHOTS, snapshot_path
 from eqxrl.storage.states import STATES
@@ -71,6 +71,39 @@ def extension_of(request: Request, folder: Path) -> Request:
     return dataclasses.replace(request, out=out, extends=earlier)
 
 
+def in_stages(request: Request, lengths: Any) -> list[Request]:
+    """What repeats a run that finished at each of these lengths, and was then extended.
+
+    An unbroken run would differ, since schedules span the length that is being trained.
+    """
+    if not isinstance(lengths, list):
+        raise InputError(f"{EXTENDED_FROM}={show(lengths)}: must be a list of {LENGTH}.")
+    if not lengths:
+        return [request]
+    output = dataclasses.replace(request.output, keep_state=True)
+    request = dataclasses.replace(request, output=output)
+    first, *later = (*(_at_length(request, length) for length in lengths), request)
+    stages = [first, *(dataclasses.replace(stage, resume=True) for stage in later)]
+    if request.resume and request.out and (request.out / SUMMARY).exists():
+        passed = len(read_summary(request.out).get(EXTENDED_FROM, []))
+        return stages[min(passed, len(lengths)) :]
+    return stages
+
+
+def _at_length(request: Request, length: Any) -> Request:
+    agent, variants = request.agent, request.variants
+    configs = [{x: each.changes[x] for x in each.changes if x != LENGTH} for each in variants]
+    if not isinstance(length, list):
+        agent = dataclasses.replace(agent, total_timesteps=length)
+    elif len(length) == len(configs):
+        configs = [config | {LENGTH: own} for config, own in zip(configs, length, strict=True)]
+    else:
+        raise InputError(f"{EXTENDED_FROM}: {show(length)} must have an entry for each config.")
+    shorter = make_variants(agent, configs, dormant_settings(request.agent, variants))
+    request = dataclasses.replace(request, agent=agent, variants=shorter)
+    return request.with_recipes([variant.recipe for variant in variants])
+
+
 def _check_same_length(out: Path, request: Request) -> None:
     stored = read_record(out)["settings"]
     if stored.get(LENGTH) != request.settings().get(LENGTH):
@@ -86,7 +119,8 @@ def earlier_winner(search: Earlier | None, winner: Request) -> Earlier | None:
         return None
     folder = search.folder / WINNER
     summary = read_summary(folder)
-    if first_difference(without_length(summary["settings"]), without_length(winner.settings())):
+    then, now = without_length(summary["settings"]), without_length(winner.settings())
+    if first_difference(then, now, winner.unrecorded()):
         return None
     return Earlier(folder, summary, search.runs.winner)
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from eqxrl.errors import InputError
-from eqxrl.experiments.sweeps.grid import MOST_RUNS
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
 from eqxrl.stats import FEWEST_SEEDS
+from eqxrl.storage.records import MOST_RUNS
 from eqxrl.training.curves import log_points_setting
 
 MOST_TRIALS = 2048

@@ -16,9 +16,12 @@ from eqxrl.experiments.sources import StartLike
 from eqxrl.experiments.sweeps.variants import Variant, describe_sweep
 from eqxrl.report.loggers import check_loggers
 from eqxrl.results import Run, Runs
-from eqxrl.settings import plain, show, values_of
+from eqxrl.settings import show, values_of
 from eqxrl.storage.claim import Identity
+from eqxrl.storage.differences import LENGTH
+from eqxrl.storage.env_params import recorded_params, unrecorded_params
 from eqxrl.storage.fingerprints import digest_of, fingerprint
+from eqxrl.storage.records import EXTENDED_FROM
 from eqxrl.storage.run_folder import POPULATION_PLOT
 from eqxrl.storage.snapshots import SNAPSHOTS
 from eqxrl.storage.states import START, STATES, KeptStates
@@ -34,6 +37,13 @@ class Earlier(NamedTuple):
     @property
     def states(self) -> KeptStates:
         return KeptStates(self.folder, self.summary.get("id", ""))
+
+    @property
+    def lengths(self) -> list[int | list[int]]:
+        """Each `total_timesteps` that it has finished at. One that is swept is a list by config."""
+        by_config = [self.runs[at, 0].settings[LENGTH] for at in range(len(self.runs.configs))]
+        latest = self.summary["settings"].get(LENGTH, by_config)
+        return [*self.summary.get(EXTENDED_FROM, []), latest]
 
     def runs_of(self, names: list[tuple[int, int]]) -> list[Run]:
         return [self.runs[config, self.runs.seeds.index(seed)] for config, seed in names]
@@ -81,14 +91,19 @@ class Request:
         """Every setting that decides the results, as a run folder records them."""
         settings = {"agent": self.agent_name, **describe_sweep(self.agent, self.variants)}
         if env := self.eval_env:
-            settings |= {"eval_env": env.name, "eval_env_params": plain(env.params)}
+            settings |= {"eval_env": env.name, "eval_env_params": recorded_params(env)}
         return settings | values_of(self.options)
+
+    def unrecorded(self) -> dict[str, Any]:
+        """The env parameters that `settings` leaves out."""
+        envs = {"env_params": self.agent.env, "eval_env_params": self.eval_env}
+        groups = {group: unrecorded_params(env) for group, env in envs.items()}
+        return {f"{x}.{name}": value for x in groups for name, value in groups[x].items()}
 
     def identity(self) -> Identity:
         fields = fingerprint([variant.agent for variant in self.variants], self.eval_env)
         if self.start is not None:
             fields["start_from"] = digest_of(self.start)
-        extends = self.extends and self.extends.states.run_id
         written = {
             f"{SNAPSHOTS}/config*-seed*.safetensors": self.options.snapshots
             or self.options.eval_points,
@@ -96,8 +111,15 @@ class Request:
             POPULATION_PLOT: self.options.pbt_rounds,
             START: self.start is not None,
         }
-        writes = [name for name in written if written[name]]
-        return Identity(self.settings(), is_built_in(type(self.agent)), fields, extends, writes)
+        return Identity(
+            settings=self.settings(),
+            built_in=is_built_in(type(self.agent)),
+            fields=fields,
+            extends=self.extends and self.extends.states.run_id,
+            extended_from=self.extends.lengths if self.extends else [],
+            writes=[name for name in written if written[name]],
+            unrecorded=self.unrecorded(),
+        )
 
     def with_recipes(self, recipes: list[str | None]) -> "Request":
         """`recipes` names, for each config, the recipe that it took settings from."""

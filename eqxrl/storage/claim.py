@@ -1,7 +1,6 @@
 """Take a run folder for one job: a new run, or the same run resumed."""
 
 import contextlib
-import errno
 import logging
 import os
 import secrets
@@ -9,29 +8,29 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 import yaml
 
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.storage.checkpoints import CHECKPOINT
 from eqxrl.storage.differences import first_difference, without_length
+from eqxrl.storage.extensions import settle
 from eqxrl.storage.files import FORMAT, make_folder, remove_drafts, write_atomically, write_json
 from eqxrl.storage.home import Home
-from eqxrl.storage.records import PLAN, SUMMARY
+from eqxrl.storage.links import refuse_links
+from eqxrl.storage.locks import FolderLock, unused
+from eqxrl.storage.records import EXTENDED_FROM, PLAN, SUMMARY
 from eqxrl.storage.run_folder import (
     CONFIG,
     CONTENTS,
     POLICIES,
+    UPLOADS,
     can_go_on,
     describe_platform,
     read_record,
 )
 from eqxrl.storage.snapshots import SNAPSHOTS
 from eqxrl.storage.states import STATES
-
-# How file systems say that they lack flock. 524 is Linux's own ENOTSUPP, which Python cannot name.
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, 524)
 
 
 class Identity(NamedTuple):
@@ -40,18 +39,22 @@ class Identity(NamedTuple):
     Attributes:
         fields: A digest of each field of the agent or env that is no setting.
         extends: The id of the finished run that it goes on from, if any.
+        extended_from: Each `total_timesteps` that it has finished at, or a list of them by config.
         writes: Patterns of the files that it adds to the usual contents of a folder.
+        unrecorded: The env parameters that `settings` leaves out.
     """
 
     settings: dict[str, Any]
     built_in: bool
     fields: dict[str, str]
     extends: str | None
+    extended_from: list[int | list[int]]
     writes: list[str]
+    unrecorded: dict[str, Any]
 
 
 class Claim(contextlib.ExitStack):
-    """Holds the folder's locks until it exits. The system frees those of a killed process.
+    """Holds the folder's locks until it exits.
 
     Args:
         any_length: Let the number of steps differ from the folder's, as for an extension.
@@ -64,6 +67,7 @@ class Claim(contextlib.ExitStack):
         self._any_length = any_length
         self._home, self._identity, self._resume = home, identity, resume
         self._warned: set[str] = set()
+        self._held: FolderLock | None = None
 
     @property
     def _folder(self) -> Path:
@@ -71,10 +75,12 @@ class Claim(contextlib.ExitStack):
 
     def check(self) -> bool:
         """Refuse a folder that cannot be used, and say whether it holds this run, finished."""
-        with contextlib.ExitStack() as probes:
-            for path in self._folder.glob(".lock*"):
-                probes.enter_context(self._lock(path))
-            if finished := self._record() is not None and not can_go_on(self._folder):
+        refuse_links(self._folder)
+        with unused(self._folder):
+            if self._record() is None:
+                return False
+            settle(self._folder)
+            if finished := not can_go_on(self._folder):
                 shutil.rmtree(self._folder / CHECKPOINT, ignore_errors=True)
         return finished
 
@@ -84,11 +90,7 @@ class Claim(contextlib.ExitStack):
             make_folder(folder)
         except OSError as error:
             raise InputError(f"out={folder}: {error.strerror}.") from None
-        if self.enter_context(self._lock(folder / ".lock")) is None:
-            self._warn(
-                f"{folder} is on a file system without locks. Take care that no other job "
-                "resumes it while this one runs."
-            )
+        self._lock(folder, process=0)
 
     def take(self, planned: dict[str, Any], output: dict[str, Any]) -> dict[str, Any]:
         """Lock the folder and give the run's plan: the one there, or else a new one."""
@@ -105,7 +107,7 @@ class Claim(contextlib.ExitStack):
                 "bit-identical to those of an unbroken run."
             )
         record = {"format": FORMAT, "id": secrets.token_hex(4), **self._identity._asdict()}
-        del record["writes"]
+        del record["writes"], record["unrecorded"]
         record |= planned | platform
         record |= (begun or {}) | {"output": output}
         for part in ("", CHECKPOINT, POLICIES, SNAPSHOTS, STATES):
@@ -115,37 +117,31 @@ class Claim(contextlib.ExitStack):
 
     def hold(self, record: dict[str, Any], process: int) -> None:
         """Keep to the folder that was taken, wherever it goes."""
-        lock = f".lock{process or ''}"
         if process:  # each further process holds a lock too, in case it outlives the first
-            self.enter_context(self._lock(self._folder / lock))
+            self._lock(self._folder, process)
 
         def furnish(folder: Path) -> None:
             make_folder(folder)
             with contextlib.suppress(InputError):  # this job's own lock may still be there
-                self.enter_context(self._lock(folder / lock))
+                self._lock(folder, process)
             self._write(folder, record)
 
-        self.enter_context(self._home.held(record["id"], furnish))
+        self.enter_context(self._home.held(record["id"], furnish, self.confirm))
+
+    def confirm(self, folder: Path) -> None:
+        """Stop, before anything is written, if another job has taken the folder meanwhile."""
+        if self._held:
+            self._held.confirm(folder)
 
     def _write(self, folder: Path, record: dict[str, Any]) -> None:
         make_folder(folder / CHECKPOINT)
         write_json(folder / PLAN, record)
-        write_config(folder, self._identity.settings | record["output"])
+        stages = {EXTENDED_FROM: record[EXTENDED_FROM]} if record[EXTENDED_FROM] else {}
+        output = {name: value for name, value in record["output"].items() if name not in UPLOADS}
+        write_config(folder, self._identity.settings | stages | output)
 
-    def _lock(self, path: Path) -> Any:
-        """A context that holds the lock, and gives `None` if the file system has no locks."""
-        try:
-            # A soft lock would outlive a killed job, and shut it out once it is requeued.
-            lock = filelock.FileLock(
-                path, blocking=False, fallback_to_soft=False, thread_local=False
-            )
-            return lock.acquire()
-        except filelock.Timeout:
-            raise InputError(f"out={path.parent}: another process is using it.") from None
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-            return contextlib.nullcontext()
+    def _lock(self, folder: Path, process: int) -> None:
+        self._held = self.enter_context(contextlib.closing(FolderLock(folder, process)))
 
     def _record(self) -> dict[str, Any] | None:
         """The summary or plan of the run to resume, or `None` for a free folder."""
@@ -167,6 +163,8 @@ class Claim(contextlib.ExitStack):
                     "another of that name. Resume it with the program that began it."
                 )
             self._check_fields(record.get("fields"))
+            if record["format"] < 3 and "<lambda>" in repr(record["settings"]):
+                self._warn(f"{folder} has no record of its lambda, which is taken to be unchanged.")
             return record
         if self._resume and CONFIG in held:
             raise InputError(f"{folder} cannot be resumed: it has no {PLAN}.")
@@ -187,19 +185,14 @@ class Claim(contextlib.ExitStack):
             )
 
     def _check_same(self, stored: dict[str, Any]) -> None:
-        sides = stored, self._identity.settings
-        if difference := first_difference(
-            *map(without_length, sides) if self._any_length else sides
-        ):
+        settings = self._identity.settings
+        if self._any_length:
+            stored, settings = without_length(stored), without_length(settings)
+        if difference := first_difference(stored, settings, self._identity.unrecorded):
             name, then, now = difference
             raise InputError(
                 f"{self._folder} was begun with {name}={show(then)[:200]}, not {show(now)[:200]}. "
                 "A run can be resumed only with its own settings."
-            )
-        if "<lambda>" in repr(stored):
-            self._warn(
-                f"{self._folder} was begun with a lambda, which is taken to be unchanged. The "
-                "arguments of a functools.partial would be checked."
             )
 
     def _check_fields(self, stored: dict[str, str] | None) -> None:

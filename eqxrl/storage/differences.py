@@ -12,10 +12,17 @@ Difference = tuple[str, Any, Any]
 """A setting's name, its stored value, and its value now."""
 
 
-def first_difference(stored: dict[str, Any], settings: dict[str, Any]) -> Difference | None:
-    """A setting or env parameter that was added later is not in `stored`, and is left out."""
-    pairs = _pairs(stored, settings)
-    return next(((name, then, now) for name, then, now in pairs if show(then) != show(now)), None)
+def first_difference(
+    stored: dict[str, Any], settings: dict[str, Any], unrecorded: dict[str, Any]
+) -> Difference | None:
+    """A setting or env parameter that was added later is not in `stored`, and is left out.
+
+    `unrecorded` has the env parameters that `settings` leaves out, and an earlier format did not.
+    """
+    for name, then, now in _pairs(stored, settings):
+        if show(then) not in (show(now), show(unrecorded.get(name, now))):
+            return name, then, now
+    return None
 
 
 def is_same_sweep(one: Any, other: Any) -> bool:

@@ -1,17 +1,19 @@
 """Put a finished extension in the place of the run that it extends.
 
 An extension trains as a run of its own, in a folder inside that run's, which it leaves untouched.
-One rename commits it. Its files then move up, and any reader or job can finish that after a kill.
+One rename commits it. Its files then move up, which a resume finishes after a kill. Until then,
+readers find each file where it is.
 """
 
-import contextlib
+import secrets
 import shutil
 from pathlib import Path
 
-from eqxrl.storage.files import make_folder, sync_folder, write_json
-from eqxrl.storage.records import SUMMARY, WINNER, read_summary
+from eqxrl.storage.files import make_folder, read_json, sync_folder, write_json
+from eqxrl.storage.links import link_error, refuse_links
+from eqxrl.storage.records import COMMITTED, SUMMARY, WINNER, read_summary
 
-EXTENSION, COMMITTED = "extension", ".extended"
+EXTENSION = "extension"
 
 
 def commit(extension: Path) -> bool:
@@ -46,32 +48,33 @@ def _take_over(later: Path, earlier: Path) -> None:
 
 
 def settle(folder: Path) -> None:
-    """Move up what has been committed, if anything has. Another process may be doing so too."""
+    """Move up what has been committed, if anything has. The caller holds the folder's lock."""
     committed = folder / COMMITTED
     if not committed.exists():
         return
+    refuse_links(folder)
     winner, former = committed / WINNER, folder / WINNER
     if (winner / SUMMARY).exists() and (former / SUMMARY).exists():
         _make_way(winner, former)
-    _move_files(committed, folder)
+    _move_files(committed, folder.resolve())  # the user may have named the folder by a link
     shutil.rmtree(committed, ignore_errors=True)
 
 
 def _make_way(winner: Path, former: Path) -> None:
     """With more steps another config may win, and then the former winner is kept beside it."""
-    earlier_id = read_summary(former).get("id")
+    earlier_id = read_json(former / SUMMARY).get("id")  # `read_summary` would find the newer one
     if earlier_id not in (read_summary(winner).get(name) for name in ("id", "extends")):
-        with contextlib.suppress(FileNotFoundError):
-            former.rename(former.with_name(f"{WINNER}-earlier-{earlier_id}"))
+        former.rename(former.with_name(f"{WINNER}-earlier-{secrets.token_hex(2)}"))
 
 
 def _move_files(source: Path, target: Path) -> None:
     """The summary goes last, since it vouches for the others."""
+    if target.is_symlink():
+        raise link_error(target)
     make_folder(target)
     for path in sorted(source.glob("[!.]*"), key=lambda path: path.name == SUMMARY):
-        with contextlib.suppress(FileNotFoundError):
-            if path.is_dir() and not path.is_symlink():
-                _move_files(path, target / path.name)
-            else:
-                path.replace(target / path.name)
+        if path.is_dir() and not path.is_symlink():
+            _move_files(path, target / path.name)
+        else:
+            path.replace(target / path.name)
     sync_folder(target)

@@ -22,6 +22,8 @@ from eqxrl.errors import InputError
 FORMAT = 3
 """The number of every file that is written. docs/formats.md says how earlier ones differ."""
 
+_LONGEST_STREAM = 2**24
+
 
 def write_atomically(path: Path, content: bytes) -> None:
     """After a crash at any moment, `path` holds all of its old content or all of the new."""
@@ -79,17 +81,25 @@ def sync_folder(folder: Path) -> None:
 def remove_drafts(folder: Path) -> None:
     """Those that a process left when it was killed. Earlier versions left plain files."""
     for draft in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
-        if draft.is_dir():
+        if draft.is_dir() and not draft.is_symlink():
             shutil.rmtree(draft)
         else:
             draft.unlink()
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, at_most: int | None = None) -> bytes:
+    """A pipe or a device may never end, so it always has a limit."""
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            if at_most is None and path.is_file():
+                return file.read()
+            at_most = at_most or _LONGEST_STREAM
+            content = file.read(at_most + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > at_most:
+        raise InputError(f"{path} is too long: it may hold at most {at_most:,} bytes.")
+    return content
 
 
 def damaged(path: Path, cause: object, remedy: str = "") -> InputError:

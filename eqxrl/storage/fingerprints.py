@@ -18,8 +18,10 @@ import jax
 import numpy as np
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.envs.hosted.gymnasium import GymnasiumEnv
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.settings import settings_of
+from eqxrl.storage.closures import closed_over_by, parts_of_function
 from eqxrl.trees import is_key
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, enum.Enum, np.dtype, np.generic, PurePath)
@@ -29,12 +31,12 @@ def fingerprint(agents: Sequence[AbstractAgent], eval_env: AbstractEnv | None) -
     """A digest for each field, such as `env.prize`, of its values in all of these configs."""
     walk, digests = _Walk(), defaultdict(hashlib.sha256)
     for config, agent in enumerate(agents):
-        fields = _beside_settings(agent, "") | _beside_settings(agent.env, "env.")
+        fields = _beside_settings(agent, "") | _of_env(agent.env, "env")
         del fields["env"]
         if eval_env is not None and config == 0:
-            fields |= _beside_settings(eval_env, "eval_env.")
+            fields |= _of_env(eval_env, "eval_env")
         for field, value in fields.items():
-            for name, text in walk.entries(field, value, ()):
+            for name, text in walk.of_field(field, value):
                 digests[name].update(f"{config} {text}\n".encode(errors="replace"))
     return {name: digest.hexdigest()[:16] for name, digest in digests.items()}
 
@@ -42,6 +44,14 @@ def fingerprint(agents: Sequence[AbstractAgent], eval_env: AbstractEnv | None) -
 def digest_of(value: Any) -> str:
     entries = sorted(_Walk().entries("", value, ()))
     return hashlib.sha256(repr(entries).encode(errors="replace")).hexdigest()[:16]
+
+
+def _of_env(env: AbstractEnv, role: str) -> dict[str, Any]:
+    fields = {f"{role}.{name}": value for name, value in closed_over_by(type(env)).items()}
+    if isinstance(env, GymnasiumEnv):  # only some of its keywords are among the settings
+        fields |= {f"{role}_params.{name}": value for name, value in env.params.items()}
+        fields[f"{role}_params"] = sorted(env.changes.values)
+    return fields | _beside_settings(env, f"{role}.")
 
 
 def _beside_settings(module: Any, prefix: str) -> dict[str, Any]:
@@ -62,10 +72,18 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 class _Walk:
-    """Reads each array once, however many configs share it."""
+    """Reads each field's value and each array once, however many configs share it."""
 
     def __init__(self) -> None:
         self._arrays: dict[int, tuple[Any, str]] = {}
+        self._fields: dict[tuple[str, int], tuple[Any, list[tuple[str, str]]]] = {}
+        self._functions: set[Any] = set()
+
+    def of_field(self, name: str, value: Any) -> list[tuple[str, str]]:
+        if (name, id(value)) not in self._fields:
+            self._functions.clear()
+            self._fields[name, id(value)] = value, list(self.entries(name, value, ()))
+        return self._fields[name, id(value)][1]
 
     def entries(self, name: str, value: Any, outer: tuple[int, ...]) -> Iterator[tuple[str, str]]:
         """The name of `value` and of each thing inside it, with text that tells it from others."""
@@ -76,6 +94,10 @@ class _Walk:
             return
         text, parts = _open(value)
         yield name, text
+        if isinstance(value, types.FunctionType):  # many of a script's functions may call one
+            if value in self._functions:
+                return
+            self._functions.add(value)
         for key, part in parts.items():
             yield from self.entries(f"{name}.{key}", part, (*outer, id(value)))
 
@@ -114,7 +136,7 @@ def _open(value: Any) -> tuple[str, Mapping[Any, Any]]:
     if isinstance(value, set | frozenset):
         return repr(sorted(_open(item)[0] for item in value)), {}
     if isinstance(name := getattr(value, "__name__", None), str):  # a function, class or package
-        return name, {}
+        return name, closed_over_by(value) if isinstance(value, type) else parts_of_function(value)
     if not jax.tree_util.all_leaves([value]):
         return kind, dict(enumerate(jax.tree.leaves(value)))
     return kind, _attributes(value)

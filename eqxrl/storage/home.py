@@ -29,6 +29,7 @@ class Home:
         self._path = self._handle = path
         self._first_path = path.absolute()
         self._furnish: Callable[[Path], object] | None = None
+        self._confirm: Callable[[Path], object] | None = None
         self._descriptors = contextlib.ExitStack()
         self._lock = threading.RLock()
 
@@ -43,16 +44,21 @@ class Home:
             return self._path
 
     @contextlib.contextmanager
-    def held(self, run_id: str, furnish: Callable[[Path], object]) -> Iterator[None]:
-        """Keep track of the folder, which has that run's plan. `furnish` writes one elsewhere."""
+    def held(
+        self, run_id: str, furnish: Callable[[Path], object], confirm: Callable[[Path], object]
+    ) -> Iterator[None]:
+        """Keep track of the folder, which has that run's plan.
+
+        `furnish` writes a plan elsewhere, and `confirm` is called before each write.
+        """
         with self._descriptors:
             self._open(self.path)
-            self.run_id, self._furnish = run_id, furnish
+            self.run_id, self._furnish, self._confirm = run_id, furnish, confirm
             try:
                 yield
             finally:
                 self._follow()
-                self._furnish, self._handle = None, self._path
+                self._furnish, self._confirm, self._handle = None, None, self._path
 
     def write(self, work: Callable[[Path], Result]) -> Result:
         """Call `work` with a path that leads to this folder even if it is moved meanwhile."""
@@ -64,6 +70,8 @@ class Home:
     def _attempt(self, work: Callable[[Path], Result]) -> Result:
         with self._lock:
             path, handle = self.path, self._handle
+            if self._confirm:
+                self._confirm(path)
         try:
             return work(handle)
         except OSError as error:

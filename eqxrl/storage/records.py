@@ -2,14 +2,21 @@
 
 import json
 import math
+import re
 import typing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from eqxrl.results import BEST, Status
 from eqxrl.storage.files import damaged, read_json
+from eqxrl.storage.links import refuse_links
 
 SUMMARY, PLAN, WINNER = "summary.json", "checkpoint/plan.json", "winner"
+COMMITTED = ".extended"
+"""Where the files of a finished extension are, until they have moved up into its run's folder."""
+
+EXTENDED_FROM = "extended_from"
+MOST_RUNS = 100_000
 
 # What runs did before they had a setting of an agent or of `RunOptions`, where its default now does
 # something else. Any other setting, and any env parameter, must by default change nothing.
@@ -44,6 +51,7 @@ _SHARED = {
     "fields?": {"*": str},
     "output?": dict,
     "extends?": _TEXT_OR_NULL,
+    f"{EXTENDED_FROM}?": [_Either(int, [int])],
 }
 _RUN_SETTINGS = {"env": str, "env_params": dict}
 _PLANNED = {
@@ -87,7 +95,16 @@ _WORDS = {
 }
 
 
+def located(folder: Path, name: str) -> Path:
+    """The newest version of a file, which an extension may not have moved into its place yet."""
+    newer = [folder / COMMITTED / name]
+    if folder.name == WINNER:
+        newer.append(folder.parent / COMMITTED / WINNER / name)
+    return next((path for path in newer if path.exists()), folder / name)
+
+
 def read_plan(folder: Path) -> dict[str, Any]:
+    refuse_links(folder)
     plan = _read(folder / PLAN, _PLAN)
     _check_recipe(folder / PLAN, plan, len(plan["block_widths"]))
     for at, each in enumerate(plan.get("planned", [])):
@@ -97,7 +114,8 @@ def read_plan(folder: Path) -> dict[str, Any]:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    path = folder / SUMMARY
+    refuse_links(folder)
+    path = located(folder, SUMMARY)
     summary = _read(path, _SUMMARY)
     configs, runs = range(len(summary["configs"])), summary["runs"]
     _check_recipe(path, summary, len(configs))
@@ -108,6 +126,8 @@ def read_summary(folder: Path) -> dict[str, Any]:
     for at, run in enumerate(runs):
         if run["policy"] is None and run["status"] != "failed":
             raise damaged(path, f"runs[{at}].policy is null, though that run did not fail")
+        if run["policy"] is not None and not re.fullmatch(r"policies/\w[\w.-]*", run["policy"]):
+            raise damaged(path, f"runs[{at}].policy is no file of its policies folder")
         if min(run["steps"], run.get("points", 1)) < 1 or run["steps"] >= 2**63:
             raise damaged(path, f"runs[{at}] has an impossible number of steps or points")
         if not all(x == BEST or x.isdecimal() for x in run.get("snapshots", {})):
@@ -126,7 +146,17 @@ def _read(path: Path, shape: dict[str, Any]) -> dict[str, Any]:
         raise damaged(path, fault)
     if "eval_env" in record["settings"] and "eval_env_params" not in record["settings"]:
         raise damaged(path, "it lacks settings.eval_env_params")
+    if not re.fullmatch(r"\w+", record.get("id", "none")):  # it goes into the names of folders
+        raise damaged(path, "its id is not made of letters and digits")
+    if _count_runs(record["settings"]) > MOST_RUNS:
+        raise damaged(path, f"its settings make over {MOST_RUNS:,} runs")
     return record
+
+
+def _count_runs(settings: dict[str, Any]) -> int:
+    sweep, seeds = settings.get("sweep", {}), settings.get("seeds")
+    configs = math.prod(map(len, sweep.values())) if isinstance(sweep, dict) else len(sweep)
+    return max(configs, 1) * max(seeds if type(seeds) is int else 1, 1)
 
 
 def _check_recipe(path: Path, record: dict[str, Any], configs: int) -> None:

@@ -20,7 +20,6 @@ from eqxrl.policy import Policy
 from eqxrl.results import Run, Runs
 from eqxrl.storage.checkpoints import CHECKPOINT, RunNames
 from eqxrl.storage.differences import is_same_sweep
-from eqxrl.storage.extensions import settle
 from eqxrl.storage.files import (
     FORMAT,
     make_folder,
@@ -32,13 +31,15 @@ from eqxrl.storage.files import (
 from eqxrl.storage.home import Home
 from eqxrl.storage.metrics import metrics_checksums, metrics_csv
 from eqxrl.storage.policies import load_policy, save_policies
-from eqxrl.storage.records import PLAN, SUMMARY, WINNER, read_plan, read_summary
+from eqxrl.storage.records import PLAN, SUMMARY, WINNER, located, read_plan, read_summary
 from eqxrl.storage.snapshots import Listing
 from eqxrl.storage.states import state_path, write_states
 
 CONFIG, METRICS, CURVES = "config.yaml", "metrics.csv", "curves.png"
 SETTINGS_PLOT, POPULATION_PLOT, POLICIES = "settings.png", "population.png", "policies"
 CONTENTS = (CONFIG, METRICS, SUMMARY, CURVES, SETTINGS_PLOT, POLICIES, WINNER)
+UPLOADS = ("wandb_mode", "wandb_project", "wandb_entity")
+"""The settings that say where results are sent. They are never taken from a run folder."""
 
 _PACKAGES = ("eqxrl", "jax", "jaxlib", "equinox", "optax", "distrax", "gymnax")
 
@@ -143,7 +144,7 @@ class RunFolder(NamedTuple):
             "format": FORMAT,
             "agent": runs.agent,
             **{name: self.record[name] for name in ("id", "built_in", "recipe", "settings")},
-            **{name: self.record[name] for name in ("fields", "output", "extends")},
+            **{x: self.record[x] for x in ("fields", "output", "extends", "extended_from")},
             **describe_platform(),
             "timing": results.timing,
             "configs": runs.configs,
@@ -194,9 +195,8 @@ def can_go_on(folder: Path) -> bool:
 
 def read_record(folder: Path) -> dict[str, Any]:
     """The plan of a run that can go on, or else its summary. Both have its `settings`."""
-    settle(folder)
     if can_go_on(folder):
         return read_plan(folder)
-    if not (folder / SUMMARY).exists():
+    if not located(folder, SUMMARY).exists():
         raise InputError(f"{folder} is not a run folder: it has neither {SUMMARY} nor {PLAN}.")
     return read_summary(folder)

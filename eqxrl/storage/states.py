@@ -12,6 +12,7 @@ from eqxrl.errors import InputError
 from eqxrl.storage.checkpoints import RunNames, restored
 from eqxrl.storage.files import FORMAT, make_folder, read_arrays, write_arrays
 from eqxrl.storage.layouts import Arrays, to_stored
+from eqxrl.storage.records import located
 
 STATES, START = "states", "start.safetensors"
 
@@ -56,7 +57,7 @@ class KeptStates(NamedTuple):
         return restored(self.folder / state_path(*runs[0]), stacked, {"state": like})["state"]
 
     def _read(self, run: tuple[int, int], keep: bool | Callable[[str], bool]) -> Arrays:
-        path = self.folder / state_path(*run)
+        path = located(self.folder, state_path(*run))
         arrays, manifest = read_arrays(path, "state", FORMAT, _REMEDY, keep=keep)
         if (manifest.get("id"), manifest.get("run")) != (self.run_id, list(run)):
             raise InputError(f"{path} is the state of another run. {_REMEDY}")

@@ -13,11 +13,10 @@ from eqxrl.errors import InputError, match_name
 from eqxrl.experiments.sweeps.search import sample, tidy
 from eqxrl.settings import settings_of, show, without_repeats
 from eqxrl.settings.distributions import choices_of, is_distribution
+from eqxrl.storage.records import MOST_RUNS
 
 Config = dict[str, Any]
 Sweep = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
-
-MOST_RUNS = 100_000
 
 
 def expand(

@@ -15,6 +15,7 @@ from eqxrl.experiments.sweeps.grid import Config
 from eqxrl.results import describe_config
 from eqxrl.settings import plain, settings_of, show
 from eqxrl.settings.idle import always_idle, idle_settings
+from eqxrl.storage.env_params import recorded_params
 from eqxrl.trees import for_jit, traced_values
 
 
@@ -82,6 +83,7 @@ def _vary(agent: AbstractAgent, changes: Config, implied: Config) -> Variant:
         env = make_env(settings.pop("env", agent.env), **params)
         agent = dataclasses.replace(agent, env=env, **settings)
     settings, config = describe_agent(agent), {}
+    settings["env_params"] = recorded_params(agent.env, given=split_env_params(changes)[0])
     for key in changes:
         if is_randomizing(key):  # it is no parameter where it is off
             recorded = {ENV_PARAMS + x.lower(): v for x, v in settings["env_params"].items()}
@@ -99,6 +101,7 @@ def _vary(agent: AbstractAgent, changes: Config, implied: Config) -> Variant:
 def describe_sweep(agent: AbstractAgent, variants: list[Variant]) -> dict[str, Any]:
     """Settings that give these variants back: those they start from, and under `sweep` the rest."""
     base = describe_agent(agent, implied=False) | plain(dormant_settings(agent, variants))
+    base["env_params"] = recorded_params(agent.env)
     for name, value in variants[0].settings.items():
         if base[name] is None and all(each.settings[name] == value for each in variants):
             base[name] = value
