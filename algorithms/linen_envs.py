@@ -96,8 +96,9 @@ class Normalized:
     def step(self, key: PRNGKeyArray | EnvKeys, state: Any, action: Array) -> tuple[Any, ...]:
         inner, seen, earned, discounted = state
         obs, inner, reward, done, info = self.env.step(key, inner, action)
-        discounted = discounted * self.gamma * (1 - done) + reward
+        discounted = discounted * self.gamma + reward
         seen, earned = seen.update(obs), earned.update(discounted)
         obs = (obs - seen.mean) / jnp.sqrt(seen.var + 1e-8)
         reward = reward / jnp.sqrt(earned.var + 1e-8)
-        return obs, (inner, seen, earned, discounted), reward, done, info
+        # PureJaxRL resets the return a step early, and so carries a last reward into the next one.
+        return obs, (inner, seen, earned, discounted * (1 - done)), reward, done, info

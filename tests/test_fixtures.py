@@ -70,10 +70,10 @@ def test_a_checkpoint_is_resumed(path, command, tmp_path):
     # These were trained with other compiler flags, so only the checkpoint can give the same bits.
     np.testing.assert_equal({name: curves(run.metrics, points=2)[name] for name in then}, then)
 
-    now, then = (
-        ending(folder),
-        json.loads((path.parents[1] / "resumed.json").read_bytes())[path.name],
-    )
+    endings = json.loads((path.parents[1] / "resumed.json").read_bytes())
+    if (corrected := path.parents[1] / "resumed-corrected.json").exists():
+        endings |= json.loads(corrected.read_bytes())
+    now, then = ending(folder), endings[path.name]
     # Another CPU's rounding is a twentieth of these. Mixed-up moments of an optimiser exceed them.
     np.testing.assert_allclose(now["policy"], then["policy"], atol=4e-5)
     for name, curve in then["metrics"].items():

@@ -76,15 +76,35 @@ def test_running_variance_does_not_drift():
 
 
 @given(floats((12, 2)), st.sampled_from([1, 3, 12]), st.sampled_from([0, 1000]))
-def test_running_moments_are_those_of_all_samples_and_the_prior(samples, size, offset):
+def test_running_moments_are_those_of_all_samples(samples, size, offset):
     samples, moments = samples + np.float32(offset), RunningMoments.init((2,))
     for batch in samples.reshape(-1, size, 2):
         moments = jax.jit(RunningMoments.update)(moments, batch)
-    points, weights = np.vstack([samples, [[-1, -1], [1, 1]]]), [1] * 12 + [5e-5] * 2
-    mean = np.average(points, axis=0, weights=weights)
-    np.testing.assert_allclose(moments.mean, mean, rtol=1e-5, atol=1e-4)
-    variance = np.average((points - mean) ** 2, axis=0, weights=weights)
-    np.testing.assert_allclose(moments.variance, variance, rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(moments.mean, samples.mean(0, float), rtol=1e-5, atol=1e-4)
+    np.testing.assert_allclose(moments.variance, samples.var(0, float), rtol=1e-3, atol=1e-5)
+
+
+def moments_of(batches):
+    def update(moments, batch):
+        return moments.update(batch), None
+
+    return jax.lax.scan(update, RunningMoments.init(batches.shape[2:]), batches)[0]
+
+
+def test_the_mean_follows_data_far_from_zero():
+    """Late in the drift, a batch moves the mean by a hundredth of float32's spacing there."""
+    samples = (1e6 + np.linspace(0, 20, 60_000)).astype(np.float32)
+    moments = moments_of(samples.reshape(-1, 3))
+    assert moments.mean == pytest.approx(1e6 + 10, abs=0.07)
+    assert moments.variance == pytest.approx(20**2 / 12, rel=1e-3)
+
+
+@pytest.mark.parametrize("constant", [0, 0.1, -7e5])
+def test_an_entry_that_never_varied_is_not_scaled_and_others_are_clipped(constant):
+    varying = np.tile(np.float32([-1, 0, 1]), (500, 1))
+    moments = moments_of(np.stack([np.full_like(varying, constant), varying], axis=-1))
+    seen = jax.vmap(moments.standardize)(np.float32([[constant + 0.5, 1], [constant - 99, 99]]))
+    np.testing.assert_allclose(seen, [[0.5, 1.5**0.5], [-10, 10]], rtol=1e-4)
 
 
 def test_only_numeric_leaves_are_standardised():
@@ -98,6 +118,9 @@ def test_only_numeric_leaves_are_standardised():
 
 
 def test_rewards_are_scaled_by_the_spread_of_discounted_returns():
-    rewards, ended = jnp.array([[0.0, 4.0], [2.0, 2.0]]), jnp.array([[0, 0], [1, 0]], bool)
-    _, scaled = blocks.RewardNormalizer.init(2).scale(rewards, ended, 0.5)
-    np.testing.assert_allclose(scaled, [[0, 2], [2 / np.std([0, 4, 2, 4])] * 2], rtol=1e-3)
+    """The first env's last reward counts for its own episode, and not for the next."""
+    rewards, ended = np.float32([[2, 4], [2, 2], [1, 2]]), np.bool_([[0, 0], [1, 0], [0, 0]])
+    _, scaled = blocks.RewardNormalizer.init(2).scale(jnp.array(rewards), jnp.array(ended), 0.5)
+    returns = np.array([[2, 4], [3, 4], [1, 4]])
+    spreads = [[returns[: step + 1].std()] for step in range(3)]
+    np.testing.assert_allclose(scaled, rewards / spreads, rtol=1e-5)

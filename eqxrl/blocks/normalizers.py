@@ -13,44 +13,60 @@ from eqxrl.envs.spaces import Box, Space, spaces_by_path
 
 
 class RunningMoments(eqx.Module):
-    """The mean and variance of all samples so far."""
+    """The mean and variance of all samples so far.
+
+    Attributes:
+        mean_error: What rounding has left out of `mean`, as in Kahan's summation. Far from 0, a
+            batch would otherwise move the mean by less than float32 can show.
+        limit: What `standardize` clips at.
+    """
 
     mean: Float[Array, "..."]
     variance: Float[Array, "..."]
     count: Float[Array, "..."]
+    mean_error: Float[Array, "..."]
+    limit: Float[Array, "..."]
 
     @staticmethod
     def init(shape: tuple[int, ...] = ()) -> "RunningMoments":
-        """A standard normal prior that weighs as much as a ten-thousandth of a sample."""
+        """There is no prior, so the variance of an entry that has never varied is exactly 0."""
         zeros = jnp.zeros(shape, jnp.float32)
-        return RunningMoments(zeros, zeros + 1, jnp.float32(1e-4))
+        return RunningMoments(zeros, zeros, jnp.float32(0), zeros, jnp.float32(10))
 
     def update(
         self, batch: Shaped[Array, "sample ..."], where: Bool[Array, " sample"] | None = None
     ) -> "RunningMoments":
         """Merge in a batch, by the pairwise rule of Chan, Golub and LeVeque."""
         chex.assert_shape(batch, (None, *self.mean.shape))
-        batch = batch.astype(jnp.float32)
-        if where is None:
-            size, mean, variance = len(batch), batch.mean(axis=0), batch.var(axis=0)
-        else:
-            size, kept = where.sum(dtype=jnp.float32), where.reshape(-1, *[1] * self.mean.ndim)
-            mean = jnp.where(kept, batch, 0).sum(axis=0) / jnp.maximum(size, 1)
-            variance = jnp.where(kept, (batch - mean) ** 2, 0).sum(axis=0) / jnp.maximum(size, 1)
+        kept = True if where is None else where.reshape(-1, *[1] * self.mean.ndim)
+        size = len(batch) if where is None else where.sum(dtype=jnp.float32)
+        batch = jnp.where(kept, batch.astype(jnp.float32), 0)
+
+        def average(values: Float[Array, "sample ..."]) -> Float[Array, "..."]:
+            return jnp.where(kept, values, 0).sum(axis=0) / jnp.maximum(size, 1)
+
+        # Sums of offsets from a nearby value keep the digits that sums of the samples would lose.
+        origin = jnp.where(self.count > 0, self.mean, batch[0])
+        offsets = batch - origin[None]
+        offset = average(offsets)
+        variance = average((offsets - offset[None]) ** 2)
+
         count = self.count + size
-        # Each share has its own quotient: one minus the other would round the prior's away.
-        old_share, new_share = self.count / count, size / count
-        shift = mean - self.mean
+        old_share, new_share = self.count / jnp.maximum(count, 1), size / jnp.maximum(count, 1)
+        shift = offset - self.mean_error
+        move = self.mean_error + new_share * shift
+        mean = origin + move
         spread = variance + old_share * shift**2
-        return RunningMoments(
-            self.mean + new_share * shift,
-            self.variance + new_share * (spread - self.variance),
-            count,
-        )
+        variance = self.variance + new_share * (spread - self.variance)
+        return RunningMoments(mean, variance, count, move - (mean - origin), self.limit)
 
     @property
     def std(self) -> Float[Array, "..."]:
-        return jnp.sqrt(self.variance + 1e-8)
+        """1 for an entry that has never varied, which would else be magnified once it does."""
+        return jnp.sqrt(jnp.where(self.variance == 0, 1, self.variance + 1e-8))
+
+    def standardize(self, values: Shaped[Array, "..."]) -> Float[Array, "..."]:
+        return jnp.clip((values - self.mean) / self.std, -self.limit, self.limit)
 
 
 class ObservationNormalizer(eqx.Module):
@@ -72,10 +88,10 @@ class ObservationNormalizer(eqx.Module):
         return jax.tree.unflatten(jax.tree.structure(self), jax.tree.leaves(moments))
 
     def __call__(self, obs: PyTree[Array]) -> PyTree[Array]:
-        """One observation or a batch, standardised."""
+        """One observation or a batch, standardised and clipped at ±10."""
         leaves, structure = jax.tree.flatten(obs)
         scaled = [
-            leaf if moments is None else (leaf - moments.mean) / moments.std
+            leaf if moments is None else moments.standardize(leaf)
             for moments, leaf in zip(self.moments, leaves, strict=True)
         ]
         return jax.tree.unflatten(structure, scaled)
@@ -102,16 +118,18 @@ class RewardNormalizer(eqx.Module):
         gamma: Float[ArrayLike, ""],
         invalid: Bool[ArrayLike, "..."] = False,
     ) -> tuple["RewardNormalizer", Float[Array, "step env"]]:
-        """Scale a rollout, each step by the moments of `R = R·γ·(1 − ended) + r` up to then.
+        """Scale a rollout, each step by the moments of `R = γ·R + r` up to then.
 
-        An `invalid` step stays out of the moments.
+        `R` starts at 0 in each episode. An `invalid` step stays out of the moments.
         """
         chex.assert_equal_shape([rewards, ended])
 
         def scale_step(before: RewardNormalizer, step: Any) -> tuple[RewardNormalizer, Array]:
             reward, ended, invalid = step
-            discounted = jnp.where(ended, 0.0, gamma * before.discounted_return) + reward
+            discounted = gamma * before.discounted_return + reward
             moments = before.moments.update(discounted, where=~invalid)
-            return RewardNormalizer(moments, discounted), reward / moments.std
+            return RewardNormalizer(
+                moments, jnp.where(ended, 0.0, discounted)
+            ), reward / moments.std
 
         return scan(scale_step, self, (rewards, ended, jnp.broadcast_to(invalid, ended.shape)))

@@ -18,6 +18,7 @@ import safetensors
 import safetensors.numpy
 
 from eqxrl.errors import InputError
+from eqxrl.storage.migrations import migrated
 
 FORMAT = 3
 """The number of every file that is written. docs/formats.md says how earlier ones differ."""
@@ -206,7 +207,8 @@ def read_arrays(
         raise damaged(path, error, remedy) from None
     if metadata.get("crc32") != checksum:
         raise damaged(path, "its content does not match its checksum", remedy)
-    return arrays, manifest
+    # The plan has a digest of a start's arrays as they are.
+    return arrays if kind == "start" else migrated(arrays, manifest["format"]), manifest
 
 
 def stored_checksum(path: Path) -> str:

@@ -14,5 +14,5 @@ def migrated(arrays: dict[str, np.ndarray], file_format: int) -> dict[str, np.nd
         found = re.fullmatch(r"((?:.*/)?moments(?:/\d+)?)/mean", name)
         if found and (count := arrays.get(f"{found[1]}/count")) is not None:
             added[f"{found[1]}/mean_error"] = np.zeros_like(mean)
-            added[f"{found[1]}/limit"] = np.full_like(count, np.inf)
+            added[f"{found[1]}/limit"] = np.full_like(count, np.finfo(np.float32).max)
     return arrays | added
