@@ -3,10 +3,9 @@
 import abc
 import dataclasses
 import inspect
-import logging
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
 import numpy as np
@@ -26,13 +25,14 @@ from eqxrl.settings import (
     Description,
     Setting,
     declare_settings,
+    defaults_of,
     plain,
     settings_of,
     show,
     values_of,
 )
 from eqxrl.settings.converting import Limits
-from eqxrl.settings.idle import refuse_idle
+from eqxrl.settings.idle import refuse_idle, without_idle
 
 State = TypeVar("State")
 
@@ -51,7 +51,8 @@ _COMMON_SETTINGS = {
     "buffer_size": Description("Transitions kept for replay.", _COUNT),
     "batch_size": Description("Transitions in each update.", Limits(at_least=1, at_most=2**24)),
     "learning_starts": Description(
-        "Env steps before the first update.", Limits(at_least=0, at_most=INT32_MAX)
+        "Env steps before the first update. The default shrinks with a shorter run.",
+        Limits(at_least=0, at_most=INT32_MAX),
     ),
     "training_interval": Description(
         "Env steps from one round of updates to the next.", Limits(at_least=1, at_most=2**20)
@@ -110,7 +111,17 @@ class Report(eqx.Module):
     metrics: Mapping[str, Shaped[ArrayLike, "..."]]
 
 
-class AbstractAgent(eqx.Module, Generic[State]):
+class _AgentMeta(type(eqx.Module)):
+    if not TYPE_CHECKING:  # a type checker would take this signature for the fields'
+
+        def __call__(cls, *arguments: Any, **given: Any) -> Any:
+            """Only here is it known which settings were left out."""
+            if schedules := schedules_for(cls, given):
+                given = without_idle(cls, schedules, given) | given
+            return super().__call__(*arguments, **given)
+
+
+class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
     """Immutable settings and three pure methods. The driver does everything else.
 
     A field's annotation decides how it is treated. Floats are traced, so `jax.vmap` can sweep
@@ -121,10 +132,13 @@ class AbstractAgent(eqx.Module, Generic[State]):
         acts_in: The classes of action space that the agent can act in.
         usual_env: What its command trains on if no env is named. `None` is CartPole-v1 if it can
             act there, and otherwise Pendulum-v1.
+        shortened_with_run: Settings that count env steps. One that is not given shrinks in
+            proportion where `total_timesteps` is below its default.
     """
 
     acts_in: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
     usual_env: ClassVar[str | None] = None
+    shortened_with_run: ClassVar[tuple[str, ...]] = ()
 
     env: AbstractEnv = eqx.field(converter=make_env)
     total_timesteps: eqx.AbstractVar[int]
@@ -170,12 +184,6 @@ class AbstractAgent(eqx.Module, Generic[State]):
             entries_read(self)  # which refuses a misspelt one
         check_pixels(self)
         refuse_idle(self)
-        warm_up = getattr(self, "learning_starts", None)
-        if isinstance(warm_up, int) and self.iterations * self.steps_per_iteration <= warm_up:
-            logging.getLogger("eqxrl").warning(
-                f"total_timesteps={self.total_timesteps} ends before learning_starts={warm_up}: "
-                "the network will not be trained."
-            )
 
     @property
     @abc.abstractmethod
@@ -217,6 +225,19 @@ class AbstractAgent(eqx.Module, Generic[State]):
         return []
 
 
+def schedules_for(
+    agent_class: type[AbstractAgent], given: Mapping[str, Any], recipe: Mapping[str, Any] = {}
+) -> dict[str, int]:
+    """The recipe's or the defaults' schedules that are not `given`, fitted to the run's length."""
+    names = [name for name in agent_class.shortened_with_run if name not in given]
+    if not names:
+        return {}
+    usual = {**defaults_of(agent_class), **recipe}
+    length = given.get("total_timesteps", usual["total_timesteps"])
+    share = min(settings_of(agent_class)["total_timesteps"](length) / usual["total_timesteps"], 1)
+    return {name: round(float(usual[name]) * share) for name in names}
+
+
 def _is_default(value: Any, setting: Setting) -> bool:
     """In every lane, if the agent is a batch."""
     if setting.default is dataclasses.MISSING:
@@ -237,7 +258,9 @@ def is_built_in(agent_class: type[AbstractAgent]) -> bool:
 
 def built_in_agents(base: type[AbstractAgent] = AbstractAgent) -> Iterator[type[AbstractAgent]]:
     for each in filter(is_built_in, base.__subclasses__()):
-        yield from built_in_agents(each) if inspect.isabstract(each) else [each]
+        if not inspect.isabstract(each):
+            yield each
+        yield from built_in_agents(each)
 
 
 def describe_agent(agent: AbstractAgent, *, implied: bool = True) -> dict[str, Any]:

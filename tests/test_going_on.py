@@ -136,7 +136,7 @@ def test_a_warm_start_has_what_was_saved_and_its_targets_follow(trained, kind, t
     eqxrl.save_policy(tmp_path / "policy", result.policy)
     start = {"result": result, "policy": result.policy, "file": tmp_path / "policy"}[kind]
     idle = dataclasses.replace(agent, num_envs=2, total_timesteps=200, learning_starts=199)
-    idle = dataclasses.replace(idle, training_interval=1000)
+    idle = dataclasses.replace(idle, training_interval=200, lr=1e-30)  # its update moves nothing
     warm = eqxrl.train(idle, OTHER_KEY, start_from=start)
     had, has = result.state.learners, warm.state.learners
     assert_identical((has.actor.network, has.target_actor), [had.actor.network] * 2)

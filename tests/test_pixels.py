@@ -221,6 +221,35 @@ def test_frame_replay_gives_back_exactly_what_a_plain_one_does(depth, ends):
     assert share < 1 or ends < 0.5
 
 
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_steps_that_lost_their_frames_leave_their_draws_to_all_others_alike(prioritized):
+    """Every step of the first env ends an episode, and every sixth of the second."""
+    random, rows, depth = np.random.default_rng(0), 24, 3
+    add = jax.jit(lambda replay, step, position: replay.add(step, position))
+    stack, replay = random.integers(0, 256, (2, depth, 2, 2), np.uint8), None
+    for time in range(3 * rows + 5):
+        fresh = random.integers(0, 256, stack.shape, np.uint8)
+        reached, ended = np.hstack([stack[:, 1:], fresh[:, :1]]), np.array([True, time % 6 == 0])
+        step = blocks.Transition(stack, np.full(2, time), np.zeros(2, "f"), reached, ended, ~ended)
+        step = jax.tree.map(jnp.asarray, step)
+        if replay is None:
+            replay = blocks.FrameReplay.init(step, 2 * rows, depth)
+            replay = blocks.PrioritizedReplay.init(replay) if prioritized else replay
+        replay = add(replay, step, jnp.int32(time % rows * 2))
+        stack = np.where(ended[:, None, None, None], fresh[:, ::-1], reached)
+
+    uniform = jax.random.randint(KEY, (100_000,), 0, 2 * rows)
+    kept = int((replay.steps if prioritized else replay).whole.sum())
+    if prioritized:
+        slots, chances = replay.draw(uniform, jax.random.key(1))
+        np.testing.assert_allclose(chances, 1 / kept, rtol=1e-5)
+    else:
+        slots = replay.usable(uniform)
+    _, counts = np.unique(slots, return_counts=True)
+    assert len(counts) == kept < 1.5 * rows
+    np.testing.assert_allclose(counts, len(slots) / kept, rtol=0.07)
+
+
 def test_a_million_steps_of_atari_fit_in_8_gib():
     class Atari(Match):
         stacked_frames = 4

@@ -36,6 +36,8 @@ def members(name, cls):
     fields += getattr(cls, "_fields", ())
     yield from (f"{name}.{x}" for x in [*fields, *inspect.get_annotations(cls)] if x[0] != "_")
     inherited = {} if inspect.isabstract(cls) else dict.fromkeys(AGENT_METHODS & set(dir(cls)))
+    for base in set(cls.__mro__) & set(AGENTS):
+        inherited |= vars(base)
     for attribute in inherited | vars(cls):
         value = inspect.getattr_static(cls, attribute)
         is_callable = isinstance(value, staticmethod) or hasattr(value, "__wrapped__")

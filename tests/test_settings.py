@@ -136,11 +136,6 @@ def test_an_optimizer_that_cannot_work_is_explained(optimizer, message):
         eqxrl.train(eqxrl.PPO("CartPole-v1", optimizer=optimizer), KEY)
 
 
-def test_a_dqn_run_that_ends_within_its_warm_up_says_so(caplog):
-    eqxrl.DQN("CartPole-v1", total_timesteps=5000)
-    assert "total_timesteps=5000 ends before learning_starts=10000" in caplog.text
-
-
 def test_building_an_agent_leaves_the_caller_s_config_alone():
     config = {"env": "CartPole-v1", "hidden_sizes": [8, 8], "total_timesteps": 1e5}
     before = copy.deepcopy(config)

@@ -124,7 +124,41 @@ def test_a_schedule_that_cannot_be_traced_is_named():
         jax.jit(lambda done: blocks.learning_rate(agent, done))(0.5)
 
 
-def test_returns_beyond_the_support_get_a_warning(caplog):
+class Stakes(Match):
+    """Action 1 pays `high` and action 0 half of that, in episodes that may never end."""
+
+    high: float = 400.0
+    ends: bool = True
+
+    def step(self, state, action, key):
+        reward = self.high * (1 + action) / 2
+        return eqxrl.EnvStep(*self.reset(key), reward, self.ends, False)
+
+
+@pytest.mark.parametrize("name", ["c51", "rainbow"])
+def test_a_support_that_was_not_given_comes_to_cover_the_returns(name):
+    def train(high):
+        agent = MORE_AGENTS[name](Stakes(high=high), v_min=None, v_max=None)
+        result = eqxrl.train(agent, KEY)
+        ends = [result.metrics[end][-1] for end in ("v_min", "v_max")]
+        values = jax.nn.softmax(result.policy.network(jnp.ones(1))) @ jnp.linspace(*ends, 19)
+        return ends, values
+
+    for high in (400, -3000):
+        ends, values = train(high)
+        np.testing.assert_allclose(ends, [-2 * abs(high), 2 * abs(high)], rtol=1e-5)
+        np.testing.assert_allclose(values, [high / 2, high], rtol=0.1)
+    assert train(90)[0] == [-100, 100]
+
+
+def test_the_support_covers_returns_that_outlast_replay_and_a_given_end_stays():
+    settings = {"gamma": 0.99, "reward_scale": 0.1, "buffer_size": 40, "v_min": 0, "v_max": None}
+    result = eqxrl.train(MORE_AGENTS["c51"](Stakes(ends=False), **settings), KEY)
+    assert result.metrics["v_min"][-1] == 0
+    assert 4000 <= result.metrics["v_max"][-1] <= 8001  # the best return is 40 / (1 - 0.99)
+
+
+def test_returns_beyond_a_given_support_get_a_warning(caplog):
     agent = MORE_AGENTS["c51"](Gamble(), v_min=-1, v_max=2, num_atoms=7)
     eqxrl.train(agent, KEY)
     assert "of the targets' mass lay above v_max=2" in caplog.text
@@ -153,7 +187,7 @@ def test_returns_beyond_the_support_get_a_warning(caplog):
         (eqxrl.PPO, {"layer_norm": True, "hidden_sizes": ()}, "layer_norm=true: would have no"),
         (eqxrl.PPO, {"target_kl": 0.1, "update_epochs": 1, "num_minibatches": 1}, "one update"),
         (eqxrl.SAC, {"target_entropy": -1}, "and at least 0"),
-        (eqxrl.C51, {"v_min": 100}, "must be below v_max=100"),
+        (eqxrl.C51, {"v_min": 5, "v_max": 5}, "must be below v_max=5"),
         (eqxrl.C51, {"network": lambda *_, key: eqx.nn.Linear(1, 2, key=key)}, "a row of 51"),
         (eqxrl.IQN, {"network": lambda *_, key: eqx.nn.Linear(1, 2, key=key)}, "fractions"),
     ],

@@ -1,15 +1,30 @@
 """The categorical agent (Bellemare et al. 2017), with DQN's defaults."""
 
+import dataclasses
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Shaped
 
-from eqxrl import AbstractQAgent, blocks, nn, setting
+from eqxrl import AbstractQAgent, Report, blocks, nn, setting
 from eqxrl.blocks import Metrics, Network, ReplayBatch
+
+_FIRST_SUPPORT = 100.0
+_RETURN_STEPS = 1000  # ten times the horizon of the usual discount
+
+
+class C51State(NamedTuple):
+    learner: blocks.Learner
+    target_network: Any
+    replay: blocks.Replay
+    collector: blocks.Collector
+    support: Float[Array, "*seed"]
+    """How far from 0 an end of the support lies, if it was not given."""
 
 
 class C51(AbstractQAgent):
-    """C51 for discrete actions: DQN that learns how its returns are spread over fixed atoms.
+    """C51 for discrete actions: DQN that learns how its returns are spread over atoms.
 
     A network maps one observation to logits, shaped `[action, atom]`.
     """
@@ -17,11 +32,49 @@ class C51(AbstractQAgent):
     categorical = True
 
     num_atoms: int = setting(51, "Returns that it gives a mass to.", at_least=2, at_most=10_000)
-    v_min: float = setting(-100.0, "The lowest of those, as discounted and scaled.")
-    v_max: float = setting(100.0, "The highest of those.")
+    v_min: float | None = setting(
+        None, "The lowest atom; null starts at -100, and moves out to cover the returns."
+    )
+    v_max: float | None = setting(
+        None, "The highest atom; null starts at 100, and moves out to cover the returns."
+    )
 
     def __check_init__(self) -> None:
-        blocks.check_support(self.v_min, self.v_max)
+        if self.v_min is not None and self.v_max is not None:
+            blocks.check_support(self.v_min, self.v_max)
+
+    def init(self, key: PRNGKeyArray) -> Any:
+        state = super().init(key)
+        if not self.categorical or (self.v_min is not None and self.v_max is not None):
+            return state
+        support = jnp.float32(_FIRST_SUPPORT)
+        if self.v_min is not None:
+            support = jnp.maximum(support, 2 * self.v_min)
+        if self.v_max is not None:
+            support = jnp.maximum(support, -2 * self.v_max)
+        return C51State(*state, support)
+
+    def step(self, state: Any, iteration: Int[Array, ""], key: PRNGKeyArray) -> tuple[Any, Report]:
+        if not isinstance(state, C51State):
+            return super().step(state, iteration, key)
+        ends = {
+            "v_min": -state.support if self.v_min is None else self.v_min,
+            "v_max": state.support if self.v_max is None else self.v_max,
+        }
+        state, report = AbstractQAgent.step(
+            dataclasses.replace(self, **ends), state, iteration, key
+        )
+        state = state._replace(support=self._widened_support(state, iteration))
+        return state, Report(report.episodes, {**report.metrics, **ends})
+
+    def _widened_support(self, state: C51State, iteration: Int[Array, ""]) -> Float[Array, ""]:
+        """Twice the largest recent return, if that lies outside. So the atoms seldom move."""
+        returns = self.recent_returns(state, iteration, _RETURN_STEPS)
+        needed = jnp.maximum(
+            -returns.min() if self.v_min is None else 0, returns.max() if self.v_max is None else 0
+        )
+        is_outside = needed > 1.001 * state.support  # beyond rounding
+        return jnp.where(is_outside, 2 * needed, state.support)
 
     def init_network(self, key: PRNGKeyArray) -> Network:
         settings = {"outputs": self.num_atoms, **self.implied_settings}

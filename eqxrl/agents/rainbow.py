@@ -1,18 +1,16 @@
 """Rainbow (Hessel et al. 2018). Its six parts are on, and the rest of its defaults are DQN's."""
 
-from collections.abc import Mapping
-
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from eqxrl import AbstractQAgent, blocks, nn, setting
+from eqxrl import C51, blocks, nn, setting
 from eqxrl.blocks import Metrics, Network, ReplayBatch
 
 _LARGEST_PRIORITY = 100  # a cross-entropy has no bound, and one sample could crowd out the rest
 
 
-class Rainbow(AbstractQAgent):
+class Rainbow(C51):
     """Rainbow for discrete actions: C51 with five more additions, each of which can be turned off.
 
     A network maps one observation to logits, shaped `[action, atom]`, or to a Q-value per action
@@ -29,13 +27,16 @@ class Rainbow(AbstractQAgent):
     num_atoms: int = setting(
         51, "Returns that it gives a mass to.", at_least=2, at_most=10_000, needs="distributional"
     )
-    v_min: float = setting(
-        -100.0, "The lowest of those, as discounted and scaled.", needs="distributional"
+    v_min: float | None = setting(
+        None,
+        "The lowest atom; null starts at -100, and moves out to cover the returns.",
+        needs="distributional",
     )
-    v_max: float = setting(100.0, "The highest of those.", needs="distributional")
-
-    def __check_init__(self) -> None:
-        blocks.check_support(self.v_min, self.v_max)
+    v_max: float | None = setting(
+        None,
+        "The highest atom; null starts at 100, and moves out to cover the returns.",
+        needs="distributional",
+    )
 
     @property
     def categorical(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -61,6 +62,3 @@ class Rainbow(AbstractQAgent):
             errors = q_value - batch.target(blocks.value_of(next_outputs, next_action))
             losses, metrics = optax.huber_loss(errors), {"mean_q": q_value.mean()}
         return batch.mean(losses), {**metrics, **batch.priorities(errors), **statistics}
-
-    def warnings_for(self, metrics: Mapping[str, Shaped[ArrayLike, " point"]]) -> list[str]:
-        return blocks.support_warnings(metrics, self.v_min, self.v_max)

@@ -89,14 +89,16 @@ def check_support(v_min: Float[ArrayLike, ""], v_max: Float[ArrayLike, ""]) -> N
 
 
 def support_warnings(
-    metrics: Mapping[str, Any], v_min: Float[ArrayLike, ""], v_max: Float[ArrayLike, ""]
+    metrics: Mapping[str, Any],
+    v_min: Float[ArrayLike, ""] | None,
+    v_max: Float[ArrayLike, ""] | None,
 ) -> list[str]:
-    """A sentence for each end of the support at which much of the targets' mass was still cut."""
+    """A sentence for each given end at which much of the targets' mass was still cut."""
     lines = []
     for side, name, end in (("below", "v_min", v_min), ("above", "v_max", v_max)):
         shares = np.asarray(metrics.get(f"{side}_{name}", []))
         late = shares[len(shares) * 3 // 4 :]
-        if np.isfinite(late).any() and (share := np.nanmean(late)) > _MOST_CUT:
+        if end is not None and np.isfinite(late).any() and (share := np.nanmean(late)) > _MOST_CUT:
             lines.append(
                 f"Late in training, {share:.1%} of the targets' mass lay {side} "
                 f"{name}={show(end)}, so values are cut off. Move {name}, or lower reward_scale."

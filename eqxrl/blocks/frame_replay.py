@@ -119,6 +119,9 @@ class FrameReplay(eqx.Module):
         batch, discount = self.steps.take_n_steps(self._among_whole(indices), position, n, gamma)
         return self._with_frames(batch), discount
 
+    def rewards_up_to(self, position: Int[Array, ""], steps: int) -> Transition:
+        return self.steps.rewards_up_to(position, steps)
+
     @property
     def size(self) -> int:
         return self.steps.size
@@ -126,13 +129,31 @@ class FrameReplay(eqx.Module):
     def usable(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
         return self.steps.usable(self._among_whole(indices))
 
+    def kept(self, filled: Int[ArrayLike, ""]) -> Int[Array, " env"]:
+        """How many steps each env still has, of the `filled` slots."""
+        return jnp.minimum(self.whole, filled // len(self.head))
+
+    def just_dropped(self) -> Int[Array, " slot"]:
+        """Slots among which are all that lost a frame to the latest step. -1 stands for none."""
+        env = jnp.arange(len(self.head), dtype=jnp.int32)
+        age = self.whole + jnp.arange(self._depth + 1, dtype=jnp.int32)[:, None]
+        return jnp.where(age < self.size // len(env), self._slot(age, env), -1).ravel()
+
+    def _slot(self, age: Int[Array, "..."], env: Int[Array, "..."]) -> Int[Array, "..."]:
+        return (self.position - age * len(self.head)) % self.size + env
+
     def _among_whole(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
-        """`indices`, with a later step of the same env for each that has lost a frame."""
-        num_envs = len(self.head)
-        rows, latest_row = self.size // num_envs, self.position // num_envs
-        row, env = jnp.divmod(indices.astype(jnp.int32), num_envs)
-        age = (latest_row - row) % rows % self.whole[env]
-        return (latest_row - age) % rows * num_envs + env
+        """`indices`, with a uniform draw of the whole steps for each that has lost a frame."""
+        num_envs, indices = len(self.head), indices.astype(jnp.int32)
+        row, env = jnp.divmod(indices, num_envs)
+        age = (self.position // num_envs - row) % (self.size // num_envs)
+        # The indices are random themselves, so they can seed the second draw.
+        key = jax.random.fold_in(jax.random.key(self.count), indices.sum(dtype=jnp.uint32))
+        ends = jnp.cumsum(self.kept(self.size))
+        drawn = jax.random.randint(key, indices.shape, 0, ends[-1], jnp.int32)
+        drawn_env = jnp.searchsorted(ends, drawn, side="right", method="compare_all")
+        other = self._slot(ends[drawn_env] - 1 - drawn, drawn_env)
+        return jnp.where(age < self.whole[env], indices, other)
 
     def _with_frames(self, batch: Transition) -> Transition:
         size = self.last_use.shape[1]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from eqxrl.blocks.derivatives import safe_max
+from eqxrl.blocks.frame_replay import FrameReplay
 from eqxrl.blocks.randomness import draw
 from eqxrl.blocks.transitions import Transition
 
@@ -99,9 +100,16 @@ class PrioritizedReplay(eqx.Module):
 
     def add(self, batch: Transition, position: Int[Array, ""]) -> "PrioritizedReplay":
         slots = position + jnp.arange(len(batch.reward), dtype=jnp.int32)
-        tree = self.tree.with_masses(slots, jnp.where(batch.invalid, 0, self.largest))
-        filled = jnp.maximum(self.filled, slots[-1] + 1)
-        return PrioritizedReplay(self.steps.add(batch, position), tree, self.largest, filled)
+        masses = jnp.where(batch.invalid, 0, self.largest)
+        steps, filled = self.steps.add(batch, position), jnp.maximum(self.filled, slots[-1] + 1)
+        if isinstance(steps, FrameReplay):
+            dropped = steps.just_dropped()
+            slots = jnp.concatenate([slots, jnp.maximum(dropped, 0)])
+            masses = jnp.concatenate([masses, jnp.where(dropped < 0, jnp.nan, 0)])
+        return PrioritizedReplay(steps, self.tree.with_masses(slots, masses), self.largest, filled)
+
+    def rewards_up_to(self, *arguments: Any) -> Any:
+        return self.steps.rewards_up_to(*arguments)
 
     def take_n_steps(self, *arguments: Any) -> Any:
         return self.steps.take_n_steps(*arguments)
@@ -114,7 +122,9 @@ class PrioritizedReplay(eqx.Module):
         slots = jnp.where(coins < _UNIFORM_SHARE, uniform.astype(jnp.int32), self.tree.find(shares))
         slots = self.steps.usable(slots)
         share = self.tree.masses(slots) / jnp.maximum(self.tree.total, 1e-30)
-        return slots, (1 - _UNIFORM_SHARE) * share + _UNIFORM_SHARE / self.filled
+        is_framed = isinstance(self.steps, FrameReplay)
+        kept = self.steps.kept(self.filled).sum() if is_framed else self.filled
+        return slots, (1 - _UNIFORM_SHARE) * share + _UNIFORM_SHARE / kept
 
     def with_errors(
         self,

@@ -123,6 +123,13 @@ class Replay(eqx.Module):
         last = self._read(slots[length - 1, jnp.arange(len(indices))])
         return last._replace(obs=first.obs, action=first.action, reward=reward), gamma**length
 
+    def rewards_up_to(self, position: Int[Array, ""], steps: int) -> Transition:
+        """The rewards and flags of up to so many latest vector steps, shaped `[step, env]`."""
+        count = min(steps, self._rows) * self._num_envs
+        slots = (position + self._num_envs - count + jnp.arange(count, dtype=jnp.int32)) % self.size
+        latest = take(self.slots._replace(obs=None, action=None, next_obs=None), slots)
+        return jax.tree.map(lambda x: x.reshape(-1, self._num_envs), latest)
+
     def _read(self, indices: Int[Array, " sample"]) -> Any:
         batch = take(self.slots, indices)
         if self._action_dtype is None:

@@ -42,11 +42,11 @@ def gae(
     chex.assert_equal_shape([reward, value, next_value, terminal, ended])
     errors = jnp.where(invalid, 0, td_target(reward, next_value, terminal, gamma) - value)
     decays = jnp.where(ended, 0.0, gamma * trace_lambda).astype(errors.dtype)
-    return _discounted_sums(errors, decays, unroll)
+    return discounted_sums(errors, decays, unroll)
 
 
-def _discounted_sums(
-    terms: Float[Array, "step *env"], decays: Float[Array, "step *env"], unroll: bool
+def discounted_sums(
+    terms: Float[Array, "step *env"], decays: Float[Array, "step *env"], unroll: bool = False
 ) -> Float[Array, "step *env"]:
     """`S_t = x_t + d_t·S_{t+1}`. Each pass doubles the steps summed, so 128 steps take 7."""
     length = len(terms)

@@ -8,7 +8,14 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.cli.axes import axis_of
 from eqxrl.cli.distributed import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
-from eqxrl.cli.recipes import AUTO, choose_recipes, mention_displaced, mention_unfit, recipe_name
+from eqxrl.cli.recipes import (
+    AUTO,
+    choose_recipes,
+    fit_schedules,
+    mention_displaced,
+    mention_unfit,
+    recipe_name,
+)
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.registry import full_name, make_env
@@ -101,6 +108,7 @@ def _request(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reques
         configs = cross([[spell(x, agent_class) for x in listed], configs], seeds)
 
     recipes, recipe_names = _recipes(agent_class, command, "recipe" in values, fixed, configs)
+    recipes = fit_schedules(agent_class, recipes, recipe_names, [fixed | x for x in configs])
     if all(recipe == recipes[0] for recipe in recipes):
         fixed = recipes[0] | fixed
     else:
@@ -170,12 +178,12 @@ def _recipes(
 ) -> tuple[list[Config], list[str | None]]:
     """What the recipe of each config's env adds to it, and that recipe's name."""
     if not command.recipe:
-        return [{}], [None] * len(configs)
+        return [{}] * len(configs), [None] * len(configs)
     given = [fixed | config for config in configs]
     envs = [_env_name(agent_class, each) for each in given]
     if command.config and not is_chosen:
         mention_displaced(agent_class, envs, given)
-        return [{}], [None] * len(configs)
+        return [{}] * len(configs), [None] * len(configs)
     chosen = choose_recipes(agent_class, command.recipe, envs, given)
     names = {env: recipe_name(agent_class, command.recipe, env) for env in set(envs)}
     return [chosen[env] for env in envs], [names[env] for env in envs]

@@ -5,11 +5,12 @@ import sys
 from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
 from eqxrl.experiments import hosts
+from eqxrl.experiments.schedules import usual_schedules
 from eqxrl.experiments.sweeps.grid import Config
 from eqxrl.recipes import is_untried, recipe_name_for, whole_recipe
 from eqxrl.results import describe_config
 from eqxrl.settings import settings_of
-from eqxrl.settings.idle import without_idle
+from eqxrl.settings.idle import always_idle, without_idle
 
 AUTO = "auto"
 
@@ -34,6 +35,25 @@ def choose_recipes(
     settings = settings_of(agent_class)
     defaults = {key: settings[key].default for recipe in chosen.values() for key in recipe}
     return {env: defaults | chosen.get(env, {}) for env in envs}
+
+
+def fit_schedules(
+    agent_class: type[AbstractAgent],
+    recipes: list[Config],
+    names: list[str | None],
+    given: list[Config],
+) -> list[Config]:
+    """Each config's recipe, with the warm-up and the ε schedule that suit its length."""
+    if not agent_class.shortened_with_run:
+        return recipes
+    idle = always_idle(agent_class, [x | y for x, y in zip(recipes, given, strict=True)])
+    fitted = []
+    for name, config in zip(names, given, strict=True):
+        schedules = usual_schedules(agent_class, config, name)
+        fitted.append({key: value for key, value in schedules.items() if key not in idle})
+    if not fitted[0].items() <= usual_schedules(agent_class, {}, names[0]).items():
+        _say(f"Shortened with total_timesteps: {describe_config(fitted[0])}")
+    return [recipe | schedules for recipe, schedules in zip(recipes, fitted, strict=True)]
 
 
 def recipe_name(agent_class: type[AbstractAgent], choice: str, env: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Resume a folder that was begun before one of its settings existed."""
+"""Resume a folder with the settings that it began with, where their defaults now differ."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,8 +9,12 @@ from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
 from eqxrl.experiments.request import Request
-from eqxrl.experiments.sweeps.variants import dormant_settings, make_variants
-from eqxrl.settings import defaults_of, show
+from eqxrl.experiments.schedules import usual_schedules
+from eqxrl.experiments.sweeps.grid import Config
+from eqxrl.experiments.sweeps.variants import Variant, dormant_settings, make_variants
+from eqxrl.settings import defaults_of, show, values_of
+from eqxrl.settings.idle import FORMER_DEFAULTS, idle_settings, without_idle
+from eqxrl.storage.differences import LENGTH, configs_of
 from eqxrl.storage.records import FORMERLY, PLAN, SUMMARY
 from eqxrl.storage.run_folder import read_record
 
@@ -24,7 +28,8 @@ class _Given(NamedTuple):
 def as_begun(request: Request) -> Request:
     """The request, with each setting that its folder predates put to what it then did.
 
-    Any value but that one and the default is refused.
+    Any value but that one and the default is refused. Schedules that were left to follow the
+    run's length stay as they were, though an extension is longer.
     """
     folder = request.out
     if not (request.resume and folder and any((folder / x).exists() for x in (PLAN, SUMMARY))):
@@ -48,7 +53,48 @@ def as_begun(request: Request) -> Request:
             )
         if name in FORMERLY and _matters(request, name):
             changes[name] = former
-    return _changed(request, changes) if changes else request
+    request = _changed(request, changes) if changes else request
+    return _with_stored_defaults(request, stored)
+
+
+def _with_stored_defaults(request: Request, stored: dict[str, Any]) -> Request:
+    swept = configs_of(stored.get("sweep")) or [{}]
+    if len(swept) != len(request.variants):
+        return request  # which the claim refuses
+    pairs = [
+        (variant, stored | then) for variant, then in zip(request.variants, swept, strict=True)
+    ]
+    names = [
+        name
+        for name in (*request.agent.shortened_with_run, *FORMER_DEFAULTS)
+        if any(variant.settings.get(name) != then.get(name) for variant, then in pairs)
+        and all(_was_left_out(name, variant, then) for variant, then in pairs)
+    ]
+    if not names:
+        return request
+    configs = []
+    for variant, then in zip(request.variants, swept, strict=True):
+        others = {name: value for name, value in variant.changes.items() if name not in names}
+        configs.append(others | {name: then[name] for name in names if name in then})
+    return _changed(request, {name: stored[name] for name in names if name in stored}, configs)
+
+
+def _was_left_out(name: str, variant: Variant, then: dict[str, Any]) -> bool:
+    """Whether the setting has no effect, or has the value that it gets by default, then and now."""
+    agent_class, now = type(variant.agent), variant.settings
+    if name not in now or name not in then:
+        return False
+    if name in FORMER_DEFAULTS:
+        return now[name] is None and then[name] == FORMER_DEFAULTS[name]
+    if name in idle_settings(agent_class, now):
+        return True
+
+    def usual(given: Config) -> int:
+        return usual_schedules(agent_class, given, variant.recipe)[name]
+
+    # Before format 3, no schedule was shortened.
+    before = usual({LENGTH: then[LENGTH]}), usual({})
+    return now[name] == usual({LENGTH: now[LENGTH]}) and then[name] in before
 
 
 def _matters(request: Request, name: str) -> bool:
@@ -92,14 +138,17 @@ def _params(env: AbstractEnv, prefix: str) -> Iterator[_Given]:
             yield _Given(prefix + name, value, defaults[name])
 
 
-def _changed(request: Request, changes: dict[str, Any]) -> Request:
+def _changed(request: Request, changes: Config, configs: list[Config] | None = None) -> Request:
     def changed(owner: Any) -> Any:
         own = {name: changes[name] for name in defaults_of(owner) if name in changes}
-        return dataclasses.replace(owner, **own)
+        return dataclasses.replace(owner, **without_idle(owner, own, values_of(owner) | own))
 
     agent, recipes = changed(request.agent), [variant.recipe for variant in request.variants]
-    configs = [variant.changes for variant in request.variants]
-    variants = make_variants(agent, configs, dormant_settings(request.agent, request.variants))
+    configs = configs or [variant.changes for variant in request.variants]
+    idle = idle_settings(agent, values_of(agent))
+    dormant = dormant_settings(request.agent, request.variants)
+    dormant |= {name: value for name, value in changes.items() if name in idle}
+    variants = make_variants(agent, configs, dormant)
     request = dataclasses.replace(
         request, agent=agent, variants=variants, options=changed(request.options)
     )

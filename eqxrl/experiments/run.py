@@ -15,6 +15,7 @@ from eqxrl.errors import InputError
 from eqxrl.experiments.job import Job
 from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
 from eqxrl.experiments.request import Request
+from eqxrl.experiments.schedules import with_schedules
 from eqxrl.experiments.sources import StartLike, name_of
 from eqxrl.experiments.sweeps.grid import Sweep, expand
 from eqxrl.experiments.sweeps.variants import make_variants
@@ -116,7 +117,7 @@ def run(
     configs = expand(sweep, agent, trials, options.seed, len(options.seed_list))
     request = Request(
         agent=agent,
-        variants=make_variants(agent, configs),
+        variants=make_variants(agent, with_schedules(agent, configs)),
         options=options.for_search() if trials else options,
         eval_env=None if eval_env is None else make_env(eval_env),
         output=output,

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, 
 
 from eqxrl import blocks, nn
 from eqxrl.agent import AbstractAgent, Report
+from eqxrl.blocks.returns import discounted_sums
 from eqxrl.blocks.schedules import schedule_of
 from eqxrl.blocks.transitions import PRIORITIES
 from eqxrl.envs.spaces import Box
@@ -70,6 +71,8 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     which spans the env's bounds, and are taken at random until learning starts.
     """
 
+    shortened_with_run = ("learning_starts",)
+
     total_timesteps: int = 100_000
     num_envs: int = 1
     buffer_size: int = 1_000_000
@@ -113,6 +116,13 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
 
     def __check_init__(self) -> None:
         blocks.check_bounded(self.env)
+        steps, interval = self.iterations * self.steps_per_iteration, self.training_interval
+        if steps < (first_update := (self.learning_starts // interval + 1) * interval):
+            raise InputError(
+                f"total_timesteps={self.total_timesteps}: the run would end after {steps} steps "
+                f"with no update. With learning_starts={self.learning_starts} and "
+                f"training_interval={interval}, the first is at step {first_update}."
+            )
 
     @property
     def steps_per_iteration(self) -> int:
@@ -161,6 +171,20 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     def updates_modulo(self, clock: blocks.Clock, period: int) -> Int[Array, " step"]:
         """The updates before each vector step, modulo `period`, as if there were no warm-up."""
         return clock.count_modulo(self.training_interval, period) * self.updates_per_step % period
+
+    def recent_returns(
+        self, state: Any, iteration: Int[Array, ""], steps: int
+    ) -> Float[Array, "step env"]:
+        """The discounted, scaled return that followed each of the latest `steps` in replay."""
+        clock = blocks.Clock(iteration, VECTOR_STEPS, self.num_envs)
+        position = clock.steps_modulo(self.buffer_size // self.num_envs)[-1] * self.num_envs
+        latest = state.replay.rewards_up_to(position, steps)
+        terminal = latest.terminated if self.bootstrap_truncation else latest.ended
+        discounts = jnp.where(terminal | latest.invalid, 0, self.gamma)
+        returns = discounted_sums(latest.reward * self.reward_scale, discounts)
+        # Where no episode has ended, these steps stand in for those that are still to come.
+        unseen = discounts.prod(axis=0)
+        return jax.lax.stop_gradient(returns / jnp.where(unseen < 1, 1 - unseen, 1))
 
     @abc.abstractmethod
     def act(self, state: State, obs: PyTree[Array], now: Moment) -> Shaped[Array, "env ..."]:

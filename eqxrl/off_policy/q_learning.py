@@ -43,6 +43,7 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
     """
 
     acts_in = (Discrete,)
+    shortened_with_run = ("learning_starts", "epsilon_anneal_time")
     categorical: ClassVar[bool] = False
 
     total_timesteps: int = 500_000
@@ -58,7 +59,10 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
     epsilon_start: float = setting(1.0, "First exploration rate.", **_RATE)
     epsilon_finish: float = setting(0.05, "Last exploration rate.", **_RATE)
     epsilon_anneal_time: float = setting(
-        250_000, "Env steps from first to last rate.", at_least=0, unless="noisy"
+        250_000,
+        "Env steps from first to last rate. The default shrinks with a shorter run.",
+        at_least=0,
+        unless="noisy",
     )
     double: bool = setting(
         False, "Let the online network choose the next action to value.", unless="munchausen"

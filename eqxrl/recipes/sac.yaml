@@ -5,6 +5,7 @@ CartPole-v1:
   num_envs: 10
   buffer_size: 5e4
   batch_size: 64
+  learning_starts: 1000
   training_interval: 10
   n_step: 10
   tau: 0.05

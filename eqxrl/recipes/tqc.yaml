@@ -3,6 +3,7 @@
 Pendulum-v1:
   total_timesteps: 2e4
   batch_size: 64
+  learning_starts: 1000
   training_interval: 2
   tau: 0.02
   lr: 3e-3

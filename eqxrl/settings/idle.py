@@ -10,6 +10,9 @@ from eqxrl.errors import InputError
 from eqxrl.settings.declaring import defaults_of, settings_of
 from eqxrl.settings.describing import show
 
+# Settings files of formats 1 and 2 hold these where today's hold null, even if they are idle.
+FORMER_DEFAULTS = {"v_min": -100, "v_max": 100}
+
 
 def idle_settings(owner: Any, values: Mapping[str, Any]) -> dict[str, str]:
     """The settings that these values leave with no effect, each with the one that does it."""
@@ -43,7 +46,10 @@ def refuse_idle(module: Any) -> None:
     static = {name: getattr(module, name) for name, each in settings.items() if not each.traced}
     for name, switch in idle_settings(module, static).items():
         value, default = getattr(module, name), settings[name](settings[name].default)
-        if not isinstance(value, Tracer) and value != default:
+        if not isinstance(value, Tracer) and value not in (
+            default,
+            FORMER_DEFAULTS.get(name, default),
+        ):
             raise InputError(
                 f"{name}={show(value)}: would have no effect with {switch}={show(static[switch])}."
             )
