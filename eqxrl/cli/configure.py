@@ -1,6 +1,8 @@
 """From the settings that were given to the one request that `run` would make of them."""
 
+import contextlib
 import dataclasses
+import io
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,9 +24,11 @@ from eqxrl.envs.registry import full_name, make_env
 from eqxrl.envs.spaces import Discrete
 from eqxrl.errors import InputError
 from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
+from eqxrl.experiments.plan import Plan
 from eqxrl.experiments.request import Request
 from eqxrl.experiments.sources import name_of
 from eqxrl.experiments.sweeps.grid import Config, cross, expand, spell
+from eqxrl.experiments.sweeps.spot_checks import spot_checks
 from eqxrl.experiments.sweeps.variants import make_variants
 from eqxrl.settings import AbstractOptions, setting, settings_of, show
 from eqxrl.settings.converting import split_commas
@@ -93,12 +97,7 @@ def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reque
 
 def _request(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Request:
     values = _with_seed_list(values)
-    options, command = read_options(RunOptions, values), read_options(CommandOptions, values)
-    if options.start_from:
-        options = dataclasses.replace(options, start_from=name_of(options.start_from))
-    trials = read_options(SearchOptions, values).trials
-    output, resume = read_options(OutputOptions, values), read_options(ResumeOptions, values).resume
-
+    options, trials = read_options(RunOptions, values), read_options(SearchOptions, values).trials
     fixed, axes = _split_axes(agent_class, values)
     seeds = len(options.seed_list)
     configs = expand(axes, agent_class, trials, options.seed, seeds, _env_name(agent_class, fixed))
@@ -106,6 +105,20 @@ def _request(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reques
         if trials:
             raise InputError("trials: a list of configs under sweep leaves nothing to sample.")
         configs = cross([[spell(x, agent_class) for x in listed], configs], seeds)
+    if sample := spot_checks(configs, agent_class):
+        with contextlib.redirect_stderr(io.StringIO()):  # the recipes are announced once, below
+            Plan(_request_for(agent_class, values, fixed, sample), stands_for=len(configs))
+    return _request_for(agent_class, values, fixed, configs)
+
+
+def _request_for(
+    agent_class: type[AbstractAgent], values: dict[str, Any], fixed: Config, configs: list[Config]
+) -> Request:
+    options, command = read_options(RunOptions, values), read_options(CommandOptions, values)
+    if options.start_from:
+        options = dataclasses.replace(options, start_from=name_of(options.start_from))
+    trials = read_options(SearchOptions, values).trials
+    output, resume = read_options(OutputOptions, values), read_options(ResumeOptions, values).resume
 
     recipes, recipe_names = _recipes(agent_class, command, "recipe" in values, fixed, configs)
     recipes = fit_schedules(agent_class, recipes, recipe_names, [fixed | x for x in configs])

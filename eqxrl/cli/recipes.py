@@ -77,7 +77,7 @@ def mention_unfit(error: InputError) -> None:
 def _own_recipes(
     agent_class: type[AbstractAgent], envs: list[str], given: list[Config]
 ) -> dict[str, Config]:
-    covered = [env for env in envs if recipe_name_for(agent_class, env)]
+    covered = [env for env in dict.fromkeys(envs) if recipe_name_for(agent_class, env)]
     return {env: _added(agent_class, env, given) for env in covered}
 
 

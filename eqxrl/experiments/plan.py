@@ -1,7 +1,6 @@
 """Everything that a request will train, checked and cut into blocks before any of it starts."""
 
 import functools
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from jaxtyping import Int
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.envs.params import ENV_PARAMS
+from eqxrl.errors import InputError
 from eqxrl.experiments import placement
 from eqxrl.experiments.failures import ConfigError, config_at_fault
 from eqxrl.experiments.footprint import (
@@ -54,14 +54,18 @@ class Group(NamedTuple):
 
 class Plan:
     """
+    Args:
+        stands_for: How many configs there are, if the request has only a sample of them.
+
     Attributes:
         widths: For each config, the width of its blocks. Results depend on it, so a resumed run
             keeps the widths that it began with.
         errors: What tracing a group raised, by its first config. Such a group fails alone.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, stands_for: int | None = None) -> None:
         self.request, variants = request, request.variants
+        self._configs = stands_for or len(variants)
         self.errors: dict[int, Exception] = {}
         by_program = defaultdict(list)
         for config, variant in enumerate(variants):
@@ -165,11 +169,15 @@ class Plan:
         swept = tuple(bool((np.stack(column) != column[0]).any()) for column in columns)
         if (footprint := self._traced(configs, lambda: footprint_of(variants[0].agent))) is None:
             return Group(configs, swept, None)
+        settings = variants[0].settings
+        sizes = [f"{name}={show(settings[name])}" for name in _SIZES if name in settings]
+        advice = f"Its sizes are {' '.join(sizes)}." if sizes else "Make it smaller."
+        check_fits("One run", footprint.at_least, device_bytes(), advice)
         paths = traced_values(variants[0].agent)
         for path, own, read in zip(paths, swept, footprint.reads, strict=True):
             if own and not read:
                 name = ENV_PARAMS + path.rpartition("/")[2] if path.startswith("env/") else path
-                logging.getLogger("eqxrl").warning(f"{name} is swept, but nothing reads it.")
+                raise InputError(f"{name} is swept, but nothing reads it.")
         return Group(configs, swept, footprint)
 
     def _traced(self, configs: list[int], trace: Callable[[], Result]) -> Result | None:
@@ -189,10 +197,7 @@ class Plan:
         for group in self._groups:
             if group.footprint is None:
                 continue
-            variant, width = self.variants[group.configs[0]], self.widths[group.configs[0]]
-            sizes = [f"{x}={show(variant.settings[x])}" for x in _SIZES if x in variant.settings]
-            advice = f"Its sizes are {' '.join(sizes)}." if sizes else "Make it smaller."
-            check_fits("One run", group.footprint.at_least, available, advice)
+            width = self.widths[group.configs[0]]
             block = f"block_width={width}"
             check_fits(block, width * group.footprint.at_least, available, "Lower it.")
 
@@ -207,4 +212,4 @@ class Plan:
         if len(self.errors) == len(self._groups):
             raise next(iter(self.errors.values()))
         curves = f"Keeping log_points={self.options.log_points} for every run"
-        check_fits(curves, points, host_bytes(), "Lower it.")
+        check_fits(curves, points * self._configs // len(self.variants), host_bytes(), "Lower it.")

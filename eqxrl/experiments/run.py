@@ -14,10 +14,12 @@ from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.errors import InputError
 from eqxrl.experiments.job import Job
 from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
+from eqxrl.experiments.plan import Plan
 from eqxrl.experiments.request import Request
 from eqxrl.experiments.schedules import with_schedules
 from eqxrl.experiments.sources import StartLike, name_of
-from eqxrl.experiments.sweeps.grid import Sweep, expand
+from eqxrl.experiments.sweeps.grid import Config, Sweep, expand
+from eqxrl.experiments.sweeps.spot_checks import spot_checks
 from eqxrl.experiments.sweeps.variants import make_variants
 from eqxrl.results import Runs
 from eqxrl.training.train import check_agent
@@ -115,16 +117,21 @@ def run(
         if not options.eval_points:
             options = dataclasses.replace(options, eval_episodes=0)
     configs = expand(sweep, agent, trials, options.seed, len(options.seed_list))
-    request = Request(
-        agent=agent,
-        variants=make_variants(agent, with_schedules(agent, configs)),
-        options=options.for_search() if trials else options,
-        eval_env=None if eval_env is None else make_env(eval_env),
-        output=output,
-        out=None if out is None else Path(out),
-        resume=resume,
-        callback=callback,
-        progress=progress,
-        start_from=start_from,
-    )
-    return Job(request).run()
+
+    def request_for(configs: list[Config]) -> Request:
+        return Request(
+            agent=agent,
+            variants=make_variants(agent, with_schedules(agent, configs)),
+            options=options.for_search() if trials else options,
+            eval_env=None if eval_env is None else make_env(eval_env),
+            output=output,
+            out=None if out is None else Path(out),
+            resume=resume,
+            callback=callback,
+            progress=progress,
+            start_from=start_from,
+        )
+
+    if sample := spot_checks(configs, agent):
+        Plan(request_for(sample), stands_for=len(configs))
+    return Job(request_for(configs)).run()
