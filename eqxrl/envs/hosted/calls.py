@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
+from jaxlib import xla_client
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Shaped, UInt32
 
 from eqxrl.envs.foreign_spaces import read_actions
@@ -205,9 +207,17 @@ def _call_out(
     if shares_memory():
         options = {"has_side_effect": must_run, "vmap_method": "broadcast_all"}
         return buffer_callback(in_place, list(shapes), **options)(words, *inputs)
+    _start_cpu_back_end()
     if must_run:
         return io_callback(by_copy, list(shapes), words, *inputs)
     return jax.pure_callback(by_copy, list(shapes), words, *inputs, vmap_method="broadcast_all")
+
+
+def _start_cpu_back_end() -> None:
+    """JAX puts a callback's arguments on a CPU device, and `JAX_PLATFORMS=cuda` leaves it none."""
+    back_ends = jax.extend.backend.backends()
+    if "cpu" not in back_ends:
+        back_ends.setdefault("cpu", xla_client.make_cpu_client())
 
 
 def shares_memory() -> bool:
