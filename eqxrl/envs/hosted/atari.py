@@ -12,6 +12,7 @@ from eqxrl.errors import match_name
 from eqxrl.settings import AbstractOptions, defaults_of, setting, settings_of
 
 _SCREEN = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
+_MOST_PRESSES = 20
 
 
 class AtariParams(AbstractOptions):
@@ -24,8 +25,8 @@ class AtariParams(AbstractOptions):
     clip_reward: bool = setting(True, "Learning sees only the sign of a reward.")
     press_fire: bool = setting(
         True,
-        "In a game that has FIRE, press it at the start, and in place of the action after a lost "
-        "life that was terminal.",
+        "In a game that has FIRE, press it in place of each life's first action, or of its first "
+        "few if actions are sticky.",
     )
     noop_max: int = setting(30, "Most no-ops at the start of a game.", at_least=0, at_most=1000)
     frame_skip: int = setting(
@@ -43,7 +44,6 @@ class AtariEnv(AbstractHostedEnv):
 
     suite = "atari"
     package = "ale_py"
-    stacked_frames = 4
 
     @classmethod
     def names(cls) -> list[str]:
@@ -62,7 +62,7 @@ class AtariEnv(AbstractHostedEnv):
 
     def _find_spaces(self) -> Spaces:
         envs = self.vector_env(1)
-        return Spaces(envs.single_observation_space, envs.single_action_space)
+        return Spaces(envs.single_observation_space, envs.single_action_space, stacked_frames=4)
 
     def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
         # The vector env shows only what it has processed. A twin plays the same game in colour.
@@ -80,8 +80,9 @@ class AtariEnv(AbstractHostedEnv):
             full_action_space=params.full_action_space,
             frameskip=params.frame_skip,
             maxpool=params.frame_skip > 1,
-            noop_max=params.noop_max,
-            use_fire_reset=params.press_fire,
+            noop_max=params.noop_max + 1,  # it draws fewer than this
+            # It would press FIRE before the no-ops, so that every first serve were the same.
+            use_fire_reset=False,
             # Its own clipping hides the score, and its own episodic life restarts the game.
             reward_clipping=False,
             episodic_life=False,
@@ -97,12 +98,19 @@ def _games() -> dict[str, Held]:
     return {f"atari/{x}": Held(rom) for x, rom in names.items() if f"ALE/{x}-v5" in registry}
 
 
+def _presses_of_fire(params: AtariParams) -> int:
+    """A sticky action may swallow a press, and an agent that never had to fire would then wait."""
+    missed = params.sticky_actions**params.frame_skip
+    return next((x for x in range(1, _MOST_PRESSES) if missed**x < 1e-6), _MOST_PRESSES)
+
+
 class _Games(AbstractCopies):
     def __init__(self, envs: Any, twin: Any, seeds: Sequence[int], params: AtariParams) -> None:
         self._envs, self._twin, self._seeds, self._params = envs, twin, np.array(seeds), params
         actions = [action.name for action in envs.ale.get_action_set()]
         self._fire = actions.index("FIRE") if params.press_fire and "FIRE" in actions else None
-        self._lives, self._life_lost = np.zeros(len(seeds), int), np.zeros(len(seeds), bool)
+        self._lives, self._steps_alive = np.zeros((2, len(seeds)), int)
+        self._presses = _presses_of_fire(params)
         self._screen: Any = None
 
     def start(self) -> Any:
@@ -110,19 +118,20 @@ class _Games(AbstractCopies):
 
     def step(self, actions: np.ndarray) -> Outcome:
         if self._fire is not None:
-            actions = np.where(self._life_lost, self._fire, actions)
+            actions = np.where(self._steps_alive < self._presses, self._fire, actions)
         obs, reward, terminated, truncated, info = self._envs.step(actions)
         if self._twin:
             self._screen = self._twin.step(actions)[0]
-        if self._params.terminal_on_life_loss:
-            # Some games show no lives for a few frames before they end.
-            self._life_lost = (info["lives"] < self._lives) & (info["lives"] > 0)
+        # Some games show no lives for a few frames before they end.
+        lost = (info["lives"] < self._lives) & (info["lives"] > 0)
+        self._steps_alive = np.where(lost, 0, self._steps_alive + 1)
+        life_lost = lost if self._params.terminal_on_life_loss else None
         self._lives = info["lives"].copy()
         learned = np.sign(reward) if self._params.clip_reward else reward
-        return Outcome(obs, reward, terminated, truncated, None, learned, self._life_lost)
+        return Outcome(obs, reward, terminated, truncated, None, learned, life_lost)
 
     def restart(self, which: np.ndarray) -> tuple[Any, Any]:
-        self._life_lost = self._life_lost & ~which
+        self._steps_alive[which] = 0
         return self._reset(options={"reset_mask": which}), which
 
     def _reset(self, **how: Any) -> np.ndarray:

@@ -59,9 +59,9 @@ class AbstractCopies(abc.ABC):
         """What an outcome's `info` tells of the copy whose episode has just ended."""
         return {}
 
-    @abc.abstractmethod
     def draw(self) -> Shaped[np.ndarray, "height width 3"]:
         """A picture of the first copy, if it was opened to be drawn."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -72,11 +72,13 @@ class Spaces(NamedTuple):
 
     Attributes:
         masked: The observations have gained a mask that the env gives in some other way.
+        stacked_frames: How many of the latest frames the first axis of a screen holds.
     """
 
     observations: Any
     actions: Any
     masked: bool = False
+    stacked_frames: int = 1
 
 
 class AbstractHostedEnv(AbstractEnv):
@@ -170,6 +172,10 @@ class AbstractHostedEnv(AbstractEnv):
     @property
     def observation_space(self) -> PyTree[Space]:
         return read_observations(self.spaces.observations)
+
+    @property
+    def stacked_frames(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.spaces.stacked_frames
 
     def reset(self, key: Any) -> NoReturn:
         raise InputError(
