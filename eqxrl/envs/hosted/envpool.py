@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from eqxrl.envs.entries import MASK
+from eqxrl.envs.foreign_spaces import kind_of, unpacked
 from eqxrl.envs.hosted import masks
 from eqxrl.envs.hosted.interface import AbstractCopies, AbstractHostedEnv, Outcome, Spaces
 from eqxrl.envs.suites.base import Held, Options, scalars
@@ -54,7 +55,7 @@ class EnvPoolEnv(AbstractHostedEnv):
             masks.warn_unless_maskable(self.name, observations, actions)
             if masks.is_maskable(observations, actions):
                 return Spaces(masks.masked_space(observations, actions), actions, masked=True)
-        return Spaces(observations, actions)
+        return Spaces(observations, actions, stacked_frames=_stacked_frames(spec, observations))
 
     def _find_info_names(self) -> tuple[str, ...]:
         with contextlib.closing(self._pool([0])) as pool:
@@ -62,7 +63,7 @@ class EnvPoolEnv(AbstractHostedEnv):
 
     def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
         pool = self._pool(seeds, **({"render_mode": "rgb_array"} if drawn else {}))
-        return _Pool(pool, self.spaces.masked)
+        return _Pool(pool, self.spaces)
 
     def _pool(self, seeds: Sequence[int], **more: Any) -> Any:
         options = {"num_envs": len(seeds), "seed": list(seeds), **self.changes.values, **more}
@@ -85,20 +86,30 @@ def _quietly() -> Iterator[None]:
         yield
 
 
+def _stacked_frames(spec: Any, observations: Any) -> int:
+    """In colour, the first axis of a screen holds channels and not frames."""
+    depth = getattr(spec.config, "stack_num", 1)
+    return depth if kind_of(observations) == "Box" and observations.shape[0] == depth else 1
+
+
 def _scalars(info: Any, index: int) -> dict[str, float]:
     columns = leaves_by_path(info).items()
     return {x: float(v[index]) for x, v in columns if v.ndim == 1 and x not in _BOOKKEEPING}
 
 
 class _Pool(AbstractCopies):
-    def __init__(self, pool: Any, masked: bool) -> None:
-        self._pool, self._masked = pool, masked
+    def __init__(self, pool: Any, spaces: Spaces) -> None:
+        self._pool, self._spaces = pool, spaces
+        self._counts: Any = leaves_by_path(unpacked(spaces.observations)).get("step_count")
 
     def start(self) -> Any:
         return self._observe(*self._pool.reset())
 
     def step(self, actions: PyTree[np.ndarray]) -> Outcome:
         obs, reward, terminated, truncated, info = self._pool.step(actions)
+        if kind_of(self._counts) == "Discrete":
+            # Snake and Tetris count one past their space as their time limit terminates them.
+            obs["step_count"] = np.minimum(obs["step_count"], self._counts.n - 1)
         return Outcome(self._observe(obs, info), reward, terminated, truncated, info)
 
     def restart(self, which: np.ndarray) -> tuple[Any, Any]:
@@ -106,7 +117,7 @@ class _Pool(AbstractCopies):
         return self._observe(obs, info), np.argsort(info["env_id"])
 
     def _observe(self, obs: Any, info: Any) -> Any:
-        if not self._masked:
+        if not self._spaces.masked:
             return obs
         return masks.with_mask(obs, next(info[name] for name in _MASKS if name in info))
 

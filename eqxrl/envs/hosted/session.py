@@ -16,6 +16,7 @@ from eqxrl.envs.foreign_spaces import kind_of, unpacked
 from eqxrl.envs.guard import LARGEST
 from eqxrl.envs.hosted.interface import AbstractHostedEnv, Outcome
 from eqxrl.errors import InputError
+from eqxrl.trees import leaves_by_path
 
 Leaves = Sequence[np.ndarray]
 """The arrays of a batch of observations or actions, in the order of the pytree."""
@@ -55,6 +56,11 @@ class Session:
         observations = unpacked(env.spaces.observations)
         self._paths = _paths(observations)
         self._too_wide = [at for at, x in enumerate(jax.tree.leaves(observations)) if _is_wide(x)]
+        self._categories = {
+            at: _Categories(path, space)
+            for at, (path, space) in enumerate(leaves_by_path(observations).items())
+            if kind_of(space) in ("Discrete", "MultiDiscrete")
+        }
         actions, self._action_tree = jax.tree.flatten(unpacked(env.spaces.actions))
         self._conversions = [_conversion(space) for space in actions]
         self.bad_start, self._any_bad_start = np.zeros(num_envs, bool), False
@@ -108,6 +114,8 @@ class Session:
         leaves = [functools.reduce(operator.getitem, path, obs) for path in self._paths]
         for index in self._too_wide:
             _check_fits(leaves[index])
+        for index, categories in self._categories.items():
+            categories.check(leaves[index])
         return leaves
 
     def actions_of(self, actions: Leaves) -> PyTree[np.ndarray]:
@@ -130,6 +138,23 @@ class Session:
             if self._env.params.get("info_keys", ()) is None:
                 for name in scalars.keys() - set(names):
                     _warn_of_unlogged(self._env.name, name)
+
+
+class _Categories:
+    """A discrete entry of the observation. One-hot encoding would read a stray value as zeros."""
+
+    def __init__(self, path: str, space: Any) -> None:
+        self._name, self._space = f"The observation's {path}" if path else "The observation", space
+        sizes = space.n if kind_of(space) == "Discrete" else space.nvec
+        self._low, self._high = space.start, space.start + (sizes - 1)
+
+    def check(self, values: np.ndarray) -> None:
+        outside = (values < self._low) | (values > self._high)
+        if np.count_nonzero(outside):
+            raise InputError(
+                f"{self._name} leaves its space, {self._space}: it holds {values[outside][0]}. "
+                "Declare a space that has every value, those of an episode's last step too."
+            )
 
 
 @functools.cache
