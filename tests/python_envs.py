@@ -1,8 +1,10 @@
 """Toy envs of Gymnasium. Subprocesses import this, so it stays light."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -144,3 +146,26 @@ class Careless(Cue):
     def step(self, action):
         obs, reward, _, truncated, info = super().step(action)
         return 3 * obs, reward, truncated, False, info
+
+
+class Stuck(Cue):
+    """In a subprocess, it leaves its id in a folder and hangs in one of its methods."""
+
+    def __init__(self, folder, method="step"):
+        super().__init__()
+        self.folder, self.method = Path(folder), method
+        self.enter("__init__")
+
+    def enter(self, method):
+        if multiprocessing.parent_process():
+            (self.folder / f"{method}-{os.getpid()}").touch()
+            if method == self.method:
+                ctypes.PyDLL(None).sleep(600)  # which lets no other thread of Python run
+
+    def step(self, action):
+        self.enter("step")
+        return super().step(action)
+
+    def close(self):
+        self.enter("close")
+        super().close()

@@ -1,5 +1,6 @@
 """Envs in Python keep the contract of those in JAX: stepping, spaces, names and suites."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -16,7 +17,7 @@ import eqxrl
 from eqxrl.blocks import EnvBatch, close_envs
 from eqxrl.envs.hosted import calls
 from eqxrl.envs.hosted.waiting import own_errors
-from tests.helpers import KEY, assert_identical
+from tests.helpers import KEY, assert_identical, python
 from tests.python_envs import LIVE, Careless, Clock, Cue, Dying, Echo, Push, SimulatorError
 
 
@@ -109,6 +110,21 @@ def test_a_device_that_shares_no_memory_gets_the_same(monkeypatch):
     found = jax.jit(jax.vmap(functools.partial(play.__wrapped__, CLOCK)))(actions)
     jax.effects_barrier()
     assert_identical(jax.tree.map(lambda x: x[1], found), expected)
+
+
+@pytest.mark.slow
+def test_a_platform_that_leaves_out_the_cpu_still_calls_out():
+    script = """
+import jax, jax.extend.backend, jaxlib.xla_client
+jax.extend.backend.register_backend_factory("card", jaxlib.xla_client.make_cpu_client)
+jax.config.update("jax_platforms", "card")
+from tests.test_python_envs import CLOCK, by_env, calls, play
+assert list(jax.extend.backend.backends()) == ["card"]
+calls.shares_memory = lambda: False
+reward = play(CLOCK, by_env([0, 0]))[0].reward
+print(reward.sum(), reward.devices() == set(jax.devices("card")) != set(jax.devices("cpu")))
+"""
+    assert python("-c", script).stdout.split() == ["4.0", "True"]
 
 
 def test_a_state_is_stepped_once_and_by_its_own_env():
@@ -273,12 +289,55 @@ def test_atari_learns_from_lives_and_signs_and_reports_whole_games():
     assert episodes.lengths[end] == end + 1
 
     whole = env.with_params(terminal_on_life_loss=False, clip_reward=False)
-    as_played = np.where(np.roll(steps.terminated & ~episodes.ended, 1)[:, None], 1, actions)
-    raw, _ = play_one_game(whole, as_played)
+    raw, _ = play_one_game(whole, actions)
     assert raw.terminated[: end + 1].sum() == 1
     assert episodes.returns[end] == raw.reward[: end + 1].sum() > 5 * steps.reward[: end + 1].sum()
     with pytest.raises(eqxrl.InputError, match="sticky_actions=2: must be"):
         env.with_params(sticky_actions=2)
+
+
+def breakout(copies, **params):
+    pytest.importorskip("ale_py")
+    env = eqxrl.make_env("atari/Breakout", threads=1, **params)
+    return contextlib.closing(env.open(range(copies)))
+
+
+@pytest.mark.parametrize(("terminal", "sticky"), [(True, 0), (False, 0), (False, 0.8)])
+def test_atari_serves_each_life_for_an_agent_that_never_fires(terminal, sticky):
+    params = {"terminal_on_life_loss": terminal, "sticky_actions": sticky, "max_frames": 2000}
+    with breakout(1, **params) as games:
+        games.start()
+        for _ in range(2):
+            lives = 1
+            while not ((step := games.step(np.zeros(1, int))).terminated | step.truncated):
+                lives += step.life_lost is not None and step.life_lost[0]
+            assert step.terminated
+            assert lives == (5 if terminal else 1)
+            games.restart(np.ones(1, bool))
+
+
+def test_atari_s_first_serves_differ_as_its_no_ops_do():
+    def first_serves(noop_max):
+        """Where the ball is between the bricks and the paddle, and whether it flies right."""
+        with breakout(1, noop_max=noop_max) as games:
+            games.start()
+            for _ in range(24):
+                games.restart(np.ones(1, bool))
+                frames = [games.step(np.zeros(1, int)).obs[0] for _ in range(6)][-1]
+                before, after = (np.nonzero(x[40:70, 4:80])[1].mean() for x in frames[[0, -1]])
+                yield after, after > before
+
+    assert {right for _, right in first_serves(30)} == {False, True}
+    assert [len(set(first_serves(noop_max))) for noop_max in (0, 1)] == [1, 2]
+
+
+def test_atari_restarts_one_game_and_leaves_the_other():
+    with breakout(2) as games:
+        games.start()
+        before = [games.step(np.zeros(2, int)).obs.copy() for _ in range(5)][-1]
+        after, _ = games.restart(np.array([True, False]))
+    assert not after[0, :3].any()
+    np.testing.assert_array_equal(after[1], before[1])
 
 
 def test_envpool_gives_final_observations_and_loses_no_step():
@@ -291,3 +350,18 @@ def test_envpool_gives_final_observations_and_loses_no_step():
     assert episodes.returns[episodes.ended].tolist() == [3] * 4
     assert (steps.next_obs[2, :, 1] * np.array([1, -1]) > 0.5).all()
     assert (abs(steps.obs[3]) < 0.05).all()
+
+
+def test_envpool_tells_of_a_stack_of_grey_frames():
+    pytest.importorskip("envpool")
+    env = eqxrl.make_env("envpool/Pong-v5", stack_num=3)
+    assert (env.stacked_frames, env.with_params(gray_scale=False).stacked_frames) == (3, 1)
+    steps, _ = play_one_game(env, np.zeros((30, 1), np.int32))
+    np.testing.assert_array_equal(steps.next_obs[:, :2], steps.obs[:, 1:])
+
+
+def test_envpool_s_snake_reaches_its_time_limit_within_its_space():
+    pytest.importorskip("envpool")
+    in_circles = np.arange(4000, dtype=np.int32)[:, None] % 4
+    _, episodes = play_one_game(eqxrl.make_env("envpool/Snake-v1"), in_circles)
+    assert episodes.lengths[episodes.ended].tolist() == [4000]

@@ -1,6 +1,8 @@
 """What goes wrong in people's own Python envs, and what they are told of it."""
 
+import contextlib
 import functools
+import itertools
 import multiprocessing
 import threading
 
@@ -13,7 +15,9 @@ from gymnasium import spaces
 import eqxrl
 from eqxrl.envs.hosted import tickets
 from eqxrl.envs.hosted.session import Row
+from eqxrl.envs.hosted.unguarded import play_unguarded
 from eqxrl.envs.hosted.waiting import own_errors
+from tests.helpers import KEY
 from tests.python_envs import FAULTS, LIVE, Counted, Cue, Echo, Homebound, SimulatorError, give_up
 from tests.test_python_envs import by_env, play
 
@@ -95,11 +99,148 @@ def test_integers_that_fit_pass_in_a_wider_space():
     assert eqxrl.check_env(showing(2**31 - 1, np.int64)) == []
 
 
-@pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward"])
-def test_a_wrapper_that_spoils_evaluations_gets_a_warning(wrapper, caplog):
-    wrap = getattr(gymnasium.wrappers, wrapper)
-    eqxrl.make_env(lambda: gymnasium.wrappers.TimeLimit(wrap(Cue()), 3))
-    assert f"has {wrapper}." in caplog.text
+class Replaying(Counted):
+    """Shows these observations in turn, across episodes of two steps."""
+
+    action_space = spaces.Discrete(1)
+
+    def __init__(self, space, shown):
+        super().__init__()
+        self.observation_space, self.shown = space, itertools.cycle(shown)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return next(self.shown), {}
+
+    def step(self, action):
+        self.time += 1
+        return next(self.shown), 0.0, self.time == 2, False, {}
+
+
+@pytest.mark.parametrize("place", range(4), ids=["start", "step", "last_step", "later_start"])
+@pytest.mark.parametrize(
+    ("space", "inside", "outside", "message"),
+    [
+        (spaces.Discrete(3, start=1), 3, 4, r"Discrete\(3, start=1\): it holds 4"),
+        (spaces.Discrete(3, start=1), 1, 0, "it holds 0"),
+        (spaces.Discrete(3), 2, 2**32, "it holds 4294967296"),
+        (
+            spaces.Dict(x=spaces.Discrete(9), y=spaces.Tuple([spaces.MultiDiscrete([4, 2])])),
+            {"x": 8, "y": ([3, 1],)},
+            {"x": 8, "y": ([3, 2],)},
+            r"observation's y/0 leaves its space, MultiDiscrete\(\[4 2\]\): it holds 2",
+        ),
+    ],
+    ids=["above", "below", "wrapping", "nested"],
+)
+def test_a_category_outside_its_space_is_refused(space, inside, outside, message, place):
+    def play_an_episode(shown):
+        env = eqxrl.make_env(functools.partial(Replaying, space, shown), info_keys=[])
+        with contextlib.closing(play_unguarded(env, [0], 1, lambda *_: np.int32([0]))) as steps:
+            return len(list(itertools.islice(steps, 4)))
+
+    assert play_an_episode([inside]) == 4
+    with pytest.raises(eqxrl.InputError, match=message):
+        play_an_episode([inside] * place + [outside] + [inside] * 4)
+
+
+def test_a_compiled_program_stops_at_a_stray_category():
+    env = eqxrl.make_env(lambda: Replaying(spaces.Discrete(3), [0] * 7 + [3]), info_keys=[])
+    with pytest.raises(eqxrl.InputError, match="leaves its space"), own_errors():
+        jax.block_until_ready(play(env, by_env([0] * 6)))
+
+
+class Centred(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.seen = gymnasium.wrappers.utils.RunningMeanStd(shape=(1,))
+
+    def observation(self, obs):
+        self.seen.update(obs[None])
+        return obs - self.seen.mean
+
+
+@pytest.mark.parametrize(
+    "wrap", [gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward, Centred]
+)
+def test_a_wrapper_that_keeps_statistics_is_refused(wrap):
+    message = f"its {wrap.__name__} keeps running statistics.* normalize_obs or normalize_reward"
+    with pytest.raises(eqxrl.InputError, match=message):
+        eqxrl.make_env(lambda: gymnasium.wrappers.TimeLimit(wrap(Cue()), 3))
+
+
+def test_statistics_that_are_frozen_are_part_of_the_env():
+    def frozen():
+        env = gymnasium.wrappers.NormalizeObservation(Cue())
+        env.obs_rms.mean[:], env.update_running_mean = -10, False
+        return env
+
+    steps, _ = play(eqxrl.make_env(frozen, info_keys=[]), by_env([0, 0]))
+    assert (abs(steps.obs - 10) <= 1).all()
+
+
+class Screen(Cue):
+    observation_space = spaces.Box(0, 255, (4, 4), np.uint8)
+
+    def cue(self):
+        super().cue()
+        return self.np_random.integers(256, size=(4, 4), dtype=np.uint8)
+
+
+def stacked():
+    return gymnasium.wrappers.FrameStackObservation(Screen(), 4)
+
+
+class Declaring(gymnasium.Wrapper):
+    def __init__(self, env, stacked_frames):
+        super().__init__(env)
+        self.stacked_frames = stacked_frames
+
+
+class Reversed(gymnasium.Wrapper):
+    def reset(self, **how):
+        return self.env.reset(**how)[0][:, ::-1], {}
+
+    def step(self, action):
+        obs, *rest = self.env.step(action)
+        return obs[::-1], *rest
+
+
+def transposed(env):
+    return gymnasium.wrappers.TransformObservation(env, np.transpose, env.observation_space)
+
+
+@pytest.mark.parametrize(
+    ("make", "depth"),
+    [
+        (Screen, 1),
+        (lambda: gymnasium.wrappers.TimeLimit(stacked(), 3), 4),
+        (lambda: Declaring(transposed(transposed(stacked())), 4), 4),
+        (lambda: Declaring(stacked(), 1), 1),
+        (lambda: transposed(stacked()), 1),
+        (lambda: transposed(Declaring(stacked(), 4)), 1),
+        (lambda: Reversed(stacked()), 1),
+    ],
+)
+def test_an_env_tells_of_its_stack_unless_a_wrapper_changes_it(make, depth):
+    assert eqxrl.make_env(make).stacked_frames == depth
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Declaring(Reversed(stacked()), 4), lambda: Declaring(stacked(), 3)]
+)
+def test_a_stack_that_replay_could_not_give_back_is_refused(make):
+    [found] = eqxrl.check_env(make)
+    assert "frames, oldest first, and does not" in found
+
+
+def test_replay_keeps_each_frame_of_a_stack_once():
+    def replay_bytes(depth):
+        agent = eqxrl.DQN(lambda: Declaring(stacked(), depth), buffer_size=20_000)
+        leaves = jax.tree.leaves(jax.eval_shape(agent.init, KEY).replay)
+        return sum(leaf.size for leaf in leaves if leaf.dtype == np.uint8)
+
+    assert replay_bytes(4) < 1.2 * 20_000 * 16 < 20_000 * 4 * 16 <= replay_bytes(1)
 
 
 class Masked(Echo):

@@ -1,6 +1,5 @@
 """Any env of Gymnasium, by name or from a callable, in this process or in subprocesses."""
 
-import atexit
 import contextlib
 import functools
 import importlib
@@ -22,7 +21,6 @@ from eqxrl.settings.converting import Limits
 _OWN_PARAMS = {"subprocesses": False, "info_keys": None}
 _ANNOTATIONS = {"info_keys": tuple[str, ...] | str | None, "max_episode_steps": int | None}
 _TRIAL_STEPS = 1000
-_VECTOR_OPTIONS = {"copy": False, "autoreset_mode": "Disabled"}
 
 
 class GymnasiumEnv(AbstractHostedEnv):
@@ -109,12 +107,13 @@ class GymnasiumEnv(AbstractHostedEnv):
             start = env.reset(seed=0)
             if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
                 raise InputError("reset must return (observation, info).")
-            _wrapper().warn_of_learning_wrappers(self.name, env)
+            _wrapper().refuse_statistics(env)
             masked = _wrapper().joins_mask(self.name, env, start[1])
             read_observations(env.observation_space)  # which refuses what has no shape
-            conformed = _wrapper().Conformed(env, masked)
+            stacked_frames = _wrapper().stacked_frames_of(env, start[0])
+            conformed = _wrapper().Conformed(env, masked, stacked_frames)
             conformed.reset(seed=0)
-            return Spaces(conformed.observation_space, env.action_space, masked)
+            return Spaces(conformed.observation_space, env.action_space, masked, stacked_frames)
 
     def _find_info_names(self) -> tuple[str, ...]:
         """Those of one episode of random play, since many envs tell some only at its end."""
@@ -135,15 +134,19 @@ class GymnasiumEnv(AbstractHostedEnv):
 
     def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
         if self.params["subprocesses"] and not drawn:
-            make = functools.partial(_wrapper().make_remote_copy, self._maker(), self.spaces)
-            return _RemoteCopies(self.name, make, seeds)
+            from eqxrl.envs.hosted.subprocesses import Subprocesses
+
+            make = functools.partial(_wrapper().make_copy, self._maker(), self.spaces)
+            return Subprocesses(self.name, make, self.spaces, seeds)
         with contextlib.ExitStack() as built:  # closes the others if one copy cannot be built
 
             def make_one() -> Any:
                 copy = _wrapper().make_copy(self._maker(drawn=drawn), self.spaces)
                 return built.enter_context(contextlib.closing(copy))
 
-            envs = self.imported().vector.SyncVectorEnv([make_one] * len(seeds), **_VECTOR_OPTIONS)
+            envs = self.imported().vector.SyncVectorEnv(
+                [make_one] * len(seeds), copy=False, autoreset_mode="Disabled"
+            )
             built.pop_all()
         return _Copies(self.name, envs, seeds)
 
@@ -152,17 +155,14 @@ class _Copies(AbstractCopies):
     def __init__(self, name: str, envs: Any, seeds: Sequence[int]) -> None:
         self._name, self._envs, self._seeds = name, envs, list(seeds)
 
-    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return method(*args, **kwargs)
-
     def start(self) -> Any:
-        return self._call(self._envs.reset, seed=self._seeds)[0]
+        return self._envs.reset(seed=self._seeds)[0]
 
     def step(self, actions: PyTree[np.ndarray]) -> Outcome:
-        return Outcome(*self._call(self._envs.step, actions))
+        return Outcome(*self._envs.step(actions))
 
     def restart(self, which: np.ndarray) -> tuple[Any, Any]:
-        return self._call(self._envs.reset, options={"reset_mask": which})[0], which
+        return self._envs.reset(options={"reset_mask": which})[0], which
 
     def scalars(self, info: Any, index: int) -> dict[str, float]:
         return dict(info[_wrapper().TOLD][index])
@@ -178,61 +178,6 @@ class _Copies(AbstractCopies):
 
     def close(self) -> None:
         self._envs.close()
-
-
-class _RemoteCopies(_Copies):
-    def __init__(self, name: str, make: Callable[[], Any], seeds: Sequence[int]) -> None:
-        # In two stages, so that the subprocesses can be ended if one of them dies at the start.
-        vector_env = GymnasiumEnv.imported().vector.AsyncVectorEnv
-        super().__init__(name, vector_env.__new__(vector_env), seeds)
-        self._envs.processes, self._envs.parent_pipes, self._is_busy = [], [], True
-        # A fork of a process that runs JAX's threads may deadlock.
-        options = {"context": "spawn", "shared_memory": False, "worker": _wrapper().work}
-        try:
-            with _noticing_death(name):
-                self._envs.__init__([make] * len(seeds), **options, **_VECTOR_OPTIONS)
-        except BaseException:
-            self.close()
-            raise
-        self._is_busy = False
-        # Before multiprocessing's own hook, which would wait for SIGTERM to end them.
-        atexit.register(self.close)
-
-    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._is_busy = True
-        with _noticing_death(self._name):
-            result = method(*args, **kwargs)
-        self._is_busy = False
-        for error in result[-1].get(_wrapper().RAISED, ()):
-            if error is not None:
-                raise error
-        return result
-
-    def close(self) -> None:
-        envs = self._envs
-        atexit.unregister(self.close)
-        try:
-            if not self._is_busy:  # else a pipe is broken, or half read
-                envs.close()
-        finally:
-            envs.closed = True
-            for process, pipe in zip(envs.processes, envs.parent_pipes, strict=True):
-                if process.is_alive():
-                    process.kill()
-                    process.join()
-                if pipe is not None:
-                    pipe.close()
-
-
-@contextlib.contextmanager
-def _noticing_death(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, ConnectionError) as error:
-        raise RuntimeError(
-            f"A subprocess of env={name} died. If it did so at the start, put the script's work "
-            'under `if __name__ == "__main__":`, since each subprocess imports the script.'
-        ) from error
 
 
 @functools.cache

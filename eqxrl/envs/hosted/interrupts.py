@@ -18,6 +18,10 @@ def listen() -> int:
     stop_listening()  # `signal.signal` may have displaced the handler since
     if _can_listen():
         faulthandler.register(signal.SIGINT, _log(), all_threads=False, chain=True)
+    return mark()
+
+
+def mark() -> int:
     return os.lseek(_log(), 0, os.SEEK_CUR)
 
 
@@ -26,10 +30,9 @@ def stop_listening() -> None:
         faulthandler.unregister(signal.SIGINT)
 
 
-def check(mark: int) -> None:
-    """Raise if Ctrl-C came after `mark`, unless the program has a handler of its own."""
-    came = os.lseek(_log(), 0, os.SEEK_CUR) > mark
-    if came and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+def check(since: int) -> None:
+    """Raise if Ctrl-C came since that mark, unless the program has a handler of its own."""
+    if mark() > since and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         raise KeyboardInterrupt
 
 

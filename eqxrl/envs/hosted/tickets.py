@@ -55,6 +55,7 @@ class _Entry:
 
 
 _open: dict[int, _Entry] = {}
+_listening: set[int] = set()  # those, and the sessions that are being opened
 _opening_or_closing = threading.Lock()
 _errors: dict[int, BaseException] = {}
 _numbers = itertools.count(1)
@@ -70,10 +71,16 @@ class Steward:
         self._env, self._num_envs, self._info_names = env, num_envs, info_names
 
     def open(self, ticket: Words, entropy: Words, obs: Leaves) -> _Entry:
-        session = Session(self._env, entropy.tolist(), self._num_envs, self._info_names)
         number = next(_numbers)
         with _opening_or_closing:
-            entry = _open[number] = _Entry(session, self._env, interrupts.listen())
+            _listening.add(number)
+            mark = interrupts.listen()  # from before the copies are built, which can take long
+        try:
+            session = Session(self._env, entropy.tolist(), self._num_envs, self._info_names)
+        except BaseException:
+            close([number])
+            raise
+        entry = _open[number] = _Entry(session, self._env, mark)
         ticket[Word.SESSION], ticket[Word.STEPS], ticket[_ENTROPY] = number, 0, entropy
         ticket[Word.CHECKSUM] = session.start(obs)
         entry.unused = {ticket[_IDENTITY].tobytes(): True}
@@ -104,7 +111,7 @@ class Steward:
                 entry.session.step(actions, cut, reached, obs, table)
                 ticket[Word.STEPS] = (ticket.item(Word.STEPS) + 1) % 2**32
                 entry.unused = {ticket[_IDENTITY].tobytes(): True}
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:  # Ctrl-C, while a subprocess is silent
             if not ticket[Word.HOLDS_ERRORS]:
                 raise
             close([ticket.item(Word.SESSION)], quietly=True)
@@ -145,8 +152,10 @@ def close(sessions: Iterable[int], *, quietly: bool = False) -> None:
     """Close them all, even if one raises. `quietly` is for when another error is on its way."""
     with contextlib.suppress(*[Exception] * quietly), contextlib.ExitStack() as stack:
         with _opening_or_closing:
-            entries = [_open.pop(number) for number in set(map(int, sessions)) & _open.keys()]
-            if entries and not _open:
+            numbers = set(map(int, sessions)) & _listening
+            entries = [_open.pop(number) for number in numbers & _open.keys()]
+            _listening.difference_update(numbers)
+            if numbers and not _listening:
                 interrupts.stop_listening()
         for entry in entries:
             stack.callback(entry.session.copies.close)

@@ -1,16 +1,14 @@
 """What goes around each copy of a Gymnasium env. Only an env of that suite imports this."""
 
-import logging
 import numbers
-import pickle
-import signal
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
+import jax
 import numpy as np
-from gymnasium.vector.async_vector_env import _async_worker
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.wrappers.utils import RunningMeanStd
 
 from eqxrl.envs.entries import MASK
 from eqxrl.envs.foreign_spaces import unpacked
@@ -18,17 +16,7 @@ from eqxrl.envs.hosted import masks
 from eqxrl.envs.hosted.interface import Spaces
 from eqxrl.errors import InputError
 
-TOLD, RAISED = "told", "raised"
-_LEARNING_WRAPPERS = {
-    gymnasium.wrappers.NormalizeObservation: (
-        "Its statistics are not saved, so an evaluation or a resumed run shows the policy other "
-        "observations than it learned on. Use the agent's normalize_obs instead."
-    ),
-    gymnasium.wrappers.NormalizeReward: (
-        "Curves and evaluations will give scaled returns, which compare with nothing. Use the "
-        "agent's normalize_reward or reward_scale instead."
-    ),
-}
+TOLD = "told"
 
 
 class Conformed(gymnasium.Wrapper):
@@ -36,10 +24,13 @@ class Conformed(gymnasium.Wrapper):
 
     Args:
         masked: Whether the env tells its legal actions by `info` or by `action_masks()`.
+        stacked_frames: Replay keeps only the newest of these at each step, so the others are
+            checked to be those of the step before.
     """
 
-    def __init__(self, env: gymnasium.Env, masked: bool) -> None:
+    def __init__(self, env: gymnasium.Env, masked: bool, stacked_frames: int = 1) -> None:
         super().__init__(env)
+        self._stacked_frames, self._stacks = stacked_frames, []
         self._masked, self._declared = masked, unpacked(env.observation_space)
         self._maskable = masks.is_maskable(env.observation_space, env.action_space)
         self._by_method = masked and env.has_wrapper_attr("action_masks")
@@ -49,6 +40,7 @@ class Conformed(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         obs, info = self.env.reset(seed=seed)
+        self._stacks = []
         return self._observe(obs, info, is_last=False), {}
 
     def step(self, action: Any) -> Any:
@@ -67,11 +59,24 @@ class Conformed(gymnasium.Wrapper):
 
     def _observe(self, obs: Any, info: dict[str, Any], is_last: bool) -> Any:
         obs = _copied(obs, self._declared)
+        if self._stacked_frames > 1:
+            self._check_stacks(obs)
         if self._masked:
             return masks.with_mask(obs, self._mask(info, is_last))
         if self._maskable and MASK in info:
             raise _mask_comes_and_goes()
         return obs
+
+    def _check_stacks(self, obs: Any) -> None:
+        stacks = [x for x in jax.tree.leaves(obs) if x.dtype == np.uint8 and x.ndim > 2]
+        pairs = zip(self._stacks, stacks, strict=False)
+        moved_on = all(np.array_equal(old[1:], new[:-1]) for old, new in pairs)
+        if not moved_on or any(len(stack) != self._stacked_frames for stack in stacks):
+            raise InputError(
+                f"The first axis of a screen must hold the latest {self._stacked_frames} frames, "
+                "oldest first, and does not. Set stacked_frames = 1 on the outermost wrapper."
+            )
+        self._stacks = stacks
 
     def _mask(self, info: dict[str, Any], is_last: bool) -> np.ndarray:
         if MASK in info:
@@ -81,33 +86,6 @@ class Conformed(gymnasium.Wrapper):
         if not is_last:
             raise _mask_comes_and_goes()
         return self._legal
-
-
-class Unbuilt(gymnasium.Env):
-    """Stands in for a copy whose constructor raised in a subprocess, to send the error home."""
-
-    def __init__(self, spaces: Spaces, error: Exception) -> None:
-        self.observation_space, self.action_space = spaces.observations, spaces.actions
-        self._error = error
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        raise self._error
-
-
-class Remote(gymnasium.Wrapper):
-    """Sends an exception home in `info`. The vector env's own way loses some, and then hangs."""
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        try:
-            return self.env.reset(seed=seed)
-        except Exception as error:
-            return self.observation_space.sample(), {RAISED: _portable(error)}
-
-    def step(self, action: Any) -> Any:
-        try:
-            return self.env.step(action)
-        except Exception as error:
-            return self.observation_space.sample(), 0.0, False, False, {RAISED: _portable(error)}
 
 
 class Listening(gymnasium.Wrapper):
@@ -135,22 +113,7 @@ def sample(space: Any, obs: Any) -> Any:
 
 
 def make_copy(make: Callable[[], Any], spaces: Spaces) -> gymnasium.Env:
-    return Conformed(checked(make()), spaces.masked)
-
-
-def make_remote_copy(make: Callable[[], Any], spaces: Spaces) -> gymnasium.Env:
-    try:
-        return Remote(make_copy(make, spaces))
-    except Exception as error:
-        return Remote(Unbuilt(spaces, error))
-
-
-def work(*arguments: Any) -> None:
-    """A subprocess. Ctrl-C and a scheduler's SIGTERM reach it too, but its parent closes it."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # Not SIG_IGN, which a simulator that the env starts would inherit, and then never terminate.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    _async_worker(*arguments)
+    return Conformed(checked(make()), spaces.masked, spaces.stacked_frames)
 
 
 def checked(env: Any) -> gymnasium.Env:
@@ -166,12 +129,43 @@ def joins_mask(name: str, env: gymnasium.Env, first_info: dict[str, Any]) -> boo
     return masks.is_maskable(env.observation_space, env.action_space)
 
 
-def warn_of_learning_wrappers(name: str, env: Any) -> None:
-    while isinstance(env, gymnasium.Wrapper):
-        for wrapper, harm in _LEARNING_WRAPPERS.items():
-            if isinstance(env, wrapper) and env.get_wrapper_attr("update_running_mean"):
-                logging.getLogger("eqxrl").warning(f"env={name}: has {wrapper.__name__}. {harm}")
-        env = env.env
+def refuse_statistics(env: gymnasium.Env) -> None:
+    """Running statistics would belong to one copy, and be lost with it. Frozen ones are fine."""
+    for layer in _layers(env):
+        has_statistics = any(isinstance(x, RunningMeanStd) for x in vars(layer).values())
+        if has_statistics and getattr(layer, "update_running_mean", True):
+            raise InputError(
+                f"its {type(layer).__name__} keeps running statistics, which an evaluation, a "
+                "resumed run and the saved policy would not have. Leave it out, and use the "
+                "agent's normalize_obs or normalize_reward."
+            )
+
+
+def stacked_frames_of(env: gymnasium.Env, first_obs: Any) -> int:
+    """What the env or a wrapper says of it, unless a wrapper around that changes observations."""
+    for layer in _layers(env):
+        if hasattr(layer, "stacked_frames"):
+            depth: Any = layer.stacked_frames  # pyright: ignore[reportAttributeAccessIssue]
+            if not isinstance(depth, numbers.Integral) or depth < 1:
+                raise InputError(f"its stacked_frames must be a positive integer, not {depth!r}.")
+            return int(depth)
+        if isinstance(layer, gymnasium.wrappers.FrameStackObservation):
+            return int(layer.stack_size) if data_equivalence(first_obs, layer.stacked_obs) else 1
+        if isinstance(layer, gymnasium.Wrapper) and _changes_observations(layer):
+            break
+    return 1
+
+
+def _changes_observations(wrapper: gymnasium.Wrapper) -> bool:
+    has_own_space = wrapper.observation_space is not wrapper.env.observation_space
+    return has_own_space or isinstance(wrapper, gymnasium.ObservationWrapper)
+
+
+def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
+    """The wrappers from the outside in, and then the env."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from _layers(env.env)
 
 
 def scalars_in(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -213,13 +207,3 @@ def _mask_comes_and_goes() -> InputError:
 
 def _is_scalar_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and not value.ndim and value.dtype.kind in "biuf"
-
-
-def _portable(error: Exception) -> Exception:
-    where = "".join(traceback.format_tb(error.__traceback__))
-    try:
-        error = pickle.loads(pickle.dumps(error))
-    except Exception:
-        error = RuntimeError(f"{type(error).__name__}: {error}")
-    error.add_note(f"In the env's subprocess:\n{where}")
-    return error
