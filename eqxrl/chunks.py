@@ -50,6 +50,7 @@ class BlockChunk:
         labels: The label of every config in the sweep.
         settings: Their settings.
         statuses: How each run ended, in the last chunk.
+        resumed_finished: Whether the block had finished before a resume, which tells of it again.
     """
 
     name: str
@@ -62,6 +63,7 @@ class BlockChunk:
     steps: Int[np.ndarray, " point"]
     metrics: dict[str, Shaped[np.ndarray, "run point"]]
     statuses: list[Status] | None = None
+    resumed_finished: bool = False
 
     def __iter__(self) -> Iterator[Chunk]:
         for row, (config, seed) in enumerate(self.runs):

@@ -68,11 +68,11 @@ class Monitor:
 
     def end(self, block: RunBlock, metrics: Metrics, statuses: list[Status]) -> None:
         iterations = self._plan.agent_of(block).iterations
-        if self._counted.get(block.name) != iterations:
+        if was_finished := self._counted.get(block.name) != iterations:
             self.skip(block, iterations)
             self.observe(block, iterations, metrics)
         if self._last_told(block) < iterations:
-            self._tell(block, iterations, metrics, statuses)
+            self._tell(block, iterations, metrics, statuses, was_finished=was_finished)
 
     def fail(self, block: RunBlock) -> None:
         """Its last chunk has no new point."""
@@ -104,7 +104,13 @@ class Monitor:
         return max(self._told.get(each.name, 0) for each in block.lineage())
 
     def _tell(
-        self, block: RunBlock, done: int, metrics: Metrics, statuses: list[Status] | None
+        self,
+        block: RunBlock,
+        done: int,
+        metrics: Metrics,
+        statuses: list[Status] | None,
+        *,
+        was_finished: bool = False,
     ) -> None:
         if not (self._loggers or self._callback):
             return
@@ -124,6 +130,7 @@ class Monitor:
             steps[points],
             {name: curves[:, points] for name, curves in metrics.items()},
             statuses,
+            was_finished,
         )
         with self._lock:
             for logger in self._loggers:

@@ -81,7 +81,7 @@ class Request:
             raise InputError(
                 f"callback={show(self.callback)}: must be callable as callback(chunk)."
             )
-        check_loggers(self.output.tensorboard, self.output.wandb_mode)
+        check_loggers(self.output.tensorboard, self.output.wandb_mode, self.output.wandb_project)
 
     @property
     def agent_name(self) -> str:

@@ -7,17 +7,24 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from eqxrl.chunks import BlockChunk
+from eqxrl.errors import InputError
 from eqxrl.extras import import_extra
 
 Logger = Callable[[BlockChunk], None]
 
 
-def check_loggers(tensorboard: bool, wandb_mode: str) -> None:
+def check_loggers(tensorboard: bool, wandb_mode: str, wandb_project: str | None = None) -> None:
     if tensorboard:
         for module in ("tensorboard", "google_crc32c"):
             import_extra(module, "tensorboard", "tensorboard=true")
     if wandb_mode != "disabled":
-        import_extra("wandb", "wandb", f"wandb_mode={wandb_mode}")
+        wandb = import_extra("wandb", "wandb", f"wandb_mode={wandb_mode}")
+        try:
+            wandb.Settings(project=wandb_project)
+        except wandb.errors.UsageError as error:
+            raise InputError(
+                f"wandb_project={wandb_project}: {error}. A team's name goes in wandb_entity."
+            ) from None
 
 
 def points_of(

@@ -3,10 +3,13 @@
 import contextlib
 import functools
 import logging
+import secrets
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
@@ -15,10 +18,15 @@ from eqxrl.report.loggers import Logger, points_of
 from eqxrl.report.numbers import counted
 from eqxrl.storage.extensions import EXTENSION
 from eqxrl.storage.home import Home
+from eqxrl.storage.records import WINNER
 
 # Every open run of wandb's has threads and files of its own, and is slow to start and to finish.
 MOST_OPEN_RUNS = 32
 _BY_CONFIG = ("episode_return", "eval_return")
+_LONGEST_GROUP = 128
+
+_used_trials: set[str] = set()
+"""The ids that a sweep of wandb's gave this process, and that one of our runs has taken."""
 
 
 class _Series(NamedTuple):
@@ -34,24 +42,31 @@ class _Series(NamedTuple):
 
 @contextlib.contextmanager
 def wandb_logger(home: Home | None, run_id: str, **options: Any) -> Iterator[Logger]:
-    """`run_id` stays the same when a run is resumed, so that each series goes on."""
+    """`run_id` stays the same when a run is resumed, so that online each series goes on."""
     import wandb
 
     open_runs: dict[str, Any] = {}
     group = _group_of(home.path) if home else run_id
+    online = options["mode"] == "online"
+    # An offline run cannot go on, and syncing a second with the same id would replace the first.
+    suffix = "" if online else f"-{secrets.token_hex(4)}"
 
     def start(series: _Series) -> Any:
-        return wandb.init(
-            id=f"{run_id}-{series.id}",
+        return _init(
+            f"{run_id}-{series.id}{suffix}",
             name=f"{series.label} {series.name}".strip(),
-            group=f"{group} {series.label}".strip()[:128],
+            group=_shortened(f"{group} {series.label}".strip()),
             config=series.config,
             dir=home and home.path,
             reinit="create_new",
-            resume="allow" if options["mode"] == "online" else None,
+            resume="allow" if online else None,
             settings=wandb.Settings(quiet=True, console="off"),
             **options,
         )
+
+    def is_logged_offline(series: _Series) -> bool:
+        pattern = f"wandb/offline-run-*-{run_id}-{series.id}-*"
+        return not online and home is not None and any(home.path.glob(pattern))
 
     @functools.cache
     def announce_pooling() -> None:
@@ -66,6 +81,8 @@ def wandb_logger(home: Home | None, run_id: str, **options: Any) -> Iterator[Log
         if not (chunks.steps.size or chunks.last):
             return
         for series in [_pooled(chunks)] if wide else _apart(chunks):
+            if chunks.resumed_finished and is_logged_offline(series):
+                continue
             if series.id not in open_runs:
                 open_runs[series.id] = start(series)
             _log_points(open_runs[series.id], chunks.steps, series)
@@ -79,9 +96,37 @@ def wandb_logger(home: Home | None, run_id: str, **options: Any) -> Iterator[Log
             run.finish(exit_code=1)
 
 
+def _init(run_id: str, **arguments: Any) -> Any:
+    """Under a sweep of its own, wandb drops `id=` for the one in its settings.
+
+    The sweep waits for that id, so one run takes it. The others join the sweep with their own.
+    """
+    import wandb
+
+    settings = wandb.setup().settings
+    if not (settings.sweep_id or settings.launch):
+        return wandb.init(id=run_id, **arguments)
+    trial = settings.run_id
+    if trial and trial not in _used_trials and wandb.run is None and jax.process_index() == 0:
+        _used_trials.add(run_id := trial)
+    settings.run_id = run_id
+    try:
+        return wandb.init(**arguments)
+    finally:
+        settings.run_id = trial
+
+
 def _group_of(folder: Path) -> str:
-    """Every extension trains in a folder of the same name, which alone would pool them all."""
-    return f"{folder.parent.name}/{EXTENSION}" if folder.name == EXTENSION else folder.name
+    """Every extension and winner has a folder of the same name, which alone would pool them all."""
+    is_inner = folder.name in (EXTENSION, WINNER)
+    return f"{_group_of(folder.parent)}/{folder.name}" if is_inner else folder.name
+
+
+def _shortened(group: str) -> str:
+    """Groups that differ only beyond wandb's limit stay apart."""
+    checksum = f" {zlib.crc32(group.encode()):08x}"
+    fits = len(group) <= _LONGEST_GROUP
+    return group if fits else group[: _LONGEST_GROUP - len(checksum)] + checksum
 
 
 def _log_points(run: Any, steps: Int[np.ndarray, " point"], series: _Series) -> None:
