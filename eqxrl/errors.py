@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from eqxrl.terminal import printable_lines
+
 # What other libraries call a thing, where its spelling leads to none of our names, or a wrong one.
 _OTHER_LIBRARIES = {
     "learning_rate": "lr",
@@ -31,6 +33,9 @@ _OTHER_LIBRARIES = {
 
 class InputError(ValueError):
     """A setting, env, network or file cannot be used. The command line exits with status 2."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:

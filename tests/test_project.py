@@ -8,7 +8,7 @@ from tests.helpers import OPTIMISED, ROOT, python
 
 # Each part of the package may import only those before it.
 LAYERS = [
-    *["errors", "extras", "settings", "trees", "tuples", "envs", "blocks", "checks"],
+    *["terminal", "errors", "extras", "settings", "trees", "tuples", "envs", "blocks", "checks"],
     *[
         "nn",
         "policy",

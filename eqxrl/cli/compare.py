@@ -8,6 +8,7 @@ from eqxrl.cli.gather import canonical
 from eqxrl.report.comparison import Comparison, FigureOptions, MeasureOptions, check_destination
 from eqxrl.report.methods import Named
 from eqxrl.settings import setting, settings_of
+from eqxrl.terminal import printable
 
 
 class Options(FigureOptions, MeasureOptions):
@@ -34,7 +35,7 @@ def compare_command(_: list[type[AbstractAgent]], words: list[str]) -> None:
     comparison = Comparison(sources, options, options.reference)
     comparison.print()
     comparison.save(out, plot=options.plot, width=options.width)
-    print(f"Saved in {out}")
+    print(printable(f"Saved in {out}"))
 
 
 def _folders_of(word: str, settings: list[str]) -> list[tuple[str, Path]]:

@@ -22,6 +22,7 @@ from eqxrl.agents.tqc import TQC
 from eqxrl.cli import help, training
 from eqxrl.cli.commands import COMMANDS
 from eqxrl.errors import InputError, match_name
+from eqxrl.terminal import printable_lines
 
 AGENTS: list[type[AbstractAgent]] = [PPO, DQN, C51, QRDQN, IQN, Rainbow, PQN, SAC, TD3, TQC, CrossQ]
 
@@ -37,10 +38,10 @@ def main(agent: type[AbstractAgent] | None = None, argv: Sequence[str] | None = 
         with _few_full_collections():
             _dispatch(agent, list(sys.argv[1:] if argv is None else argv))
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable_lines(f"error: {error}"), file=sys.stderr)
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as interrupt:
-        print(f"Interrupted. {interrupt}".strip(), file=sys.stderr)
+        print(printable_lines(f"Interrupted. {interrupt}".strip()), file=sys.stderr)
         raise SystemExit(1) from None
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from eqxrl.settings import show
+from eqxrl.terminal import printable
 
 _MOST_LISTED = 3
 
@@ -30,4 +31,4 @@ def _describe(settings: dict[str, Any]) -> str:
         parts.append("channels first")
     if activation := settings.get("activation"):
         parts.append(show(activation))
-    return ", ".join(parts)
+    return printable(", ".join(parts))

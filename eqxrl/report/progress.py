@@ -10,6 +10,7 @@ import rich.console
 import rich.progress
 
 from eqxrl.report.numbers import compact, score
+from eqxrl.terminal import printable
 
 _LONGEST_SILENCE_SECONDS = 60
 
@@ -36,7 +37,7 @@ class Progress:
         self._began = self._last_line = time.perf_counter()
 
     def __enter__(self) -> Self:
-        self._console.print(f"Compiling {self._title}...")
+        self._console.print(f"Compiling {printable(self._title)}...")
         return self
 
     def __exit__(self, *_: object) -> None:
