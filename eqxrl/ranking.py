@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from eqxrl import stats
-from eqxrl.results import COPIED, Run, Runs
+from eqxrl.results import COPIED, SELECTION_RETURN, Run, Runs
 
 
 def is_evaluated(runs: Sequence[Run]) -> bool:
@@ -56,9 +56,18 @@ def best_of_each_seed(runs: Runs) -> list[Run]:
     """Each population's best member. Otherwise the best config that has a finished seed, if any."""
     if has_bred(runs):
         configs = range(len(runs.configs))
-        return [_best([runs[x, at] for x in configs]) for at in range(len(runs.seeds))]
+        populations = ([runs[x, at] for x in configs] for at in range(len(runs.seeds)))
+        return [max(members, key=_merit_of_member) for members in populations]
     ranked = [runs[config, :] for ranking in rank(runs) for config in ranking]
     return max(ranked, key=lambda seeds: any(run.status == "finished" for run in seeds))
+
+
+def _merit_of_member(run: Run) -> tuple[bool, float, float]:
+    """Neither `eval_return` nor the last tenth counts, so both are fair scores of the chosen."""
+    greedy = float(run.metrics[SELECTION_RETURN][-1]) if SELECTION_RETURN in run.metrics else None
+    earlier = [float(tenth) for tenth in run.pooled(10)[1][:-1] if not math.isnan(tenth)]
+    training = earlier[-1] if earlier else None
+    return run.status == "finished", _or_worst(run, greedy), _or_worst(run, training)
 
 
 def best_run(runs: Runs) -> Run:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -30,6 +30,8 @@ BEST = "best"
 """The label of the best policy, among those that a run keeps on its way."""
 TUNED, COPIED = "pbt/", "pbt_copied"
 """Metrics of a population's member: each setting, after a prefix, and the config that it copied."""
+SELECTION_RETURN = "pbt_selection_return"
+"""At a member's last point, the greedy return by which the best member is chosen."""
 
 Status = Literal["finished", "diverged", "failed", "unfinished"]
 
@@ -53,6 +55,10 @@ class Run:
         eval_mishaps: Empty, or of the final evaluation's `episodes` how many were `cut` off, ended
             by an `invalid` step, or had their start `replaced`. `earlier` counts the cut and
             invalid ones of the evaluations before.
+        best_eval_return: The mean greedy return of `best_policy`, on other episodes than those that
+            it was chosen by.
+        eval_env: The name of the env that it was evaluated on, if that was not its own.
+        eval_env_params: That env's parameters.
     """
 
     config: int
@@ -72,6 +78,14 @@ class Run:
     _on_the_way: dict[str, Callable[[], Policy]] = dataclasses.field(
         default_factory=dict, repr=False
     )
+    best_eval_return: float | None = dataclasses.field(default=None, repr=False)
+    eval_env: str | None = dataclasses.field(default=None, repr=False)
+    eval_env_params: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    # The envs with those of their parameters that are not defaults, which only training can tell.
+    _env_label: str | None = dataclasses.field(default=None, repr=False)
+    _eval_env_label: str | None = dataclasses.field(default=None, repr=False)
+    # After a warm start, equal for runs that go back to the same weights.
+    _origin: int | None = dataclasses.field(default=None, repr=False)
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -90,7 +104,10 @@ class Run:
 
     @functools.cached_property
     def best_policy(self) -> Policy:
-        """With `eval_points`, the policy at the first highest value of the metric `eval_return`."""
+        """With `eval_points`, the policy at the first highest value of the metric `eval_return`.
+
+        That value is partly luck. The policy's score is `best_eval_return`.
+        """
         if BEST not in self._on_the_way:
             raise InputError(
                 f"Config {self.config}, seed {self.seed} has no best policy. One is kept with "
@@ -193,6 +210,12 @@ def trained_part(run: Run) -> Run:
     return dataclasses.replace(run, steps=run.steps[:points], metrics=metrics)
 
 
+def share_a_source(runs: Iterable[Run]) -> bool:
+    """Whether some seeds began from the same weights, whose luck their spread does not show."""
+    origins = [run._origin for run in runs if run._origin is not None]
+    return len(set(origins)) < len(origins)
+
+
 def setting_of(run: Run, name: str) -> Any:
     """A setting by the name that a sweep gives it, or `None` where the run has no such."""
     if name.startswith(ENV_PARAMS):
@@ -225,6 +248,8 @@ class Runs:
         agent: The agent's name on the command line.
         configs: For each config, the settings that a sweep gave it.
         seeds: The seeds, which every config shares.
+        eval_env: The name of the env that they were evaluated on, if that was not their own.
+        eval_env_params: That env's parameters.
         winner: After a search, the best config on each env and set of its parameters, or on the
             `eval_env`, trained again on fresh seeds.
     """
@@ -232,6 +257,8 @@ class Runs:
     agent: str
     configs: list[dict[str, Any]]
     seeds: list[int]
+    eval_env: str | None
+    eval_env_params: dict[str, Any]
     winner: "Runs | None" = None
 
     def __init__(self, agent: str, configs: list[dict[str, Any]], runs: list[Run]) -> None:
@@ -240,6 +267,7 @@ class Runs:
         for run in runs:
             self._grid[run.config].append(run)
         self.seeds = [run.seed for run in self._grid[0]]
+        self.eval_env, self.eval_env_params = runs[0].eval_env, runs[0].eval_env_params
 
     def __getitem__(self, index: tuple[int, int | slice]) -> Any:
         if not isinstance(index, tuple):

@@ -20,7 +20,7 @@ from eqxrl.ranking import best_run
 from eqxrl.report.numbers import counted, score
 from eqxrl.report.render import RenderOptions, render
 from eqxrl.report.tables import losses, print_table, summarise
-from eqxrl.results import BEST, EVAL_RETURN, Run, Runs, config_labels
+from eqxrl.results import BEST, EVAL_RETURN, Run, Runs, config_labels, share_a_source
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, settings_of
 from eqxrl.storage.loading import load_runs
 from eqxrl.storage.policies import load_policy
@@ -172,7 +172,10 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
                 play(f"{label} seed {x.seed}".strip(), request.policy_of(x), x.settings, x.seed)
                 for x in request.playable(runs[config, :])
             ]
-            note = f"{label} IQM over {counted(len(means), 'seed')}: {summarise(means)}".strip()
+            summary = summarise(means, runs[config, :])
+            note = f"{label} IQM over {counted(len(means), 'seed')}: {summary}".strip()
+            if share_a_source(runs[config, :]):
+                note += ", with no interval since they began from one source"
             if lost := losses(runs[config, :]):
                 note += f" ({lost})"
             notes += [note] * (len(runs.seeds) > 1 or bool(lost))

@@ -26,7 +26,7 @@ from eqxrl.experiments.job import Job
 from eqxrl.experiments.options import OutputOptions
 from eqxrl.experiments.request import Request
 from eqxrl.report.numbers import counted
-from eqxrl.report.tables import print_eval_env, print_results
+from eqxrl.report.tables import print_results
 from eqxrl.results import Runs, config_labels
 from eqxrl.settings import settings_of, values_of
 from eqxrl.storage.differences import LENGTH
@@ -36,6 +36,7 @@ from eqxrl.storage.locks import unused
 from eqxrl.storage.records import COMMITTED, EXTENDED_FROM, PLAN, SUMMARY
 from eqxrl.storage.run_folder import can_go_on, read_record
 from eqxrl.storage.states import START
+from eqxrl.terminal import printable, printable_lines
 
 CHANGEABLE = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache", LENGTH]
 _VOUCHED_FOR = ["env", "eval_env", "start_from"]  # they may be typed again, but not changed
@@ -119,7 +120,7 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
         if (folder / COMMITTED).exists():
             with unused(folder):
                 settle(folder)
-        print(f"{folder} had finished, so nothing was trained.", file=sys.stderr)
+        print(printable(f"{folder} had finished, so nothing was trained."), file=sys.stderr)
         return _report(load_runs(folder), folder)
     agent_class = next((x for x in agents if agent_name(x) == settings["agent"]), None)
     if agent_class is None:
@@ -164,14 +165,13 @@ def _report(runs: Runs, out: Path) -> None:
     failures = [*_failures(runs, "config"), *_failures(runs.winner, "winning config")]
     if hosts.is_lead():
         print_results(f"{runs.agent.upper()} on {runs[0, 0].settings['env']}", runs)
-        print_eval_env(read_record(out)["settings"])
-        print(f"Saved in {out}", flush=True)
+        print(printable(f"Saved in {out}"), flush=True)
         for failure in failures:
-            print(f"error: {failure}", file=sys.stderr)
+            print(printable_lines(f"error: {failure}"), file=sys.stderr)
         if can_go_on(out):
             print(
                 "Train a failed config alone to see its traceback. To try it again: resume "
-                f"{shlex.quote(str(out))}",
+                f"{printable(shlex.quote(str(out)))}",
                 file=sys.stderr,
             )
     if failures:

@@ -1,5 +1,6 @@
 """Keep what each block came to, in memory and in the run folder, and make runs of it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,8 +12,11 @@ from jaxtyping import PyTree
 from eqxrl.experiments.placement import RunBlock
 from eqxrl.experiments.plan import Plan
 from eqxrl.policy import Policy
+from eqxrl.ranking import task_of
+from eqxrl.report.conditions import env_label
 from eqxrl.results import COUNTS, FIRST_METRICS, Run, Status
 from eqxrl.storage.checkpoints import Checkpoints, Finished, RunNames
+from eqxrl.storage.origins import origins_of
 from eqxrl.storage.run_folder import RunFolder, policy_path
 from eqxrl.storage.snapshots import Listing, list_snapshots, snapshot_path
 from eqxrl.storage.states import KeptStates
@@ -99,11 +103,32 @@ class Outcomes:
         ]
         by_name = {(run.config, run.seed): run for run in runs}
         configs, seeds = range(len(self._plan.variants)), self._plan.options.seed_list
-        return [by_name[config, seed] for config in configs for seed in seeds]
+        return list(self._with_conditions([by_name[x, seed] for x in configs for seed in seeds]))
 
     def statuses(self, block: RunBlock, finished: Finished) -> list[Status]:
         env, steps = self._plan.agent_of(block).env.name, self._plan.point_steps(block)[-1]
         return [finished.outcome(lane, env, steps).status for lane in range(len(block.runs))]
+
+    def _with_conditions(self, runs: list[Run]) -> Iterator[Run]:
+        request, shared = self._plan.request, {}
+        if env := request.eval_env:
+            params = request.settings()["eval_env_params"]
+            label = env_label(env, params)
+            shared = {"eval_env": env.name, "eval_env_params": params, "_eval_env_label": label}
+        variants = {task_of(run): request.variants[run.config] for run in runs}
+        labels = {
+            task: env_label(variant.agent.env, variant.settings["env_params"])
+            for task, variant in variants.items()
+        }
+        origins = origins_of(request.start, request.options.seed_list) if request.start else {}
+        for run in runs:
+            yield dataclasses.replace(
+                run,
+                recipe=request.variants[run.config].recipe,
+                _env_label=labels[task_of(run)],
+                _origin=origins.get(run.seed),
+                **shared,
+            )
 
     def _is_stored(self, block: RunBlock) -> bool:
         assert self._folder
@@ -132,7 +157,6 @@ class Outcomes:
                 variant.settings,
                 steps=steps.copy(),
                 metrics={name: curves[lane] for name, curves in finished.metrics.items()},
-                recipe=variant.recipe,
                 **finished.outcome(lane, variant.settings["env"], steps[-1])._asdict(),
                 _get_policy=self._policy_getter(block, lane, policies),
                 _get_state=self._state_getter(run),
@@ -148,10 +172,7 @@ class Outcomes:
                 for name in (*FIRST_METRICS, *names)
             }
             settings, error = self._plan.variants[config].settings, self.errors[block.name]
-            recipe = self._plan.variants[config].recipe
-            yield Run(
-                config, seed, settings, "failed", None, steps.copy(), metrics, None, error, recipe
-            )
+            yield Run(config, seed, settings, "failed", None, steps.copy(), metrics, None, error)
 
     def _policy_getter(
         self, block: RunBlock, lane: int, batch: Policy | None

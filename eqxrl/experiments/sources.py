@@ -88,7 +88,8 @@ def _of_run(name: str, run: Run, places: Places) -> Source:
     name = f"{name} (config {run.config}, seed {run.seed})"
     if run.status != "finished":
         raise InputError(f"start_from={name}: its status is {run.status}.")
-    return Source(name, run.policy, run._get_state(places.holds) if run._get_state else {})
+    state = run._get_state(places.holds) if run._get_state else {}
+    return Source(name, run.policy, state, run._origin)
 
 
 def _unbatched(source: Source, seeds: int | None) -> Iterator[Source]:
@@ -97,5 +98,5 @@ def _unbatched(source: Source, seeds: int | None) -> Iterator[Source]:
         yield source
         return
     for index in range(seeds):
-        policy, state = jax.tree.map(lambda leaf, at=index: leaf[at], source[1:])
+        policy, state = jax.tree.map(lambda leaf, at=index: leaf[at], (source.policy, source.state))
         yield Source(f"{source.name} (entry {index})", policy, state)

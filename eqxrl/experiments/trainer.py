@@ -65,6 +65,7 @@ class BlockTrainer:
         self._scores = np.full((np.size(lanes.seeds), len(self._ends)), np.nan, np.float32)
         self._partial = np.zeros(len(self._scores), np.int32)  # episodes, in earlier evaluations
         self._best = BestPolicies(program.score.out_info.policy) if options.eval_points else None
+        self._eval_episodes = options.eval_episodes
         self._earlier = plan.request.extends.runs_of(block.runs) if plan.request.extends else []
         self.done = 0
         self.mishaps: list[Mishaps] = []
@@ -148,8 +149,14 @@ class BlockTrainer:
         if self._best and (lanes := np.flatnonzero(self._best.held[:count])).size:
             best = jax.tree.map(lambda leaf: leaf[lanes], self._best.policies())
             self._outcomes.add_snapshots([self.block.runs[x] for x in lanes], BEST, best)
+        best_returns = None
+        if self._best:
+            with config_at_fault():
+                best_returns = self._best.fresh_returns(
+                    self._lanes, scored.policy, self._eval_episodes, self._earlier
+                )[:count]
         self._outcomes.add_states(self.block, self._carry.state)
-        return Finished(self.metrics(), finite, eval_return, mishaps), scored.policy
+        return Finished(self.metrics(), finite, eval_return, mishaps, best_returns), scored.policy
 
     def _run(self, last: int) -> None:
         with config_at_fault():

@@ -13,6 +13,7 @@ from eqxrl.experiments.sources import sources_of
 from eqxrl.experiments.sweeps.variants import program_of
 from eqxrl.storage.checkpoints import RunNames
 from eqxrl.storage.fingerprints import digest_of
+from eqxrl.storage.origins import ORIGINS
 from eqxrl.storage.run_folder import read_record
 from eqxrl.storage.states import START, read_start
 from eqxrl.training.warm import Places, warmed
@@ -50,6 +51,8 @@ def _from_source(request: Request) -> dict[str, np.ndarray]:
             if row.keys() != most.keys():
                 raise InputError(f"start_from={source.name}: of its seeds, only some have a state.")
         arrays |= {path: np.stack([np.asarray(row[path]) for row in rows]) for path in most}
+    if sources[0].origin is not None:
+        arrays[ORIGINS] = np.array([source.origin for source in sources], np.uint32)
     return arrays
 
 

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from eqxrl.errors import InputError
 from eqxrl.ranking import is_evaluated
 from eqxrl.report import table_files
 from eqxrl.report.aggregates import Scales
+from eqxrl.report.conditions import describe_choice
 from eqxrl.report.findings import Findings
 from eqxrl.report.measures import RETURN, Measure, match_metric
 from eqxrl.report.methods import (
@@ -16,17 +17,15 @@ from eqxrl.report.methods import (
     Named,
     Sources,
     by_task,
-    common_eval_env,
+    check_one_eval_env,
     name_sources,
     with_names,
 )
 from eqxrl.report.outputs import TABLES, check_output, write_output
 from eqxrl.report.references import Reference, read_references
-from eqxrl.report.tables import print_eval_env
 from eqxrl.results import EVAL_RETURN, Runs
 from eqxrl.settings import AbstractOptions, setting
 from eqxrl.storage.loading import load_runs
-from eqxrl.storage.run_folder import read_record
 
 if TYPE_CHECKING:
     import pandas
@@ -73,31 +72,19 @@ class Comparison:
         self._sweeps = [(name, x if isinstance(x, Runs) else load_runs(x)) for name, x in sources]
         tasks = by_task(self._sweeps)
         measure = _measure(tasks, options)
-        self._eval_env: dict[str, Any] = {}
-        if measure.greedy or measure.metric == EVAL_RETURN:
-            folders = [source for _, source in sources if isinstance(source, Path)]
-            self._eval_env = common_eval_env({str(x): read_record(x)["settings"] for x in folders})
-        scales = None if reference is None else self._scales(reference, tasks, measure)
-        self._findings = Findings(tasks, measure, scales)
+        if measure.is_of_evaluations:
+            check_one_eval_env(self._sweeps)
+        scales = None if reference is None else _scales(reference, tasks, measure)
+        choices = [f"{name} is {x}." for name, runs in self._sweeps if (x := describe_choice(runs))]
+        self._findings = Findings(tasks, measure, scales, list(dict.fromkeys(choices)))
         self.scores = {}
         for task, methods in tasks.items():
             for method, runs in methods.items():
                 self.scores.setdefault(method, {})[task] = list(map(measure.score, runs))
 
-    def _scales(self, reference: Reference, tasks: ByTask, measure: Measure) -> Scales:
-        references, scales = read_references(reference), {}
-        for task, methods in tasks.items():
-            trained_on = next(iter(methods.values()))[0].settings["env"]
-            scored_on = self._eval_env.get("eval_env")
-            scales[task] = references.scale(
-                scored_on or task, scored_on or trained_on, measure.sign
-            )
-        return scales
-
     def print(self) -> None:
         """Print the tables that the command prints."""
         self._findings.print()
-        print_eval_env(self._eval_env)
 
     def to_frame(self) -> "pandas.DataFrame":
         """The rows of the CSV file, as a pandas frame."""
@@ -134,7 +121,18 @@ class Comparison:
         if options.plot == "settings":
             return search_plots.draw_settings(self._sweeps, file_format, measure, width)
         panels = plots.best_first(self._findings.tasks, measure)
-        return plots.draw_curves(panels, file_format, measure, width)
+        return plots.draw_curves(panels, file_format, measure, width, self._findings.choices)
+
+
+def _scales(reference: Reference, tasks: ByTask, measure: Measure) -> Scales:
+    references, scales = read_references(reference), {}
+    for task, methods in tasks.items():
+        run = next(iter(methods.values()))[0]
+        eval_env = run.eval_env if measure.is_of_evaluations else None
+        scales[task] = references.scale(
+            eval_env or task, eval_env or run.settings["env"], measure.sign
+        )
+    return scales
 
 
 def _inches(options: FigureOptions) -> float | None:

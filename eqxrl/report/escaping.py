@@ -42,7 +42,9 @@ def _greek(character: str) -> str:
 
 
 def for_markdown(label: str) -> str:
-    return "".join(_MARKDOWN.get(character, character) for character in _one_line(label))
+    text = "".join(_MARKDOWN.get(character, character) for character in _one_line(label))
+    # Within a word an underscore is no markup, so a setting's name can be searched for.
+    return re.sub(r"(?<=[A-Za-z0-9])\\_(?=[A-Za-z0-9])", "_", text)
 
 
 def for_spreadsheet(label: str) -> str:

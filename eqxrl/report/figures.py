@@ -16,6 +16,7 @@ from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
 from eqxrl.report.outputs import CREATOR
+from eqxrl.terminal import printable
 
 COLUMN, PAGE = 3.25, 6.75
 """The widths of a paper in two columns, in inches."""
@@ -25,6 +26,7 @@ GREY = "#BBBBBB"
 _DASHES = ("-", "--", ":", "-.")
 _TEXT, _SMALL_TEXT = 8, 7
 _NARROWEST_PANEL, _PADDING = 1.5, 0.1  # in inches
+_LONGEST_SENTENCE = 300  # that of a search over hundreds of envs would fill the page
 STYLE: Any = {
     "font.size": _TEXT,
     "axes.titlesize": _TEXT,
@@ -107,8 +109,9 @@ class Sheet(NamedTuple):
             axes.set_ylabel(_wrapped(y, self.panel_height, _TEXT))
         self.figure.align_ylabels()
 
-    def finish(self, note: str, file_format: str) -> bytes:
-        """Add the legend, make room for all the text, and give the file's content."""
+    def finish(self, sentences: Sequence[str], file_format: str) -> bytes:
+        """Add a caption and the legend, make room for all the text, and give the file's content."""
+        note = " ".join(textwrap.shorten(x, _LONGEST_SENTENCE, placeholder=" …") for x in sentences)
         pixels = self._add_legend(note).get_window_extent().height
         firsts = range(0, len(self.panels), self.columns)
         for first in firsts:
@@ -159,4 +162,4 @@ def _text_height(axes: Axes) -> float:
 
 def _wrapped(text: str, inches: float, points: float) -> str:
     widest_usual_letter = 0.6 * points / 72
-    return textwrap.fill(text, int(inches / widest_usual_letter))
+    return textwrap.fill(printable(text), int(inches / widest_usual_letter))

@@ -2,17 +2,22 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
+
+from numpy.typing import ArrayLike
 
 from eqxrl import stats
 from eqxrl.report import aggregates
 from eqxrl.report.aggregates import GAP, IQM, THRESHOLDS, Scales
+from eqxrl.report.conditions import describe_conditions
+from eqxrl.report.intervals import ONE_SOURCE, TOO_FEW, if_independent
 from eqxrl.report.measures import RETURN, Measure
 from eqxrl.report.methods import ByTask
 from eqxrl.report.numbers import counted, share
-from eqxrl.report.tables import TOO_FEW, print_groups, print_table, show_estimate
-from eqxrl.results import Run
+from eqxrl.report.tables import print_groups, print_table, show_estimate
+from eqxrl.results import Run, share_a_source
+from eqxrl.terminal import printable
 
 _OVERALL_NOTE = (
     "The gap is the mean shortfall from 1. The 95% intervals resample seeds within each env."
@@ -36,20 +41,54 @@ class Entry(NamedTuple):
 
 
 class Findings:
-    def __init__(self, tasks: ByTask, measure: Measure, references: Scales | None = None) -> None:
+    """
+    Attributes:
+        choices: A sentence for each method that was chosen by its score.
+    """
+
+    def __init__(
+        self,
+        tasks: ByTask,
+        measure: Measure,
+        references: Scales | None = None,
+        choices: Sequence[str] = (),
+    ) -> None:
         self.tasks, self.measure, self.has_references = tasks, measure, bool(references)
+        self.choices = choices
         self.methods = list(dict.fromkeys(x for methods in tasks.values() for x in methods))
         self.normalised = aggregates.normalise(tasks, measure, references)
 
     def runs_of(self, method: str) -> list[Run]:
         return [run for methods in self.tasks.values() for run in methods.get(method, [])]
 
+    def groups_of(self, method: str, tasks: Collection[str]) -> list[list[Run]]:
+        return [self.tasks[task][method] for task in tasks]
+
+    @property
+    def conditions(self) -> list[str]:
+        evaluated = self.measure.is_of_evaluations
+        return [*describe_conditions(self.tasks, evaluated=evaluated), *self.choices]
+
+    def why_no_interval(self, estimates: Sequence[stats.Estimate]) -> list[str]:
+        if all(each.low is not None for each in estimates):
+            return []
+        groups = [runs for methods in self.tasks.values() for runs in methods.values()]
+        scored = [sum(not math.isnan(self.measure.score(run)) for run in runs) for runs in groups]
+        reasons = {
+            TOO_FEW: min(scored) < stats.FEWEST_SEEDS,
+            ONE_SOURCE: any(map(share_a_source, groups)),
+        }
+        return [reason for reason, holds in reasons.items() if holds]
+
     @functools.cached_property
     def overall(self) -> dict[str, dict[str, stats.Estimate]]:
         """By method and statistic."""
         scores = self.normalised.scores if self.normalised.is_telling else {}
         return {
-            method: {IQM: stats.iqm_interval(found), GAP: stats.optimality_gap(found)}
+            method: {
+                name: if_independent(statistic(found), self.groups_of(method, found))
+                for name, statistic in {IQM: stats.iqm_interval, GAP: stats.optimality_gap}.items()
+            }
             for method, found in scores.items()
         }
 
@@ -58,19 +97,27 @@ class Findings:
         """By method and threshold. Only references make a threshold worth quoting."""
         scores = self.normalised.scores if self.has_references else {}
         return {
-            method: {f"above {x}": stats.performance_profile(found, x) for x in THRESHOLDS}
-            for method, found in scores.items()
+            method: {f"above {x}": self.profile(method, x) for x in THRESHOLDS} for method in scores
         }
+
+    def profile(self, method: str, thresholds: ArrayLike) -> stats.Estimate:
+        scores = self.normalised.scores[method]
+        estimate = stats.performance_profile(scores, thresholds)
+        return if_independent(estimate, self.groups_of(method, scores))
 
     @functools.cached_property
     def improvements(self) -> list[aggregates.Improvement]:
-        return aggregates.improvements(aggregates.merits_by_method(self.tasks, self.measure))
+        found = []
+        for each in aggregates.improvements(aggregates.merits_by_method(self.tasks, self.measure)):
+            ours, theirs = (self.groups_of(x, each.tasks) for x in (each.method, each.baseline))
+            found.append(each._replace(chance=if_independent(each.chance, ours + theirs)))
+        return found
 
     def entries(self, *, profiles: bool) -> Iterator[Entry]:
         for task, methods in self.tasks.items():
             for method, runs in methods.items():
                 known = [x for x in map(self.measure.score, runs) if not math.isnan(x)]
-                estimate = stats.iqm_interval(known) if known else None
+                estimate = if_independent(stats.iqm_interval(known), [runs]) if known else None
                 yield Entry(method, task, f"IQM of {self.measure.basis}", estimate, runs, 1)
         for method, estimates in self.overall.items():
             for statistic, estimate in estimates.items():
@@ -84,7 +131,7 @@ class Findings:
     def _over(
         self, tasks: Collection[str], method: str, statistic: str, estimate: stats.Estimate
     ) -> Entry:
-        runs = [run for task in tasks for run in self.tasks[task][method]]
+        runs = [run for group in self.groups_of(method, tasks) for run in group]
         return Entry(method, "", statistic, estimate, runs, len(tasks))
 
     def print(self) -> None:
@@ -92,15 +139,15 @@ class Findings:
         for task, methods in self.tasks.items():
             print_groups(task, list(methods.items()), metric=metric)
             print()
-        for note in self.normalised.left_out:
-            print(f"{note}\n")
+        for note in [" ".join(self.conditions), *self.normalised.left_out]:
+            print(f"{printable(note)}\n")
         if self.overall:
             tasks = next(iter(self.normalised.scores.values()))
             note = f"Scores are {self.normalised.scale} {_OVERALL_NOTE}"
-            _print_estimates(f"over {counted(len(tasks), 'env')}", self.overall, note)
+            self._print_estimates(f"over {counted(len(tasks), 'env')}", self.overall, note)
         if self.profiles:
             note = "The share of runs whose normalised score is above each threshold."
-            _print_estimates("performance profile", self.profiles, note)
+            self._print_estimates("performance profile", self.profiles, note)
         for baseline in dict.fromkeys(each.baseline for each in self.improvements):
             self._print_improvements(baseline)
 
@@ -113,20 +160,18 @@ class Findings:
             "holds 0.5 does not establish a difference."
         )
         header = [f"against {baseline}", "envs", "probability of improvement"]
-        print_table(header, rows, _noted(note, [each.chance for each in found]))
+        print_table(header, rows, self._noted(note, [each.chance for each in found]))
         print()
 
+    def _print_estimates(
+        self, heading: str, by_method: dict[str, dict[str, stats.Estimate]], note: str
+    ) -> None:
+        rows, shown = [], []
+        for method, estimates in by_method.items():
+            rows.append([method, *(show_estimate(each, share) for each in estimates.values())])
+            shown += estimates.values()
+        print_table([heading, *next(iter(by_method.values()))], rows, self._noted(note, shown))
+        print()
 
-def _print_estimates(
-    heading: str, by_method: dict[str, dict[str, stats.Estimate]], note: str
-) -> None:
-    rows, shown = [], []
-    for method, estimates in by_method.items():
-        rows.append([method, *(show_estimate(each, share) for each in estimates.values())])
-        shown += estimates.values()
-    print_table([heading, *next(iter(by_method.values()))], rows, _noted(note, shown))
-    print()
-
-
-def _noted(note: str, estimates: list[stats.Estimate]) -> str:
-    return f"{note} {TOO_FEW}" if any(each.low is None for each in estimates) else note
+    def _noted(self, note: str, estimates: list[stats.Estimate]) -> str:
+        return printable(" ".join([note, *self.why_no_interval(estimates)]))

@@ -36,6 +36,11 @@ class Measure(NamedTuple):
             return "greedy return"
         return f"{'return' if self.metric == RETURN else self.metric} in the last tenth"
 
+    @property
+    def is_of_evaluations(self) -> bool:
+        """Whether the scores are on the `eval_env`, where there is one."""
+        return self.greedy or self.metric == EVAL_RETURN
+
     def score(self, run: Run) -> float:
         """NaN for a run that did not finish, or has no finite score."""
         if run.status != "finished":

@@ -116,15 +116,12 @@ def task_label(run: Run, everyone: list[Run]) -> str:
     return f"{run.settings['env']} {describe_config(own)}".strip()
 
 
-def common_eval_env(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The `eval_env` settings of these folders. Those scored on different envs are refused."""
-    keys = ("eval_env", "eval_env_params")
-    scored_on = {name: {key: each.get(key) for key in keys} for name, each in settings.items()}
-    first = next(iter(scored_on), "")
-    for other in scored_on:
-        if scored_on[other] != scored_on[first]:
+def check_one_eval_env(sweeps: list[tuple[str, Runs]]) -> None:
+    first, runs = sweeps[0]
+    for name, other in sweeps:
+        if (other.eval_env, other.eval_env_params) != (runs.eval_env, runs.eval_env_params):
+            which = f"Two folders of {name}" if name == first else f"{first} and {name}"
             raise InputError(
-                f"{first} and {other} have different eval_env settings, so their greedy returns "
-                "do not compare. Use score=training, with a metric of training."
+                f"{which} have different eval_env settings, so their greedy returns do not "
+                "compare. Use score=training, with a metric of training."
             )
-    return scored_on.get(first, {})

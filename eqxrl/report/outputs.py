@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 from eqxrl.errors import InputError
-from eqxrl.report.table_files import CSV_HEADER
+from eqxrl.report.table_files import CSV_HEADERS
 from eqxrl.storage.files import read_bytes, write_atomically
 
 FIGURES, TABLES = (".png", ".pdf", ".svg"), (".tex", ".csv", ".md")
@@ -61,7 +61,7 @@ def _is_replaceable(content: bytes, suffix: str) -> bool:
         return bool(is_marked) or _is_of_first_release(content, suffix)
     lines = content.decode("utf-8-sig", "replace").replace("\r\n", "\n").splitlines(keepends=True)
     if suffix == ".csv":
-        return lines[:1] == [f"{CSV_HEADER}\n"]
+        return "".join(lines[:1]).removesuffix("\n") in CSV_HEADERS
     return "".join(lines) == _signed("".join(lines[:-1]), suffix)
 
 

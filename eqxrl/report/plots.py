@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -9,13 +10,24 @@ from matplotlib.axes import Axes
 
 from eqxrl import stats
 from eqxrl.ranking import has_bred, is_evaluated, rank
+from eqxrl.report.conditions import describe_conditions, steps_taken
 from eqxrl.report.figures import BACKDROP, COLOURS, GREY, PAGE, UNFINISHED, Look, looks_of, sheet_of
+from eqxrl.report.intervals import if_independent
 from eqxrl.report.measures import RETURN, Measure
 from eqxrl.report.methods import ByTask
 from eqxrl.report.numbers import compact, counted
 from eqxrl.report.search_plots import draw_settings, has_settings_to_draw
-from eqxrl.report.tables import losses, steps_taken
-from eqxrl.results import EVAL_RETURN, INFO, Run, Runs, describe_config, differences, trained_part
+from eqxrl.report.tables import losses
+from eqxrl.results import (
+    EVAL_RETURN,
+    INFO,
+    Run,
+    Runs,
+    describe_config,
+    differences,
+    share_a_source,
+    trained_part,
+)
 from eqxrl.storage.run_folder import CURVES, POPULATION_PLOT, SETTINGS_PLOT
 
 _MOST_POINTS = 50
@@ -73,8 +85,9 @@ def draw_curves(
     file_format: str = "png",
     measure: Measure = _RETURNS,
     width: float | None = None,
+    notes: Sequence[str] = (),
 ) -> bytes:
-    """Titled panels, each with a curve per labelled group of seeds."""
+    """Titled panels, each with a curve per labelled group of seeds. `notes` end the caption."""
     looks = looks_of([list(groups) for groups in panels.values()])
     by_label: dict[str, list[Run]] = collections.defaultdict(list)
     with_seeds = max(map(len, panels.values())) <= _MOST_GROUPS_WITH_SEEDS
@@ -98,8 +111,10 @@ def draw_curves(
             sheet.legend.append((marked(f"{len(rest)} more", runs), {"color": GREY}))
         if any(run.status == "unfinished" for runs in by_label.values() for run in runs):
             sheet.legend.append(("unfinished, so far", {"color": "black", **UNFINISHED}))
-        shown = [groups[label] for groups in panels.values() for label in groups if label in looks]
-        return sheet.finish(_note(shown, with_seeds=with_seeds), file_format)
+        shown = {title: {x: y[x] for x in y if x in looks} for title, y in panels.items()}
+        seeds = _note([x for y in shown.values() for x in y.values()], with_seeds=with_seeds)
+        conditions = describe_conditions(shown, evaluated=measure.metric == EVAL_RETURN)
+        return sheet.finish([f"{seeds}.", *conditions, *notes], file_format)
 
 
 def marked(label: str, runs: list[Run], metric: str = RETURN) -> str:
@@ -112,17 +127,22 @@ def marked(label: str, runs: list[Run], metric: str = RETURN) -> str:
 
 
 def _note(groups: list[list[Run]], *, with_seeds: bool) -> str:
-    sizes = {sum(run.status == "finished" for run in runs) for runs in groups} - {0}
-    if not sizes:
+    finished = [[run for run in runs if run.status == "finished"] for runs in groups]
+    if not (sizes := set(map(len, finished)) - {0}):
         return "No seed has finished"
     fewest, most = min(sizes), max(sizes)
     if most == 1:
         return "1 seed"
     parts = [f"IQM of {f'{fewest} to ' if fewest < most else ''}{counted(most, 'seed')}"]
-    if most >= stats.FEWEST_SEEDS:
+    if any(len(runs) >= stats.FEWEST_SEEDS and not share_a_source(runs) for runs in finished):
         parts.append("bands are 95% intervals")
-    if any(1 < size < stats.FEWEST_SEEDS for size in sizes):
-        parts.append("faint lines are single seeds" if with_seeds else "too few for an interval")
+    few = any(1 < size < stats.FEWEST_SEEDS for size in sizes)
+    if shared := any(map(share_a_source, finished)):
+        parts.append("seeds from one source get no interval")
+    if with_seeds and (few or shared):
+        parts.append("faint lines are single seeds")
+    elif few:
+        parts.append("too few for an interval")
     return "; ".join(parts)
 
 
@@ -138,13 +158,14 @@ def _frame(axes: Axes, runs: list[Run]) -> None:
 def _draw_finished(
     axes: Axes, runs: list[Run], metric: str, look: Look, *, with_seeds: bool
 ) -> None:
-    steps, curves = curves_of([run for run in runs if run.status == "finished"], metric)
+    finished = [run for run in runs if run.status == "finished"]
+    steps, curves = curves_of(finished, metric)
     if not len(steps):
         return
     axes.plot(steps, stats.iqm(curves), marker="o" if len(steps) == 1 else None, **look)
     if look is BACKDROP:
         return
-    _, low, high = stats.iqm_interval(curves)
+    _, low, high = if_independent(stats.iqm_interval(curves), [finished])
     if low is not None and high is not None:
         axes.fill_between(steps, low, high, color=look["color"], alpha=0.2, linewidth=0)
     elif with_seeds and len(curves) > 1:

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 
 from eqxrl.ranking import best_of_each_seed
+from eqxrl.report.conditions import describe_conditions
 from eqxrl.report.figures import BACKDROP, COLOURS, GREY, Look, sheet_of
 from eqxrl.report.numbers import compact, counted
 from eqxrl.results import TUNED, Run, Runs
@@ -54,9 +55,9 @@ def draw_populations(
         sheet.legend.append(("all members", {"color": GREY}))
         seeds = counted(len(runs.seeds), "seed")
         among = f"{len(best)} of {seeds}" if len(best) < len(runs.seeds) else seeds
-        return sheet.finish(
-            f"The lineage of the best of {len(runs.configs)} members; {among}", file_format
-        )
+        note = f"The lineage of the best of {len(runs.configs)} members; {among}."
+        conditions = describe_conditions({"": {name: shown}}, evaluated=False)
+        return sheet.finish([note, *conditions], file_format)
 
 
 def _returns(

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from eqxrl import stats
 from eqxrl.errors import InputError
 from eqxrl.report.figures import BACKDROP, GREY, looks_of, sheet_of
 from eqxrl.report.findings import Findings
@@ -30,9 +29,9 @@ def draw_profiles(findings: Findings, file_format: str, width: float | None) -> 
 
     with sheet_of(1, width) as sheet:
         [axes], banded = sheet.panels, False
-        for method, scores in by_method.items():
+        profiles = {method: findings.profile(method, thresholds) for method in by_method}
+        for method, (value, low, high) in profiles.items():
             look = looks.get(method, BACKDROP)
-            value, low, high = stats.performance_profile(scores, thresholds)
             axes.step(thresholds, value, where="post", **look)
             if method in looks:
                 sheet.legend.append((marked(method, findings.runs_of(method)), look))
@@ -48,7 +47,9 @@ def draw_profiles(findings: Findings, file_format: str, width: float | None) -> 
         notes = [f"Over {counted(len(next(iter(by_method.values()))), 'env')}"]
         if not findings.has_references:
             notes.append("0 and 1 are each env's worst and best seed")
-        notes.append("bands are 95% intervals" if banded else "too few seeds for intervals")
+        if banded:
+            notes.append("bands are 95% intervals")
         if missing := [method for method in findings.methods if method not in by_method]:
             notes.append(f"{counted(len(missing), 'method')} left out, with no score on some env")
-        return sheet.finish("; ".join(notes), file_format)
+        reasons = findings.why_no_interval(list(profiles.values()))
+        return sheet.finish([f"{'; '.join(notes)}.", *reasons, *findings.conditions], file_format)

@@ -10,12 +10,15 @@ from matplotlib.ticker import NullFormatter
 
 from eqxrl import stats
 from eqxrl.errors import InputError
+from eqxrl.report.conditions import describe_conditions
 from eqxrl.report.figures import GREY, UNFINISHED, Look, looks_of, sheet_of
 from eqxrl.report.measures import Measure
-from eqxrl.report.methods import task_label
+from eqxrl.report.methods import ByTask, task_label
 from eqxrl.report.numbers import counted
+from eqxrl.report.tables import summarise
 from eqxrl.results import Runs, setting_of
 from eqxrl.settings import show
+from eqxrl.terminal import printable
 
 _MARKS: dict[str, Look] = {
     "config": {"marker": "o", "markersize": 3.5, "markeredgewidth": 0, "alpha": 0.75},
@@ -71,8 +74,30 @@ def draw_settings(
         sheet.legend.extend((x, _look(x, neutral)) for x in list(_MARKS)[1:] if x in kinds)
         sizes = sorted({len(runs.seeds) for _, runs in sweeps})
         seeds = "its seeds" if len(sizes) > 1 else counted(sizes[0], "seed")
-        note = f"A point is a config's {'score on' if sizes == [1] else 'IQM over'} {seeds}"
-        return sheet.finish(note if len(tasks) > 1 else f"{note}, on {tasks[0]}", file_format)
+        note = f"A point is a config's {'score on' if sizes == [1] else 'IQM over'} {seeds}."
+        drawn = [(name, runs) for name, runs in sweeps if has_settings_to_draw(runs)]
+        conditions = describe_conditions(_runs_by_task(drawn), evaluated=measure.is_of_evaluations)
+        return sheet.finish([note, *conditions, *_fresh_scores(drawn, measure)], file_format)
+
+
+def _runs_by_task(sweeps: list[tuple[str, Runs]]) -> ByTask:
+    tasks: ByTask = {}
+    for name, runs in sweeps:
+        for task, configs in _configs_by_task(runs).items():
+            tasks.setdefault(task, {})[name] = [run for x in configs for run in runs[x, :]]
+    return tasks
+
+
+def _fresh_scores(sweeps: list[tuple[str, Runs]], measure: Measure) -> Iterator[str]:
+    """A star marks the score that a winner was chosen by, which is partly luck."""
+    for name, runs in sweeps:
+        if winner := runs.winner:
+            groups = [winner[config, :] for config in range(len(winner.configs))]
+            scores = [summarise(list(map(measure.score, seeds)), seeds) for seeds in groups]
+            if len(groups) > 1:
+                tasks = [task_label(seeds[0], [each[0] for each in groups]) for seeds in groups]
+                scores = [f"{x} on {task}" for x, task in zip(scores, tasks, strict=True)]
+            yield f"On fresh seeds, the winner of {name} scores {', '.join(scores)}."
 
 
 def has_settings_to_draw(runs: Runs) -> bool:
@@ -159,7 +184,7 @@ def _lay_out(axes: Axes, values: list[Any]) -> np.ndarray:
         return np.array(values)
     numbers = sorted(value for value in values if type(value) in (int, float))
     labels = list(dict.fromkeys(map(show, [*numbers, *values])))
-    ticks = [x if len(x) <= _LONGEST_TICK else f"{x[:7]}…{x[-8:]}" for x in labels]
+    ticks = [printable(x if len(x) <= _LONGEST_TICK else f"{x[:7]}…{x[-8:]}") for x in labels]
     slanted = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(range(len(ticks)), ticks, **slanted if len("  ".join(ticks)) > 22 else {})
     axes.set_xlim(-0.5, len(labels) - 0.5)

@@ -8,25 +8,36 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from eqxrl.report.conditions import evaluated_on, recipes_of, steps_taken, trained_on
 from eqxrl.report.escaping import for_latex, for_markdown, for_spreadsheet
 from eqxrl.report.findings import Entry, Findings
 from eqxrl.report.numbers import counted, score, share
-from eqxrl.report.tables import TOO_FEW, UNFINISHED, losses, show_estimate
+from eqxrl.report.tables import UNFINISHED, losses, show_estimate
+from eqxrl.terminal import printable
 
 _STATUSES = ("diverged", "failed", "unfinished")
-COLUMNS = ("method", "env", "statistic", "value", "low", "high", "envs", "runs", *_STATUSES)
-CSV_HEADER = ",".join(COLUMNS)
+_FIGURES = ("method", "env", "statistic", "value", "low", "high", "envs", "runs", *_STATUSES)
+COLUMNS = (*_FIGURES, "trained_on", "scored_on", "steps", "recipe", "warm_start")
+CSV_HEADERS = (",".join(COLUMNS), ",".join(_FIGURES))
+"""Today's, and that of earlier releases."""
 _MOST_METHOD_COLUMNS = 4
 _LOST = "An env's own mean leaves out the seeds that diverged or failed."
 
 
 def records(findings: Findings) -> list[list[Any]]:
     """A row of `COLUMNS` for each figure. One that is missing is NaN."""
-    rows = []
+    rows, scored_on = [], evaluated_on if findings.measure.is_of_evaluations else trained_on
     for method, task, statistic, estimate, runs, envs in findings.entries(profiles=True):
         numbers = [math.nan if x is None else float(x) for x in estimate or (None, None, None)]
         counts = [sum(run.status == status for run in runs) for status in _STATUSES]
-        rows.append([method, task, statistic, *numbers, envs, len(runs), *counts])
+        conditions = [
+            "; ".join(dict.fromkeys(map(trained_on, runs))),
+            "; ".join(dict.fromkeys(map(scored_on, runs))),
+            max(map(steps_taken, runs)),
+            "; ".join(recipes_of(runs)),
+            any(run._origin is not None for run in runs),
+        ]
+        rows.append([method, task, statistic, *numbers, envs, len(runs), *counts, *conditions])
     return rows
 
 
@@ -35,9 +46,9 @@ def as_csv(findings: Findings) -> str:
     # Labels are quoted, or a spreadsheet that splits at semicolons could find a formula in one.
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     for row in records(findings):
-        labels = map(for_spreadsheet, row[:3])
-        writer.writerow([*labels, *("" if math.isnan(x) else x for x in row[3:])])
-    table = f"{CSV_HEADER}\n{text.getvalue()}"
+        cells = (for_spreadsheet(x) if isinstance(x, str) else x for x in row)
+        writer.writerow("" if isinstance(x, float) and math.isnan(x) else x for x in cells)
+    table = f"{CSV_HEADERS[0]}\n{text.getvalue()}"
     return table if table.isascii() else f"\ufeff{table}"  # Excel tells UTF-8 only by this mark
 
 
@@ -45,7 +56,8 @@ def as_latex(findings: Findings) -> str:
     """A bare `tabular`, which has booktabs' rules where the document has loaded that."""
     entries = list(findings.entries(profiles=False))
     header, *sections = _layout(findings, entries, for_latex, _latex_number)
-    lines = [f"% {line}" for line in textwrap.wrap(_caption(findings, entries), 98)]
+    caption = printable(_caption(findings, entries))
+    lines = [f"% {line}" for line in textwrap.wrap(caption, 98, break_on_hyphens=False)]
     lines += [
         r"\begingroup",
         *(rf"\providecommand{{\{x}rule}}{{\hline}}%" for x in ("top", "mid", "bottom")),
@@ -128,13 +140,14 @@ def _caption(findings: Findings, entries: list[Entry]) -> str:
     seeds = counted(max(sizes), "seed")
     if min(sizes) < max(sizes):
         seeds = f"{min(sizes)} to {seeds}"
-    bounded = [entry.estimate.low is not None for entry in entries if entry.estimate]
+    estimates = [entry.estimate for entry in entries if entry.estimate]
     statuses = {run.status for entry in entries for run in entry.runs}
     sentences = [
         f"On each env, the interquartile mean of the {findings.measure.basis}, over {seeds}.",
+        *findings.conditions,
         "Lower is better." if findings.measure.sign < 0 else "",
-        "Brackets hold 95% intervals." if any(bounded) else "",
-        "" if all(bounded) else TOO_FEW,
+        "Brackets hold 95% intervals." if any(x.low is not None for x in estimates) else "",
+        *findings.why_no_interval(estimates),
         _LOST if statuses & {"diverged", "failed"} else "",
         UNFINISHED if "unfinished" in statuses else "",
         f"Normalised scores are {findings.normalised.scale}" if findings.overall else "",

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import rich.box
@@ -11,10 +10,12 @@ import rich.table
 
 from eqxrl import stats
 from eqxrl.ranking import best_of_each_seed, has_bred, rank
+from eqxrl.report.conditions import evaluated_on, steps_taken
+from eqxrl.report.intervals import ONE_SOURCE, TOO_FEW, if_independent
 from eqxrl.report.numbers import score
-from eqxrl.results import INFO, INVALID, Run, Runs, config_labels, describe_config, trained_part
+from eqxrl.results import INFO, INVALID, Run, Runs, config_labels, describe_config, share_a_source
+from eqxrl.terminal import printable, printable_lines
 
-TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
 _MISHAPS = {
     "invalid": "ended where the env gave NaN or infinity, so their returns are partial",
     "cut": "were cut off at the limit of steps, so their returns are partial",
@@ -29,15 +30,15 @@ _MOST_INFO_COLUMNS = 4
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], note: str = "") -> None:
     table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in header:
-        table.add_column(name, overflow="fold")
+        table.add_column(printable(name), overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     console = rich.console.Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 10_000  # a file or a pipe gets each row on one line
     console.print(table)
     if note:
-        console.print(note, style="dim", soft_wrap=True)
+        console.print(printable_lines(note), style="dim", soft_wrap=True)
 
 
 def print_results(title: str, runs: Runs) -> None:
@@ -71,7 +72,7 @@ def _print_best_members(runs: Runs) -> None:
         scores = (summarise([x]) for x in (run.last_tenth(), run.eval_return))
         rows.append([f"seed {run.seed}: config {run.config}", *settings, *scores])
     header = ["best member", "its lineage began", "ended", "return, last tenth", "greedy return"]
-    print_table(header, rows, "The best of many scores is partly luck. `evaluate` plays anew.")
+    print_table(header, rows, "These returns are of other episodes than those that chose each.")
 
 
 def print_groups(
@@ -84,23 +85,29 @@ def print_groups(
     header = [heading, "seeds", "steps", f"{metric}, last tenth"]
     if metric == "episode_return":
         header[-1:] = ["return, last tenth", "greedy return"]
-    rows, sizes = [], []
+        if any(run.best_eval_return is not None for _, runs in groups for run in runs):
+            header.append("best snapshot, played anew")
+    rows, finished_groups = [], []
     for label, runs in groups:
         finished = [run for run in runs if run.status == "finished"]
         seeds = f"{len(runs)} ({lost})" if (lost := losses(runs)) else str(len(runs))
-        row = [label, seeds, _steps(runs), summarise([run.last_tenth(metric) for run in finished])]
-        if metric == "episode_return":
-            row.append(summarise([run.eval_return for run in finished]))
-        rows.append(row)
-        sizes.append(len(finished))
+        columns = [
+            [run.last_tenth(metric) for run in finished],
+            [run.eval_return for run in finished],
+            [run.best_eval_return for run in finished],
+        ]
+        row = [label, seeds, _steps(runs)]
+        rows.append(row + [summarise(x, runs) for x in columns[: len(header) - len(row)]])
+        finished_groups.append(finished)
     notes = [
-        _interval_note(sizes),
+        _interval_note(finished_groups),
         *_left_out_notes({run.status for _, runs in groups for run in runs}),
+        *(_eval_env_notes(groups) if metric == "episode_return" else ()),
         *(_invalid_note(*group) for group in groups),
         *(_evaluation_note(*group) for group in groups),
         note,
     ]
-    print_table(header, rows, "\n".join(filter(None, notes)))
+    print_table(header, rows, "\n".join(map(printable, filter(None, notes))))
 
 
 def _steps(runs: list[Run]) -> str:
@@ -108,8 +115,15 @@ def _steps(runs: list[Run]) -> str:
     return f"{most:,} so far" if all(run.status == "unfinished" for run in runs) else f"{most:,}"
 
 
-def steps_taken(run: Run) -> int:
-    return int(trained_part(run).steps.max(initial=0))
+def _eval_env_notes(groups: Sequence[tuple[str, list[Run]]]) -> Iterator[str]:
+    """Say so where greedy returns are not those of the env that was trained on."""
+    by_env = collections.defaultdict(list)
+    for label, (run, *_) in groups:
+        if run.eval_env:
+            by_env[evaluated_on(run)].append(label)
+    for env, labels in by_env.items():
+        whose = "" if len(labels) == len(groups) else f" of {', '.join(labels)}"
+        yield f"Greedy returns{whose} are on eval_env={env}"
 
 
 def _left_out_notes(statuses: set[str]) -> Iterator[str]:
@@ -150,25 +164,20 @@ def _print_info(groups: Sequence[tuple[str, list[Run]]]) -> None:
 
     def cell(name: str, runs: list[Run]) -> str:
         known = [run for run in runs if run.status == "finished" and name in run.metrics]
-        return summarise([run.last_tenth(name) for run in known])
+        return summarise([run.last_tenth(name) for run in known], runs)
 
     print()
     rows = [[name, *(cell(name, runs) for _, runs in groups)] for name in names]
     print_table(["last tenth", *(label for label, _ in groups)], rows)
 
 
-def print_eval_env(settings: dict[str, Any]) -> None:
-    """Say so where greedy returns are not those of the env that was trained on."""
-    if env := settings.get("eval_env"):
-        print(
-            f"Greedy returns are on eval_env={env} {describe_config(settings['eval_env_params'])}"
-        )
-
-
-def summarise(scores: Sequence[float | None]) -> str:
+def summarise(scores: Sequence[float | None], runs: Sequence[Run] = ()) -> str:
+    """The IQM and its interval. `runs` are those that the scores came from."""
     known = [each for each in scores if each is not None and np.isfinite(each)]
+    if not known:
+        return score(None)
     missing = f" ({len(known)} of {len(scores)})" if len(known) < len(scores) else ""
-    return show_estimate(stats.iqm_interval(known)) + missing if known else score(None)
+    return show_estimate(if_independent(stats.iqm_interval(known), [runs])) + missing
 
 
 def show_estimate(estimate: stats.Estimate, show: Callable[[float], str] = score) -> str:
@@ -178,9 +187,12 @@ def show_estimate(estimate: stats.Estimate, show: Callable[[float], str] = score
     return f"{show(float(value))} [{show(float(low))}, {show(float(high))}]"
 
 
-def _interval_note(seeds: list[int]) -> str:
-    if max(seeds) <= 1 and len(seeds) == 1:
+def _interval_note(groups: list[list[Run]]) -> str:
+    if len(groups) == 1 and len(groups[0]) <= 1:
         return ""
-    intervals = ", with 95% bootstrap intervals" if max(seeds) >= stats.FEWEST_SEEDS else ""
-    few = f" {TOO_FEW}" if min(seeds) < stats.FEWEST_SEEDS else ""
-    return f"Interquartile means over seeds{intervals}.{few}"
+    apart = [len(runs) for runs in groups if not share_a_source(runs)]
+    has_some = any(seeds >= stats.FEWEST_SEEDS for seeds in apart)
+    intervals = ", with 95% bootstrap intervals" if has_some else ""
+    few = f" {TOO_FEW}" if any(seeds < stats.FEWEST_SEEDS for seeds in apart) else ""
+    shared = f" {ONE_SOURCE}" if len(apart) < len(groups) else ""
+    return f"Interquartile means over seeds{intervals}.{few}{shared}"

@@ -32,6 +32,7 @@ class Outcome(NamedTuple):
     eval_return: float | None
     error: str | None
     eval_mishaps: dict[str, int]
+    best_eval_return: float | None
 
 
 class Finished(NamedTuple):
@@ -41,6 +42,7 @@ class Finished(NamedTuple):
     finite: Bool[np.ndarray, " run"]
     eval_return: Float[np.ndarray, " run"]
     eval_mishaps: dict[str, Int[np.ndarray, " run"]]
+    best_eval_return: Float[np.ndarray, " run"] | None = None
 
     def outcome(self, lane: int, env: str, steps: int) -> Outcome:
         score, invalid = self.eval_return[lane], self.metrics[INVALID][lane].sum()
@@ -48,7 +50,9 @@ class Finished(NamedTuple):
         status = "failed" if error else "finished" if self.finite[lane] else "diverged"
         counts = {kind: int(each[lane]) for kind, each in sorted(self.eval_mishaps.items())}
         mishaps = counts if any(counts[kind] for kind in counts if kind != "episodes") else {}
-        return Outcome(status, plain(score) if math.isfinite(score) else None, error, mishaps)
+        best = math.nan if self.best_eval_return is None else self.best_eval_return[lane]
+        score, best = (plain(each) if math.isfinite(each) else None for each in (score, best))
+        return Outcome(status, score, error, mishaps, best)
 
 
 class Checkpoints:
@@ -121,7 +125,8 @@ class Checkpoints:
         metrics.setdefault(INVALID, np.zeros_like(metrics["episodes"]))  # which format 1 lacks
         names = [name for name in arrays if name.startswith("eval_mishaps/")]
         mishaps = {name.partition("/")[2]: arrays[name] for name in names}
-        finished = Finished(metrics, arrays["finite"], arrays["eval_return"], mishaps)
+        best = arrays.get("best_eval_return")
+        finished = Finished(metrics, arrays["finite"], arrays["eval_return"], mishaps, best)
         return finished, manifest.get("policies")
 
     def _write(self, block: str, runs: RunNames, arrays: dict[str, Any], **facts: Any) -> None:

@@ -13,9 +13,10 @@ from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.results import Run, Runs
 from eqxrl.storage.checkpoints import CHECKPOINT
-from eqxrl.storage.extensions import COMMITTED, EXTENSION, settle
+from eqxrl.storage.extensions import EXTENSION
 from eqxrl.storage.metrics import Curves, read_metrics
-from eqxrl.storage.records import PLAN, SUMMARY, WINNER, read_summary, recipe_of
+from eqxrl.storage.origins import read_origins
+from eqxrl.storage.records import COMMITTED, PLAN, SUMMARY, WINNER, located, read_summary, recipe_of
 from eqxrl.storage.run_folder import METRICS, read_policy, read_record
 from eqxrl.storage.snapshots import checksum_of, snapshot_path
 from eqxrl.storage.states import KeptStates, state_path
@@ -69,18 +70,19 @@ def _last_changes(folder: Path) -> list[Any]:
 
 
 def _read_runs(folder: Path, like: AgentFor | None) -> Runs:
-    settle(folder)
-    if (folder / SUMMARY).exists():
+    if located(folder, SUMMARY).exists():
         summary = read_summary(folder)
-        curves = read_metrics(folder / METRICS, summary)
+        curves = read_metrics(located(folder, METRICS), summary)
     else:
         plan = read_record(folder)
         earlier = read_runs(_extended_by(folder)) if plan.get("extends") else None
         summary, curves = read_unfinished(folder, plan, earlier)
-        if (folder / SUMMARY).exists():  # it has just finished, and its checkpoints may have gone
+        if located(folder, SUMMARY).exists():  # just finished, and its checkpoints may have gone
             return _read_runs(folder, like)
     pairs = zip(summary["runs"], curves, strict=True)
-    entries = [_read_run(folder, summary, entry, own, like) for entry, own in pairs]
+    seeds = list(dict.fromkeys(entry["seed"] for entry in summary["runs"]))
+    origins = read_origins(folder, seeds) if summary["settings"].get("start_from") else {}
+    entries = [_read_run(folder, summary, x, own, like, origins.get(x["seed"])) for x, own in pairs]
     runs = Runs(summary["agent"], summary["configs"], entries)
     runs.winner = read_runs(folder / WINNER, like) if summary["winner"] else None
     return runs
@@ -88,6 +90,9 @@ def _read_runs(folder: Path, like: AgentFor | None) -> Runs:
 
 def _extended_by(folder: Path) -> Path:
     folder = folder.resolve()
+    extension = folder.parent if folder.name == WINNER else folder
+    if not extension.name.startswith(EXTENSION):
+        raise InputError(f"{folder} extends another run. Put it back there, as {EXTENSION}/.")
     return folder.parents[1] / WINNER if folder.name == WINNER else folder.parent
 
 
@@ -97,16 +102,18 @@ def _read_run(
     entry: dict[str, Any],
     curves: Curves,
     like: AgentFor | None,
+    origin: int | None,
 ) -> Run:
     def get_policy(path: str, checksum: str | None) -> Policy:
         agent = like(entry["settings"]) if inspect.isroutine(like) else like
-        return read_policy(folder / path, checksum, agent)
+        return read_policy(located(folder, path), checksum, agent)
 
     def final() -> Policy:
         """If the run has been extended since it was read, this policy has become a snapshot."""
         path, checksum = entry["policy"], entry.get("policy_checksum")
         snapshot = snapshot_path(*run, str(entry.get("steps")))
-        if checksum_of(folder / path) != checksum and checksum_of(folder / snapshot) == checksum:
+        now, kept = (checksum_of(located(folder, name)) for name in (path, snapshot))
+        if now != checksum and kept == checksum:
             path = snapshot
         return get_policy(path, checksum)
 
@@ -127,6 +134,12 @@ def _read_run(
         entry.get("error"),
         recipe_of(summary, entry["config"]),
         entry.get("eval_mishaps", {}),
-        _get_state=state if (folder / state_path(*run)).exists() else None,
+        _get_state=state if located(folder, state_path(*run)).exists() else None,
         _on_the_way=on_the_way,
+        best_eval_return=entry.get("best_eval_return"),
+        eval_env=summary["settings"].get("eval_env"),
+        eval_env_params=summary["settings"].get("eval_env_params", {}),
+        _env_label=entry.get("env_label"),
+        _eval_env_label=entry.get("eval_env_label"),
+        _origin=origin,
     )

@@ -35,11 +35,13 @@ class Source(NamedTuple):
     Attributes:
         name: What messages call it.
         state: Those leaves of its agent's state that were saved, if any were.
+        origin: What its own run went back to, if that was a warm start too.
     """
 
     name: str
     policy: Policy
     state: Arrays
+    origin: int | None = None
 
 
 class Places:

@@ -1,17 +1,21 @@
 """What a request must be like for its configs to form populations."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Int
 
+from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
 from eqxrl.experiments.footprint import check_fits, device_bytes
 from eqxrl.experiments.plan import Plan
 from eqxrl.experiments.request import Request
 from eqxrl.settings import settings_of, show
+from eqxrl.training import loop
 from eqxrl.training.curves import point_ends
+from eqxrl.trees import Packed, for_jit, inputs_read, traced_values
 
 
 def checked_plan(request: Request) -> Plan:
@@ -21,6 +25,12 @@ def checked_plan(request: Request) -> Plan:
     group = plan.group_of[0]
     if len(group.configs) < len(request.variants) or group.footprint is None:
         raise InputError("pbt_rounds: the configs must share one compiled program, and do not.")
+    read = _read_after_the_start(request.variants[0].agent)
+    if unread := [name for name in tuned_settings(request) if name not in read]:
+        raise InputError(
+            f"pbt_rounds: {unread[0]} is read only at the start, if at all, so a member's new "
+            "value would have no effect. Fix it, or tune it in a search without pbt_rounds."
+        )
     blocks, devices = len(plan.blocks()), len(set(plan.workers()))
     on_one = blocks if jax.default_backend() == "cpu" else math.ceil(blocks / devices)
     needed = on_one * plan.widths[0] * group.footprint.state
@@ -50,6 +60,22 @@ def round_points(request: Request) -> Int[np.ndarray, " round"]:
             "eval_points."
         )
     return marks[point_ends(len(marks), options.pbt_rounds) - 1]
+
+
+def _read_after_the_start(agent: AbstractAgent) -> set[str]:
+    """The traced values that still matter once the state is given, as it is to a copy."""
+
+    def start(packed: Packed[AbstractAgent], iteration: Any) -> Any:
+        return loop.initial_state(packed.unpack(), jax.random.key(iteration))
+
+    def go_on(packed: Packed[AbstractAgent], state: Any, iteration: Any) -> Any:
+        agent = packed.unpack()
+        state, _ = loop.step(agent, state, iteration, jax.random.key(iteration))
+        return state, loop.policy_of(agent, state)
+
+    packed, iteration = for_jit(agent), np.int32(0)
+    reads = inputs_read(go_on, packed, jax.eval_shape(start, packed, iteration), iteration)
+    return {name for name, read in zip(traced_values(agent), reads, strict=False) if read}
 
 
 def _check_request(request: Request) -> None:

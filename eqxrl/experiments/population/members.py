@@ -14,15 +14,17 @@ from eqxrl.envs.guard import is_hopeless
 from eqxrl.envs.hosted.tickets import Ticket
 from eqxrl.envs.hosted.waiting import Keeper
 from eqxrl.errors import InputError
+from eqxrl.experiments.failures import config_at_fault
 from eqxrl.experiments.outcomes import Outcomes
 from eqxrl.experiments.placement import RunBlock
 from eqxrl.experiments.plan import Plan
 from eqxrl.experiments.population.checks import tuned_settings
-from eqxrl.experiments.program import Lanes, Program
+from eqxrl.experiments.program import Lanes, Program, Scored
 from eqxrl.experiments.trainer import BlockTrainer
-from eqxrl.results import COPIED, EVAL_RETURN, INVALID, TUNED
+from eqxrl.policy import Policy
+from eqxrl.results import COPIED, EVAL_RETURN, INVALID, SELECTION_RETURN, TUNED
 from eqxrl.settings import plain
-from eqxrl.storage.checkpoints import from_raw
+from eqxrl.storage.checkpoints import Finished, from_raw
 from eqxrl.storage.layouts import Arrays, raw_arrays
 from eqxrl.trees import Packed, nodes_by_path
 
@@ -48,10 +50,21 @@ class Members(BlockTrainer):
         for name in self._names:
             first = np.array([getattr(agent, name) for agent in self._agents], np.float32)
             self._history[TUNED + name] = np.repeat(first[:, None], points, axis=1)
+        self._selection = np.full_like(self._history[COPIED], np.nan)
         super().__init__(plan, block, lanes, program, outcomes, envs)
 
     def metrics(self) -> dict[str, Shaped[np.ndarray, "run point"]]:
-        return super().metrics() | {name: curves.copy() for name, curves in self._history.items()}
+        own = dict(self._history)
+        if self._plan.options.eval_episodes:
+            own[SELECTION_RETURN] = self._selection
+        return super().metrics() | {name: curves.copy() for name, curves in own.items()}
+
+    def finish(self) -> tuple[Finished, Policy]:
+        """The best member is chosen on the episodes of the rounds, and reported on others."""
+        with config_at_fault():
+            returns = np.asarray(self._program.score(self._lanes, self._carry).eval_return)
+        self._selection[:, -1] = returns[: len(self._selection)]
+        return super().finish()
 
     def scores(self, points: slice) -> Float[np.ndarray, " run"]:
         """Over a round: NaN where no episode ended, and −∞ for a member that broke."""
@@ -106,6 +119,17 @@ class Members(BlockTrainer):
         seeds = np.array([seed for _, seed in self.block.runs])[rows]
         lanes = Lanes.of(self._agents, rows, seeds, self._plan.request.eval_env, self._lanes.swept)
         self._lanes = jax.device_put(lanes, jax.tree.leaves(self._lanes)[0].sharding)
+
+    def _score(self) -> Scored:
+        """The episodes follow from the seeds, and no run has a negative one."""
+        own = self._lanes
+        if self.is_done:
+            seeds = jax.device_put(~np.asarray(own.seeds), jax.tree.leaves(own)[0].sharding)
+            self._lanes = dataclasses.replace(own, seeds=seeds)
+        try:
+            return super()._score()
+        finally:
+            self._lanes = own
 
     def _arrays(self) -> dict[str, Any]:
         return super()._arrays() | {"points": self._history}
