@@ -1,17 +1,15 @@
 """Brax."""
 
-import types
 from typing import Any, Self
 
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PyTree, Shaped
+from jaxtyping import ArrayLike, PyTree, Shaped
 
 from eqxrl.envs.suites import scenes
 from eqxrl.envs.suites.base import (
     Options,
     keyword_defaults,
 )
-from eqxrl.envs.suites.physics import TIMING, AbstractPhysicsEnv
+from eqxrl.envs.suites.physics import TIMING, AbstractPhysicsEnv, allow_former_clip
 
 
 class BraxEnv(AbstractPhysicsEnv):
@@ -49,9 +47,4 @@ class BraxEnv(AbstractPhysicsEnv):
 
 
 def _mend_brax_s_fluids() -> None:
-    """The swimmer's drag calls `clip(a_min=)`, a keyword that JAX has dropped."""
-
-    def clip(x: Array, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Array:
-        return jnp.clip(x, **{"min": a_min, "max": a_max, **bounds})
-
-    BraxEnv.imported(".fluid").jp = types.SimpleNamespace(**vars(jnp) | {"clip": clip})
+    allow_former_clip(BraxEnv.imported(".fluid"))  # the swimmer's drag

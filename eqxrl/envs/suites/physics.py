@@ -7,8 +7,8 @@ used, and its steps are counted here.
 import contextlib
 import dataclasses
 import functools
-import logging
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -42,6 +42,15 @@ _TRAINING_WRAPPERS = (
 _RANDOMIZATION = "domain_randomization"
 # An episode's model is lent to the env object while that is traced, and threads share the object.
 _TRACING = threading.RLock()
+
+
+def allow_former_clip(module: Any) -> None:
+    """For a suite's module that calls `jp.clip` with `a_min` or `a_max`, which JAX has dropped."""
+
+    def clip(x: Array, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Array:
+        return jnp.clip(x, **{"min": a_min, "max": a_max, **bounds})
+
+    module.jp = types.SimpleNamespace(**vars(jnp) | {"clip": clip})
 
 
 class _State(NamedTuple):
@@ -140,10 +149,10 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
         drawn = jax.eval_shape(draw, key)
         reads = dict(zip(sorted(drawn), inputs_read(play, drawn), strict=True))
         if unread := ", ".join(name for name in reads if not reads[name]):
-            fault = f"{given}: {self.name} never reads {unread} on this back end"
-            if not any(reads.values()):
-                raise InputError(f"{fault}, so it would have no effect.")
-            logging.getLogger("eqxrl").warning(f"{fault}.")
+            raise InputError(
+                f"{given}: {self.name} never reads {unread} on this back end, so varying that "
+                "would have no effect."
+            )
 
     @property
     def _model(self) -> Any:

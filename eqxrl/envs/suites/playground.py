@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from typing import Any
+from typing import Any, Self
 
 from jaxtyping import ArrayLike, PyTree, Shaped
 
@@ -11,7 +11,7 @@ from eqxrl.envs.suites.base import (
     Options,
     scalars,
 )
-from eqxrl.envs.suites.physics import AbstractPhysicsEnv
+from eqxrl.envs.suites.physics import AbstractPhysicsEnv, allow_former_clip
 from eqxrl.errors import InputError, match_name
 from eqxrl.trees import leaves_by_path
 
@@ -60,7 +60,18 @@ class PlaygroundEnv(AbstractPhysicsEnv):
         # Its reachers compare versions as text, and so call a method that MuJoCo has renamed.
         spec = sys.modules["mujoco"].MjSpec
         spec.find_body = getattr(spec, "find_body", spec.body)
+        cls._mend_clips()
         return playground.registry.load(name, config_overrides=options)
+
+    @classmethod
+    def from_object(cls, raw: Any) -> Self:
+        cls._mend_clips()
+        return super().from_object(raw)
+
+    @classmethod
+    def _mend_clips(cls) -> None:
+        for module in ("leap_hand.reorient", "franka_emika_panda_robotiq.push_cube"):
+            allow_former_clip(cls.imported(f"._src.manipulation.{module}"))
 
     @property
     def params(self) -> Options:
