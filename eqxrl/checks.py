@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.actions import action_mask_of, random_action
-from eqxrl.envs.guard import LARGEST
+from eqxrl.envs.guard import LARGEST, or_stray, stray_categories
 from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.hosted.unguarded import play_unguarded
 from eqxrl.envs.interface import AbstractEnv, EnvStep
@@ -21,11 +23,12 @@ from eqxrl.envs.spaces import Box, Discrete, describe_space, spaces_by_path, sta
 from eqxrl.envs.stepping import reset_env, step_env
 from eqxrl.errors import InputError
 from eqxrl.settings import show
-from eqxrl.trees import cast_like, is_key, leaves_by_path, shape_mismatch
+from eqxrl.trees import Packed, cast_like, for_jit, is_key, leaves_by_path, shape_mismatch
 
 _EPISODES = 16
 _TRACES = 3
 _REPEATED_STEPS = 20
+_TRIAL_EPISODES, _TRIAL_STEPS = 64, 1000
 _trace_numbers = itertools.count()
 
 
@@ -54,6 +57,52 @@ def check_env(env: EnvLike, *, max_steps: int = 10_000) -> list[str]:
     return list(findings)
 
 
+def refuse_stray_categories(*envs: AbstractEnv) -> None:
+    """Refuse an env in JAX whose categories leave their space in random play.
+
+    Compiled training can raise nothing, so what it meets beyond that is only left out.
+    The envs may differ only in traced values.
+    """
+    spaces = spaces_by_path(jax.eval_shape(lambda: envs[0].observation_space))
+    if isinstance(envs[0], AbstractHostedEnv) or all(isinstance(x, Box) for x in spaces.values()):
+        return
+    for env in envs:
+        leaves, strays = _first_strays(for_jit(env))
+        for (path, space), leaf in zip(spaces.items(), leaves, strict=False):
+            if path in strays and not isinstance(leaf, Tracer) and np.any(strays[path]):
+                value = np.asarray(leaf)[np.argmax(strays[path])]
+                raise InputError(
+                    f"env={env.name}: {_name(path)} can be {show(value)}, which is not in its "
+                    f"space, {describe_space(space)}. Declare one that holds every category."
+                )
+
+
+@jax.jit
+def _first_strays(packed: Packed[AbstractEnv]) -> tuple[list[Array], dict[str, Array]]:
+    """Each episode's first observation with a stray category, or else its last, and which stray."""
+    env = packed.unpack()
+
+    def goes_on(now: tuple[Array, EnvStep]) -> Bool[Array, ""]:
+        time, last = now
+        return ~or_stray(env, last.obs, last.terminated | last.truncated | (time >= _TRIAL_STEPS))
+
+    def play(key: PRNGKeyArray) -> Any:
+        def step(now: tuple[Array, EnvStep]) -> tuple[Array, EnvStep]:
+            time, last = now
+            action_key, step_key = jax.random.split(jax.random.fold_in(key, time))
+            action = random_action(env.action_space, last.obs, action_key)
+            return time + 1, cast_like(
+                EnvStep(*step_env(env, last.state, action, step_key)[:5]), last
+            )
+
+        start = EnvStep(*reset_env(env, key), jnp.float32(0), jnp.bool(False), jnp.bool(False))
+        _, last = jax.lax.while_loop(goes_on, step, (jnp.int32(0), start))
+        strays = stray_categories(env, last.obs)
+        return jax.tree.leaves(last.obs), {x: strays[x] & ~last.terminated for x in strays}
+
+    return jax.vmap(play)(jax.random.split(jax.random.key(0), _TRIAL_EPISODES))
+
+
 def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
     @jax.jit
     @jax.vmap
@@ -75,7 +124,8 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
     yield from _check_randomness("step", lambda: step_all(state, actions, keys(1)))
     running, lengths = np.ones(_EPISODES, bool), np.zeros(_EPISODES, int)
     yield from _check_observations(declared, obs, running, may_act=running)
-    start = _numbers(state)
+    start, changes = _numbers(state), _Changes()
+    changes.add(obs, running)
     if all((rows == rows[0]).all() for rows in (start, _numbers(obs))):
         yield "Every episode starts alike. Unless that is meant, reset must use its key."
 
@@ -88,6 +138,7 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
         if time == 1:
             yield from _check_dtypes(seen, obs)
         yield from _check_observations(declared, obs, running, may_act=running & ~ended)
+        changes.add(obs, running)
         yield from _check_rewards(np.asarray(result.reward)[running])
         at_start = _numbers(state) == start
         clocks &= ~at_start[running & ~ended].any(axis=0)
@@ -98,6 +149,7 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
             break
 
     yield from _check_ends(running, lengths, any_truncated)
+    yield from changes.lost_in_float32()
     # An env may reset itself if its `restart` then takes over from that state.
     own_restart = type(env).restart is not AbstractEnv.restart
     rewinds = not running.any() and lengths.max() > 1 and clocks.any() and rewound[clocks].all()
@@ -116,7 +168,7 @@ def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
 
     # A first episode follows from its seed even in an env that draws all later ones at random.
     play = functools.partial(play_unguarded, env, [0], _EPISODES, choose, skip_first=True)
-    declared, early = spaces_by_path(env.observation_space), []
+    declared, early, changes = spaces_by_path(env.observation_space), [], _Changes()
     running, lengths, any_truncated = np.ones(_EPISODES, bool), np.zeros(_EPISODES, int), False
     with contextlib.closing(play()) as steps:
         for time, seen in enumerate(itertools.islice(steps, max_steps + 1)):
@@ -124,12 +176,14 @@ def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
                 early.append(_numbers((seen.obs, seen.reward)))
             ended = seen.terminated | seen.truncated
             yield from _check_observations(declared, seen.obs, running, may_act=running & ~ended)
+            changes.add(seen.obs, running)
             yield from _check_rewards(seen.reward[running])
             any_truncated |= (seen.truncated & ~seen.terminated)[running].any()
             lengths[running] = time
             if not (running := running & ~ended).any():
                 break
     yield from _check_ends(running, lengths, any_truncated)
+    yield from changes.lost_in_float32()
     if (early[0] == early[0][0]).all():
         yield "Every episode starts alike. Unless that is meant, reset must use self.np_random."
     again, generators = [], [_global_generators()]
@@ -147,6 +201,51 @@ def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
             "It uses np.random or random, which all its copies share, so runs that train side by "
             "side disturb each other and will not repeat. Draw only from self.np_random."
         )
+
+
+class _Changes:
+    """How large each entry of the observation is, and how much it changes."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, np.ndarray] = {}
+        self._size: dict[str, np.ndarray] = {}
+        self._among_starts: dict[str, np.ndarray] = {}
+        self._in_a_step: dict[str, np.ndarray] = {}
+
+    @np.errstate(all="ignore")  # what is not finite has a finding of its own
+    def add(self, obs: PyTree, running: Bool[np.ndarray, " episode"]) -> None:
+        for path, leaf in leaves_by_path(obs).items():
+            if leaf.dtype.itemsize < 4:  # float32 holds every value of these
+                continue
+            values = np.asarray(leaf, np.float64)[running]
+            if path not in self._last:
+                self._among_starts[path] = np.ptp(values, axis=0)
+            step = abs(values - self._last.get(path, np.asarray(leaf))[running]).max(axis=0)
+            self._in_a_step[path] = np.maximum(self._in_a_step.get(path, 0), step)
+            self._size[path] = np.maximum(self._size.get(path, 0), abs(values).max(axis=0))
+            self._last[path] = np.array(leaf)
+
+    @np.errstate(all="ignore")
+    def lost_in_float32(self) -> list[str]:
+        findings = []
+        for path, size in self._size.items():
+            in_a_step, dtype = self._in_a_step[path], self._last[path].dtype
+            change = np.where(in_a_step > 0, in_a_step, self._among_starts[path])
+            gap = np.spacing(np.asarray(size, np.float32))
+            # Where gaps are above 1, even a constant may be all that is left of a change.
+            matters = gap > 1
+            if dtype.kind == "f":  # a constant that is computed wavers in its last digits
+                matters |= change > np.minimum(1e3 * np.finfo(dtype).eps * size, 1e-3)
+            if (lost := matters & (change <= 4 * gap) & (size <= LARGEST)).any():
+                at = tuple(np.argwhere(lost)[0].tolist())
+                others = f", like {lost.sum() - 1} more of its entries," * int(lost.sum() > 1)
+                findings.append(
+                    f"{_name(path)}{f' at {list(at)}' if at else ''}{others} is about "
+                    f"{size[at]:.3g} and changes by at most {change[at]:.3g}. Networks read "
+                    f"float32, whose values lie {gap[at]:.3g} apart there. Subtract its offset in "
+                    "the env."
+                )
+        return findings
 
 
 def _check_rewards(rewards: np.ndarray) -> Iterator[str]:

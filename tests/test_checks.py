@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import eqxrl
 from eqxrl import EnvStep
 from tests.helpers import KEY, SMALL_AGENTS
+from tests.python_envs import Cue
 from tests.toy_envs import Aim, Lock, Match
 
 
@@ -176,3 +178,44 @@ def test_a_costly_reset_runs_about_once_an_episode():
     episodes = np.sum(eqxrl.train(agent, KEY).metrics["episodes"])
     jax.effects_barrier()
     assert episodes == 256 <= len(Costly.calls) <= 2 * episodes
+
+
+class Odometer(Drift):
+    offset: float = 0.0
+    whole: bool = False
+
+    observation_space = eqxrl.Box(-np.inf, np.inf, (2,))
+
+    def observe(self, state):
+        if self.whole:
+            return jnp.array([0, jnp.int32(self.offset) + state[1]])
+        return jnp.array([state[0], self.offset + state[0]])
+
+    def reset(self, key):
+        _, state = super().reset(key)
+        return self.observe(state), state
+
+    def step(self, state, action, key):
+        step = super().step(state, action, key)
+        return step._replace(obs=self.observe(step.state))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_entry_whose_changes_float32_cannot_hold_is_named(whole):
+    assert eqxrl.check_env(Odometer(offset=1e4, whole=whole)) == []
+    for offset in (1e9, 1e8 if whole else 1e6):
+        [finding] = eqxrl.check_env(Odometer(offset=offset, whole=whole))
+        assert finding.startswith(f"The observation at [1] is about {offset:.3g}")
+
+
+@pytest.mark.parametrize(("offset", "scale", "lost"), [(1.7e9, 9, 1), (1, 1e-8, 1), (1, 1e-15, 0)])
+def test_the_changes_of_a_python_env_s_doubles_are_seen_before_they_are_lost(offset, scale, lost):
+    class Stamped(Cue):
+        observation_space = spaces.Dict(clock=spaces.Box(-np.inf, np.inf, (2,), np.float64))
+
+        def cue(self):
+            [cue] = super().cue().astype(float)
+            return {"clock": np.array([offset + scale * cue, cue])}
+
+    findings = eqxrl.check_env(Stamped)
+    assert [x.partition(" is ")[0] for x in findings] == ["The observation's clock at [0]"] * lost

@@ -13,7 +13,7 @@ from eqxrl.blocks.minibatches import take, with_stand_ins
 from eqxrl.blocks.randomness import draw
 from eqxrl.blocks.starts import StartPool, is_marked, marked_starts
 from eqxrl.blocks.transitions import Episodes, Transition
-from eqxrl.envs.guard import guarded_step_in_rollout, is_sound
+from eqxrl.envs.guard import guarded_step_in_rollout, is_sound, or_stray
 from eqxrl.envs.hosted.calls import draw_entropy, open_envs, step_envs
 from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.interface import AbstractEnv
@@ -69,6 +69,7 @@ class EnvBatch(eqx.Module):
             costly = env.costly_reset or start_size > _LARGEST_START_DRAWN_AHEAD
             pool = StartPool.empty((obs, state)) if costly else None
             bad, marks = jax.vmap(is_marked)(obs), jnp.zeros(num_envs, jnp.uint32)
+            bad = jax.vmap(functools.partial(or_stray, env))(obs, bad)
         obs = jax.vmap(select)(bad, jax.tree.map(jnp.zeros_like, obs), obs)
         obs = take(obs, with_stand_ins(jnp.arange(num_envs), bad))
         returns, lengths = jnp.zeros(num_envs, jnp.float32), -bad.astype(jnp.int32)
@@ -159,6 +160,6 @@ def _next_start(
     restarted = env.restart(reached[1], fresh)
     start = select(invalid, cast_like(fresh, reached), cast_like(restarted, reached))
     if restarted[0] is fresh[0]:
-        return start, is_marked(fresh[0])
+        return start, or_stray(env, start[0], is_marked(fresh[0]))
     sound = is_sound(restarted[0]) if held_is_sound is None else held_is_sound
-    return start, jnp.where(invalid, is_marked(fresh[0]), ~sound)
+    return start, or_stray(env, start[0], jnp.where(invalid, is_marked(fresh[0]), ~sound))

@@ -1,5 +1,6 @@
 """Find the steps in which an env gives NaN or infinity, and make them harmless."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.spaces import Box, is_category, spaces_by_path
 from eqxrl.envs.stepping import step_env
 from eqxrl.trees import all_finite
 
 LARGEST = 1e15
 """A simulator that blows up passes this before it overflows. Sums of such squares fit a float32."""
 
+_ALSO = f"Numbers beyond {LARGEST:g} count too, and so do categories outside a Discrete space."
 _KEEP_VALUES = ("broadcast_in_dim", "convert_element_type", "reshape", "stop_gradient", "transpose")
 
 
@@ -23,11 +26,28 @@ def is_sound(tree: PyTree) -> Bool[Array, ""]:
     return all_finite(tree, at_most=LARGEST)
 
 
+def stray_categories(env: AbstractEnv, obs: PyTree[Array]) -> dict[str, Bool[Array, ""]]:
+    """For each discrete leaf of one observation, whether it lies outside its space."""
+    spaces = jax.eval_shape(lambda: env.observation_space)  # so that no bound enters the program
+    leaves = zip(spaces_by_path(spaces).items(), jax.tree.leaves(obs), strict=False)
+    return {
+        path: ~jnp.all(is_category(space, jnp.asarray(leaf)))
+        for (path, space), leaf in leaves
+        if not isinstance(space, Box)
+    }
+
+
+def or_stray(env: AbstractEnv, obs: PyTree[Array], bad: Bool[Array, ""]) -> Bool[Array, ""]:
+    """`bad`, or a category is outside its space. An env that observes none pays nothing."""
+    return functools.reduce(jnp.logical_or, stray_categories(env, obs).values(), bad)
+
+
 def guarded_step(
     env: AbstractEnv, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray
 ) -> Any:
     """`step_env`, where a step whose observation or reward is not sound is `invalid`.
 
+    So is one that gives a category outside its space, unless it is terminal and so goes unread.
     It is then a truncation, with zeros for its reward and for the floats of its observation.
     An action that is not finite is no fault of the env's. Its NaN goes on, so that a diverged seed
     shows as one.
@@ -59,6 +79,8 @@ def guarded_step_in_rollout(
     invalid = ~(obs_is_sound & is_sound(step.reward))
     if step.invalid is not None:
         invalid |= step.invalid
+    for stray in stray_categories(env, step.obs).values():
+        invalid |= stray & ~step.terminated
     invalid &= all_finite(action)
 
     def finite(leaf: Array) -> Array:
@@ -119,8 +141,5 @@ def is_hopeless(invalid: Shaped[ArrayLike, "..."], steps: Any) -> Any:
 def describe_invalid(env: str, invalid: float, steps: float) -> str:
     found = f"env={env} gave NaN or infinity in {invalid:,.0f} of {steps:,.0f} steps"
     if is_hopeless(invalid, steps):
-        return (
-            f"{found}, which leaves too little to go on. Numbers beyond {LARGEST:g} count as "
-            "infinite. eqxrl.check_env may find the cause."
-        )
-    return f"{found}. Each such invalid step ended its episode, and was left out."
+        return f"{found}, which leaves too little to go on. {_ALSO} eqxrl.check_env may tell why."
+    return f"{found}. Each such invalid step ended its episode, and was left out. {_ALSO}"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Int, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Shaped
 
 from eqxrl.errors import InputError
 from eqxrl.settings import show
@@ -129,6 +129,15 @@ Space = Discrete | MultiDiscrete | Box
 def start_of(space: Space) -> Int[np.ndarray, "..."]:
     """What the env's values are ahead of a network's: 0, unless a discrete space has a `start`."""
     return np.asarray(0 if isinstance(space, Box) else space.start, np.int32)
+
+
+def is_category(
+    space: Discrete | MultiDiscrete, values: Shaped[ArrayLike, "*shape"]
+) -> Bool[ArrayLike, "*shape"]:
+    """Which values are among those of the space. One-hot, any other would be all zeros."""
+    low: Any = start_of(space)
+    high = low + np.asarray(space.n if isinstance(space, Discrete) else space.nvec, np.int32)
+    return (low <= values) & (high > values) & (values == values.round())  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def spaces_by_path(observation_space: PyTree[Space]) -> dict[str, Space]:

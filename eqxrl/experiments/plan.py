@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.checks import refuse_stray_categories
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
 from eqxrl.experiments import placement
@@ -173,6 +174,7 @@ class Plan:
         sizes = [f"{name}={show(settings[name])}" for name in _SIZES if name in settings]
         advice = f"Its sizes are {' '.join(sizes)}." if sizes else "Make it smaller."
         check_fits("One run", footprint.at_least, device_bytes(), advice)
+        refuse_stray_categories(*(each.agent.env for each in variants))
         paths = traced_values(variants[0].agent)
         for path, own, read in zip(paths, swept, footprint.reads, strict=True):
             if own and not read:

@@ -12,6 +12,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.checks import refuse_stray_categories
 from eqxrl.envs.guard import describe_invalid, is_hopeless
 from eqxrl.envs.hosted.calls import close_envs
 from eqxrl.envs.hosted.waiting import own_errors
@@ -92,6 +93,7 @@ def train_from(
         piece = piece if isinstance(piece, Tracer) else np.int32(piece)
     state = state.state if isinstance(state, TrainResult) else state
     cut = Pieces(agent.iterations, options.pieces or 1, options.log_points)
+    refuse_stray_categories(agent.env)
     with own_errors():
         result = _train(for_jit(agent), key, state, taken, piece, cut)
         if isinstance(result.metrics[INVALID], Tracer):
