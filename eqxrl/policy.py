@@ -1,5 +1,6 @@
 """A trained network with all that it needs in order to act."""
 
+import copy
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.actions import (
@@ -25,8 +27,13 @@ from eqxrl.blocks.frames import pushed, restarted, stacked_space
 from eqxrl.blocks.memory import after_action, forward, initial_memory
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.blocks.statistics import self_contained
-from eqxrl.envs.entries import STATE, Entries, blanked, is_needed, needed_spaces, resolve
-from eqxrl.envs.spaces import Discrete, Space, describe_space, spaces_by_path, zeros_of
+from eqxrl.envs.action_layout import ActionLayout, Part
+from eqxrl.envs.conforming import conformed
+from eqxrl.envs.entries import MASK, STATE, Entries, blanked, needed_spaces, resolve
+from eqxrl.envs.foreign_spaces import hosted_layout
+from eqxrl.envs.hosted.interface import AbstractHostedEnv
+from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.spaces import Discrete, Space, describe_space, spaces_by_path
 from eqxrl.errors import InputError
 from eqxrl.nn.restricted import acting_part
 from eqxrl.trees import Packed, leaves_by_path, select, shape_mismatch
@@ -36,7 +43,7 @@ Keys = tuple[str, ...]
 
 
 class Policy(eqx.Module):
-    """Maps one raw observation to one action that the env accepts.
+    """Maps one observation, as the env gives it, to one action, as the env takes it.
 
     Args:
         network: Maps an observation to a distrax distribution, to Q-values or to a continuous
@@ -67,6 +74,8 @@ class Policy(eqx.Module):
     squashed: bool = eqx.field(static=True)
     frame_stack: int = eqx.field(static=True)
     categorical: bool = eqx.field(static=True)
+    _action_layout: ActionLayout | None = eqx.field(static=True)
+    _hosted: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -88,9 +97,13 @@ class Policy(eqx.Module):
         self._observation_keys = _keys_of(observation_space)
         self._observation_spaces = tuple(spaces.values())
         self.action_space, self.frame_stack = action_space, frame_stack
-        self.categorical = categorical
+        self.categorical, self._action_layout, self._hosted = categorical, None, False
         self.normalizer = normalizer or ObservationNormalizer(observation_space, enabled=False)
         self.exploration, self.squashed = jnp.asarray(exploration, jnp.float32), squashed
+
+    def __hash__(self) -> int:
+        """By identity, since `jax.jit(policy)` needs a hash and arrays have none."""
+        return id(self)
 
     def __repr__(self) -> str:
         batch = getattr(self.exploration, "shape", ())
@@ -118,14 +131,18 @@ class Policy(eqx.Module):
 
     def __call__(
         self, obs: PyTree[ArrayLike], memory: PyTree = None, *, key: PRNGKeyArray | None = None
-    ) -> tuple[Shaped[Array, "..."], PyTree]:
+    ) -> tuple[Any, PyTree]:
         """The action and the next memory. Greedy without a key, exploring with one.
 
         Give no memory at an episode's start, and after that the one that came back last.
+        Outside a transformation, the action is NumPy's if the env is in Python or the observation
+        holds no array of JAX.
         """
-        if self._observation_paths == ("",) and isinstance(obs, list | tuple):
-            obs = jnp.asarray(obs)
-        return _act(self, obs, memory, key)
+        action, memory = flat_action(self, obs, memory, key)
+        layout = self._action_layout or ActionLayout.of(Part(action.shape))
+        if isinstance(action, Tracer) or (not self._hosted and _holds_jax_arrays(obs)):
+            return layout(action), memory
+        return layout.to_numpy(layout(np.asarray(action))), memory
 
     def initial_memory(self) -> PyTree:
         """The memory at an episode's start: `None`, unless it is recurrent or stacks frames."""
@@ -145,6 +162,26 @@ class _Stacking(NamedTuple):
     frames: list[Array]
     begun: Bool[Array, ""]
     of_network: PyTree[Array]
+
+
+def for_env(policy: Policy, env: AbstractEnv) -> Policy:
+    """The policy, told what its spaces leave out of how this env observes and acts."""
+    if isinstance(env, AbstractHostedEnv):
+        return with_layout(policy, hosted_layout(env.spaces.actions), hosted=True)
+    layout = env._action_layout
+    is_plain = layout == ActionLayout.of(Part(policy.action_space.shape))
+    return with_layout(policy, None if is_plain else layout)
+
+
+def with_layout(policy: Policy, layout: ActionLayout | None, *, hosted: bool = False) -> Policy:
+    policy = copy.copy(policy)
+    object.__setattr__(policy, "_action_layout", layout)
+    object.__setattr__(policy, "_hosted", hosted)
+    return policy
+
+
+def _holds_jax_arrays(obs: PyTree) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(obs))
 
 
 def trained_spaces(policy: Policy) -> dict[str, Space]:
@@ -189,7 +226,7 @@ def check_single(policy: Policy) -> None:
 
 def with_entries(policy: Policy, obs: PyTree) -> PyTree:
     """A bare array, or its space, stands for `state` where the actor reads nothing else."""
-    is_bare = eqx.is_array(obs) or isinstance(obs, Space)
+    is_bare = eqx.is_array_like(obs) or isinstance(obs, list | Space)
     reads_state = list(spaces_by_path(policy.observation_space)) == [STATE]
     return {STATE: obs} if is_bare and reads_state else obs
 
@@ -202,8 +239,11 @@ def check_observation(policy: Policy, obs: PyTree) -> None:
     unread = trained_spaces(policy).keys() - expected.keys()
     found = {path: leaf for path, leaf in found.items() if path not in unread}
     mismatch = shape_mismatch(found, expected)
-    if mismatch is None and not unread and list(found) != list(expected):
-        mismatch = f"its entries come in the order {list(found)}, not {list(expected)}"
+    if MASK in expected and MASK not in found:
+        raise InputError(
+            f"The observation does not suit the policy: {MASK!r} is missing. Give a dict with "
+            f"{', '.join(expected)}, though the env may tell its mask by info or by a method."
+        )
     if mismatch:
         raise InputError(
             f"The observation does not suit the policy: {mismatch}. A policy takes one "
@@ -211,33 +251,18 @@ def check_observation(policy: Policy, obs: PyTree) -> None:
         )
 
 
-def _network_input(policy: Policy, obs: PyTree[Array]) -> PyTree[Array]:
-    """A whole observation, standardised, with zeros where the actor does not read."""
-    if policy._actor_obs is None:
-        return policy.normalizer(obs)
-    given, spaces = leaves_by_path(obs), trained_spaces(policy)
-    leaves = {
-        path: given[path] if is_needed(path, policy._actor_obs) else zeros_of(space)
-        for path, space in spaces.items()
-    }
-    if list(given) == list(spaces):  # it may be of a class that the network relies on
-        obs = jax.tree.unflatten(jax.tree.structure(obs), leaves.values())
-    else:
-        obs = nest(policy._observation_keys, leaves.values())
-    return blanked(policy.normalizer(obs), policy._actor_obs)
-
-
-def _forward(policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None) -> Any:
+def flat_action(
+    policy: Policy, obs: PyTree[ArrayLike], memory: PyTree, key: PRNGKeyArray | None
+) -> tuple[Shaped[Array, "..."], PyTree]:
+    """A policy's call, but with the action as one array of its `action_space`."""
+    check_single(policy)
+    spaces = nest(policy._observation_keys, policy._observation_spaces)
+    obs = with_entries(policy, obs)
+    whole = conformed(obs, spaces, policy.action_space, policy._actor_obs, hosted=policy._hosted)
     try:
-        seen = _network_input(policy, obs)
-        if policy.frame_stack == 1:
-            return forward(policy._network, seen, memory, key)
-        (frames, begun, of_network), (leaves, structure) = memory, jax.tree.flatten(seen)
-        frames = select(begun, pushed(list(frames), leaves), restarted(list(frames), leaves))
-        output, of_network = forward(policy._network, structure.unflatten(frames), of_network, key)
-        return output, _Stacking(frames, jnp.bool(True), of_network)
+        return _act(policy, whole, memory, key)
     except (AttributeError, LookupError) as error:
-        if tuple(leaves_by_path(obs)) == policy._observation_paths:
+        if len(jax.tree.leaves(obs)) >= len(policy._observation_keys):
             raise
         raise InputError(
             f"Some entries were left out, so the network got a dict, and failed on it ({error!r}). "
@@ -245,11 +270,20 @@ def _forward(policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArr
         ) from error
 
 
+def _forward(policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None) -> Any:
+    seen = blanked(policy.normalizer(obs), policy._actor_obs)
+    if policy.frame_stack == 1:
+        return forward(policy._network, seen, memory, key)
+    (frames, begun, of_network), (leaves, structure) = memory, jax.tree.flatten(seen)
+    frames = select(begun, pushed(list(frames), leaves), restarted(list(frames), leaves))
+    output, of_network = forward(policy._network, structure.unflatten(frames), of_network, key)
+    return output, _Stacking(frames, jnp.bool(True), of_network)
+
+
 @jax.jit
 def _act(
     policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None
 ) -> tuple[Shaped[Array, "..."], PyTree]:
-    obs = with_entries(policy, obs)
     check_observation(policy, obs)
     space, initial = policy.action_space, policy.initial_memory()
     if memory is None:

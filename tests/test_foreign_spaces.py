@@ -44,6 +44,7 @@ ACTIONS = [
     (gym.Discrete(3, start=-1), Discrete(3, start=-1)),
     (gym.MultiDiscrete([2, 3], start=[5, -1]), MultiDiscrete([2, 3], start=[5, -1])),
     (GRID, MultiDiscrete([2, 3, 4, 5], start=[0, 1, 2, 3])),
+    (gym.Box(-1, 3, (1, 2), int), MultiDiscrete([5, 5], start=-1)),
     (gym.MultiBinary(3), MultiDiscrete([2, 2, 2])),
     (gym.MultiBinary([2, 2]), MultiDiscrete([2] * 4)),
     (gym.Box(-LARGEST, LARGEST, (2,)), Box(np.full(2, -np.inf), np.full(2, np.inf))),
@@ -81,7 +82,7 @@ def test_look_alikes_are_read_too():
         (gym.Graph(gym.Discrete(2), None), "Graph"),
         (gym.OneOf([gym.Discrete(2), gym.Discrete(3)]), "OneOf"),
         (gym.Tuple([gym.Discrete(2), gym.Box(0, 1)]), "Tuple"),
-        (gym.Box(0, 3, (2,), int), "Box.*MultiDiscrete"),
+        (gym.Box(0, 10**6, (2,), int), "Box.*at most 65,536"),
         (types.SimpleNamespace(n=3, shape=(3,)), "SimpleNamespace"),
     ],
 )

@@ -1,18 +1,20 @@
 """Read the spaces of Gymnasium, gymnax and their look-alikes, without importing any of them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, PyTree, Shaped
+from jaxtyping import PyTree
 
+from eqxrl.envs.action_layout import ActionLayout, Part
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space, start_of
 from eqxrl.errors import InputError
 
+_MOST_CHOICES = 2**16
 _CONTAINERS = ("Tuple", "Dict")
 _OF_VARYING_SIZE = ("Text", "Graph", "Sequence", "OneOf")
 _KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box", *_CONTAINERS, *_OF_VARYING_SIZE)
@@ -22,32 +24,38 @@ class Actions(NamedTuple):
     """A space that agents can act in, and the way from its elements to those that the env takes."""
 
     space: Space
-    convert: Callable[[Shaped[Array, "..."]], PyTree[Array]]
+    convert: ActionLayout
 
 
 def read_actions(declared: Any) -> Actions:
     """The parts of a `Tuple` or `Dict` are joined into one vector, and so are further axes."""
     parts, structure = jax.tree.flatten(unpacked(declared), is_leaf=_is_own)
-    if jax.tree_util.treedef_is_leaf(structure) and parts:
-        space, shape = _read_action(parts[0])
-        same = shape == space.shape
-        return Actions(space, lambda action: action if same else action.reshape(shape))
-
     read = [_read_action(part) for part in parts]
+    layout = ActionLayout(structure, tuple(Part(shape) for _, shape in read))
+    if jax.tree_util.treedef_is_leaf(structure) and parts:
+        return Actions(read[0][0], layout)
+
     boxes = [space for space, _ in read if isinstance(space, Box)]
     if not read or 0 < len(boxes) < len(read):
         raise _refusal("action", declared, "Its parts must be all discrete, or all boxes.")
-    ends = np.cumsum([math.prod(shape) for _, shape in read])
-
-    def split(action: Shaped[Array, " entry"]) -> PyTree[Array]:
-        pieces = zip(jnp.split(action, ends[:-1]), read, strict=True)
-        return structure.unflatten([piece.reshape(shape) for piece, (_, shape) in pieces])
-
     if boxes:
-        return Actions(_joined_boxes(boxes), split)
+        return Actions(_joined_boxes(boxes), layout)
     spaces: list[Any] = [space for space, _ in read]
     sizes = np.hstack([x.n if isinstance(x, Discrete) else x.nvec for x in spaces])
-    return Actions(MultiDiscrete(sizes, np.hstack([start_of(x) for x in spaces])), split)
+    return Actions(MultiDiscrete(sizes, np.hstack([start_of(x) for x in spaces])), layout)
+
+
+def hosted_layout(declared: Any) -> ActionLayout:
+    """With the dtypes that a Python env takes."""
+
+    def part(space: Any) -> Part:
+        shape, dtype = _read(space, "action")[1], np.dtype(space.dtype)
+        if dtype != np.float64:
+            return Part(shape, dtype.name)
+        low, high = (tuple(np.ravel(bound).tolist()) for bound in (space.low, space.high))
+        return Part(shape, dtype.name, (low, high))
+
+    return ActionLayout.of(jax.tree.map(part, unpacked(declared)))
 
 
 def read_observations(declared: Any) -> PyTree[Space]:
@@ -93,9 +101,17 @@ def _read_action(part: Any) -> tuple[Space, tuple[int, ...]]:
     space, shape = _read(part, "action")
     if not isinstance(space, Box) or _is_own(part):
         return space, shape
-    if not jnp.issubdtype(space.dtype, jnp.floating):
-        raise _refusal("action", part, "For actions that are integers, use MultiDiscrete.")
-    return Box(space.low, space.high, shape), shape  # networks give float32
+    if jnp.issubdtype(space.dtype, jnp.floating):
+        return Box(space.low, space.high, shape), shape  # networks give float32
+    if any(isinstance(bound, Tracer) for bound in (space.low, space.high)):
+        raise _refusal("action", part, "The bounds of integers must be fixed. Use MultiDiscrete.")
+    low, high = (
+        np.broadcast_to(np.asarray(x, float), shape).ravel() for x in (part.low, part.high)
+    )
+    if not (high - low < _MOST_CHOICES).all():
+        raise _refusal("action", part, f"An integer may have at most {_MOST_CHOICES:,} values.")
+    sizes, low = (high - low + 1).astype(int), low.astype(int)
+    return (MultiDiscrete(sizes, low) if shape else Discrete(sizes[0], low[0])), shape
 
 
 def _read(part: Any, role: str) -> tuple[Space, tuple[int, ...]]:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
+from eqxrl.envs.action_layout import ActionLayout
 from eqxrl.envs.spaces import Box, Space
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import declare_settings, defaults_of, plain, settings_of, show
@@ -132,6 +133,11 @@ class AbstractEnv(eqx.Module):
         if self.name.startswith("<"):
             return f"<{' '.join([self.name[1:-1], *changed])}>"
         return f"make_env({', '.join([repr(self.name), *changed])})"
+
+    @property
+    def _action_layout(self) -> ActionLayout | None:
+        """For an adapter: how the env inside takes actions. `step` takes them that way too."""
+        return None
 
     def _default_params(self) -> dict[str, Any]:
         """What each parameter is unless it is given, where that is known."""

@@ -97,7 +97,7 @@ def _advance(
 @functools.partial(jax.jit, static_argnames="episodes")
 def _score(lanes: Lanes, carry: loop.Carry, episodes: int) -> Scored:
     def score(agent: AbstractAgent, keys: loop.Keys, state: Any) -> Scored:
-        policy = agent.policy(state)
+        policy = loop.policy_of(agent, state)
         finite = all_finite((policy._network, policy.normalizer))
         if not episodes:
             return Scored(policy, finite, jnp.float32(jnp.nan))
@@ -112,7 +112,7 @@ def _score(lanes: Lanes, carry: loop.Carry, episodes: int) -> Scored:
 @jax.jit
 def policies_of(lanes: Lanes, state: Any) -> Policy:
     """For snapshots, which need no evaluation."""
-    return lanes.map(lambda agent, _, state: agent.policy(state), state)
+    return lanes.map(lambda agent, _, state: loop.policy_of(agent, state), state)
 
 
 class Program(NamedTuple):

@@ -1,5 +1,6 @@
 """A policy as the file shows it: a function from named arrays to named arrays."""
 
+import functools
 from typing import Any
 
 import distrax
@@ -11,7 +12,7 @@ from jaxtyping import Array, PyTree
 from eqxrl.blocks.categorical import scores_of
 from eqxrl.envs.spaces import Space, spaces_by_path, zeros_of
 from eqxrl.errors import InputError
-from eqxrl.policy import Policy, _forward
+from eqxrl.policy import Policy, _forward, flat_action
 from eqxrl.trees import is_key, select
 
 OBS, ACTION, MEMORY, RAW = "obs", "action", "memory", "network_output"
@@ -38,7 +39,7 @@ class Interface:
 
     def __init__(self, policy: Policy, observation_space: PyTree[Space], raw: bool = False) -> None:
         self.policy, self._whole_space = policy, observation_space
-        self._step = _raw_step if raw else Policy.__call__
+        self._step = _raw_step if raw else functools.partial(flat_action, key=None)
         self.spaces = spaces_by_path(policy.observation_space)
         first = jax.tree.leaves(policy.initial_memory())
         for leaf in first:

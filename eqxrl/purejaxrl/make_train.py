@@ -107,7 +107,7 @@ def _train(agent: PPO | DQN, rng: PRNGKeyArray) -> dict[str, Any]:
     hopeless = is_mostly_invalid(agent, metrics[INVALID])
     returns = "returns" if isinstance(agent, DQN) else "returned_episode_returns"
     metrics[returns] = jnp.where(hopeless, jnp.nan, metrics[returns])
-    policy = spoilt_if(hopeless, agent.policy(state))
+    policy = spoilt_if(hopeless, loop.policy_of(agent, state))
     return {"runner_state": RunnerState(policy, state), "metrics": metrics}
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -10,20 +11,22 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.calls import Network, in_inference
 from eqxrl.blocks.frames import stacked_space
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.blocks.statistics import self_contained
+from eqxrl.envs.action_layout import ActionLayout, Part
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.continuous import Actor
 from eqxrl.nn.normalised_q import LayerNormQNetwork, RecurrentQNetwork
 from eqxrl.nn.q_networks import ImplicitQuantileNetwork, QNetwork
-from eqxrl.policy import Policy, check_single, nest, network_spaces, trained_spaces
-from eqxrl.settings import show
+from eqxrl.policy import Policy, check_single, nest, network_spaces, trained_spaces, with_layout
+from eqxrl.settings import plain, show
 from eqxrl.storage import probes
 from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
 from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
@@ -80,6 +83,8 @@ def _manifest(policy: Policy) -> dict[str, Any]:
         "actor_obs": policy._actor_obs,
         "normalized": any(policy.normalizer.moments),
         "actions": _describe_space(policy.action_space),
+        "action_layout": policy._action_layout and _describe_layout(policy._action_layout),
+        "hosted": policy._hosted,
         "squashed": policy.squashed,
         "frame_stack": policy.frame_stack,
         "categorical": policy.categorical,
@@ -109,6 +114,7 @@ def load_policy(
             _read_space(manifest["actions"], arrays, "actions"),
             manifest["network"],
         )
+        layout = manifest.get("action_layout") and _read_layout(manifest["action_layout"], actions)
         squashed, depth = manifest["squashed"], manifest.get("frame_stack", 1)
         seen = stacked_space(observations, depth)
         custom = described["type"] == "custom"
@@ -134,6 +140,7 @@ def load_policy(
         categorical=manifest.get("categorical", False),
         actor_obs=manifest.get("actor_obs") or tuple(observations),
     )
+    policy = with_layout(policy, layout or None, hosted=bool(manifest.get("hosted")))
     probe = arrays.pop("probe", None)
     parts = _stored_parts(policy)
     expected = leaves_by_path(parts)
@@ -196,6 +203,34 @@ def _read_space(described: dict[str, Any], arrays: dict[str, Any], prefix: str) 
         return MultiDiscrete(described["nvec"], described.get("start", 0))
     low, high = arrays[f"{prefix}/low"], arrays[f"{prefix}/high"]
     return Box(low, high, described["shape"], described["dtype"])
+
+
+def _describe_layout(layout: ActionLayout) -> dict[str, Any]:
+    def describe(node: Any) -> dict[str, Any]:
+        if isinstance(node, Part):  # JSON has no infinity, so bounds are text
+            bounds = node.bounds and [list(map(str, bound)) for bound in node.bounds]
+            return {"shape": node.shape, "dtype": node.dtype, "bounds": bounds}
+        keys = {"keys": plain(list(node))} if isinstance(node, dict) else {}
+        return keys | {"parts": list(map(describe, node.values() if keys else node))}
+
+    choices = {"choices": _describe_space(layout.choices)} if layout.choices else {}
+    return describe(layout.structure.unflatten(layout.parts)) | choices
+
+
+def _read_layout(described: dict[str, Any], actions: Space) -> ActionLayout:
+    def read(node: dict[str, Any]) -> Any:
+        if "parts" in node:
+            parts = tuple(map(read, node["parts"]))
+            keys = [tuple(x) if isinstance(x, list) else x for x in node.get("keys", ())]
+            return dict(zip(keys, parts, strict=True)) if "keys" in node else parts
+        bounds: Any = node["bounds"] and tuple(tuple(map(float, x)) for x in node["bounds"])
+        return Part(tuple(node["shape"]), node["dtype"] and np.dtype(node["dtype"]).name, bounds)
+
+    choices: Any = _read_space(described["choices"], {}, "") if "choices" in described else None
+    layout = ActionLayout.of(read(described), choices)
+    if not choices and sum(math.prod(x.shape) for x in layout.parts) != math.prod(actions.shape):
+        raise ValueError("its action_layout does not fit its actions")
+    return layout
 
 
 def _describe_network(policy: Policy) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.minibatches import take
-from eqxrl.envs.guard import guarded_step, is_hopeless, is_sound
+from eqxrl.checks import refuse_stray_categories
+from eqxrl.envs.guard import guarded_step, is_hopeless, is_sound, or_stray
 from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.hosted.waiting import own_errors
 from eqxrl.envs.interface import AbstractEnv
@@ -18,7 +19,7 @@ from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.envs.spaces import Box, describe_space, spaces_by_path
 from eqxrl.envs.stepping import reset_env
 from eqxrl.errors import InputError
-from eqxrl.policy import Policy, check_observation, with_entries
+from eqxrl.policy import Policy, check_observation, flat_action, with_entries
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
 from eqxrl.training.hosted_play import play_hosted
 from eqxrl.training.train import check_key
@@ -54,6 +55,7 @@ def evaluate(
             invalid step, all returns are NaN.
     """
     env, options = checked_env(policy, env, key), EvaluationOptions(episodes, max_steps)
+    refuse_stray_categories(env)
     with own_errors():
         played = play(policy, for_jit(env), key, options.episodes, greedy, options.max_steps)
         if not isinstance(played.returns, Tracer):
@@ -123,7 +125,8 @@ def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
     for name, found, trained in pairs:
         # A box may have other bounds than in training: that is a fair test.
         boxes = isinstance(found, Box) and isinstance(trained, Box)
-        if not (found.shape == trained.shape if boxes else found == trained):
+        is_rounded = policy._hosted and found.dtype.kind == "f" != trained.dtype.kind
+        if is_rounded or not (found.shape == trained.shape if boxes else found == trained):
             found, trained = (describe_space(space, bounds=False) for space in (found, trained))
             raise InputError(
                 f"env={env.name}: its {name} are {found}, and the policy's are {trained}."
@@ -145,7 +148,7 @@ class Playing(NamedTuple):
     @staticmethod
     def start(policy: Policy, env: AbstractEnv, key: PRNGKeyArray) -> "Playing":
         obs, state = reset_env(env, key)
-        memory, invalid = policy.initial_memory(), ~is_sound(obs)
+        memory, invalid = policy.initial_memory(), or_stray(env, obs, ~is_sound(obs))
         total = jnp.where(invalid, jnp.nan, jnp.float32(0))  # a bad start has no return
         return Playing(jnp.int32(0), obs, state, memory, total, invalid, invalid)
 
@@ -154,7 +157,7 @@ def play_step(
     policy: Policy, env: AbstractEnv, now: Playing, key: PRNGKeyArray, greedy: bool
 ) -> Playing:
     action_key, step_key = jax.random.split(jax.random.fold_in(key, now.time))
-    action, memory = policy(now.obs, now.memory, key=None if greedy else action_key)
+    action, memory = flat_action(policy, now.obs, now.memory, None if greedy else action_key)
     if isinstance(space := env.action_space, Box):
         action = jnp.clip(action, space.low, space.high)
     step = guarded_step(env, now.state, action, step_key)

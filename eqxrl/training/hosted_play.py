@@ -11,7 +11,7 @@ from eqxrl.envs.hosted.calls import close_envs, draw_entropy, open_envs, step_en
 from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.hosted.tickets import Ticket
 from eqxrl.envs.spaces import Box
-from eqxrl.policy import Policy
+from eqxrl.policy import Policy, flat_action
 from eqxrl.trees import cast_like, select
 
 _COPIES = 8
@@ -48,9 +48,7 @@ def act(
 ) -> tuple[Array, PyTree[Array]]:
     """An action for each copy, within this env's bounds. Without a key, the greedy one."""
     keys = None if key is None else jax.random.split(key, len(jax.tree.leaves(obs)[0]))
-    action, memory = jax.vmap(lambda obs, memory, key: policy(obs, memory, key=key))(
-        obs, memory, keys
-    )
+    action, memory = jax.vmap(flat_action, (None, 0, 0, 0))(policy, obs, memory, keys)
     if isinstance(space := env.action_space, Box):
         action = jnp.clip(action, space.low, space.high)
     return action, memory

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqxrl.agent import AbstractAgent, Report
 from eqxrl.errors import InputError
-from eqxrl.policy import Policy
+from eqxrl.policy import Policy, for_env
 from eqxrl.training.curves import Curves, point_ends
 from eqxrl.trees import Packed, cast_like, for_jit, is_key, widened
 
@@ -73,7 +73,7 @@ def policy_of(agent: AbstractAgent, state: PyTree) -> Policy:
             f"{type(agent).__name__}.policy must return eqxrl.Policy(network, observation_space, "
             "action_space)."
         )
-    return policy
+    return for_env(policy, agent.env)
 
 
 def initial_state(agent: AbstractAgent, key: PRNGKeyArray) -> PyTree:

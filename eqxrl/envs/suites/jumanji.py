@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree, Shaped, UInt8
 
+from eqxrl.envs.action_layout import ActionLayout, Part
 from eqxrl.envs.interface import EnvStep
-from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space, start_of
+from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.envs.suites.base import (
     AbstractSuiteEnv,
     Held,
@@ -69,6 +70,11 @@ class JumanjiEnv(AbstractSuiteEnv):
     def action_space(self) -> Space:
         return _actions(self.held)[0]
 
+    @property
+    def _action_layout(self) -> ActionLayout | None:
+        choices = _actions(self.held)[1]
+        return choices and ActionLayout.of(Part(choices.shape), choices)
+
     def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
         kind = self.imported(".viewer").MatplotlibViewer
         viewers = [each for each in vars(self.raw.unwrapped).values() if isinstance(each, kind)]
@@ -79,8 +85,8 @@ class JumanjiEnv(AbstractSuiteEnv):
         return self._observe(timestep), state
 
     def _step(self, state: PyTree, action: Shaped[Array, "..."], key: RawKey) -> EnvStep:
-        if joint := _actions(self.held)[1]:
-            action = jnp.stack(jnp.unravel_index(action, joint.nvec)) + start_of(joint)
+        if layout := self._action_layout:
+            action = layout(action)
         action = action.astype(self.raw.action_spec.dtype)
         next_state, timestep = self.raw.step(_copied(state), action)
         # Most envs call their time limit terminal, so ask a twin that has one step more.

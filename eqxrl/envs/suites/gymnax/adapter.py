@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
+from eqxrl.envs.action_layout import ActionLayout
 from eqxrl.envs.foreign_spaces import Actions, kind_of, read_actions, read_observations, unpacked
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.params import (
@@ -30,6 +31,14 @@ from eqxrl.trees import Packed, select
 
 _DOWNLOADS_DATA = ("MNISTBandit-bsuite",)
 _BOOKKEEPING = ("discount", "terminated", "truncated", "final_observation", "final_state")
+# Tasks of so many steps, whose observations show the time. gymnax calls their end a truncation.
+_FINITE_HORIZON = (
+    "BernoulliBandit",
+    "DiscountingChain",
+    "GaussianBandit",
+    "MetaMaze",
+    "PointRobot",
+)
 
 
 @functools.cache
@@ -165,6 +174,10 @@ class GymnaxEnv(AbstractEnv):
         return self._actions.space
 
     @property
+    def _action_layout(self) -> ActionLayout:
+        return self._actions.convert
+
+    @property
     def observation_space(self) -> PyTree[Space]:
         # Declared shapes and dtypes are often wrong; only a Discrete's range cannot be observed.
         return _mark_discrete(super().observation_space, self._declared("observation_space"))
@@ -175,6 +188,12 @@ class GymnaxEnv(AbstractEnv):
         return (obs, state) if self._inherits_step else (obs, (obs, state))
 
     def step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
+        step = self._step(state, action, key)
+        if not self._has_finite_horizon:
+            return step
+        return step._replace(terminated=jnp.logical_or(step.terminated, step.truncated))
+
+    def _step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
         raw_action, params = self._actions.convert(action), self._raw_params
         with self._naming_what_is_missing():
             if not self._inherits_step:
@@ -253,6 +272,12 @@ class GymnaxEnv(AbstractEnv):
                 f"env={self.name}: it reads params.{error.name}, but has no default_params of its "
                 "own. Pass the pair (env, params)."
             ) from error
+
+    @property
+    def _has_finite_horizon(self) -> bool:
+        classes = [each for layer in legacy.layers(self.raw) for each in type(layer).__mro__]
+        built_in = [each.__name__ for each in classes if each.__module__.startswith("gymnax.")]
+        return any(name in _FINITE_HORIZON for name in built_in)
 
     @property
     def _inherits_step(self) -> bool:

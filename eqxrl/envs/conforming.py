@@ -1,0 +1,142 @@
+"""Read an env's own observation into the containers, order and dtypes that training had."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike, PyTree, Shaped
+
+from eqxrl.envs.entries import MASK, is_needed
+from eqxrl.envs.spaces import (
+    Box,
+    MultiDiscrete,
+    Space,
+    describe_space,
+    is_category,
+    logits_shape,
+    start_of,
+)
+from eqxrl.errors import InputError
+from eqxrl.settings import show
+from eqxrl.trees import loses_values
+
+_ABSENT: Any = object()
+
+
+def conformed(
+    obs: Any,
+    spaces: Space | dict[str, Any],
+    action_space: Space,
+    entries: Sequence[str] | None,
+    *,
+    hosted: bool,
+) -> PyTree[ArrayLike]:
+    """An observation as a network was given it. The caller checks for its entries and shapes.
+
+    Args:
+        obs: As the env gave it.
+        spaces: Those of training, in nested dicts whose keys are text.
+        action_space: What a mask is for.
+        entries: Those that are read. Any other is zeros, whether or not it is given.
+        hosted: Training was on a Python env, so it had the declared entries and dtypes only.
+    """
+
+    def read(given: Any, space: Any, *keys: str) -> Any:
+        path = "/".join(keys)
+        if not isinstance(space, Space):
+            return _container(
+                given, space, lambda x, name: read(x, space[name], *keys, name), hosted
+            )
+        if not is_needed(path, entries):
+            return np.full(space.shape, start_of(space), space.dtype)
+        if given is _ABSENT:
+            return None
+        if path == MASK and not isinstance(action_space, Box):
+            given = _mask(given, action_space, space.shape)
+        return _array(path, given, space, hosted)
+
+    return read(obs, spaces)
+
+
+def _container(
+    given: Any, spaces: dict[str, Any], read: Callable[[Any, str], Any], hosted: bool
+) -> Any:
+    """It keeps its class if it has the right entries, since a network may rely on that."""
+    if given is _ABSENT:
+        given = {}
+    elif isinstance(given, Mapping) and (hosted or jax.tree_util.all_leaves([given])):
+        given = OrderedDict((key, given[key]) for key in given if not hosted or str(key) in spaces)
+    elif isinstance(given, Sequence | np.ndarray | jax.Array) and all(map(str.isdigit, spaces)):
+        given = tuple(given) if np.iterable(given) else given
+    if jax.tree_util.all_leaves([given]):
+        return given
+
+    keyed, structure = jax.tree.flatten_with_path(given, lambda node: node is not given)
+    children = {jax.tree_util.keystr(key, simple=True): child for key, child in keyed}
+    found = {
+        name: read(child, name) if name in spaces else child for name, child in children.items()
+    }
+    is_whole = [name for name in found if name in spaces] == list(spaces)
+    if is_whole and not (hosted and isinstance(given, Mapping)):
+        return structure.unflatten(found.values())
+
+    keys = {str(key): key for key in given} if isinstance(given, Mapping) else {}
+    rebuilt = OrderedDict(
+        (keys.get(name, name), found[name] if name in found else read(_ABSENT, name))
+        for name in {**spaces, **found}
+    )
+    # JAX sorts the keys of a plain dict.
+    return dict(rebuilt) if list(rebuilt) == sorted(rebuilt, key=str) else rebuilt
+
+
+def _mask(given: Any, actions: Any, shape: tuple[int, ...]) -> Any:
+    """An env may tell its flags in any shape, and leave out the padding of short rows."""
+    xp = _module_for(given)
+    is_rows = isinstance(actions, MultiDiscrete) and isinstance(given, Sequence)
+    flags = xp.hstack(given) if is_rows else xp.asarray(given)
+    if flags.shape == shape or shape != logits_shape(actions):
+        return flags
+    if flags.size == np.prod(shape):
+        return flags.reshape(shape)
+    if isinstance(actions, MultiDiscrete) and flags.size == sum(actions.nvec):
+        legal = np.arange(max(actions.nvec)) < np.c_[list(actions.nvec)]
+        return flags.ravel()[legal.cumsum().reshape(shape) - 1] * legal
+    return flags
+
+
+def _array(path: str, given: Any, space: Space, hosted: bool) -> Shaped[ArrayLike, "..."]:
+    name = f"The observation's {path}" if path else "The observation"
+    try:
+        array = _module_for(given).asarray(given)
+    except (TypeError, ValueError):
+        array = None
+    if array is None or array.dtype.kind in "OSU":
+        raise InputError(
+            f"{name} does not suit the policy: it must be an array of numbers, not "
+            f"{show(given)[:80]}."
+        )
+    if not isinstance(array, Tracer) and array.shape == space.shape:
+        _check_values(name, array, space, hosted)
+    return array.astype(jax.dtypes.canonicalize_dtype(space.dtype)) if hosted else array
+
+
+def _check_values(name: str, array: Array, space: Space, hosted: bool) -> None:
+    if not isinstance(space, Box):
+        fits = is_category(space, np.asarray(array)).all()
+    elif hosted and loses_values(array.dtype, space.dtype):
+        with np.errstate(invalid="ignore"):
+            fits = np.array_equal(np.asarray(array).astype(space.dtype), array)
+    else:
+        return
+    if not fits:
+        space_name = describe_space(space, bounds=False)
+        raise InputError(f"{name} is {show(array)[:80]}, which is not in {space_name}.")
+
+
+def _module_for(values: Any) -> Any:
+    """NumPy where it can be, so that reading an observation runs no program."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)) else np
