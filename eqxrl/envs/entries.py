@@ -42,8 +42,13 @@ def resolve(setting: str, entries: Any, space: PyTree[Space]) -> tuple[str, ...]
 
 
 def _unprivileged(paths: Sequence[str]) -> list[str]:
-    """The fewest entries that hold every leaf but those in a `privileged_state`, at any depth."""
+    """The fewest entries that hold every leaf but the privileged ones.
+
+    Those are in a `privileged_state` at any depth, or in a `critic` that stands beside an `actor`.
+    """
     hidden = [path for path in paths if PRIVILEGED in path.split("/")]
+    if any(is_among(path, ["actor"]) for path in paths):
+        hidden += [path for path in paths if is_among(path, ["critic"])]
     entries = []
     for path in paths:
         for entry in itertools.accumulate(path.split("/"), "{}/{}".format):
