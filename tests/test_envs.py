@@ -10,10 +10,11 @@ import pytest
 from gymnax.environments import spaces
 from gymnax.environments.classic_control import CartPole
 from gymnax.wrappers.compat import LegacyStepAPIWrapper
-from gymnax.wrappers.purerl import LogWrapper
+from gymnax.wrappers.purerl import FlattenObservationWrapper, LogWrapper
 
 import eqxrl
 from eqxrl import blocks
+from eqxrl.envs.spaces import zeros_of
 from tests.helpers import KEY
 from tests.test_blocks import roll_out
 from tests.toy_envs import Match
@@ -189,6 +190,9 @@ def test_a_wrapper_shows_the_env_inside_and_its_parameters():
     class Wrapper(Match):
         inner: eqxrl.AbstractEnv = None
 
+        def reset(self, key):
+            return super().reset(key)[0] * self.inner.params["g"], 0
+
     env = eqxrl.make_env(Wrapper(inner=eqxrl.make_env("Pendulum-v1")), prize=2, **{"INNER.g": 5})
     assert env.name == "<Wrapper(Pendulum-v1)>"
     assert (env.prize, env.params["inner.g"], env.inner.params["g"]) == (2, 5, 5)
@@ -200,3 +204,24 @@ def test_own_env_fields_are_parameters():
         eqxrl.make_env(Match(), price=3)
     with pytest.raises(eqxrl.InputError, match="must be a name, or an instance"):
         eqxrl.make_env(Match)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_terminal"),
+    [
+        *[
+            (f"{x}-misc", True)
+            for x in ("BernoulliBandit", "GaussianBandit", "MetaMaze", "PointRobot")
+        ],
+        *[("DiscountingChain-bsuite", True), ("Reacher-misc", False), ("Pendulum-v1", False)],
+    ],
+)
+def test_nothing_is_bootstrapped_past_the_end_of_a_finite_horizon(name, is_terminal):
+    env = eqxrl.make_env(name, max_steps_in_episode=2)
+    wrapped = eqxrl.make_env((FlattenObservationWrapper(env.raw), env._raw_params))
+    for each in (env, wrapped):
+        step, action = eqx.filter_jit(each.step), zeros_of(env.action_space)
+        first = step(each.reset(KEY)[1], action, KEY)
+        last = step(first.state, action, KEY)
+        assert (first.terminated, first.truncated) == (False, False)
+        assert (last.terminated, last.truncated) == (is_terminal, True)

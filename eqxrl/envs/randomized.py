@@ -14,16 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
+from eqxrl.envs.action_layout import ActionLayout
 from eqxrl.envs.draws import Distribution
+from eqxrl.envs.effects import is_read
 from eqxrl.envs.entries import MASK, PRIVILEGED, STATE
 from eqxrl.envs.interface import AbstractEnv, EnvStep
 from eqxrl.envs.params import RANDOMIZE, is_whole, split_env_params
-from eqxrl.envs.spaces import Box, Space, zeros_of
-from eqxrl.envs.stepping import reset_env, step_env
+from eqxrl.envs.spaces import Box, Space
+from eqxrl.envs.stepping import step_env
 from eqxrl.envs.suites.gymnax.adapter import GymnaxEnv
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import Description, make_setting, show
-from eqxrl.trees import inputs_read
 
 _SHOWN = "privileged"
 _ENTRY = "randomized"
@@ -81,6 +82,10 @@ class Randomized(AbstractEnv):
     @property
     def action_space(self) -> Space:
         return self.inner.action_space
+
+    @property
+    def _action_layout(self) -> ActionLayout | None:
+        return self.inner._action_layout
 
     @property
     def observation_space(self) -> PyTree[Space]:
@@ -223,21 +228,11 @@ def _check_effects(env: Randomized, names: list[str]) -> None:
     for name in names:
         given = f"{RANDOMIZE}{name}={env.params[RANDOMIZE + name]}"
         try:
-            is_read = _is_read(env.inner, name)
+            has_effect = is_read(env.inner, name)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise InputError(
                 f"{given}: {env.name} cannot be compiled with {name} varying. JAX says: "
                 f"{str(error).splitlines()[0]}"
             ) from error
-        if not is_read:
+        if not has_effect:
             raise InputError(f"{given}: would have no effect, as {env.name} never reads {name}.")
-
-
-def _is_read(env: AbstractEnv, name: str) -> bool:
-    def play(value: Array) -> Any:
-        changed, key = env.with_params(**{name: value}), jax.random.key(0)
-        start = reset_env(changed, key)
-        step = step_env(changed, start[1], zeros_of(env.action_space), key)
-        return start, tuple(step), step.invalid, changed.restart(step.state, start)
-
-    return any(inputs_read(play, jnp.asarray(env.params[name])))

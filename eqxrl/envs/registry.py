@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Protocol, TypeAlias, runtime_checkable
 
 import jax.numpy as jnp
 
+from eqxrl.envs.effects import refuse_unread
 from eqxrl.envs.foreign_spaces import kind_of, read_actions, read_observations
 from eqxrl.envs.hosted.atari import AtariEnv
 from eqxrl.envs.hosted.envpool import EnvPoolEnv
@@ -55,7 +56,7 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
         env: A name from `eqxrl list` in any letter case, an `AbstractEnv`, an env object of one
             of the suites, a gymnax-style instance, the `(instance, params)` pair that
             `gymnax.make` returns, or a callable that returns an env of Gymnasium.
-        **params: New values. Floats may be traced.
+        **params: New values. Floats may be traced. One that the env never reads is refused.
     """
     if isinstance(env, str) and env.startswith("<"):
         raise InputError(f"env={env}: is the label of an object, which only Python can supply.")
@@ -92,12 +93,14 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
     _check_observations(env)
     if not params:
         return env
+    before = env
     env = with_randomness(env, params) if randomizes else env.with_params(**params)
     try:
         _ = env.action_space
     except InputError as error:
         given = " ".join(f"env_params.{name}={show(value)}" for name, value in params.items())
         raise InputError(f"{given}: gives {env.name} an empty action space. {error}") from None
+    refuse_unread(before, env, params)
     return env
 
 
