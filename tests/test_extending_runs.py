@@ -236,7 +236,7 @@ def test_an_unfinished_folder_of_the_first_release_is_read(name):
 def test_a_folder_starts_a_run_seed_by_seed_with_its_critics(tmp_path, caplog):
     agent = SMALL_AGENTS["sac"](ContinuousMatch(), total_timesteps=800)
     source = eqxrl.run(agent, seeds=3, out=tmp_path / "a", keep_state=True, eval_episodes=2)
-    idle = dataclasses.replace(agent, num_envs=4, training_interval=10_000)
+    idle = dataclasses.replace(agent, num_envs=4, training_interval=500, lr=1e-30)  # moves nothing
 
     def start(out, **options):
         options = {"seeds": 3, "seed": 7, "block_width": 2, "eval_episodes": 0} | options

@@ -99,8 +99,12 @@ def schedules(end):
     def inner(done):
         return end * done
 
+    class Settings:
+        END = end
+
     return {
         "closure": inner,
+        "class": in_a_script("lambda done: Settings.END * done", Settings=Settings),
         "default": lambda done, end=end: end * done,
         "constant": in_a_script(f"lambda done: {end} * done"),
         "global": in_a_script("lambda done: END * done", END=end),

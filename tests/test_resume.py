@@ -25,7 +25,7 @@ from tests.toy_envs import Match
 WORDS = shlex.split(
     "dqn seeds=3 lr=1e-3,3e-3 block_width=2 total_timesteps=1e5 hidden_sizes=[8] batch_size=16 "
     "buffer_size=1000 learning_starts=500 anneal_lr=true normalize_obs=true eval_points=4 "
-    "eval_episodes=2 checkpoint_seconds=0 recipe=none"
+    "eval_episodes=2 checkpoint_seconds=0 epsilon_anneal_time=5e4 recipe=none"
 )
 # A write is too brief to hit from outside, so the process kills itself before it renames a draft.
 KILLED_IN_A_WRITE = """

@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 
 _INSTALLED = (
     *site.getsitepackages(),
     site.getusersitepackages(),
     sysconfig.get_path("stdlib"),
-    str(Path(__file__).parents[1]),
-    "<frozen ",
+    Path(__file__).parents[1],
 )
 # A field that only one side has is not compared, so another Python's bytecode is not either.
 _CODE = "code_in_python{}{}".format(*sys.version_info)
@@ -49,7 +49,15 @@ def closed_over_by(cls: type) -> dict[str, Any]:
 
 
 def _is_own(filename: str) -> bool:
-    return not filename.startswith(_INSTALLED)
+    return not (
+        filename.startswith("<frozen ") or any(map(Path(filename).is_relative_to, _INSTALLED))
+    )
+
+
+def _is_own_module(module: types.ModuleType | None) -> bool:
+    """One that is built into Python has no file, and nor has a notebook."""
+    filename = getattr(module, "__file__", None)
+    return _is_own(filename) if filename else module is sys.modules["__main__"]
 
 
 def _is_local(value: Any) -> bool:
@@ -99,13 +107,11 @@ def _as_read(value: Any, words: set[str]) -> Any:
     The others, such as whether to resume, may well differ. So may the insides of a package's
     object, such as a logger.
     """
-    if inspect.ismodule(value) and not _is_own(getattr(value, "__file__", None) or "<frozen "):
-        return value
     entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    if callable(value) or not entries:
-        return value
     named = {name: part for name, part in entries.items() if name in words}
-    module = sys.modules.get(type(value).__module__)
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return named if named and _is_own_module(inspect.getmodule(value)) else value
+    if callable(value) or eqx.is_array(value) or not entries:
+        return value
     is_data = dataclasses.is_dataclass(value) or not jax.tree_util.all_leaves([value])
-    is_own = _is_own(getattr(module, "__file__", None) or "") and not inspect.ismodule(value)
-    return named or (value if is_data or is_own else None)
+    return named or (value if is_data or _is_own_module(inspect.getmodule(type(value))) else None)
