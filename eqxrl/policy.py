@@ -30,7 +30,6 @@ from eqxrl.blocks.statistics import self_contained
 from eqxrl.envs.action_layout import ActionLayout, Part
 from eqxrl.envs.conforming import conformed
 from eqxrl.envs.entries import MASK, STATE, Entries, blanked, needed_spaces, resolve
-from eqxrl.envs.foreign_spaces import hosted_layout
 from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.spaces import Discrete, Space, describe_space, spaces_by_path
@@ -167,7 +166,7 @@ class _Stacking(NamedTuple):
 def for_env(policy: Policy, env: AbstractEnv) -> Policy:
     """The policy, told what its spaces leave out of how this env observes and acts."""
     if isinstance(env, AbstractHostedEnv):
-        return with_layout(policy, hosted_layout(env.spaces.actions), hosted=True)
+        return with_layout(policy, env._action_layout, hosted=True)
     layout = env._action_layout
     is_plain = layout == ActionLayout.of(Part(policy.action_space.shape))
     return with_layout(policy, None if is_plain else layout)

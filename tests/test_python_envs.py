@@ -177,6 +177,7 @@ def test_a_subprocess_that_dies_is_told_of():
     [
         (spaces.Discrete(3, start=-1), -1, -1),
         (spaces.Box(0, 1, (1, 2), np.float64), [[0.5, 1.0]], [[0.5, 1]]),
+        (spaces.Box(-1, 3, (1, 2), np.int8), [-1, 3], [[-1, 3]]),
         (
             spaces.Dict(
                 b=spaces.MultiBinary(2),
@@ -365,3 +366,32 @@ def test_envpool_s_snake_reaches_its_time_limit_within_its_space():
     in_circles = np.arange(4000, dtype=np.int32)[:, None] % 4
     _, episodes = play_one_game(eqxrl.make_env("envpool/Snake-v1"), in_circles)
     assert episodes.lengths[episodes.ended].tolist() == [4000]
+
+
+def small_policy(env):
+    sizes = {"num_envs": 2, "num_steps": 4, "num_minibatches": 1, "hidden_sizes": [4]}
+    return eqxrl.train(eqxrl.PPO(env, total_timesteps=8, **sizes), KEY).policy
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_envpool_s_mask_of_combinations_binds_in_a_plain_loop(tmp_path):
+    envpool = pytest.importorskip("envpool")
+    env = eqxrl.make_env("envpool/BinPack-v2")
+    assert env.action_space == eqxrl.Discrete(40 * 20)
+    eqxrl.save_policy(tmp_path / "policy", small_policy(env))
+    policy = eqxrl.load_policy(tmp_path / "policy")
+    assert (eqxrl.evaluate(policy, env, KEY, 2) > 0).all()  # an illegal first move earns nothing
+
+    pool = envpool.make("BinPack-v2", "gymnasium", num_envs=1)
+    obs, _ = pool.reset()
+    for key in jax.random.split(KEY, 3):
+        action, _ = policy(jax.tree.map(lambda x: x[0], obs), key=key)
+        assert pool.action_space.contains(action)
+        assert obs["action_mask"][0, *action]
+        obs, *_ = pool.step(action[None])
+
+
+def test_an_actor_does_not_read_the_critic_s_entry_of_mjlab():
+    pytest.importorskip("envpool")
+    policy = small_policy("envpool/Mjlab-Cartpole-Balance-v0")
+    assert list(policy.observation_space) == ["actor"]

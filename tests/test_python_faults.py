@@ -248,13 +248,31 @@ class Masked(Echo):
         return np.array([[1, 0, 1], [0, 1, 1]])
 
 
-def test_a_mask_may_be_padded_and_one_that_cannot_bind_gets_a_warning(caplog):
-    env = eqxrl.make_env(lambda: Masked(spaces.MultiDiscrete([2, 3])), info_keys=[])
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.MultiDiscrete([2, 3]),
+        spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)]),
+        spaces.Box(0, np.array([1, 2]), dtype=np.int16),
+    ],
+)
+def test_a_mask_binds_any_discrete_actions_and_may_be_padded(space):
+    class Strict(Masked):
+        def step(self, action):
+            assert tuple(action) in [(0, 1), (0, 2)]
+            return *super().step(action)[:4], {"legal": True}
+
+    env = eqxrl.make_env(lambda: Strict(space))
     steps, _ = play(env, np.array([[[0, 1]]], np.int32))
     assert steps.obs["action_mask"][0, 0].tolist() == [[1, 0, 0], [0, 1, 1]]
-    assert not caplog.text
-    eqxrl.make_env(lambda: Masked(spaces.MultiBinary(3)))
-    assert "its mask is ignored, since its actions are a MultiBinary" in caplog.text
+    assert env.info_names == ("legal",)  # so the trial episode kept to the mask
+
+
+def test_a_mask_that_cannot_bind_is_told_of(caplog):
+    eqxrl.make_env(lambda: Masked(spaces.Box(0, 1, (3,))))
+    assert "its mask is ignored, since its actions are continuous" in caplog.text
+    with pytest.raises(eqxrl.InputError, match="mask for a Dict of actions"):
+        eqxrl.make_env(lambda: Masked(spaces.Dict(b=spaces.Discrete(2), a=spaces.Discrete(3))))
 
 
 def test_a_mask_in_the_info_of_envpool_binds():
@@ -272,6 +290,8 @@ def test_an_action_at_a_bound_stays_in_a_box_of_float64():
     env = eqxrl.make_env(functools.partial(Echo, space), info_keys=[])  # which asserts that
     bounds = np.float32([[[-0.1], [0.1]]])
     np.testing.assert_array_equal(play(env, bounds)[0].next_obs, bounds)
+    with contextlib.closing(play_unguarded(env, [0], 2, lambda *_: bounds[0])) as steps:
+        assert list(itertools.islice(steps, 2))[1].obs.tolist() == [[-0.1], [0.1]]
 
 
 def test_the_other_copies_are_closed_if_one_cannot_be_built():

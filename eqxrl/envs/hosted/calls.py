@@ -13,7 +13,6 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxlib import xla_client
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Shaped, UInt32
 
-from eqxrl.envs.foreign_spaces import read_actions
 from eqxrl.envs.hosted import tickets
 from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.hosted.session import Row
@@ -85,8 +84,8 @@ def step_envs(
     """`entropy` seeds new copies if the ticket's were closed. `cut` ends episodes after this."""
     num_envs, names = len(action), env.info_names if logged else ()
     steward, (shapes, tree) = _steward(env, num_envs, logged), _obs_shapes(env, num_envs)
-    space, convert = read_actions(env.spaces.actions)
-    actions = jax.tree.leaves(jax.vmap(convert)(_harmless(space, _without_gradient(action))))
+    harmless = _harmless(env.action_space, _without_gradient(action))
+    actions = jax.tree.leaves(jax.vmap(env._action_layout)(harmless))
     parts, middle = len(actions), 2 + len(shapes)
 
     def step(outputs: list[np.ndarray], inputs: list[np.ndarray]) -> None:

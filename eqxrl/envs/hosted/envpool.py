@@ -51,10 +51,11 @@ class EnvPoolEnv(AbstractHostedEnv):
             raise InputError("it has several players, and an agent plays alone.")
         with _quietly():
             observations, actions = spec.gymnasium_observation_space, spec.gymnasium_action_space
-        if any(f"info:{name}" in spec.state_array_spec for name in _MASKS):
-            masks.warn_unless_maskable(self.name, observations, actions)
-            if masks.is_maskable(observations, actions):
-                return Spaces(masks.masked_space(observations, actions), actions, masked=True)
+        tells_mask = any(f"info:{name}" in spec.state_array_spec for name in _MASKS)
+        if tells_mask and masks.joins_mask(self.name, observations, actions):
+            return Spaces(masks.masked_space(observations, actions), actions, masked=True)
+        if choices := masks.joint_choices(observations, actions):
+            return Spaces(masks.with_flat_mask(observations), actions, choices=choices)
         return Spaces(observations, actions, stacked_frames=_stacked_frames(spec, observations))
 
     def _find_info_names(self) -> tuple[str, ...]:
@@ -117,6 +118,8 @@ class _Pool(AbstractCopies):
         return self._observe(obs, info), np.argsort(info["env_id"])
 
     def _observe(self, obs: Any, info: Any) -> Any:
+        if self._spaces.choices:
+            return masks.with_mask(obs, obs[MASK].reshape(len(obs[MASK]), -1))
         if not self._spaces.masked:
             return obs
         return masks.with_mask(obs, next(info[name] for name in _MASKS if name in info))

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
@@ -14,10 +15,11 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Bool, PyTree, Shaped
 
-from eqxrl.envs.foreign_spaces import read_actions, read_observations
+from eqxrl.envs.action_layout import ActionLayout
+from eqxrl.envs.foreign_spaces import hosted_layout, read_actions, read_observations
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.params import convert_like
-from eqxrl.envs.spaces import Space
+from eqxrl.envs.spaces import Discrete, MultiDiscrete, Space
 from eqxrl.envs.suites.base import Held, Options
 from eqxrl.errors import InputError, match_name
 from eqxrl.extras import import_extra
@@ -73,12 +75,14 @@ class Spaces(NamedTuple):
     Attributes:
         masked: The observations have gained a mask that the env gives in some other way.
         stacked_frames: How many of the latest frames the first axis of a screen holds.
+        choices: The entries of an action, where an agent chooses one of all their combinations.
     """
 
     observations: Any
     actions: Any
     masked: bool = False
     stacked_frames: int = 1
+    choices: MultiDiscrete | None = None
 
 
 class AbstractHostedEnv(AbstractEnv):
@@ -167,7 +171,13 @@ class AbstractHostedEnv(AbstractEnv):
 
     @property
     def action_space(self) -> Space:
+        if choices := self.spaces.choices:
+            return Discrete(math.prod(choices.nvec))
         return read_actions(self.spaces.actions).space
+
+    @property
+    def _action_layout(self) -> ActionLayout:
+        return dataclasses.replace(hosted_layout(self.spaces.actions), choices=self.spaces.choices)
 
     @property
     def observation_space(self) -> PyTree[Space]:

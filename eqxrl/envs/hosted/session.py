@@ -5,7 +5,7 @@ import functools
 import logging
 import operator
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -61,8 +61,7 @@ class Session:
             for at, (path, space) in enumerate(leaves_by_path(observations).items())
             if kind_of(space) in ("Discrete", "MultiDiscrete")
         }
-        actions, self._action_tree = jax.tree.flatten(unpacked(env.spaces.actions))
-        self._conversions = [_conversion(space) for space in actions]
+        self._action_layout = env._action_layout
         self.bad_start, self._any_bad_start = np.zeros(num_envs, bool), False
         # Not seed, seed + 1 and so on, which runs with neighbouring seeds would share.
         seeds = np.random.SeedSequence(list(map(int, entropy))).generate_state(num_envs) >> 1
@@ -120,8 +119,7 @@ class Session:
 
     def actions_of(self, actions: Leaves) -> PyTree[np.ndarray]:
         """As copies, since an env may keep or change what it is given."""
-        pairs = zip(self._conversions, actions, strict=True)
-        return self._action_tree.unflatten([convert(action) for convert, action in pairs])
+        return self._action_layout.to_numpy(list(actions))
 
     def _begin(self, obs: Leaves, which: Bool[np.ndarray, " env"], starts: Leaves) -> None:
         bad = _unsound(starts)
@@ -163,13 +161,6 @@ def _warn_of_unlogged(env: str, name: str) -> None:
         f"env={env}: {name!r} in its info is not logged, because a trial episode did not give it. "
         "List what to log in env_params.info_keys."
     )
-
-
-def _conversion(space: Any) -> Callable[[np.ndarray], np.ndarray]:
-    if kind_of(space) == "Box" and space.dtype == np.float64:
-        # As a float32, a bound such as 0.1 lies outside the space.
-        return lambda action: np.clip(action.astype(np.float64), space.low, space.high)
-    return functools.partial(np.array, dtype=space.dtype)
 
 
 def _is_wide(space: Any) -> bool:

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jaxtyping import Bool, PyTree, Shaped
 
-from eqxrl.envs.foreign_spaces import read_actions
 from eqxrl.envs.hosted.interface import AbstractHostedEnv
 from eqxrl.envs.hosted.session import Leaves, Session
 from eqxrl.envs.spaces import zeros_of
@@ -39,7 +38,7 @@ def play_unguarded(
 
     `skip_first` begins with each copy's second episode, whose reset is given no seed.
     """
-    convert = jax.jit(jax.vmap(read_actions(env.spaces.actions).convert))
+    convert = jax.jit(jax.vmap(env._action_layout))
     tree = jax.tree.structure(jax.eval_shape(lambda: zeros_of(env.observation_space)))
     session, nothing = Session(env, entropy, copies, drawn=drawn), np.zeros(copies, bool)
     draw = session.copies.draw

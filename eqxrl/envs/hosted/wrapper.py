@@ -11,9 +11,10 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from eqxrl.envs.entries import MASK
-from eqxrl.envs.foreign_spaces import unpacked
+from eqxrl.envs.foreign_spaces import hosted_layout, read_actions, unpacked
 from eqxrl.envs.hosted import masks
 from eqxrl.envs.hosted.interface import Spaces
+from eqxrl.envs.spaces import start_of
 from eqxrl.errors import InputError
 
 TOLD = "told"
@@ -105,11 +106,9 @@ def sample(space: Any, obs: Any) -> Any:
     """A random action, among those that the observation allows."""
     if not (isinstance(obs, Mapping) and MASK in obs):
         return space.sample()
-    mask = np.asarray(obs[MASK], bool).astype(np.int8)
-    if not space.shape:
-        return space.sample(mask)
-    rows = zip(mask, space.nvec.ravel(), strict=True)
-    return space.sample(tuple(row[:size] for row, size in rows))
+    own, layout = read_actions(space).space, hosted_layout(space)
+    scores = np.asarray(obs[MASK], bool) * space.np_random.random(np.shape(obs[MASK]))
+    return layout.to_numpy(layout(scores.argmax(axis=-1) + start_of(own)))
 
 
 def make_copy(make: Callable[[], Any], spaces: Spaces) -> gymnasium.Env:
@@ -123,10 +122,8 @@ def checked(env: Any) -> gymnasium.Env:
 
 
 def joins_mask(name: str, env: gymnasium.Env, first_info: dict[str, Any]) -> bool:
-    if not (MASK in first_info or env.has_wrapper_attr("action_masks")):
-        return False
-    masks.warn_unless_maskable(name, env.observation_space, env.action_space)
-    return masks.is_maskable(env.observation_space, env.action_space)
+    tells_mask = MASK in first_info or env.has_wrapper_attr("action_masks")
+    return tells_mask and masks.joins_mask(name, env.observation_space, env.action_space)
 
 
 def refuse_statistics(env: gymnasium.Env) -> None:
