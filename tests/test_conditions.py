@@ -35,7 +35,7 @@ def caption(figure):
 
 def test_runs_know_the_env_that_scored_them(figures, tmp_path):
     scored = eqxrl.run(AGENT, eval_env=Match(offset=3), out=tmp_path / "a", **OPTIONS)
-    assert "Trained and scored on <Match> prize=2.0. 256 steps." in caption(figures[0])
+    assert "Trained and scored on <Match> prize=2.0. Each run has 256 steps." in caption(figures[0])
     plain = eqxrl.run(AGENT, out=tmp_path / "b", **OPTIONS)
     assert (plain.eval_env, plain.eval_env_params) == (None, {})
     for runs in (scored, eqxrl.load_runs(tmp_path / "a")):
@@ -85,7 +85,7 @@ def test_a_search_is_said_to_be_one_and_its_figure_has_the_winner_s_fresh_score(
     runs = made_up([[1], [9]], [{"lr": 1}, {"lr": 2}])
     runs.winner = made_up([[4]], [{"lr": 2}])
     eqxrl.compare(runs).save(tmp_path / "a.md")
-    assert "ppo is the best of 2 configs" in (tmp_path / "a.md").read_text()
+    assert "winner of ppo is one of 2 configs" in (tmp_path / "a.md").read_text()
     eqxrl.compare(runs).save(tmp_path / "a.png", plot="settings")
     assert "On fresh seeds, the winner of ppo scores 4." in caption(figures[0])
 

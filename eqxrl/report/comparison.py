@@ -75,8 +75,8 @@ class Comparison:
         if measure.is_of_evaluations:
             check_one_eval_env(self._sweeps)
         scales = None if reference is None else _scales(reference, tasks, measure)
-        choices = [f"{name} is {x}." for name, runs in self._sweeps if (x := describe_choice(runs))]
-        self._findings = Findings(tasks, measure, scales, list(dict.fromkeys(choices)))
+        choices = dict.fromkeys(describe_choice(name, runs) for name, runs in self._sweeps)
+        self._findings = Findings(tasks, measure, scales, list(filter(None, choices)))
         self.scores = {}
         for task, methods in tasks.items():
             for method, runs in methods.items():

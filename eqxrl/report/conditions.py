@@ -76,7 +76,7 @@ def _describe_training(tasks: ByTask) -> str:
         parts = [f"{x} on {', '.join(on)}" if len(found) > 1 else x for x, on in found.items()]
         alike["; ".join(parts)].append(method)
     if len(alike) == 1:
-        return f"{next(iter(alike))}."
+        return f"Each run has {next(iter(alike))}."
     return " ".join(f"{', '.join(methods)}: {text}." for text, methods in alike.items())
 
 
@@ -93,10 +93,11 @@ def _training(runs: Sequence[Run]) -> str:
     return text
 
 
-def describe_choice(runs: Runs) -> str:
+def describe_choice(name: str, runs: Runs) -> str:
     """The further training that went into a method which was chosen by its score."""
     if has_bred(runs):
-        return f"the best of {counted(len(runs.configs), 'member')}, each trained for as long"
+        return f"The best member of {name} is one of {len(runs.configs):,}, all trained as long."
     if runs.winner:
-        return f"the best of {counted(len(runs.configs), 'config')}, trained again on fresh seeds"
+        configs = counted(len(runs.configs), "config")
+        return f"The winner of {name} is one of {configs}, trained again on fresh seeds."
     return ""
