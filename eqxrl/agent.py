@@ -111,9 +111,11 @@ class Report(eqx.Module):
     metrics: Mapping[str, Shaped[ArrayLike, "..."]]
 
 
-class _AgentMeta(type(eqx.Module)):
-    if not TYPE_CHECKING:  # a type checker would take this signature for the fields'
+if TYPE_CHECKING:  # another metaclass would hide the fields from a type checker
+    _AgentMeta = abc.ABCMeta
+else:
 
+    class _AgentMeta(type(eqx.Module)):
         def __call__(cls, *arguments: Any, **given: Any) -> Any:
             """Only here is it known which settings were left out."""
             if schedules := schedules_for(cls, given):
@@ -174,6 +176,11 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
                 f"env={self.env.name}: its actions are {type(space).__name__}, and "
                 f"{type(self).__name__} needs {' or '.join(x.__name__ for x in self.acts_in)}. "
                 f"These can act there: {', '.join(sorted(able))}."
+            )
+        if self.steps_per_iteration > INT32_MAX:  # they are indexed in 32 bits
+            raise InputError(
+                f"One iteration would take {self.steps_per_iteration:,} env steps, and may take at "
+                f"most {INT32_MAX:,}. Lower num_envs or num_steps."
             )
         if not 1 <= self.iterations <= INT32_MAX:
             raise InputError(

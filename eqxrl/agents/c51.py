@@ -43,6 +43,14 @@ class C51(AbstractQAgent):
         if self.v_min is not None and self.v_max is not None:
             blocks.check_support(self.v_min, self.v_max)
 
+    @property
+    def support(self) -> tuple[float, float]:
+        """The ends of the atoms. Within `step` they are the present ones."""
+        return (
+            -_FIRST_SUPPORT if self.v_min is None else self.v_min,
+            _FIRST_SUPPORT if self.v_max is None else self.v_max,
+        )
+
     def init(self, key: PRNGKeyArray) -> Any:
         state = super().init(key)
         if not self.categorical or (self.v_min is not None and self.v_max is not None):
@@ -87,7 +95,7 @@ class C51(AbstractQAgent):
         next_logits, next_action = self.look_ahead(network, target_network, batch, key)
         logits, statistics = self.predict(network, batch, key)
         rows = blocks.row_of(logits, batch.action), blocks.row_of(next_logits, next_action)
-        losses, metrics = blocks.categorical_loss(*rows, batch, self.v_min, self.v_max)
+        losses, metrics = blocks.categorical_loss(*rows, batch, *self.support)
         return batch.mean(losses), {**metrics, **batch.priorities(losses), **statistics}
 
     def warnings_for(self, metrics: Mapping[str, Shaped[ArrayLike, " point"]]) -> list[str]:

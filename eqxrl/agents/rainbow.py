@@ -55,7 +55,7 @@ class Rainbow(C51):
         outputs, statistics = self.predict(network, batch, key)
         if self.distributional:
             rows = blocks.row_of(outputs, batch.action), blocks.row_of(next_outputs, next_action)
-            losses, metrics = blocks.categorical_loss(*rows, batch, self.v_min, self.v_max)
+            losses, metrics = blocks.categorical_loss(*rows, batch, *self.support)
             errors = jnp.minimum(losses, _LARGEST_PRIORITY)
         else:
             q_value = blocks.value_of(outputs, batch.action)

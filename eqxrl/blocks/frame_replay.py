@@ -129,7 +129,7 @@ class FrameReplay(eqx.Module):
     def usable(self, indices: Int[Array, " sample"]) -> Int[Array, " sample"]:
         return self.steps.usable(self._among_whole(indices))
 
-    def kept(self, filled: Int[ArrayLike, ""]) -> Int[Array, " env"]:
+    def kept(self, filled: Int[Array, ""] | int) -> Int[Array, " env"]:
         """How many steps each env still has, of the `filled` slots."""
         return jnp.minimum(self.whole, filled // len(self.head))
 
