@@ -61,7 +61,8 @@ def test_the_compilation_cache_serves_other_seeds_and_rates_and_can_be_turned_of
         done = python(
             "-m", "eqxrl", "dqn", "recipe=none", *small, *words, cwd=tmp_path, env=environment
         )
-        assert len(done.stderr.splitlines()) == 3  # the network, the notice and 100%: no warning
+        said = [line.split()[0] for line in done.stderr.splitlines()]
+        assert said == ["Shortened", "Network:", "Compiling", "100%"]  # and no warning
         return {path.name for path in tmp_path.rglob("*-cache")}
 
     assert not cached_after("compilation_cache=false", JAX_COMPILATION_CACHE_DIR=str(tmp_path))

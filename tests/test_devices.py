@@ -75,7 +75,7 @@ def test_the_command_tells_of_an_unused_card_and_trains(nvidia_smi, command, tmp
     small = "recipe=none total_timesteps=500 hidden_sizes=[] eval_episodes=0"
     status, _, err = command(f"dqn {small} out={tmp_path / 'run'}")
     assert status == 0
-    assert err.startswith("JAX cannot use this machine's Tesla T4, so this trains on the CPU.")
+    assert "JAX cannot use this machine's Tesla T4, so this trains on the CPU." in err
     assert "Compiling DQN on CartPole-v1 for the CPU..." in err
 
 

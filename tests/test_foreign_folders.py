@@ -208,3 +208,11 @@ def test_an_extension_s_files_do_not_move_through_a_link(finished, command, tmp_
     status, _, err = command(f"resume {finished}")
     assert (status, "door is a link" in err) == (2, True)
     assert (tmp_path / "mine/thesis.tex").read_text() == "mine"
+
+
+def test_a_folder_with_a_parameter_that_its_env_never_reads_is_played(finished, command):
+    edit(
+        finished / "summary.json",
+        lambda x: x["runs"][0]["settings"]["env_params"].update(masscart=2),
+    )
+    assert command(f"evaluate {finished} episodes=1")[0] == 0

@@ -13,6 +13,7 @@ from eqxrl.cli.gather import canonical
 from eqxrl.cli.untrusted import refuse_untyped, to_be_typed
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS, displaced_by, split_env_params
+from eqxrl.envs.randomized import with_randomness
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
@@ -66,7 +67,8 @@ class PlayRequest(NamedTuple):
         gone = {*self.env_changes, *displaced_by(self.env_changes)}
         kept = {name: value for name, value in params.items() if name.lower() not in gone}
         refuse_untyped(to_be_typed({ENV_PARAMS + x: kept[x] for x in kept}, of_a_run=True))
-        return make_env(make_env(env, **kept), **self.env_changes)
+        # Not `make_env`, since an earlier version took parameters that the env never reads.
+        return make_env(with_randomness(env, kept) if kept else env, **self.env_changes)
 
     def runs(self, agents: Agents) -> Runs:
         """The folder's runs, or after a search its winner's."""
