@@ -123,6 +123,7 @@ def test_a_kill_during_an_extension_loses_nothing(command, tmp_path, caplog):
     assert (status, "unfinished extension to total_timesteps=1024" in err) == (2, True)
     kill_at(".extended/policies")  # when some of its files have moved up, and others have not
     assert_same_runs(eqxrl.load_runs(killed), eqxrl.load_runs(calm))
+    assert command(f"resume {killed}")[0] == 0  # which moves the others
     assert_identical(states(killed), states(calm))
 
 

@@ -9,6 +9,7 @@ from eqxrl.experiments.sweeps import variants
 from eqxrl.experiments.sweeps.grid import expand
 from eqxrl.experiments.sweeps.spot_checks import spot_checks
 from eqxrl.storage.files import read_bytes
+from tests.helpers import KEY
 
 
 def test_a_file_that_never_ends_is_refused(command):
@@ -25,6 +26,11 @@ def test_a_file_that_never_ends_is_refused(command):
 def test_an_iteration_of_billions_of_steps_is_refused(words, command):
     status, _, err = command(f"{words} recipe=none total_timesteps=1e12")
     assert (status, "Lower num_envs" in err) == (2, True)
+
+
+def test_train_refuses_a_billion_envs_too():
+    with pytest.raises(eqxrl.InputError, match="128,000,000,000 env steps"):
+        eqxrl.train(eqxrl.PPO("CartPole-v1", num_envs=10**9, total_timesteps=10**12), KEY)
 
 
 @pytest.fixture
