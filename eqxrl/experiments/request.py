@@ -20,6 +20,7 @@ from eqxrl.settings import show, values_of
 from eqxrl.storage.claim import Identity
 from eqxrl.storage.differences import LENGTH
 from eqxrl.storage.env_params import recorded_params, unrecorded_params
+from eqxrl.storage.files import FORMAT
 from eqxrl.storage.fingerprints import digest_of, fingerprint
 from eqxrl.storage.records import EXTENDED_FROM
 from eqxrl.storage.run_folder import POPULATION_PLOT
@@ -59,6 +60,7 @@ class Request:
         out: The run folder, if there is one.
         start_from: As it was given. `options` has its name.
         start: Once that has been read, the leaves taken from it, with a row for each source.
+        begun_in: The format that the run was first stored in, whose behaviour it keeps.
     """
 
     agent: AbstractAgent
@@ -73,6 +75,7 @@ class Request:
     start_from: StartLike | None = None
     start: dict[str, np.ndarray] | None = None
     extends: Earlier | None = None
+    begun_in: int = FORMAT
 
     def __post_init__(self) -> None:
         if self.eval_env is not None and not self.options.eval_episodes:
@@ -117,6 +120,7 @@ class Request:
             fields=fields,
             extends=self.extends and self.extends.states.run_id,
             extended_from=self.extends.lengths if self.extends else [],
+            begun_in=self.begun_in,
             writes=[name for name in written if written[name]],
             unrecorded=self.unrecorded(),
         )

@@ -40,6 +40,7 @@ class Identity(NamedTuple):
         fields: A digest of each field of the agent or env that is no setting.
         extends: The id of the finished run that it goes on from, if any.
         extended_from: Each `total_timesteps` that it has finished at, or a list of them by config.
+        begun_in: The format that it was first stored in, before any extension.
         writes: Patterns of the files that it adds to the usual contents of a folder.
         unrecorded: The env parameters that `settings` leaves out.
     """
@@ -49,6 +50,7 @@ class Identity(NamedTuple):
     fields: dict[str, str]
     extends: str | None
     extended_from: list[int | list[int]]
+    begun_in: int
     writes: list[str]
     unrecorded: dict[str, Any]
 

@@ -20,6 +20,8 @@ def first_difference(
     `unrecorded` has the env parameters that `settings` leaves out, and an earlier format did not.
     """
     for name, then, now in _pairs(stored, settings):
+        if (name, then, now) == ("actor_obs", None, "all"):  # a record has null if none was hidden
+            continue
         if show(then) not in (show(now), show(unrecorded.get(name, now))):
             return name, then, now
     return None

@@ -50,6 +50,7 @@ _SHARED = {
     "recipe?": _Either(_TEXT_OR_NULL, [_TEXT_OR_NULL]),
     "fields?": {"*": str},
     "output?": dict,
+    "begun_in?": int,
     "extends?": _TEXT_OR_NULL,
     f"{EXTENDED_FROM}?": [_Either(int, [int])],
 }

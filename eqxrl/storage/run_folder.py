@@ -144,6 +144,7 @@ class RunFolder(NamedTuple):
             "format": FORMAT,
             "agent": runs.agent,
             **{name: self.record[name] for name in ("id", "built_in", "recipe", "settings")},
+            "begun_in": self.record["begun_in"],
             **{x: self.record[x] for x in ("fields", "output", "extends", "extended_from")},
             **describe_platform(),
             "timing": results.timing,
