@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import eqxrl
@@ -107,7 +108,7 @@ class ShownWage(Wage):
 
 
 def test_no_frame_or_priority_of_the_former_env_is_used():
-    sizes = {"total_timesteps": 800, "frame_stack": 2, "prioritized": True}
+    sizes = {"total_timesteps": 800, "learning_starts": 200, "frame_stack": 2, "prioritized": True}
     agent = SMALL_AGENTS["dqn"](ShownWage(1), **sizes)
     first = eqxrl.train(agent, KEY)
     shorter = dataclasses.replace(agent, env=ShownWage(10), total_timesteps=400)
@@ -136,7 +137,7 @@ def test_a_warm_start_has_what_was_saved_and_its_targets_follow(trained, kind, t
     eqxrl.save_policy(tmp_path / "policy", result.policy)
     start = {"result": result, "policy": result.policy, "file": tmp_path / "policy"}[kind]
     idle = dataclasses.replace(agent, num_envs=2, total_timesteps=200, learning_starts=199)
-    idle = dataclasses.replace(idle, training_interval=200, lr=1e-30)  # its update moves nothing
+    idle = dataclasses.replace(idle, training_interval=200, optimizer=lambda lr: optax.sgd(0 * lr))
     warm = eqxrl.train(idle, OTHER_KEY, start_from=start)
     had, has = result.state.learners, warm.state.learners
     assert_identical((has.actor.network, has.target_actor), [had.actor.network] * 2)

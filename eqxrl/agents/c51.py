@@ -44,7 +44,7 @@ class C51(AbstractQAgent):
             blocks.check_support(self.v_min, self.v_max)
 
     @property
-    def support(self) -> tuple[float, float]:
+    def support(self) -> tuple[Float[ArrayLike, ""], Float[ArrayLike, ""]]:
         """The ends of the atoms. Within `step` they are the present ones."""
         return (
             -_FIRST_SUPPORT if self.v_min is None else self.v_min,
