@@ -104,8 +104,9 @@ class Replaying(Counted):
 
     action_space = spaces.Discrete(1)
 
-    def __init__(self, space, shown):
+    def __init__(self, space, shown, terminates=False):
         super().__init__()
+        self.terminates = terminates
         self.observation_space, self.shown = space, itertools.cycle(shown)
 
     def reset(self, *, seed=None, options=None):
@@ -114,10 +115,11 @@ class Replaying(Counted):
 
     def step(self, action):
         self.time += 1
-        return next(self.shown), 0.0, self.time == 2, False, {}
+        over = self.time == 2
+        return next(self.shown), 0.0, over and self.terminates, over and not self.terminates, {}
 
 
-@pytest.mark.parametrize("place", range(4), ids=["start", "step", "last_step", "later_start"])
+@pytest.mark.parametrize("place", range(4), ids=["start", "step", "truncated", "later_start"])
 @pytest.mark.parametrize(
     ("space", "inside", "outside", "message"),
     [
@@ -148,6 +150,19 @@ def test_a_compiled_program_stops_at_a_stray_category():
     env = eqxrl.make_env(lambda: Replaying(spaces.Discrete(3), [0] * 7 + [3]), info_keys=[])
     with pytest.raises(eqxrl.InputError, match="leaves its space"), own_errors():
         jax.block_until_ready(play(env, by_env([0] * 6)))
+
+
+def test_a_terminated_step_may_reach_any_category():
+    def showing(*shown):
+        return eqxrl.make_env(lambda: Replaying(spaces.Discrete(3), shown, True), info_keys=[])
+
+    assert np.sum(play(showing(0, 1, 3), by_env([0] * 6))[0].terminated) == 3
+    with contextlib.closing(
+        play_unguarded(showing(0, 1, 3), [0], 1, lambda *_: np.int32([0]))
+    ) as steps:
+        assert [seen.obs.item() for seen in itertools.islice(steps, 4)] == [0, 1, 3, 1]
+    with pytest.raises(eqxrl.InputError, match="leaves its space"), own_errors():
+        jax.block_until_ready(play(showing(0, 3, 1), by_env([0] * 6)))
 
 
 class Centred(gymnasium.ObservationWrapper):

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from eqxrl.envs.entries import MASK
-from eqxrl.envs.foreign_spaces import kind_of, unpacked
+from eqxrl.envs.foreign_spaces import kind_of
 from eqxrl.envs.hosted import masks
 from eqxrl.envs.hosted.interface import AbstractCopies, AbstractHostedEnv, Outcome, Spaces
 from eqxrl.envs.suites.base import Held, Options, scalars
@@ -101,16 +101,12 @@ def _scalars(info: Any, index: int) -> dict[str, float]:
 class _Pool(AbstractCopies):
     def __init__(self, pool: Any, spaces: Spaces) -> None:
         self._pool, self._spaces = pool, spaces
-        self._counts: Any = leaves_by_path(unpacked(spaces.observations)).get("step_count")
 
     def start(self) -> Any:
         return self._observe(*self._pool.reset())
 
     def step(self, actions: PyTree[np.ndarray]) -> Outcome:
         obs, reward, terminated, truncated, info = self._pool.step(actions)
-        if kind_of(self._counts) == "Discrete":
-            # Snake and Tetris count one past their space as their time limit terminates them.
-            obs["step_count"] = np.minimum(obs["step_count"], self._counts.n - 1)
         return Outcome(self._observe(obs, info), reward, terminated, truncated, info)
 
     def restart(self, which: np.ndarray) -> tuple[Any, Any]:

@@ -82,7 +82,8 @@ class Session:
     ) -> None:
         """Write what the actions `reached`, the `obs` after any resets, and the `table`."""
         outcome = self.copies.step(self.actions_of(actions))
-        leaves, over = self.leaves_of(outcome.obs), outcome.terminated | outcome.truncated
+        leaves = self.leaves_of(outcome.obs, outcome.terminated)
+        over = outcome.terminated | outcome.truncated
         table.fill(0)
         table[Row.TERMINATED], table[Row.TRUNCATED] = outcome.terminated, outcome.truncated
         if outcome.life_lost is not None:
@@ -109,12 +110,13 @@ class Session:
             self._begin(obs, over, [leaf[rows] for leaf in self.leaves_of(starts)])
             table[Row.OVER], table[Row.BAD_START] = over, self.bad_start
 
-    def leaves_of(self, obs: Any) -> Leaves:
+    def leaves_of(self, obs: Any, terminated: Bool[np.ndarray, " env"] | None = None) -> Leaves:
+        """Nothing reads what a terminated step reaches, so its categories may be any."""
         leaves = [functools.reduce(operator.getitem, path, obs) for path in self._paths]
         for index in self._too_wide:
             _check_fits(leaves[index])
         for index, categories in self._categories.items():
-            categories.check(leaves[index])
+            categories.check(leaves[index] if terminated is None else leaves[index][~terminated])
         return leaves
 
     def actions_of(self, actions: Leaves) -> PyTree[np.ndarray]:
@@ -151,7 +153,7 @@ class _Categories:
         if np.count_nonzero(outside):
             raise InputError(
                 f"{self._name} leaves its space, {self._space}: it holds {values[outside][0]}. "
-                "Declare a space that has every value, those of an episode's last step too."
+                "Declare a space that has every value, those that a truncated step reaches too."
             )
 
 

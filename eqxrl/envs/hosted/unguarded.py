@@ -50,7 +50,7 @@ def play_unguarded(
         for time in itertools.count(1):
             actions = jax.tree.leaves(convert(choose(tree.unflatten(obs), time)))
             outcome = session.copies.step(session.actions_of(actions))
-            obs = [np.array(leaf) for leaf in session.leaves_of(outcome.obs)]
+            obs = [np.array(leaf) for leaf in session.leaves_of(outcome.obs, outcome.terminated)]
             life_lost = nothing if outcome.life_lost is None else outcome.life_lost
             told = (outcome.reward, outcome.terminated, outcome.truncated, life_lost)
             yield Seen(tree.unflatten(map(np.copy, obs)), *map(np.copy, told), draw=draw)
