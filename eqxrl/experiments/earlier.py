@@ -4,9 +4,13 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from eqxrl.agent import describe_agent
+from eqxrl.envs.entries import ALL
 from eqxrl.envs.hosted.gymnasium import GymnasiumEnv
+from eqxrl.envs.hosted.interface import as_in_format_2
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS
+from eqxrl.envs.spaces import spaces_by_path
 from eqxrl.errors import InputError
 from eqxrl.experiments.request import Request
 from eqxrl.experiments.schedules import usual_schedules
@@ -53,8 +57,36 @@ def as_begun(request: Request) -> Request:
             )
         if name in FORMERLY and _matters(request, name):
             changes[name] = former
+    begun_in = record.get("begun_in", record["format"])
+    if begun_in < 3 and any(map(_hides_critic, request.variants)):
+        changes["actor_obs"] = stored.get("actor_obs") or ALL
     request = _changed(request, changes) if changes else request
-    return _with_stored_defaults(request, stored)
+    request = dataclasses.replace(_with_stored_defaults(request, stored), begun_in=begun_in)
+    return _with_former_envs(request) if begun_in < 3 else request
+
+
+def _hides_critic(variant: Variant) -> bool:
+    """Before format 3, an actor by default read an entry `critic` beside an entry `actor`."""
+    if getattr(variant.agent, "actor_obs", ALL) is not None:
+        return False
+    paths = spaces_by_path(variant.agent.env.observation_space)
+    return {"actor", "critic"} <= {path.partition("/")[0] for path in paths}
+
+
+def _with_former_envs(request: Request) -> Request:
+    """Replay and the observations keep the shapes that the stored states have."""
+
+    def former(variant: Variant) -> Variant:
+        agent = dataclasses.replace(variant.agent, env=as_in_format_2(variant.agent.env))
+        settings = describe_agent(agent) | {"env_params": variant.settings["env_params"]}
+        return variant._replace(agent=agent, settings=settings)
+
+    return dataclasses.replace(
+        request,
+        agent=dataclasses.replace(request.agent, env=as_in_format_2(request.agent.env)),
+        variants=list(map(former, request.variants)),
+        eval_env=request.eval_env and as_in_format_2(request.eval_env),
+    )
 
 
 def _with_stored_defaults(request: Request, stored: dict[str, Any]) -> Request:

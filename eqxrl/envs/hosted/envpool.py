@@ -56,7 +56,8 @@ class EnvPoolEnv(AbstractHostedEnv):
             return Spaces(masks.masked_space(observations, actions), actions, masked=True)
         if choices := masks.joint_choices(observations, actions):
             return Spaces(masks.with_flat_mask(observations), actions, choices=choices)
-        return Spaces(observations, actions, stacked_frames=_stacked_frames(spec, observations))
+        depth = 1 if self.as_in_format_2 else _stacked_frames(spec, observations)
+        return Spaces(observations, actions, stacked_frames=depth)
 
     def _find_info_names(self) -> tuple[str, ...]:
         with contextlib.closing(self._pool([0])) as pool:

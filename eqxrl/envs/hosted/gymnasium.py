@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import PyTree
 
-from eqxrl.envs.foreign_spaces import read_observations
+from eqxrl.envs.foreign_spaces import kind_of, read_observations
 from eqxrl.envs.hosted.interface import AbstractCopies, AbstractHostedEnv, Outcome, Spaces
 from eqxrl.envs.hosted.keywords import convert_keyword, keyword_named, parameters_of, plain_defaults
 from eqxrl.envs.suites.base import Held, Options
@@ -111,6 +111,9 @@ class GymnasiumEnv(AbstractHostedEnv):
             masked = _wrapper().joins_mask(self.name, env, start[1])
             read_observations(env.observation_space)  # which refuses what has no shape
             stacked_frames = _wrapper().stacked_frames_of(env, start[0])
+            if self.as_in_format_2:
+                was_maskable = kind_of(env.action_space) in ("Discrete", "MultiDiscrete")
+                masked, stacked_frames = masked if was_maskable else None, 1
             conformed = _wrapper().Conformed(env, masked, stacked_frames)
             conformed.reset(seed=0)
             return Spaces(conformed.observation_space, env.action_space, masked, stacked_frames)

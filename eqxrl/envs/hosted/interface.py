@@ -73,14 +73,15 @@ class Spaces(NamedTuple):
     """Those of one copy, as Gymnasium declares them.
 
     Attributes:
-        masked: The observations have gained a mask that the env gives in some other way.
+        masked: The observations have gained a mask that the env gives in some other way. It is
+            `None` where any such mask is ignored.
         stacked_frames: How many of the latest frames the first axis of a screen holds.
         choices: The entries of an action, where an agent chooses one of all their combinations.
     """
 
     observations: Any
     actions: Any
-    masked: bool = False
+    masked: bool | None = False
     stacked_frames: int = 1
     choices: MultiDiscrete | None = None
 
@@ -93,6 +94,8 @@ class AbstractHostedEnv(AbstractEnv):
         package: What is imported.
         source: What the suite builds copies from.
         changes: The parameters that are not at their defaults. All are static.
+        as_in_format_2: Read it as a run of that format did: a stack of frames is one screen, and a
+            mask on the side binds only `Discrete` and `MultiDiscrete` actions.
     """
 
     suite: ClassVar[str]
@@ -101,6 +104,7 @@ class AbstractHostedEnv(AbstractEnv):
     source: Held = eqx.field(static=True)
     registered_name: str | None = eqx.field(static=True, default=None)
     changes: "Changes" = eqx.field(static=True, default_factory=lambda: Changes({}))
+    as_in_format_2: bool = eqx.field(static=True, default=False)
 
     @classmethod
     @abc.abstractmethod
@@ -161,13 +165,17 @@ class AbstractHostedEnv(AbstractEnv):
         return env
 
     @property
+    def _fields(self) -> tuple[Any, ...]:
+        return self.source, self.registered_name, self.changes, self.as_in_format_2
+
+    @property
     def spaces(self) -> Spaces:
-        return _spaces(type(self), self.source, self.registered_name, self.changes)
+        return _spaces(type(self), *self._fields)
 
     @property
     def info_names(self) -> tuple[str, ...]:
         """The scalars of `info` that get curves. A compiled program must know them ahead."""
-        return _info_names(type(self), self.source, self.registered_name, self.changes)
+        return _info_names(type(self), *self._fields)
 
     @property
     def action_space(self) -> Space:
@@ -196,6 +204,12 @@ class AbstractHostedEnv(AbstractEnv):
 
     def step(self, state: Any, action: Any, key: Any) -> NoReturn:
         self.reset(key)
+
+
+def as_in_format_2(env: AbstractEnv) -> AbstractEnv:
+    if not isinstance(env, AbstractHostedEnv):
+        return env
+    return dataclasses.replace(env, as_in_format_2=True)
 
 
 @dataclasses.dataclass(frozen=True)

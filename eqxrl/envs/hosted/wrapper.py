@@ -24,12 +24,13 @@ class Conformed(gymnasium.Wrapper):
     """Copies observations, moves a mask into them, and keeps only the last step's `info`.
 
     Args:
-        masked: Whether the env tells its legal actions by `info` or by `action_masks()`.
+        masked: Whether the env tells its legal actions by `info` or by `action_masks()`. With
+            `None`, it may or may not.
         stacked_frames: Replay keeps only the newest of these at each step, so the others are
             checked to be those of the step before.
     """
 
-    def __init__(self, env: gymnasium.Env, masked: bool, stacked_frames: int = 1) -> None:
+    def __init__(self, env: gymnasium.Env, masked: bool | None, stacked_frames: int = 1) -> None:
         super().__init__(env)
         self._stacked_frames, self._stacks = stacked_frames, []
         self._masked, self._declared = masked, unpacked(env.observation_space)
@@ -64,7 +65,7 @@ class Conformed(gymnasium.Wrapper):
             self._check_stacks(obs)
         if self._masked:
             return masks.with_mask(obs, self._mask(info, is_last))
-        if self._maskable and MASK in info:
+        if self._maskable and self._masked is not None and MASK in info:
             raise _mask_comes_and_goes()
         return obs
 
