@@ -82,7 +82,7 @@ def _first_strays(packed: Packed[AbstractEnv]) -> tuple[list[Array], dict[str, A
     """Each episode's first observation with a stray category, or else its last, and which stray."""
     env = packed.unpack()
 
-    def goes_on(now: tuple[Array, EnvStep]) -> Bool[Array, ""]:
+    def goes_on(now: tuple[Array, Any]) -> Bool[Array, ""]:
         time, last = now
         return ~or_stray(env, last.obs, last.terminated | last.truncated | (time >= _TRIAL_STEPS))
 
@@ -96,7 +96,7 @@ def _first_strays(packed: Packed[AbstractEnv]) -> tuple[list[Array], dict[str, A
             )
 
         start = EnvStep(*reset_env(env, key), jnp.float32(0), jnp.bool(False), jnp.bool(False))
-        _, last = jax.lax.while_loop(goes_on, step, (jnp.int32(0), start))
+        last: Any = jax.lax.while_loop(goes_on, step, (jnp.int32(0), start))[1]
         strays = stray_categories(env, last.obs)
         return jax.tree.leaves(last.obs), {x: strays[x] & ~last.terminated for x in strays}
 

@@ -1,11 +1,13 @@
 """Each of Playground's robots builds, and its recipe traces. EnvPool's assets hold the models."""
 
+import functools
 import importlib.resources
 
 import jax
 import pytest
 
 import eqxrl
+from eqxrl.envs.suites import base
 from eqxrl.envs.suites.playground import PlaygroundEnv
 from tests.helpers import KEY, suites_may_warn
 
@@ -31,6 +33,8 @@ def menagerie(tmp_path, monkeypatch):
         for model in models.iterdir():
             (tmp_path / model.name).symlink_to(model)
     monkeypatch.setattr(PlaygroundEnv.imported("._src.mjx_env"), "MENAGERIE_PATH", tmp_path)
+    # A robot takes hundreds of megabytes, which no cache should keep for later tests.
+    monkeypatch.setattr(base, "_build_once", functools.cache(base._build_once.__wrapped__))
     yield
     jax.clear_caches()
 

@@ -126,7 +126,7 @@ def _array(path: str, given: Any, space: Space, hosted: bool) -> Shaped[ArrayLik
 
 def _check_values(name: str, array: Array, space: Space, hosted: bool) -> None:
     if not isinstance(space, Box):
-        fits = is_category(space, np.asarray(array)).all()
+        fits = np.all(is_category(space, np.asarray(array)))
     elif hosted and loses_values(array.dtype, space.dtype):
         with np.errstate(invalid="ignore"):
             fits = np.array_equal(np.asarray(array).astype(space.dtype), array)

@@ -132,12 +132,12 @@ def start_of(space: Space) -> Int[np.ndarray, "..."]:
 
 
 def is_category(
-    space: Discrete | MultiDiscrete, values: Shaped[ArrayLike, "*shape"]
+    space: Discrete | MultiDiscrete, values: Shaped[Array | np.ndarray, "*shape"]
 ) -> Bool[ArrayLike, "*shape"]:
     """Which values are among those of the space. One-hot, any other would be all zeros."""
     low: Any = start_of(space)
     high = low + np.asarray(space.n if isinstance(space, Discrete) else space.nvec, np.int32)
-    return (low <= values) & (high > values) & (values == values.round())  # pyright: ignore[reportAttributeAccessIssue]
+    return (low <= values) & (high > values) & (values == values.round())
 
 
 def spaces_by_path(observation_space: PyTree[Space]) -> dict[str, Space]:
