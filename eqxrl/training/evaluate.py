@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.minibatches import take
 from eqxrl.checks import refuse_stray_categories
+from eqxrl.envs.entries import MASK
 from eqxrl.envs.guard import guarded_step, is_hopeless, is_sound, or_stray
-from eqxrl.envs.hosted.interface import AbstractHostedEnv
+from eqxrl.envs.hosted.interface import AbstractHostedEnv, as_in_format_2
 from eqxrl.envs.hosted.waiting import own_errors
 from eqxrl.envs.interface import AbstractEnv
 from eqxrl.envs.registry import EnvLike, make_env
@@ -115,6 +116,9 @@ def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
         raise InputError(f"policy={show(policy)}: must be an eqxrl.Policy, such as result.policy.")
     check_key(key)
     env = make_env(env)
+    is_masked = isinstance(env, AbstractHostedEnv) and env.spaces.masked
+    if is_masked and MASK not in spaces_by_path(policy.observation_space):
+        env = as_in_format_2(env)  # its mask may have been ignored when the policy was trained
     observed = with_entries(policy, env.observation_space)
     check_observation(policy, observed)
     shown = spaces_by_path(observed)
