@@ -4,6 +4,7 @@ docs_dir: .
 exclude_docs: |
   /*
   !/README.md
+  !/CHANGELOG.md
   !/assets/
   !/docs/
   !/algorithms/
@@ -85,3 +86,4 @@ nav:
       - docs/formats.md
       - docs/api.md
       - docs/code.md
+      - CHANGELOG.md

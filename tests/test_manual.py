@@ -9,7 +9,7 @@ from eqxrl.cli.commands import COMMANDS
 from eqxrl.cli.main import AGENTS
 from tests.helpers import ROOT, python, request, suites_may_warn
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def code_blocks(page, language):
