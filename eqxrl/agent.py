@@ -32,7 +32,7 @@ from eqxrl.settings import (
     values_of,
 )
 from eqxrl.settings.converting import Limits
-from eqxrl.settings.idle import refuse_idle, without_idle
+from eqxrl.settings.idle import always_idle, refuse_idle
 
 State = TypeVar("State")
 
@@ -118,9 +118,12 @@ else:
     class _AgentMeta(type(eqx.Module)):
         def __call__(cls, *arguments: Any, **given: Any) -> Any:
             """Only here is it known which settings were left out."""
-            if schedules := schedules_for(cls, given):
-                given = without_idle(cls, schedules, given) | given
-            return super().__call__(*arguments, **given)
+            if not cls.shortened_with_run:
+                return super().__call__(*arguments, **given)
+            agent = super().__call__(*arguments, **_with_schedules(cls, given))
+            left_out = tuple(name for name in cls.shortened_with_run if name not in given)
+            object.__setattr__(agent, "_left_out", left_out)
+            return agent
 
 
 class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
@@ -141,6 +144,8 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
     acts_in: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
     usual_env: ClassVar[str | None] = None
     shortened_with_run: ClassVar[tuple[str, ...]] = ()
+    _left_out: ClassVar[tuple[str, ...]] = ()  # of those, by the call that made this agent
+    _learned_fields: ClassVar[tuple[str, ...]] = ()  # of the state, beside networks and moments
 
     env: AbstractEnv = eqx.field(converter=make_env)
     total_timesteps: eqx.AbstractVar[int]
@@ -243,6 +248,25 @@ def schedules_for(
     length = given.get("total_timesteps", usual["total_timesteps"])
     share = min(settings_of(agent_class)["total_timesteps"](length) / usual["total_timesteps"], 1)
     return {name: round(float(usual[name]) * share) for name in names}
+
+
+def _with_schedules(agent_class: type[AbstractAgent], given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, with a fitted value for each schedule that is left out and has an effect."""
+    length = {name: given[name] for name in ("total_timesteps",) if name in given}
+    idle, arguments = always_idle(agent_class, [given]), dict(given)
+    for name, fitted in schedules_for(agent_class, length).items():
+        if name in idle:
+            if isinstance(given.get(name), np.number | int) and given[name] == fitted:
+                del arguments[name]  # `dataclasses.replace` has passed on a fitted value
+        elif name not in given and _takes_by_default(agent_class, name):
+            arguments[name] = fitted
+    return arguments
+
+
+def _takes_by_default(agent_class: type[AbstractAgent], name: str) -> bool:
+    """A subclass with its own `__init__` may lack the argument, or have another default."""
+    parameter = inspect.signature(agent_class.__init__).parameters.get(name)
+    return parameter is not None and parameter.default == settings_of(agent_class)[name].default
 
 
 def _is_default(value: Any, setting: Setting) -> bool:

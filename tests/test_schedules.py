@@ -6,6 +6,7 @@ import pytest
 
 import eqxrl
 from eqxrl.agent import built_in_agents
+from eqxrl.experiments.schedules import with_schedules
 from eqxrl.recipes import recipes_of
 from tests.helpers import request
 from tests.toy_envs import Match
@@ -34,6 +35,25 @@ def recorded(runs):
 )
 def test_the_defaults_shrink_with_the_run(settings, expected):
     assert schedules(eqxrl.DQN(Match(), **settings)) == expected
+
+
+def test_a_sweep_leaves_what_was_given_though_it_is_the_default():
+    agent = eqxrl.DQN(Match(), learning_starts=10_000)
+    configs = with_schedules(agent, [{"total_timesteps": 50_000}])
+    assert configs == [{"total_timesteps": 50_000, "epsilon_anneal_time": 25_000}]
+
+
+def test_a_fitted_schedule_does_not_stand_in_the_way_of_noisy_layers():
+    agent = dataclasses.replace(eqxrl.DQN(Match(), total_timesteps=50_000), noisy=True)
+    assert schedules(agent) == (1000, 250_000)
+
+
+def test_a_subclass_s_own_constructor_decides_for_itself():
+    class Eager(eqxrl.DQN):
+        def __init__(self, env, **settings):
+            super().__init__(env, learning_starts=5, **settings)
+
+    assert Eager(Match(), total_timesteps=50_000).learning_starts == 5
 
 
 def test_a_subclass_s_own_defaults_shrink_too():

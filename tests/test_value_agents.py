@@ -10,6 +10,8 @@ import eqxrl
 from eqxrl import blocks, nn
 from eqxrl.agents.dqn import munchausen_target
 from eqxrl.nn.q_networks import _cos_pi
+from eqxrl.training.warm import Places, Source
+from eqxrl.trees import leaves_by_path
 from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS, assert_identical, request
 from tests.toy_envs import Match, Plateau
 
@@ -153,9 +155,12 @@ def test_a_support_that_was_not_given_comes_to_cover_the_returns(name):
 
 def test_the_support_covers_returns_that_outlast_replay_and_a_given_end_stays():
     settings = {"gamma": 0.99, "reward_scale": 0.1, "buffer_size": 40, "v_min": 0, "v_max": None}
-    result = eqxrl.train(MORE_AGENTS["c51"](Stakes(ends=False), **settings), KEY)
+    agent = MORE_AGENTS["c51"](Stakes(ends=False), **settings)
+    result = eqxrl.train(agent, KEY)
     assert result.metrics["v_min"][-1] == 0
     assert 4000 <= result.metrics["v_max"][-1] <= 8001  # the best return is 40 / (1 - 0.99)
+    taken = Places(agent).take(Source("a run", result.policy, leaves_by_path(result.state)))
+    assert taken["support"] == result.state.support
 
 
 def test_returns_beyond_a_given_support_get_a_warning(caplog):

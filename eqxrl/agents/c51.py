@@ -30,6 +30,7 @@ class C51(AbstractQAgent):
     """
 
     categorical = True
+    _learned_fields = ("support",)
 
     num_atoms: int = setting(51, "Returns that it gives a mass to.", at_least=2, at_most=10_000)
     v_min: float | None = setting(
@@ -63,7 +64,7 @@ class C51(AbstractQAgent):
         return C51State(*state, support)
 
     def step(self, state: Any, iteration: Int[Array, ""], key: PRNGKeyArray) -> tuple[Any, Report]:
-        if not isinstance(state, C51State):
+        if not hasattr(state, "support"):
             return super().step(state, iteration, key)
         ends = {
             "v_min": -state.support if self.v_min is None else self.v_min,

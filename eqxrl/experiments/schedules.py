@@ -8,8 +8,7 @@ from eqxrl.agent import AbstractAgent, schedules_for
 from eqxrl.experiments.sweeps.grid import Config
 from eqxrl.recipes import whole_recipe
 from eqxrl.settings import values_of
-from eqxrl.settings.idle import idle_settings, without_idle
-from eqxrl.storage.differences import LENGTH
+from eqxrl.settings.idle import without_idle
 
 _recipe = functools.cache(whole_recipe)  # a sweep asks for it once per config
 
@@ -22,12 +21,11 @@ def usual_schedules(
 
 
 def with_schedules(agent: AbstractAgent, configs: list[Config]) -> list[Config]:
-    """A schedule that the agent has by default follows a sweep over its length or its switches."""
-    if not agent.shortened_with_run:
+    """A schedule that the agent was not given follows a sweep over its length or its switches."""
+    if not agent._left_out:
         return configs
     own = values_of(agent)
-    usual, idle = usual_schedules(type(agent), {LENGTH: own[LENGTH]}), idle_settings(agent, own)
-    given = {x: value for x, value in own.items() if x not in idle and value != usual.get(x, ...)}
+    given = {name: value for name, value in own.items() if name not in agent._left_out}
     fitted = []
     for config in configs:
         schedules = usual_schedules(type(agent), given | config)

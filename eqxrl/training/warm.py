@@ -48,7 +48,7 @@ class Places:
     """Where an agent's state keeps what it learns. Nothing is compiled to find that out.
 
     Attributes:
-        parts: The path of each network and each set of running moments.
+        parts: The path of each network, each set of running moments, and what else is learned.
     """
 
     def __init__(self, agent: AbstractAgent) -> None:
@@ -67,6 +67,7 @@ class Places:
         state, self._policy = jax.eval_shape(trace, for_jit(agent))
         self._shapes = leaves_by_path(state)
         self.parts = list(nodes_by_path(state, (Packed, RunningMoments)))
+        self.parts += [name for name in agent._learned_fields if name in self._shapes]
         self._check_learners(list(nodes_by_path(state, Learner)))
 
     def holds(self, path: str) -> bool:
