@@ -10,6 +10,7 @@ from eqxrl.experiments.sweeps.grid import expand
 from eqxrl.experiments.sweeps.spot_checks import spot_checks
 from eqxrl.storage.files import read_bytes
 from tests.helpers import KEY
+from tests.toy_envs import Match
 
 
 def test_a_file_that_never_ends_is_refused(command):
@@ -88,3 +89,18 @@ def test_a_sweep_over_a_float_that_nothing_reads_is_refused():
 
     with pytest.raises(eqxrl.InputError, match="bonus is swept, but nothing reads it"):
         eqxrl.run(Heedless("CartPole-v1"), sweep={"bonus": [0, 1]})
+
+
+def test_a_float_is_swept_with_the_switch_that_turns_it_on():
+    class Ablated(eqxrl.PPO):
+        use_bonus: bool = False
+        bonus: float = 0.0
+
+        def step(self, state, iteration, key):
+            state, report = super().step(state, iteration, key)
+            metrics = {"bonus": self.bonus if self.use_bonus else 0.0}
+            return state, eqxrl.Report(report.episodes, metrics)
+
+    agent = Ablated(Match(), total_timesteps=32, num_envs=2, num_steps=16, hidden_sizes=())
+    runs = eqxrl.run(agent, sweep={"use_bonus": [False, True], "bonus": [1, 2]}, eval_episodes=0)
+    assert [run.metrics["bonus"][-1] for run in runs] == [0, 0, 1, 2]

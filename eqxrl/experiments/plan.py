@@ -1,6 +1,7 @@
 """Everything that a request will train, checked and cut into blocks before any of it starts."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ from eqxrl.experiments.program import Lanes, Program
 from eqxrl.experiments.request import Request
 from eqxrl.experiments.sweeps.variants import Variant, program_of
 from eqxrl.settings import show
+from eqxrl.storage.env_params import hidden_params
 from eqxrl.storage.files import damaged
 from eqxrl.storage.records import SUMMARY, recipe_of
 from eqxrl.training.curves import point_steps
@@ -72,6 +74,7 @@ class Plan:
         for config, variant in enumerate(variants):
             by_program[program_of(variant.agent)].append(config)
         self._groups = [self._group(configs) for configs in by_program.values()]
+        self._refuse_unread_axes()
         self.group_of = {config: group for group in self._groups for config in group.configs}
         widths = {group.configs[0]: self._width(group) for group in self._groups}
         self.widths = [widths[self.group_of[config].configs[0]] for config in range(len(variants))]
@@ -98,6 +101,8 @@ class Plan:
             {
                 "config": variant.config,
                 "settings": variant.settings,
+                "hidden_params": hidden_params(variant.agent.env),
+                "hidden_eval_params": hidden_params(self.request.eval_env),
                 "iterations": variant.agent.iterations,
                 "steps_per_iteration": variant.agent.steps_per_iteration,
             }
@@ -175,12 +180,23 @@ class Plan:
         advice = f"Its sizes are {' '.join(sizes)}." if sizes else "Make it smaller."
         check_fits("One run", footprint.at_least, device_bytes(), advice)
         refuse_stray_categories(*(each.agent.env for each in variants))
-        paths = traced_values(variants[0].agent)
-        for path, own, read in zip(paths, swept, footprint.reads, strict=True):
-            if own and not read:
-                name = ENV_PARAMS + path.rpartition("/")[2] if path.startswith("env/") else path
-                raise InputError(f"{name} is swept, but nothing reads it.")
         return Group(configs, swept, footprint)
+
+    def _refuse_unread_axes(self) -> None:
+        """One group that reads an axis is enough, as where a switch is swept with it."""
+        swept, read = [], set()
+        for group in self._groups:
+            if group.footprint is None:  # it might read any
+                return
+            paths = traced_values(self.variants[group.configs[0]].agent)
+            names = [
+                ENV_PARAMS + path.rpartition("/")[2] if path.startswith("env/") else path
+                for path in paths
+            ]
+            swept += itertools.compress(names, group.swept)
+            read.update(itertools.compress(names, group.footprint.reads))
+        if unread := [name for name in swept if name not in read]:
+            raise InputError(f"{unread[0]} is swept, but nothing reads it.")
 
     def _traced(self, configs: list[int], trace: Callable[[], Result]) -> Result | None:
         """Bad input is refused for the whole sweep. Any other error fails only these configs."""

@@ -1,7 +1,7 @@
 """Which of an env's parameters are written down.
 
 A Python env's constructor may hold a key or a password. So of its keywords, only those that were
-given to eqxrl are recorded, and a resume compares the others by their digests.
+given to eqxrl are recorded, and a resume and `compare` know the others by their digests.
 """
 
 import functools
@@ -23,7 +23,7 @@ def recorded_params(env: AbstractEnv, given: Collection[str] = ()) -> dict[str, 
         if name not in _fixed_by_partial(env):
             del params[name]
         elif _holds_text(hidden[name]):  # its digest still tells two such envs apart
-            params[name] = f"<hidden_{digest_of(hidden[name])[:8]}>"
+            params[name] = hide(hidden[name])
     return params
 
 
@@ -33,6 +33,15 @@ def unrecorded_params(env: AbstractEnv | None) -> dict[str, Any]:
         return {}
     told = {*env.changes.values, *_NO_KEYWORDS}
     return {name: plain(value) for name, value in env.params.items() if name not in told}
+
+
+def hidden_params(env: AbstractEnv | None) -> dict[str, str]:
+    """What may be written down of `unrecorded_params`."""
+    return {name: hide(value) for name, value in unrecorded_params(env).items()}
+
+
+def hide(value: Any) -> str:
+    return f"<hidden_{digest_of(value)[:8]}>"
 
 
 def _fixed_by_partial(env: AbstractEnv) -> Collection[str]:
