@@ -235,6 +235,9 @@ def transposed(env):
         (lambda: transposed(stacked()), 1),
         (lambda: transposed(Declaring(stacked(), 4)), 1),
         (lambda: Reversed(stacked()), 1),
+        (lambda: gymnasium.wrappers.ClipReward(stacked(), 0, 1), 4),
+        (lambda: gymnasium.wrappers.MaxAndSkipObservation(stacked(), 2), 1),
+        (lambda: gymnasium.wrappers.MaxAndSkipObservation(Declaring(stacked(), 4), 2), 1),
     ],
 )
 def test_an_env_tells_of_its_stack_unless_a_wrapper_changes_it(make, depth):

@@ -19,6 +19,17 @@ from eqxrl.errors import InputError
 
 TOLD = "told"
 
+# Their `step` takes one step of the env, and hands its observation on.
+_PASSING = (
+    gymnasium.Wrapper,
+    gymnasium.ActionWrapper,
+    gymnasium.RewardWrapper,
+    gymnasium.wrappers.OrderEnforcing,
+    gymnasium.wrappers.PassiveEnvChecker,
+    gymnasium.wrappers.RecordEpisodeStatistics,
+    gymnasium.wrappers.TimeLimit,
+)
+
 
 class Conformed(gymnasium.Wrapper):
     """Copies observations, moves a mask into them, and keeps only the last step's `info`.
@@ -140,7 +151,7 @@ def refuse_statistics(env: gymnasium.Env) -> None:
 
 
 def stacked_frames_of(env: gymnasium.Env, first_obs: Any) -> int:
-    """What the env or a wrapper says of it, unless a wrapper around that changes observations."""
+    """What the env or a wrapper says of it, unless a wrapper around that may change the stack."""
     for layer in _layers(env):
         if hasattr(layer, "stacked_frames"):
             depth: Any = layer.stacked_frames  # pyright: ignore[reportAttributeAccessIssue]
@@ -149,14 +160,15 @@ def stacked_frames_of(env: gymnasium.Env, first_obs: Any) -> int:
             return int(depth)
         if isinstance(layer, gymnasium.wrappers.FrameStackObservation):
             return int(layer.stack_size) if data_equivalence(first_obs, layer.stacked_obs) else 1
-        if isinstance(layer, gymnasium.Wrapper) and _changes_observations(layer):
+        if isinstance(layer, gymnasium.Wrapper) and _may_change_stack(layer):
             break
     return 1
 
 
-def _changes_observations(wrapper: gymnasium.Wrapper) -> bool:
+def _may_change_stack(wrapper: gymnasium.Wrapper) -> bool:
+    """Any other `step` may repeat an action or alter the observation."""
     has_own_space = wrapper.observation_space is not wrapper.env.observation_space
-    return has_own_space or isinstance(wrapper, gymnasium.ObservationWrapper)
+    return has_own_space or all(type(wrapper).step is not each.step for each in _PASSING)
 
 
 def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
