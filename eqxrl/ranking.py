@@ -83,4 +83,5 @@ def _best(runs: list[Run]) -> Run:
 
 def task_of(run: Run) -> str:
     """Equal for runs on one env with the same parameters."""
-    return repr((run.settings["env"], sorted(run.settings["env_params"].items())))
+    params = run._hidden_params | run.settings["env_params"]
+    return repr((run.settings["env"], sorted(params.items())))

@@ -12,6 +12,7 @@ import optax
 import pytest
 
 import eqxrl
+from eqxrl.report.methods import by_task
 from eqxrl.storage.fingerprints import fingerprint
 from tests.helpers import assert_same_runs, python
 from tests.toy_envs import Match
@@ -56,6 +57,33 @@ def test_a_sweep_tells_its_envs_apart(tmp_path):
     partials = [functools.partial(remote, password=text) for text in ("a", "b")]
     one, other = run(remote, None, sweep={"env": partials})
     assert one.settings != other.settings
+
+
+def test_compare_tells_tasks_apart_by_keywords_that_are_not_recorded(tmp_path):
+    def go(name, limit):
+        def env(limit=limit, password="swordfish"):
+            return remote(password, limit)
+
+        agent = eqxrl.PPO(env, **SMALL)
+        return eqxrl.run(agent, out=tmp_path / name, eval_env=agent.env, eval_episodes=1)
+
+    def tasks(*found):
+        return list(by_task([(str(at), runs) for at, runs in enumerate(found)]))
+
+    one, other = go("a", 5), go("b", 6)
+    assert len(tasks(one, eqxrl.load_runs(tmp_path / "a"))) == 1
+    assert len(tasks(one, other)) == 2
+    assert "limit=5" not in str(tasks(one, other))
+    with pytest.raises(eqxrl.InputError, match="different eval_env"):
+        eqxrl.compare([tmp_path / "a", tmp_path / "b"])
+
+    summary = json.loads((tmp_path / "a/summary.json").read_text())
+    [entry] = summary["runs"]  # as format 2 wrote it
+    del entry["hidden_params"]
+    entry["settings"]["env_params"] |= {"limit": 5, "password": "swordfish"}
+    (tmp_path / "a/summary.json").write_text(json.dumps(summary))
+    assert tasks(eqxrl.load_runs(tmp_path / "a"), one) == ["<env>"]
+    assert len(tasks(eqxrl.load_runs(tmp_path / "a"), one, other)) == 2
 
 
 def test_a_resume_compares_the_other_keywords(register, tmp_path):
@@ -148,6 +176,39 @@ def test_a_script_s_other_settings_may_change():
         return in_a_script("lambda done: config['END']", config={"END": 1, "RESUME": resume})
 
     assert digests(schedule(False)) == digests(schedule(True))
+
+
+class Scaled(Decay):
+    def __init__(self, end):
+        vars(self).update(end=end, scale=1)
+
+
+@pytest.mark.parametrize(
+    ("source", "holding"),
+    [
+        ("f(given) * given['scale']", lambda end: {"end": end, "scale": 1}),
+        ("f(**given) if given['scale'] else 0", lambda end: {"end": end, "scale": 1}),
+        ("given['scale'] * sum(given[x] for x in NAMES)", lambda end: {"end": end, "scale": 1}),
+        ("f(given) * given.scale", lambda end: types.SimpleNamespace(end=end, scale=1)),
+        ("f(given) * given.scale", lambda end: type("Settings", (), {"end": end, "scale": 1})),
+        ("given.scale * given.at(done)", Scaled),
+    ],
+)
+def test_settings_that_are_handed_on_count_whole(source, holding):
+    def of(end):
+        names = {"given": holding(end), "f": lambda *_, **__: 1.0, "NAMES": ["end"]}
+        return digests(in_a_script(f"lambda done: {source}", **names))
+
+    assert of(1) == of(1)
+    assert differ(of(1), of(2))
+
+
+def test_a_global_does_not_count_for_an_attribute_of_its_name():
+    def of(now):
+        args = types.SimpleNamespace(start=1, now=now)
+        return digests(in_a_script("lambda done: args.start * done", args=args, start=now))
+
+    assert of(1) == of(2)
 
 
 def test_an_env_s_class_is_known_by_what_it_closes_over():

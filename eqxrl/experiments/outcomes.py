@@ -16,6 +16,7 @@ from eqxrl.ranking import task_of
 from eqxrl.report.conditions import env_label
 from eqxrl.results import COUNTS, FIRST_METRICS, Run, Status
 from eqxrl.storage.checkpoints import Checkpoints, Finished, RunNames
+from eqxrl.storage.env_params import hidden_params
 from eqxrl.storage.origins import origins_of
 from eqxrl.storage.run_folder import RunFolder, policy_path
 from eqxrl.storage.snapshots import Listing, list_snapshots, snapshot_path
@@ -126,6 +127,8 @@ class Outcomes:
                 run,
                 recipe=request.variants[run.config].recipe,
                 _env_label=labels[task_of(run)],
+                _hidden_params=hidden_params(request.variants[run.config].agent.env),
+                _hidden_eval_params=hidden_params(request.eval_env),
                 _origin=origins.get(run.seed),
                 **shared,
             )

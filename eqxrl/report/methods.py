@@ -16,6 +16,7 @@ from eqxrl.errors import InputError
 from eqxrl.ranking import best_of_each_seed, has_bred, is_evaluated
 from eqxrl.results import Run, Runs, describe_config, differences
 from eqxrl.settings import defaults_of, plain
+from eqxrl.storage.env_params import hide
 from eqxrl.storage.records import FORMERLY
 
 Source = Runs | str | os.PathLike[str]
@@ -112,14 +113,34 @@ def _joined(method: str, runs: list[Run], more: list[Run]) -> list[Run]:
 def task_label(run: Run, everyone: list[Run]) -> str:
     """The env, with the parameters in which any run on it differs."""
     rivals = [each for each in everyone if each.settings["env"] == run.settings["env"]]
-    own, *_ = differences([each.settings["env_params"] for each in [run, *rivals]])
+    pairs = [(each.settings["env_params"], each._hidden_params) for each in [*rivals, run]]
+    *_, own = differences(_comparable(pairs))
     return f"{run.settings['env']} {describe_config(own)}".strip()
+
+
+def _comparable(pairs: list[tuple[dict[str, Any], dict[str, str]]]) -> list[dict[str, Any]]:
+    """Each env's recorded and hidden parameters as one dict, all in the same order.
+
+    A keyword that one run hides, another may have recorded, as those of formats 1 and 2 did.
+    """
+    hidden_names = {name for _, hidden in pairs for name in hidden}
+    known = {
+        hide(recorded[name]): recorded[name]
+        for recorded, _ in pairs
+        for name in hidden_names & recorded.keys()
+    }
+    merged = [own | {x: known.get(y, y) for x, y in hidden.items()} for own, hidden in pairs]
+    names = dict.fromkeys(name for params in merged for name in params)
+    return [{name: params[name] for name in names if name in params} for params in merged]
 
 
 def check_one_eval_env(sweeps: list[tuple[str, Runs]]) -> None:
     first, runs = sweeps[0]
-    for name, other in sweeps:
-        if (other.eval_env, other.eval_env_params) != (runs.eval_env, runs.eval_env_params):
+    params = _comparable(
+        [(x.eval_env_params, next(iter(x))._hidden_eval_params) for _, x in sweeps]
+    )
+    for (name, other), own in zip(sweeps, params, strict=True):
+        if (other.eval_env, own) != (runs.eval_env, params[0]):
             which = f"Two folders of {name}" if name == first else f"{first} and {name}"
             raise InputError(
                 f"{which} have different eval_env settings, so their greedy returns do not "

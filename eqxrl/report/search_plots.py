@@ -10,6 +10,7 @@ from matplotlib.ticker import NullFormatter
 
 from eqxrl import stats
 from eqxrl.errors import InputError
+from eqxrl.ranking import task_of
 from eqxrl.report.conditions import describe_conditions
 from eqxrl.report.figures import GREY, UNFINISHED, Look, looks_of, sheet_of
 from eqxrl.report.measures import Measure
@@ -120,7 +121,7 @@ def _panels(
 def _configs_by_task(runs: Runs) -> dict[str, list[int]]:
     """Env parameters that were searched, and so take many values, are settings like any other."""
     firsts = [runs[config, 0] for config in range(len(runs.configs))]
-    tasks = [repr((run.settings["env"], run.settings["env_params"])) for run in firsts]
+    tasks = [task_of(run) for run in firsts]
     examples = dict(zip(tasks, firsts, strict=True))
     searched = len(examples) == len(firsts) or len(examples) > _MOST_TASKS
     by_task: dict[str, list[int]] = {}

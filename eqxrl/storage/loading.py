@@ -141,5 +141,7 @@ def _read_run(
         eval_env_params=summary["settings"].get("eval_env_params", {}),
         _env_label=entry.get("env_label"),
         _eval_env_label=entry.get("eval_env_label"),
+        _hidden_params=entry.get("hidden_params", {}),
+        _hidden_eval_params=entry.get("hidden_eval_params", {}),
         _origin=origin,
     )

@@ -55,14 +55,15 @@ _SHARED = {
     f"{EXTENDED_FROM}?": [_Either(int, [int])],
 }
 _RUN_SETTINGS = {"env": str, "env_params": dict}
-_PLANNED = {
+_HIDDEN = {"hidden_params?": {"*": str}, "hidden_eval_params?": {"*": str}}
+_PLANNED = _HIDDEN | {
     "config": _CONFIG,
     "settings": _RUN_SETTINGS,
     "iterations": int,
     "steps_per_iteration": int,
 }
 _PLAN = _SHARED | {"id": str, "planned?": [_PLANNED]}
-_RUN = {
+_RUN = _HIDDEN | {
     "config": int,
     "seed": int,
     "settings": _RUN_SETTINGS,

@@ -171,6 +171,8 @@ def _entry(run: Run, results: Results) -> dict[str, Any]:
         "best_eval_return": run.best_eval_return,
         "env_label": run._env_label,
         "eval_env_label": run._eval_env_label,
+        "hidden_params": run._hidden_params,
+        "hidden_eval_params": run._hidden_eval_params,
         "policy": policy_checksum and policy_path(run.config, run.seed),
         "policy_checksum": policy_checksum,
         "snapshots": results.snapshots.get((run.config, run.seed), {}),

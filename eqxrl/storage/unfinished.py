@@ -68,6 +68,8 @@ class _Reader:
                     "config": config,
                     "seed": seed,
                     "settings": planned["settings"],
+                    "hidden_params": planned.get("hidden_params", {}),
+                    "hidden_eval_params": planned.get("hidden_eval_params", {}),
                     "status": "unfinished",
                     "eval_return": None,
                     "policy": None,
