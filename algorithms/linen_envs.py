@@ -68,8 +68,8 @@ class Moments(NamedTuple):
     weight: Float[Array, ""]
 
     @staticmethod
-    def create(shape: tuple[int, ...]) -> "Moments":
-        return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.asarray(1e-4))
+    def create(shape: tuple[int, ...], prior: float) -> "Moments":
+        return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.asarray(prior))
 
     def update(self, batch: Float[Array, "env ..."]) -> "Moments":
         size = batch.shape[0]
@@ -82,15 +82,18 @@ class Moments(NamedTuple):
 
 
 class Normalized:
-    """Standardises observations, and scales rewards by the spread of the discounted return."""
+    """Standardises observations, and scales rewards by the spread of the discounted return.
 
-    def __init__(self, env: Any, gamma: float) -> None:
-        self.env, self.gamma, self.action_space = env, gamma, env.action_space
+    The moments start from a standard normal that weighs as much as `prior` samples.
+    """
+
+    def __init__(self, env: Any, gamma: float, prior: float) -> None:
+        self.env, self.gamma, self.prior, self.action_space = env, gamma, prior, env.action_space
 
     def reset(self, key: PRNGKeyArray | EnvKeys) -> tuple[Float[Array, "env feature"], Any]:
         obs, inner = self.env.reset(key)
-        seen = Moments.create(obs.shape[1:]).update(obs)
-        state = (inner, seen, Moments.create(()), jnp.zeros(len(obs)))
+        seen = Moments.create(obs.shape[1:], self.prior).update(obs)
+        state = (inner, seen, Moments.create((), self.prior), jnp.zeros(len(obs)))
         return (obs - seen.mean) / jnp.sqrt(seen.var + 1e-8), state
 
     def step(self, key: PRNGKeyArray | EnvKeys, state: Any, action: Array) -> tuple[Any, ...]:

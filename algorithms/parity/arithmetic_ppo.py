@@ -76,7 +76,7 @@ def _compare_normalization(agent: PPO, config: dict[str, Any], key: PRNGKeyArray
     agent = dataclasses.replace(agent, env=agent.env.with_params(max_torque=0))
     raw_agent = dataclasses.replace(agent, normalize_obs=False, normalize_reward=False)
     ours, raw = (x._collect(x.init(key), key)[1].transition for x in (agent, raw_agent))
-    env = Normalized(_Recording(raw), config["GAMMA"])
+    env = Normalized(_Recording(raw), config["GAMMA"], prior=0.0)  # eqxrl has none
 
     def step(state: Any, _: None) -> Any:
         obs, state, reward, *_unused = env.step(key, state, jnp.zeros(()))

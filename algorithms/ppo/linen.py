@@ -208,7 +208,8 @@ def update_step(config: Config, env: Env, runner: Any, draws: Draws | None = Non
 
 def create_env(config: Config) -> Env:
     env = VectorEnv(config)
-    return Normalized(env, config["GAMMA"]) if config["NORMALIZE_ENV"] else env
+    prior = config.get("MOMENTS_PRIOR", 1e-4)
+    return Normalized(env, config["GAMMA"], prior) if config["NORMALIZE_ENV"] else env
 
 
 def create_runner(config: Config, env: Env, key: PRNGKeyArray, start: Start | None = None) -> Any:

@@ -71,7 +71,7 @@ def _initialiser(name: str) -> jax.stages.Wrapped:
 @functools.cache
 def _reference(name: str) -> jax.stages.Wrapped:
     case = CASES[name]
-    train = {"ppo": ppo, "dqn": dqn}[case.agent].make_train(case.config)
+    train = {"ppo": ppo, "dqn": dqn}[case.agent].make_train(case.config | {"MOMENTS_PRIOR": 0.0})
 
     def train_seed(start: Start, draws: Any) -> Any:
         result = train(jax.random.key(0), start, draws)
