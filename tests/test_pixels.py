@@ -115,7 +115,7 @@ def test_a_policy_from_before_layouts_were_told_apart_acts_as_it_did(tmp_path):
         space, Discrete(2), key=KEY, torso="conv", hidden_sizes=[], channels_first=False
     )
     eqxrl.save_policy(tmp_path / "policy", eqxrl.Policy(old, space, Discrete(2)))
-    arrays, manifest = eqxrl.storage.files.read_arrays(tmp_path / "policy", "policy", 2)
+    arrays, manifest = eqxrl.storage.files.read_arrays(tmp_path / "policy", "policy", 3)
     del manifest["network"]["channels_first"], manifest["frame_stack"]
     eqxrl.storage.files.write_arrays(tmp_path / "policy", arrays, manifest)
     assert eqx.tree_equal(eqxrl.load_policy(tmp_path / "policy").network, old)

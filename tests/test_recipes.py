@@ -68,7 +68,7 @@ def test_a_given_setting_goes_to_the_arms_that_use_it_and_comes_back_from_the_re
     found = [
         (x.agent.epsilon_start, x.agent.epsilon_anneal_time, x.agent.v_max) for x in asked.variants
     ]
-    assert found == [(0.5, 10_000, 20), (1, 250_000, 100), (1, 250_000, 20)]
+    assert found == [(0.5, 10_000, 20), (1, 250_000, None), (1, 250_000, 20)]
     assert [x.config for x in asked.variants] == [{x: False} for x in parts]
 
     file.write_text(json.dumps(asked.settings()))
