@@ -96,7 +96,7 @@ PLANTED = [
     ("ppo-discrete", PPO, "step", an_iteration_early, "weight changes"),
     ("dqn", blocks.Replay, "plan", half_of_the_ring, "replay indices: coverage"),
     ("ppo-Breakout", StartPool, "hand_out", never_advancing, "starts: repeats"),
-    ("ppo-continuous", returns, "_discounted_sums", traces_of_32_steps, "weight changes"),
+    ("ppo-continuous", returns, "discounted_sums", traces_of_32_steps, "weight changes"),
     ("dqn", blocks, "repeat", at_most_one_sync, "target changes"),
     ("dqn", DQN, "step", one_key_for_all_iterations, "keys: used for two draws"),
     (

@@ -44,7 +44,7 @@ runpy.run_path("scripts/{script}.py", run_name="__main__")
 
 
 def failures(case, **changes):
-    agent = dataclasses.replace(agent_from_config(arithmetic.CASES[case].config), **changes)
+    agent = dataclasses.replace(arithmetic.CASES[case].eqxrl_agent(), **changes)
     return {check.quantity for check in arithmetic.check_case(case, agent) if not check.passed}
 
 

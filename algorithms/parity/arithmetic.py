@@ -8,7 +8,6 @@ import numpy as np
 from algorithms.parity import arithmetic_dqn, arithmetic_ppo
 from algorithms.parity.cases import Case
 from algorithms.parity.digests import digest
-from eqxrl.purejaxrl.make_train import agent_from_config
 
 # Sums over a few hundred float32 terms, taken in another order, differ by up to about 1e-5.
 TOLERANCE = 1e-4
@@ -82,7 +81,7 @@ def digest_case(name: str) -> str:
 
 def _lower(case: Case, agent: Any = None) -> jax.stages.Lowered:
     compare = {"ppo": arithmetic_ppo.compare, "dqn": arithmetic_dqn.compare}[case.agent]
-    agent = agent or agent_from_config(case.config)
+    agent = agent or case.eqxrl_agent()
     with jax.default_matmul_precision("highest"):  # a GPU multiplies in TF32 otherwise
         return jax.jit(lambda key: compare(agent, case.config, key)).lower(jax.random.key(0))
 

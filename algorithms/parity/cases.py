@@ -22,6 +22,15 @@ class Case(NamedTuple):
     first_linen_seed: int = 1000
     """Apart from eqxrl's seeds, so that the two samples are independent."""
 
+    def eqxrl_agent(self, **changes: Any) -> Any:
+        """With Linen's schedules where the config has none, since eqxrl would shorten its own."""
+        from algorithms.dqn.linen import DEFAULTS
+        from eqxrl.purejaxrl.make_train import agent_from_config
+
+        names = ("LEARNING_STARTS", "EPSILON_ANNEAL_TIME") if self.agent == "dqn" else ()
+        schedules = {name: DEFAULTS[name] for name in names}
+        return agent_from_config(schedules | self.config | changes)
+
 
 def _measured(name: str, seeds: int, **first_seeds: int) -> Case:
     record = json.loads((PUREJAXRL_CURVES / f"{name}.json").read_bytes())

@@ -15,17 +15,16 @@ from algorithms.parity.equivalence import compare_sides
 from algorithms.parity.linen_curves import linen_curves, linen_digest
 from algorithms.parity.run_digest import run_digest
 from algorithms.parity.tenths import mean_by_tenth, tenth_ends
-from eqxrl.purejaxrl.make_train import agent_from_config
 
 
 def tenth_steps(case: Case) -> Int[np.ndarray, " tenth"]:
     """The env steps at which both sides' curves are cut, though their iterations differ in DQN."""
-    agent = agent_from_config(case.config)
+    agent = case.eqxrl_agent()
     return tenth_ends(agent.iterations) * agent.steps_per_iteration
 
 
 def digest_case(case: Case) -> str:
-    agent = agent_from_config(case.config)
+    agent = case.eqxrl_agent()
     sides = [run_digest(agent, **_run_options(case, agent)), linen_digest(case, tenth_steps(case))]
     return digest(sides, case.original, case.sources, equivalence.RULE)
 
@@ -36,7 +35,7 @@ def _run_options(case: Case, agent: eqxrl.AbstractAgent) -> dict[str, Any]:
 
 def check_case(case: Case, linen_path: Path) -> dict[str, Any]:
     """Train eqxrl, and Linen unless `linen_path` holds its curves, and judge them."""
-    agent, steps = agent_from_config(case.config), tenth_steps(case)
+    agent, steps = case.eqxrl_agent(), tenth_steps(case)
     ends = steps // agent.steps_per_iteration
     linen = linen_curves(case, steps, linen_path)
     runs = eqxrl.run(agent, **_run_options(case, agent))
