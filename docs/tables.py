@@ -8,11 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from eqxrl.cli.commands import COMMANDS
 from eqxrl.cli.configure import OPTIONS
-from eqxrl.cli.help import DOTTED, GROUPS, first_line, meaning_of
-from eqxrl.cli.main import AGENTS
-from eqxrl.envs.hosted.atari import AtariParams
+from eqxrl.cli.main import AGENTS, COMMANDS, DOTTED, GROUPS, first_line, meaning_of
+from eqxrl.envs.host.atari import AtariParams
 from eqxrl.settings import settings_of, show
 
 MARKED = re.compile(r"(<!-- from the code: (\w+) -->\n)(?:\n|\|.*\n)*(<!-- end -->)")

@@ -2,44 +2,38 @@
 
 from eqxrl import blocks, nn, stats
 from eqxrl.agent import AbstractAgent, Report
-from eqxrl.checks import check_env
-from eqxrl.chunks import Chunk
-from eqxrl.envs.interface import AbstractEnv, EnvStep
+from eqxrl.agents.c51 import C51
+from eqxrl.agents.crossq import CrossQ
+from eqxrl.agents.dqn import DQN, AbstractQAgent
+from eqxrl.agents.iqn import IQN
+from eqxrl.agents.off_policy import AbstractOffPolicyAgent, Moment
+from eqxrl.agents.ppo import PPO
+from eqxrl.agents.pqn import PQN
+from eqxrl.agents.qrdqn import QRDQN
+from eqxrl.agents.rainbow import Rainbow
+from eqxrl.agents.sac import SAC, AbstractSoftAgent, SoftLearners
+from eqxrl.agents.td3 import TD3
+from eqxrl.agents.tqc import TQC
+from eqxrl.cli.main import main
+from eqxrl.envs.base import AbstractEnv, EnvStep
+from eqxrl.envs.check import check_env
 from eqxrl.envs.registry import make_env, randomize
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.experiments.run import run
 from eqxrl.experiments.train import train
 from eqxrl.exporting.export import export_policy
-from eqxrl.off_policy.loop import AbstractOffPolicyAgent, Moment
-from eqxrl.off_policy.q_learning import AbstractQAgent
-from eqxrl.off_policy.soft import AbstractSoftAgent, SoftLearners
 from eqxrl.policy import Policy
+from eqxrl.purejaxrl.make_train import make_train
 from eqxrl.recipes import load_recipe
-from eqxrl.report.comparison import Comparison, compare
-from eqxrl.report.render import render
-from eqxrl.results import Run, Runs
+from eqxrl.report.compare import Comparison, compare
+from eqxrl.report.video import render
+from eqxrl.results import Chunk, Run, Runs
 from eqxrl.settings import setting
 from eqxrl.storage.loading import load_runs
 from eqxrl.storage.policies import load_policy, save_policy
 from eqxrl.training.evaluate import evaluate
 from eqxrl.training.train import TrainResult
-
-# isort: split
-# Agents are written against the names above, as a user's own would be.
-from eqxrl.agents.c51 import C51
-from eqxrl.agents.crossq import CrossQ
-from eqxrl.agents.dqn import DQN
-from eqxrl.agents.iqn import IQN
-from eqxrl.agents.ppo import PPO
-from eqxrl.agents.pqn import PQN
-from eqxrl.agents.qrdqn import QRDQN
-from eqxrl.agents.rainbow import Rainbow
-from eqxrl.agents.sac import SAC
-from eqxrl.agents.td3 import TD3
-from eqxrl.agents.tqc import TQC
-from eqxrl.cli.main import main
-from eqxrl.purejaxrl.make_train import make_train
 
 __all__ = [
     "C51",

@@ -8,31 +8,32 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
 
-from eqxrl.blocks.transitions import Episodes
-from eqxrl.envs.interface import AbstractEnv
+from eqxrl.blocks.rollout import Episodes
+from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
 from eqxrl.errors import InputError, unknown_name
-from eqxrl.former_methods import honour_private_methods, offer_private_loss
-from eqxrl.nn.settings import check_pixels, entries_read, refuse_instance
+from eqxrl.nn.spec import check_pixels, entries_read, refuse_instance
 from eqxrl.policy import Policy
 from eqxrl.settings import (
     INT32_MAX,
     Description,
+    Limits,
     Setting,
+    always_idle,
     declare_settings,
     defaults_of,
     plain,
+    refuse_idle,
     settings_of,
     show,
     values_of,
 )
-from eqxrl.settings.converting import Limits
-from eqxrl.settings.idle import always_idle, refuse_idle
 
 State = TypeVar("State")
 
@@ -61,7 +62,9 @@ _COMMON_SETTINGS = {
     "epsilon_start": Description("First exploration rate.", _SHARE),
     "epsilon_finish": Description("Last exploration rate.", _SHARE),
     "lr": Description("Learning rate.", Limits(above=0)),
-    "anneal_lr": Description("Decay the learning rate linearly over the run."),
+    "anneal_lr": Description(
+        "Decay the learning rate linearly over the run.", unless="lr_schedule"
+    ),
     "lr_schedule": Description(
         "How the rate changes over the run, in place of anneal_lr. In Python, also a function from "
         "the share of training done to a multiple of lr."
@@ -98,6 +101,17 @@ _COMMON_SETTINGS = {
 }
 
 
+def _with_invalid_flags(episodes: Any) -> Episodes:
+    if not isinstance(episodes, Episodes):
+        raise InputError(
+            f"Report's episodes must be the eqxrl.blocks.Episodes that a Collector gives, not "
+            f"{show(episodes)}."
+        )
+    if episodes.invalid is not None:
+        return episodes
+    return episodes._replace(invalid=jnp.zeros_like(episodes.ended, bool))
+
+
 class Report(eqx.Module):
     """What one iteration saw.
 
@@ -107,7 +121,7 @@ class Report(eqx.Module):
             iterations of a log point. NaN marks an entry as missing.
     """
 
-    episodes: Episodes
+    episodes: Episodes = eqx.field(converter=_with_invalid_flags)
     metrics: Mapping[str, Shaped[ArrayLike, "..."]]
 
 
@@ -153,7 +167,6 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         declare_settings(cls, lambda name: _COMMON_SETTINGS.get(name, Description()), kw_only=True)
-        (offer_private_loss if is_built_in(cls) else honour_private_methods)(cls)
 
     def __new__(cls, *_: Any, **settings: Any) -> Self:
         names = [field.name for field in dataclasses.fields(cls)]
@@ -195,7 +208,7 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
         if any(getattr(self, name, None) is not None for name in ("actor_obs", "critic_obs")):
             entries_read(self)  # which refuses a misspelt one
         check_pixels(self)
-        refuse_idle(self)
+        refuse_idle(self, but=["anneal_lr"] if _anneal_lr_agrees(self) else [])
 
     @property
     @abc.abstractmethod
@@ -237,6 +250,12 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
         return []
 
 
+def _anneal_lr_agrees(agent: AbstractAgent) -> bool:
+    """Whether `anneal_lr` only repeats what `lr_schedule` says."""
+    schedule = getattr(agent, "lr_schedule", None)
+    return getattr(agent, "anneal_lr", None) == (schedule != "constant")
+
+
 def schedules_for(
     agent_class: type[AbstractAgent], given: Mapping[str, Any], recipe: Mapping[str, Any] = {}
 ) -> dict[str, int]:
@@ -270,7 +289,7 @@ def _takes_by_default(agent_class: type[AbstractAgent], name: str) -> bool:
 
 
 def _is_default(value: Any, setting: Setting) -> bool:
-    """In every lane, if the agent is a batch."""
+    """In every run, if the agent is a batch."""
     if setting.default is dataclasses.MISSING:
         return False
     default = setting(setting.default)

@@ -1,10 +1,36 @@
-"""The one error that bad input raises."""
+"""Text from a file or a label, made safe to show. A terminal would obey its control characters."""
 
 import difflib
+import importlib
+import importlib.util
+import logging
 import re
 from collections.abc import Iterable
+from typing import Any
 
-from eqxrl.terminal import printable_lines
+# Beside the controls, those that break a line, reverse the text after them or cannot be encoded.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(label: str) -> str:
+    """One line, with each control character spelt as Python spells it."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], label)
+
+
+def printable_lines(message: str) -> str:
+    return "\n".join(map(printable, message.split("\n")))
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable_lines(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("eqxrl").addFilter(_make_printable)
+
+
+# MERGED
+# The one error that bad input raises.
 
 # What other libraries call a thing, where its spelling leads to none of our names, or a wrong one.
 _OTHER_LIBRARIES = {
@@ -75,3 +101,20 @@ def match_name(kind: str, name: str, known: Iterable[str]) -> str:
         if option.lower() == name.lower():
             return option
     raise unknown_name(kind, name, known)
+
+
+# MERGED
+# Packages that only some features need.
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module.partition(".")[0]) is not None
+
+
+def import_extra(module: str, extra: str, needed_for: str) -> Any:
+    if not is_installed(module):
+        raise InputError(
+            f"{needed_for} needs the {extra} extra. In eqxrl's folder, run: "
+            f'pip install ".[{extra}]"'
+        )
+    return importlib.import_module(module)

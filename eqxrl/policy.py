@@ -15,24 +15,42 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.blocks.actions import (
+    action_scores,
     draw_exploration,
     epsilon_greedy,
     greedy,
     mask_distribution,
     to_env_action,
 )
-from eqxrl.blocks.calls import Network, in_inference, keys_for, module_of
-from eqxrl.blocks.distributional import action_scores
+from eqxrl.blocks.apply import (
+    Network,
+    after_action,
+    forward,
+    in_inference,
+    initial_memory,
+    keys_for,
+    module_of,
+    self_contained,
+)
 from eqxrl.blocks.frames import pushed, restarted, stacked_space
-from eqxrl.blocks.memory import after_action, forward, initial_memory
 from eqxrl.blocks.normalizers import ObservationNormalizer
-from eqxrl.blocks.statistics import self_contained
-from eqxrl.envs.action_layout import ActionLayout, Part
+from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.conforming import conformed
-from eqxrl.envs.entries import MASK, STATE, Entries, blanked, needed_spaces, resolve
-from eqxrl.envs.hosted.interface import AbstractHostedEnv
-from eqxrl.envs.interface import AbstractEnv
-from eqxrl.envs.spaces import Discrete, Space, describe_space, spaces_by_path
+from eqxrl.envs.host.base import AbstractHostedEnv
+from eqxrl.envs.spaces import (
+    MASK,
+    STATE,
+    ActionLayout,
+    Discrete,
+    Entries,
+    Part,
+    Space,
+    blanked,
+    describe_space,
+    needed_spaces,
+    resolve,
+    spaces_by_path,
+)
 from eqxrl.errors import InputError
 from eqxrl.nn.restricted import acting_part
 from eqxrl.trees import Packed, leaves_by_path, select, shape_mismatch

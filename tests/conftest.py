@@ -33,8 +33,6 @@ import jaxtyping
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from tests.slow import is_slow
-
 STARTUP = Path(__file__).parent / "startup"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
@@ -65,14 +63,9 @@ LONGEST_FILES = [
         "manual",
         "any_module",
     ],
-    *["gradients", "invalid_steps", "fixtures", "value_agents", "extending_runs", "populations"],
-    *["command_line", "going_on", "sweeps", "ppo", "parity", "memory", "x64", "entries"],
+    *["gradients", "invalid_steps", "fixtures", "value_agents", "extending_runs", "pbt"],
+    *["command_line", "train", "sweep", "ppo", "parity", "memory", "x64", "entries"],
 ]
-
-
-def pytest_itemcollected(item):
-    if is_slow(item.nodeid):
-        item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(trylast=True)

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+import eqxrl
 from docs.tables import MARKED, TABLES, with_tables
-from eqxrl.cli.commands import COMMANDS
-from eqxrl.cli.main import AGENTS
+from eqxrl.cli.main import AGENTS, COMMANDS
 from tests.helpers import ROOT, python, request, suites_may_warn
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,6 +53,7 @@ def shortened(line):
 WITH_COMMANDS = [x for x in PAGES if commands_in(x, "sh") and x.stem not in ("robots", "export")]
 
 
+@pytest.mark.slow
 @suites_may_warn
 @pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_commands_run(page, command, tmp_path, monkeypatch):
@@ -87,6 +88,7 @@ def test_ci_runs_the_readme_s_test_command():
     assert line in (ROOT / ".ci/run").read_text()
 
 
+@pytest.mark.slow
 def test_the_manual_builds_in_strict_mode(tmp_path):
     python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path)
     page = tmp_path / "docs/api/index.html"
@@ -101,3 +103,8 @@ def test_links_lead_somewhere():
     for page in [*PAGES, *(ROOT / "algorithms").rglob("*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), (page, target)
+
+
+def test_the_api_page_has_every_name():
+    page = (ROOT / "docs/api.md").read_text().splitlines()
+    assert {x.removeprefix("::: eqxrl.") for x in page if x.startswith(":::")} == {*eqxrl.__all__}

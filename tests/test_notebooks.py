@@ -23,6 +23,7 @@ def pictures(notebook):
     return sum(any(kind.startswith("image/") for kind in x.get("data", {})) for x in outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_is_stored_with_its_plots(path):
     notebook = nbformat.read(path, as_version=4)

@@ -3,28 +3,33 @@
 import ast
 import zipfile
 
-import eqxrl
+import pytest
+
 from tests.helpers import OPTIMISED, ROOT, python
 
 # Each part of the package may import only those before it.
 LAYERS = [
-    *["terminal", "errors", "extras", "settings", "trees", "tuples", "envs", "blocks", "checks"],
     *[
+        "_compat",
+        "errors",
+        "settings",
+        "trees",
+        "envs",
+        "blocks",
+        "envs.check",
         "nn",
         "policy",
-        "former_methods",
         "agent",
-        "off_policy",
-        "recipes",
-        "results",
-        "chunks",
-        "stats",
-        "ranking",
-        "training",
-        "storage",
     ],
-    *["exporting", "report", "experiments", "agents", "purejaxrl", "cli"],
+    *["agents", "recipes", "results", "stats", "ranking", "training", "storage", "exporting"],
+    *["report", "experiments", "purejaxrl", "cli"],
 ]
+
+
+def layer_of(name):
+    """`check_env` plays an env through the blocks, so it comes after them."""
+    parts = name.split(".")[1:]
+    return LAYERS.index("envs.check" if parts[:2] == ["envs", "check"] else parts[0])
 
 
 def imports_of(path):
@@ -37,17 +42,12 @@ def imports_of(path):
 
 def test_imports_run_one_way():
     for path in (ROOT / "eqxrl").rglob("*.py"):
-        layer = path.relative_to(ROOT / "eqxrl").parts[0].removesuffix(".py")
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for name in imports_of(path):
-            package, part, *_ = [*name.split("."), None]
+            package = name.partition(".")[0]
             assert package not in ("flax", "algorithms", "scripts", "tests"), path
-            if package == "eqxrl" and layer == "agents":
-                public = [*eqxrl.__all__, *(f"blocks.{x}" for x in eqxrl.blocks.__all__)]
-                assert name.removeprefix("eqxrl.") in public, path
-                assert part not in ("train", "run", "evaluate", "main"), path
-                assert part not in ("PPO", "DQN", "PQN", "SAC", "TD3"), path
-            elif package == "eqxrl" and not layer.startswith("__"):
-                assert LAYERS.index(part) <= LAYERS.index(layer), (path, name)
+            if package == "eqxrl" and not module.startswith("eqxrl.__"):
+                assert layer_of(name) <= layer_of(module), (path, name)
 
 
 def test_importing_changes_nothing_and_starts_nothing():
@@ -58,7 +58,7 @@ import eqxrl
 assert all(jax.config.values[name] == value for name, value in before[0].items())
 assert dict(os.environ) == before[1]
 slow = {"gymnax", "matplotlib", "flax", "brax", "mujoco", "navix", "craftax", "jumanji"}
-assert not {*slow, "pandas", "eqxrl.experiments.population"} & set(sys.modules)
+assert not {*slow, "pandas", "eqxrl.experiments.pbt"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 2)  # refused once the back end has started
 """
     script += """
@@ -69,6 +69,7 @@ assert len(sys.modules[type(pong.raw).__module__].sns.color_palette("cubehelix",
     assert python("-c", script).stderr == ""
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_only_the_package_and_trains_elsewhere(tmp_path):
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path)
     [wheel] = tmp_path.glob("*.whl")

@@ -8,7 +8,7 @@ import pytest
 import eqxrl
 from eqxrl.ranking import rank
 from eqxrl.report.findings import Findings
-from eqxrl.report.measures import Measure
+from eqxrl.report.methods import Measure
 from eqxrl.report.plots import curves_of
 
 nan, inf = np.nan, np.inf

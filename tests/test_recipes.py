@@ -6,7 +6,7 @@ import eqxrl
 from eqxrl import recipes
 from eqxrl.agent import describe_agent
 from eqxrl.cli.main import AGENTS
-from eqxrl.report.networks import describe_networks
+from eqxrl.report.progress import describe_networks
 from tests.helpers import request
 
 ENV = "Acrobot-v1"
@@ -134,6 +134,7 @@ def test_a_missing_recipe_is_named():
         eqxrl.load_recipe("ppo", ENV)
 
 
+@pytest.mark.slow
 def test_a_run_records_its_recipe_through_a_resume(command, tmp_path):
     small = "total_timesteps=64 num_envs=2 num_steps=16 hidden_sizes=[] eval_episodes=0"
     (tmp_path / "snapshots").touch()  # so that it stops short of finishing

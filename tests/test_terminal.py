@@ -7,7 +7,7 @@ import xml.etree.ElementTree
 import pytest
 
 import eqxrl
-from eqxrl.terminal import printable
+from eqxrl.errors import printable
 from tests.made_up_runs import changed, made_up
 
 SLY = "a\x1b]0;title\x07\x9b2J\r\u202eb"

@@ -118,8 +118,8 @@ def main(side: str, name: str) -> None:
             return eqxrl.blocks.EnvBatch.reset(env, key, NUM_ENVS)
 
         def step(envs: Any, action: Any, key: Any) -> Any:
-            chance = jax.tree.map(lambda leaf: leaf[0], envs.draw_chance(env, key, 1))
-            envs, transition, episodes = envs.step(env, action, chance)
+            randomness = jax.tree.map(lambda leaf: leaf[0], envs.draw_randomness(env, key, 1))
+            envs, transition, episodes = envs.step(env, action, randomness)
             return envs, (envs.obs, transition.reward, episodes)
     else:
         reset, step = globals()[side.replace("-", "_")](env.raw)

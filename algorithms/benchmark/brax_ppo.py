@@ -14,8 +14,8 @@ from jaxtyping import PyTree
 
 import eqxrl
 from algorithms.rounds import alternate, median_interval, show_ratio
-from eqxrl.cli.cache import use_compilation_cache
-from eqxrl.report.numbers import compact
+from eqxrl.cli.devices import use_compilation_cache
+from eqxrl.report.formatting import compact
 from eqxrl.report.tables import summarise
 
 Config = Mapping[str, Any]

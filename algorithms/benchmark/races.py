@@ -10,7 +10,7 @@ import numpy as np
 
 from algorithms.machine import ROOT
 from algorithms.rounds import alternate, median_interval, show_ratio
-from eqxrl.report.numbers import compact
+from eqxrl.report.formatting import compact
 
 HEADER = ["side", "steps/s", "peak MiB", "eqxrl's speed as a multiple", "its memory"]
 

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from eqxrl.report.numbers import compact
+from eqxrl.report.formatting import compact
 
 HEADER = ["command", "seconds in all", "seconds of training", "steps/s", "peak MiB"]
 # Memory does not grow with a run's steps, so short runs will do.

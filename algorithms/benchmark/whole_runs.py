@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 import eqxrl
 from algorithms.rounds import alternate, median_interval, show_ratio
-from eqxrl.report.numbers import compact
+from eqxrl.report.formatting import compact
 
 
 def _keys(seeds: int) -> PRNGKeyArray:

@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 from algorithms.dqn import linen
 from algorithms.parity.weights import change, linen_params
 from eqxrl import DQN, blocks
-from eqxrl.off_policy.loop import VECTOR_STEPS
+from eqxrl.agents.off_policy import VectorStep
 
 
 def compare(agent: DQN, config: dict[str, Any], key: PRNGKeyArray) -> dict[str, tuple[Any, Any]]:
@@ -21,21 +21,20 @@ def compare(agent: DQN, config: dict[str, Any], key: PRNGKeyArray) -> dict[str, 
     theirs = linen.create_train_state(config, agent.env.action_space, state.collector.obs[0], key)
     theirs = theirs.replace(params=start, target_params=start)
 
-    def vector_step(carry: Any, plan: Any) -> Any:
+    def vector_step(carry: Any, due: VectorStep) -> Any:
         state, theirs, timesteps = carry
-        state, _ = agent._collect(state, plan)
+        state, _ = agent.vector_step(state, due)
 
         def sample(index: int) -> linen.Transition:
-            return _as_linen(state.replay.take(plan.replay.indices[index]))
+            return _as_linen(state.replay.take(due.indices[index]))
 
         theirs, _ = linen.learn_and_sync(config, theirs, timesteps, sample)
-        epsilons = (plan.own.epsilon, linen.exploration_rate(config, timesteps))
-        return (agent._learn(state, plan)[0], theirs, timesteps + config["NUM_ENVS"]), epsilons
+        epsilons = (due.plan.epsilon, linen.exploration_rate(config, timesteps))
+        return (state, theirs, timesteps + config["NUM_ENVS"]), epsilons
 
     def iterate(carry: Any, iteration: Array) -> Any:
-        clock = blocks.Clock(iteration, VECTOR_STEPS, agent.num_envs)
-        plan = agent._plan(carry[0], clock, jax.random.fold_in(key, iteration))
-        return jax.lax.scan(vector_step, carry, plan)
+        steps = agent.plan_iteration(carry[0], iteration, jax.random.fold_in(key, iteration))
+        return jax.lax.scan(vector_step, carry, steps)
 
     carry = (state, theirs, jnp.int32(0))
     (state, theirs, _), epsilons = jax.lax.scan(iterate, carry, jnp.arange(agent.iterations))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from typing import Any
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -22,8 +23,8 @@ def compare(agent: PPO, config: dict[str, Any], key: PRNGKeyArray) -> Pairs:
     state = agent.init(init_key)
     network = jitter(state.learner.network, jitter_key, 0.03)
     state = eqx.tree_at(lambda state: state.learner.network, state, network)
-    state, judged, _ = agent._collect(state, collect_key)
-    rollout, batch = judged.transition, agent._add_advantages(state, judged)
+    collector, judged, _ = agent.collect_rollout(network, state.collector, collect_key)
+    rollout, batch = judged.transition, agent.compute_advantages(network, collector, judged)
 
     space, params = linen.create_env(config).action_space, linen_params(network.unpack())
     theirs = linen.create_train_state(config, space, rollout.obs[0, 0], key).replace(params=params)
@@ -32,7 +33,7 @@ def compare(agent: PPO, config: dict[str, Any], key: PRNGKeyArray) -> Pairs:
     steps = linen.Transition(
         rollout.obs, rollout.action, log_prob, value, rollout.reward, rollout.ended
     )
-    last_value = theirs.apply_fn(params, state.collector.obs)[1]
+    last_value = theirs.apply_fn(params, collector.obs)[1]
     advantage = linen.compute_advantages(config, steps, last_value)
     samples = jax.tree.map(
         lambda x: x.reshape(-1, *x.shape[2:]), (steps, advantage, advantage + value)
@@ -52,7 +53,7 @@ def compare(agent: PPO, config: dict[str, Any], key: PRNGKeyArray) -> Pairs:
     minibatches = jax.tree.map(lambda x: x[indices], samples)
 
     def learn(learners: Any, iteration: Array) -> Any:
-        ours, _ = agent._learn(learners[0], batch, indices, iteration, key)
+        ours, _ = agent.run_updates(learners[0], network, batch, indices, iteration, key)
         theirs, _ = jax.lax.scan(
             lambda *x: linen.learn_minibatch(config, *x), learners[1], minibatches
         )
@@ -75,7 +76,7 @@ def _compare_normalization(agent: PPO, config: dict[str, Any], key: PRNGKeyArray
     """With no torque the actions do not matter, so a raw agent sees the same episodes."""
     agent = dataclasses.replace(agent, env=agent.env.with_params(max_torque=0))
     raw_agent = dataclasses.replace(agent, normalize_obs=False, normalize_reward=False)
-    ours, raw = (x._collect(x.init(key), key)[1].transition for x in (agent, raw_agent))
+    ours, raw = _rollout_learned_from(agent, key), _rollout_learned_from(raw_agent, key)
     env = Normalized(_Recording(raw), config["GAMMA"], prior=0.0)  # eqxrl has none
 
     def step(state: Any, _: None) -> Any:
@@ -87,6 +88,16 @@ def _compare_normalization(agent: PPO, config: dict[str, Any], key: PRNGKeyArray
         "normalised observations": (ours.obs[1:], obs),
         "normalised rewards": (ours.reward[:-1], reward),
     }
+
+
+def _rollout_learned_from(agent: PPO, key: PRNGKeyArray) -> blocks.Transition:
+    """The transitions that one real iteration computes its advantages from."""
+    with mock.patch.object(
+        PPO, "compute_advantages", autospec=True, side_effect=PPO.compute_advantages
+    ) as compute_advantages:
+        agent.step(agent.init(key), jnp.int32(0), key)
+    *_, judged = compute_advantages.call_args.args
+    return judged.transition
 
 
 class _Recording:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from algorithms.parity.store import Row
 from eqxrl import stats
 from eqxrl.report.figures import COLOURS, STYLE
-from eqxrl.report.numbers import compact
+from eqxrl.report.formatting import compact
 
 
 def plot_returns(cases: list[Row], path: Path) -> None:

@@ -10,7 +10,7 @@ from algorithms.parity.arithmetic import TOLERANCE
 from algorithms.parity.store import Row
 from algorithms.parity.throughput import LEAST_SPEED, MOST_MEMORY
 from algorithms.rounds import show_ratio
-from eqxrl.report.numbers import compact, score
+from eqxrl.report.formatting import compact, score
 from eqxrl.stats import iqm
 
 _VERDICTS = {"pass": "pass", "fail": "**FAIL**", "inconclusive": "*inconclusive*", None: ""}

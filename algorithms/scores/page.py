@@ -7,7 +7,7 @@ from typing import Any
 from algorithms import machine
 from algorithms.scores.experiments import SECTIONS, Experiment
 from eqxrl import stats
-from eqxrl.report.numbers import compact, score
+from eqxrl.report.formatting import compact, score
 from eqxrl.report.tables import summarise
 
 HEADER = ["command", "steps", "score", "worst, best seed", "goal", "published"]

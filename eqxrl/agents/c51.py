@@ -4,14 +4,24 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Shaped
 
-from eqxrl import AbstractQAgent, Report, blocks, nn, setting
+import eqxrl.blocks as blocks
+import eqxrl.nn as nn
+from eqxrl.agent import Report
+from eqxrl.agents.dqn import AbstractQAgent
 from eqxrl.blocks import Metrics, Network, ReplayBatch
+from eqxrl.errors import InputError
+from eqxrl.settings import setting, show
 
 _FIRST_SUPPORT = 100.0
 _RETURN_STEPS = 1000  # ten times the horizon of the usual discount
+# Small, since an agent learns to avoid an action whose best returns are cut off.
+_MOST_CUT = 0.005
 
 
 class C51State(NamedTuple):
@@ -42,7 +52,7 @@ class C51(AbstractQAgent):
 
     def __check_init__(self) -> None:
         if self.v_min is not None and self.v_max is not None:
-            blocks.check_support(self.v_min, self.v_max)
+            check_support(self.v_min, self.v_max)
 
     @property
     def support(self) -> tuple[Float[ArrayLike, ""], Float[ArrayLike, ""]]:
@@ -73,17 +83,27 @@ class C51(AbstractQAgent):
         state, report = AbstractQAgent.step(
             dataclasses.replace(self, **ends), state, iteration, key
         )
-        state = state._replace(support=self._widened_support(state, iteration))
+        state = state._replace(support=self._widened_support(state))
         return state, Report(report.episodes, {**report.metrics, **ends})
 
-    def _widened_support(self, state: C51State, iteration: Int[Array, ""]) -> Float[Array, ""]:
+    def _widened_support(self, state: C51State) -> Float[Array, ""]:
         """Twice the largest recent return, if that lies outside. So the atoms seldom move."""
-        returns = self.recent_returns(state, iteration, _RETURN_STEPS)
+        returns = self._recent_returns(state)
         needed = jnp.maximum(
             -returns.min() if self.v_min is None else 0, returns.max() if self.v_max is None else 0
         )
         is_outside = needed > 1.001 * state.support  # beyond rounding
         return jnp.where(is_outside, 2 * needed, state.support)
+
+    def _recent_returns(self, state: C51State) -> Float[Array, "step env"]:
+        """The discounted, scaled return that followed each of the latest steps in replay."""
+        latest = state.replay.latest_rewards(_RETURN_STEPS)
+        terminal = latest.terminated if self.bootstrap_truncation else latest.ended
+        discounts = jnp.where(terminal | latest.invalid, 0, self.gamma)
+        returns = blocks.discounted_sums(latest.reward * self.reward_scale, discounts)
+        # Where no episode has ended, these steps stand in for those that are still to come.
+        unseen = discounts.prod(axis=0)
+        return jax.lax.stop_gradient(returns / jnp.where(unseen < 1, 1 - unseen, 1))
 
     def init_network(self, key: PRNGKeyArray) -> Network:
         settings = {"outputs": self.num_atoms, **self.implied_settings}
@@ -100,4 +120,29 @@ class C51(AbstractQAgent):
         return batch.mean(losses), {**metrics, **batch.priorities(losses), **statistics}
 
     def warnings_for(self, metrics: Mapping[str, Shaped[ArrayLike, " point"]]) -> list[str]:
-        return blocks.support_warnings(metrics, self.v_min, self.v_max)
+        return support_warnings(metrics, self.v_min, self.v_max)
+
+
+def check_support(v_min: Float[ArrayLike, ""], v_max: Float[ArrayLike, ""]) -> None:
+    if isinstance(v_min, Tracer) or isinstance(v_max, Tracer):
+        return
+    if np.asarray(v_min) >= np.asarray(v_max):
+        raise InputError(f"v_min={show(v_min)}: must be below v_max={show(v_max)}.")
+
+
+def support_warnings(
+    metrics: Mapping[str, Any],
+    v_min: Float[ArrayLike, ""] | None,
+    v_max: Float[ArrayLike, ""] | None,
+) -> list[str]:
+    """A sentence for each given end at which much of the targets' mass was still cut."""
+    lines = []
+    for side, name, end in (("below", "v_min", v_min), ("above", "v_max", v_max)):
+        shares = np.asarray(metrics.get(f"{side}_{name}", []))
+        late = shares[len(shares) * 3 // 4 :]
+        if end is not None and np.isfinite(late).any() and (share := np.nanmean(late)) > _MOST_CUT:
+            lines.append(
+                f"Late in training, {share:.1%} of the targets' mass lay {side} "
+                f"{name}={show(end)}, so values are cut off. Move {name}, or lower reward_scale."
+            )
+    return lines

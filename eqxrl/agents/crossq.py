@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from eqxrl import AbstractSoftAgent, SoftLearners, blocks, nn, setting
+import eqxrl.blocks as blocks
+import eqxrl.nn as nn
+from eqxrl.agents.sac import AbstractSoftAgent, SoftLearners
 from eqxrl.blocks import Metrics, Network, ReplayBatch
+from eqxrl.settings import setting
 
 
 class CrossQ(AbstractSoftAgent):

@@ -3,8 +3,11 @@
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from eqxrl import AbstractQAgent, blocks, nn, setting
+import eqxrl.blocks as blocks
+import eqxrl.nn as nn
+from eqxrl.agents.dqn import AbstractQAgent
 from eqxrl.blocks import Metrics, Network, ReplayBatch
+from eqxrl.settings import setting
 
 
 class IQN(AbstractQAgent):

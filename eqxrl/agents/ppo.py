@@ -1,16 +1,24 @@
 """Proximal policy optimisation (Schulman et al. 2017), with PureJaxRL's defaults."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl import AbstractAgent, Box, InputError, Policy, Report, blocks, nn, setting
-from eqxrl.blocks import clipped_surrogate_loss, clipped_value_loss, drift_loss, standardized
+import eqxrl.blocks as blocks
+import eqxrl.nn as nn
+from eqxrl.agent import AbstractAgent, Report
+from eqxrl.blocks import Metrics, Network, Transition
+from eqxrl.envs.spaces import Box
+from eqxrl.errors import InputError
+from eqxrl.policy import Policy
+from eqxrl.settings import setting
 
 # By memory: the widths of the towers or heads, their nonlinearity, and the memory's size.
 ARCHITECTURES = {
@@ -30,9 +38,17 @@ class PPOState(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """What the updates learn from, as the network judged it before the first of them.
+    """What the loss is given. A row is one sample or, with a memory, all the steps of one env.
 
-    A row is a sample, or with a memory all the steps of one env, which are replayed from `memory`.
+    Attributes:
+        log_prob: The action's log-probability, by the network that acted.
+        value: The observation's value, by the network that acted.
+        weight: 0 for an invalid step. In a minibatch, the other weights make up for those.
+        memory: What a recurrent network remembered at the start of the row.
+        old_value: What the value is clipped around, where that is not `value`.
+        reward: The reward as the advantages saw it, so normalised and scaled.
+        next_obs: What the action led to. At an episode's end, its final observation.
+        extras: Whatever `after_rollout` put into the rollout's `extras`.
     """
 
     obs: PyTree[Array]
@@ -42,10 +58,11 @@ class Batch(NamedTuple):
     advantage: Float[Array, "*row"]
     ended: Bool[Array, "*row"]
     weight: Float[Array, "*row"]
-    """0 for an invalid step. In a minibatch, the others make up for those."""
     memory: PyTree[Array] = None
     old_value: Any = None
-    """What the value is clipped around, where that is not `value`."""
+    reward: Any = None
+    next_obs: PyTree[Array] = None
+    extras: PyTree[Array] = None
 
 
 class PPO(AbstractAgent[PPOState]):
@@ -61,9 +78,7 @@ class PPO(AbstractAgent[PPOState]):
     update_epochs: int = 4
     num_minibatches: int = 4
     lr: float = 2.5e-4
-    anneal_lr: bool = setting(
-        True, "Decay the learning rate linearly over the run.", unless="lr_schedule"
-    )
+    anneal_lr: bool = True
     lr_schedule: Literal["constant", "linear", "cosine", "adaptive"] | Callable | None = None
     gamma: float = 0.99
     reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
@@ -147,139 +162,143 @@ class PPO(AbstractAgent[PPOState]):
             self.network, default, self.env, network_key, **self.implied_settings
         )
         optimizer = self.optimizer if callable(self.optimizer) else adam
-        seen: Any = {"normalize_obs": self.normalize_obs, "frame_stack": self.frame_stack}
         learner = blocks.Learner.init(network, optimizer, elementwise=optimizer is adam)
-        return PPOState(
-            blocks.with_adaptive_rate(learner) if self.lr_schedule == "adaptive" else learner,
-            blocks.Collector.init(self.env, env_key, self.num_envs, network=network, **seen),
-            blocks.RewardNormalizer.init(self.num_envs),
+        if self.lr_schedule == "adaptive":
+            learner = dataclasses.replace(learner, rate_multiple=jnp.ones((), jnp.float32))
+        collector = blocks.Collector.init(
+            self.env,
+            env_key,
+            self.num_envs,
+            network=network,
+            normalize_obs=self.normalize_obs,
+            frame_stack=self.frame_stack,
         )
+        return PPOState(learner, collector, blocks.RewardNormalizer.init(self.num_envs))
 
     def step(
         self, state: PPOState, iteration: Int[Array, ""], key: PRNGKeyArray
     ) -> tuple[PPOState, Report]:
-        collect_key, shuffle_key, loss_key = jax.random.split(key, 3)
-        state, rollout, episodes = self._collect(state, collect_key)
-        batch = self._add_advantages(state, rollout)
+        act_key, shuffle_key, loss_key = jax.random.split(key, 3)
+        old_network = state.learner.network
+
+        # Act for num_steps, and store the transitions with their values and log-probabilities.
+        collector, judged, episodes = self.collect_rollout(old_network, state.collector, act_key)
+        state, rollout, own_metrics = self.after_rollout(
+            state._replace(collector=collector), judged.transition, blocks.spare_keys(key, ())
+        )
+        if rollout is not judged.transition:  # a subclass changed it
+            judge = functools.partial(self.judge, old_network)
+            judged = blocks.map_in_chunks(judge, rollout, self.num_minibatches)
+
+        # Advantages.
+        if self.normalize_reward:
+            normalizer, reward = state.reward_normalizer.scale(
+                rollout.reward, rollout.ended, self.gamma, rollout.invalid
+            )
+            state = state._replace(reward_normalizer=normalizer)
+            judged = judged._replace(transition=rollout._replace(reward=reward))
+        batch = self.compute_advantages(old_network, collector, judged)
+
+        # Update, on each minibatch of each epoch.
         rows = blocks.rows_to_shuffle(self, recurrent=batch.memory is not None)
         indices = blocks.minibatch_indices(
             shuffle_key, rows, self.num_minibatches, self.update_epochs
         )
-        learner, metrics = self._learn(state.learner, batch, indices, iteration, loss_key)
-        targets = batch.value + batch.advantage
-        metrics["explained_variance"] = blocks.explained_variance(
-            batch.value, targets, batch.weight == 0
+        learner, metrics = self.run_updates(
+            state.learner, old_network, batch, indices, iteration, loss_key
         )
-        return state._replace(learner=learner), Report(episodes, metrics)
 
-    def policy(self, state: PPOState) -> Policy:
-        spaces = (self.env.observation_space, self.env.action_space)
-        seen: Any = {"normalizer": state.collector.normalizer, "frame_stack": self.frame_stack}
-        return Policy(state.learner.network, *spaces, squashed=self.squash, **seen)
+        returns = batch.value + batch.advantage
+        metrics["explained_variance"] = blocks.explained_variance(
+            batch.value, returns, batch.weight == 0
+        )
+        return state._replace(learner=learner), Report(episodes, metrics | own_metrics)
 
-    def _collect(
-        self, state: PPOState, key: PRNGKeyArray
-    ) -> tuple[PPOState, blocks.Judged, blocks.Episodes]:
+    def collect_rollout(
+        self, network: Network, collector: blocks.Collector, key: PRNGKeyArray
+    ) -> tuple[blocks.Collector, blocks.Judged, blocks.Episodes]:
         """Roll out the policy. Only acting is sequential: noise comes before, and values after."""
-        network, collector, scaler = state.learner.network, state.collector, state.reward_normalizer
-        space, bootstrap = self.env.action_space, self.bootstrap_truncation
+        space = self.env.action_space
 
-        def choose(output: Any, obs: PyTree[Array], noise: Array) -> Array:
-            return blocks.sample_with_noise(blocks.mask_distribution(output[0], obs, space), noise)
+        def sample_action(output: Any, obs: PyTree[Array], noise: Array) -> Array:
+            distribution, _ = output
+            legal = blocks.mask_distribution(distribution, obs, space)
+            return blocks.sample_with_noise(legal, noise)
 
         noise_key, env_key = jax.random.split(key)
         obs, memory = jax.tree.map(lambda leaf: leaf[0], (collector.obs, collector.memory))
         (distribution, _), _ = blocks.forward(network, obs, memory)
-        like = blocks.mask_distribution(distribution, obs, space)
-        collector, rollout, episodes = collector.roll_out(
+        example = blocks.mask_distribution(distribution, obs, space)
+        return collector.roll_out(
             self.env,
             network,
-            choose,
-            blocks.draw_action_noise(like, noise_key, (self.num_steps, self.num_envs)),
+            sample_action,
+            blocks.draw_action_noise(example, noise_key, (self.num_steps, self.num_envs)),
             env_key,
-            digest=lambda steps: blocks.judge(network, space, steps, final_values=bootstrap),
-            pieces=self.num_minibatches,  # so that judging takes no more memory than an update
+            postprocess=functools.partial(self.judge, network),
+            chunks=self.num_minibatches,  # so that it takes no more memory than an update
             squash=self.squash,
         )
-        if self.normalize_reward:
-            steps = rollout.transition
-            scaler, reward = scaler.scale(steps.reward, steps.ended, self.gamma, steps.invalid)
-            rollout = rollout._replace(transition=steps._replace(reward=reward))
-        return PPOState(state.learner, collector, scaler), rollout, episodes
 
-    def _add_advantages(self, state: PPOState, rollout: blocks.Judged) -> Batch:
-        steps, log_prob, value, final_value = rollout
-        network, collector = state.learner.network, state.collector
+    def judge(self, network: Network, steps: Transition) -> blocks.Judged:
+        """A flat batch of transitions, with their values and log-probabilities."""
+        space = self.env.action_space
+        return blocks.judge(network, space, steps, final_values=self.bootstrap_truncation)
+
+    def after_rollout(
+        self, state: PPOState, rollout: Transition, key: PRNGKeyArray
+    ) -> tuple[PPOState, Transition, Metrics]:
+        """Override this to work between acting and learning, such as to add a bonus to rewards.
+
+        The rollout is shaped `[step, env]`. It has the env's own rewards, and observations as the
+        network saw them. Advantages are computed from the rollout that this returns, and each of
+        the metrics becomes a curve.
+        """
+        return state, rollout, {}
+
+    def compute_advantages(
+        self, network: Network, collector: blocks.Collector, judged: blocks.Judged
+    ) -> Batch:
+        """Generalised advantage estimates, and with them all else that the loss is given."""
+        rollout, log_prob, value, final_value = judged
         last_value = blocks.state_values(network, collector.obs, collector.memory)
         next_value = jnp.concatenate([value[1:], last_value[None]])
+        reward = rollout.reward * self.reward_scale
         advantage = blocks.gae(
-            steps.reward * self.reward_scale,
+            reward,
             value,
-            jnp.where(steps.truncated, final_value, next_value),
-            terminal=steps.terminated if self.bootstrap_truncation else steps.ended,
-            ended=steps.ended,
+            jnp.where(rollout.truncated, final_value, next_value),
+            terminal=rollout.terminated if self.bootstrap_truncation else rollout.ended,
+            ended=rollout.ended,
             gamma=self.gamma,
             trace_lambda=self.gae_lambda,
-            invalid=steps.invalid,
+            invalid=rollout.invalid,
         )
-        weight = 1 - steps.invalid.astype(jnp.float32)
-        batch = Batch(steps.obs, steps.action, log_prob, value, advantage, steps.ended, weight)
-        if steps.memory is None:
+        batch = Batch(
+            obs=rollout.obs,
+            action=rollout.action,
+            log_prob=log_prob,
+            value=value,
+            advantage=advantage,
+            weight=1 - rollout.invalid.astype(jnp.float32),
+            ended=rollout.ended,
+            reward=reward,
+            next_obs=rollout.next_obs,
+            extras=rollout.extras,
+        )
+        if rollout.memory is None:
             return blocks.flatten(batch)
         by_env = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch)
-        return by_env._replace(memory=jax.tree.map(lambda leaf: leaf[0], steps.memory))
-
-    def _learn(
-        self,
-        learner: blocks.Learner,
-        batch: Batch,
-        indices: Int[Array, "update sample"],
-        iteration: Int[Array, ""],
-        key: PRNGKeyArray,
-    ) -> tuple[blocks.Learner, blocks.Metrics]:
-        acted, adapts = learner.network, self.lr_schedule == "adaptive"
-        lr = self.lr if adapts else blocks.learning_rate(self, iteration / self.iterations)
-
-        def update(learner: blocks.Learner, inputs: tuple[Array, Array, PRNGKeyArray]) -> Any:
-            rows, weight, key = inputs
-            minibatch = blocks.take(batch, rows)._replace(weight=weight)
-            if not blocks.is_plain(acted):  # or dropout and batch statistics would move the ratio
-                (log_prob, _, value), _ = self._evaluate(acted, minibatch, key)
-                minibatch = minibatch._replace(log_prob=log_prob, old_value=value)
-            learner, metrics = learner.update(
-                lambda network: self.compute_loss(network, minibatch, key), lr, self.max_grad_norm
-            )
-            if adapts:
-                learner, metrics["lr"] = blocks.adapt_rate(learner, lr, metrics, self.target_kl)
-            return learner, metrics
-
-        weights = jax.vmap(lambda w: w * w.size / jnp.maximum(w.sum(), 1))(batch.weight[indices])
-        inputs = (indices, weights, jax.random.split(key, len(indices)))
-        if adapts or (target_kl := self.target_kl) is None:
-            return blocks.scan(update, learner, inputs)
-        return blocks.scan_until(
-            lambda seen: seen["approx_kl"] > 1.5 * target_kl, update, learner, inputs
-        )
-
-    def _evaluate(self, network: blocks.Network, batch: Batch, key: PRNGKeyArray) -> Any:
-        """Log-probabilities, entropies and values in training, and the network's statistics."""
-        read = functools.partial(blocks.read_output, self.env.action_space, squash=self.squash)
-
-        def evaluate(network: blocks.Network, row: Batch) -> Any:
-            if row.memory is None:
-                return read(network(row.obs), row.obs, row.action)
-            return blocks.unroll(network, read, row.obs, row.memory, row.ended, row.action)
-
-        return blocks.apply_in_training(network, batch, key=key, through=evaluate)
+        return by_env._replace(memory=jax.tree.map(lambda leaf: leaf[0], rollout.memory))
 
     def compute_loss(
-        self, network: blocks.Network, batch: Batch, key: PRNGKeyArray
-    ) -> tuple[Float[Array, ""], blocks.Metrics]:
+        self, network: Network, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
         """`policy loss + vf_coef·value loss − ent_coef·entropy` on a minibatch, and its metrics."""
-        (log_prob, entropy, value), statistics = self._evaluate(network, batch, key)
+        (log_prob, entropy, value), statistics = self.evaluate_actions(network, batch, key)
         log_ratio, weight = log_prob - batch.log_prob, batch.weight
         ratio = jnp.exp(log_ratio)
-        advantage, target = batch.advantage, batch.value + batch.advantage
+        advantage, returns = batch.advantage, batch.value + batch.advantage
         if self.normalize_advantage:
             advantage = standardized(advantage, weight)
 
@@ -289,11 +308,13 @@ class PPO(AbstractAgent[PPOState]):
             policy_loss = clipped_surrogate_loss(ratio, advantage, self.clip_eps, weight)
         if self.clip_value:
             old_value = batch.value if batch.old_value is None else batch.old_value
-            value_loss = clipped_value_loss(value, old_value, target, self.clip_eps, weight)
+            value_loss = clipped_value_loss(value, old_value, returns, self.clip_eps, weight)
         else:
-            value_loss = 0.5 * jnp.mean(weight * (value - target) ** 2)
+            value_loss = 0.5 * jnp.mean(weight * (value - returns) ** 2)
         entropy = jnp.mean(weight * entropy)
-        return policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy, {
+
+        loss = policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy
+        return loss, {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,
@@ -302,6 +323,139 @@ class PPO(AbstractAgent[PPOState]):
             **statistics,
         }
 
+    def evaluate_actions(self, network: Network, batch: Batch, key: PRNGKeyArray) -> Any:
+        """Log-probabilities, entropies and values in training, and the network's statistics."""
+        read = functools.partial(blocks.read_output, self.env.action_space, squash=self.squash)
+
+        def evaluate(network: Network, row: Batch) -> Any:
+            if row.memory is None:
+                return read(network(row.obs), row.obs, row.action)
+            return blocks.unroll(network, read, row.obs, row.memory, row.ended, row.action)
+
+        return blocks.apply_in_training(network, batch, key=key, through=evaluate)
+
+    def run_updates(
+        self,
+        learner: blocks.Learner,
+        old_network: Network,
+        batch: Batch,
+        indices: Int[Array, "update sample"],
+        iteration: Int[Array, ""],
+        key: PRNGKeyArray,
+    ) -> tuple[blocks.Learner, Metrics]:
+        """A gradient step on the minibatch at each row of `indices`."""
+        is_adaptive = self.lr_schedule == "adaptive"
+        lr = self.lr if is_adaptive else blocks.learning_rate(self, iteration / self.iterations)
+
+        def update(learner: blocks.Learner, inputs: tuple[Array, Array, PRNGKeyArray]) -> Any:
+            rows, weight, key = inputs
+            minibatch = blocks.take(batch, rows)._replace(weight=weight)
+            # Dropout and batch statistics must not move the ratio, so both networks share them.
+            if not blocks.is_plain(old_network):
+                (log_prob, _, value), _ = self.evaluate_actions(old_network, minibatch, key)
+                minibatch = minibatch._replace(log_prob=log_prob, old_value=value)
+            learner, metrics = learner.update(
+                lambda network: self.compute_loss(network, minibatch, key), lr, self.max_grad_norm
+            )
+            if is_adaptive:
+                learner, metrics["lr"] = adapt_rate(learner, lr, metrics, self.target_kl)
+            return learner, metrics
+
+        def with_mean_of_one(weight: Float[Array, "*row"]) -> Float[Array, "*row"]:
+            return weight * weight.size / jnp.maximum(weight.sum(), 1)
+
+        weights = jax.vmap(with_mean_of_one)(batch.weight[indices])
+        inputs = (indices, weights, jax.random.split(key, len(indices)))
+        if is_adaptive or (target_kl := self.target_kl) is None:
+            return blocks.scan(update, learner, inputs)
+        return blocks.scan_until(
+            lambda metrics: metrics["approx_kl"] > 1.5 * target_kl, update, learner, inputs
+        )
+
+    def policy(self, state: PPOState) -> Policy:
+        return Policy(
+            state.learner.network,
+            self.env.observation_space,
+            self.env.action_space,
+            normalizer=state.collector.normalizer,
+            squashed=self.squash,
+            frame_stack=self.frame_stack,
+        )
+
 
 def adam(lr: Any) -> optax.GradientTransformation:
     return optax.adam(lr, eps=1e-5)
+
+
+def standardized(
+    advantage: Float[Array, "*sample"], weight: Float[Array, "*sample"]
+) -> Float[Array, "*sample"]:
+    """`(A − mean) / std`. A lone advantage stays as it is, since it would come to 0."""
+    if advantage.size == 1:
+        return advantage
+    centred = advantage - jnp.mean(weight * advantage)
+    return centred / (blocks.safe_sqrt(jnp.mean(weight * centred**2)) + 1e-8)
+
+
+def clipped_surrogate_loss(
+    ratio: Float[Array, "*sample"],
+    advantage: Float[Array, "*sample"],
+    clip_eps: Float[ArrayLike, ""],
+    weight: Float[ArrayLike, "..."] = 1.0,
+) -> Float[Array, ""]:
+    """`−mean(min(r·A, clip(r, 1 − ε, 1 + ε)·A))`"""
+    chex.assert_equal_shape([ratio, advantage])
+    clipped = jnp.clip(ratio, 1 - clip_eps, 1 + clip_eps)
+    return -jnp.mean(weight * jnp.minimum(ratio * advantage, clipped * advantage))
+
+
+def drift_loss(
+    log_ratio: Float[Array, "*sample"],
+    advantage: Float[Array, "*sample"],
+    alpha: Float[ArrayLike, ""],
+    beta: Float[ArrayLike, ""],
+    weight: Float[ArrayLike, "..."] = 1.0,
+) -> Float[Array, ""]:
+    """`−mean(r·A − relu(x − c·tanh(x/c)))` (Lu et al. 2022).
+
+    Where `A ≥ 0`, `x = (r − 1)·A` and `c = α`. Elsewhere, `x = A·log r` and `c = β`.
+    """
+    chex.assert_equal_shape([log_ratio, advantage])
+    ratio, good = jnp.exp(log_ratio), advantage >= 0
+    gain, scale = jnp.where(good, ratio - 1, log_ratio) * advantage, jnp.where(good, alpha, beta)
+    drift = jax.nn.relu(gain - scale * jnp.tanh(gain / scale))
+    return -jnp.mean(weight * (ratio * advantage - drift))
+
+
+def clipped_value_loss(
+    value: Float[Array, "*sample"],
+    old_value: Float[Array, "*sample"],
+    target: Float[Array, "*sample"],
+    clip_eps: Float[ArrayLike, ""],
+    weight: Float[ArrayLike, "..."] = 1.0,
+) -> Float[Array, ""]:
+    """`½·mean(max((V − target)², (clip(V, V_old − ε, V_old + ε) − target)²))`"""
+    chex.assert_equal_shape([value, old_value, target])
+    clipped = jnp.clip(value, old_value - clip_eps, old_value + clip_eps)
+    error = jnp.maximum((value - target) ** 2, (clipped - target) ** 2)
+    return 0.5 * jnp.mean(weight * error)
+
+
+def adapt_rate(
+    learner: blocks.Learner,
+    lr: Float[ArrayLike, ""],
+    metrics: Metrics,
+    target_kl: Float[ArrayLike, ""] | None,
+) -> tuple[blocks.Learner, Float[Array, ""]]:
+    """The learner with its next rate, and that rate, which stays within [1e-5, 1e-2].
+
+    It falls by a factor of 1.5 where the `approx_kl` of the `metrics` is above twice its target,
+    which is usually 0.01, and rises by as much where that is below half of it.
+    """
+    assert learner.rate_multiple is not None
+    kl, target = metrics["approx_kl"], 0.01 if target_kl is None else target_kl
+    # Before an iteration's first update the policy has not moved, and the KL is only rounding.
+    too_slow = (kl > 1e-7) & (kl < target / 2)
+    factor = jnp.where(kl > 2 * target, 1 / 1.5, jnp.where(too_slow, 1.5, 1))
+    rate = jnp.clip(lr * learner.rate_multiple * factor, 1e-5, 1e-2)
+    return dataclasses.replace(learner, rate_multiple=jnp.float32(rate / lr)), rate

@@ -1,5 +1,6 @@
 """The parallelised Q-network (Gallici et al. 2024), with its authors' settings for CartPole."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -9,22 +10,55 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from eqxrl import AbstractAgent, Discrete, InputError, Policy, Report, blocks, nn, setting
+import eqxrl.blocks as blocks
+import eqxrl.nn as nn
+from eqxrl.agent import AbstractAgent, Report
+from eqxrl.blocks import Metrics, Network, Transition
+from eqxrl.envs.spaces import Discrete
+from eqxrl.errors import InputError
+from eqxrl.policy import Policy
+from eqxrl.settings import setting
 
 
 class Batch(NamedTuple):
+    """What the loss is given if the network has no memory.
+
+    Attributes:
+        target: The Q(λ) return, by the network that acted.
+        reward: The reward as the target saw it, so multiplied by `reward_scale`.
+        next_obs: What the action led to. At an episode's end, its final observation.
+        extras: Whatever `after_rollout` put into the rollout's `extras`.
+    """
+
     obs: PyTree[Array]
     action: Int[Array, "*sample"]
     target: Float[Array, "*sample"]
     invalid: Bool[ArrayLike, "..."] = False
+    reward: Any = None
+    next_obs: PyTree[Array] = None
+    extras: PyTree[Array] = None
 
 
 class Sequences(NamedTuple):
-    """With a memory, a row is all the steps of one env, and targets follow the network."""
+    """What the loss is given if the network has a memory. A row is all the steps of one env.
 
-    steps: blocks.Transition
+    A `memory_window` keeps no `next_obs` and no `extras`, so with one those are `None`.
+
+    Attributes:
+        next_value: `max Q(s′, ·)` by the network that acted. It counts at the end of an episode
+            and of the row.
+    """
+
+    steps: Transition
     next_value: Float[Array, "*row"]
-    """By the network that acted. It counts where the next row does not go on from this one."""
+
+    @property
+    def reward(self) -> Float[Array, "*row"]:
+        return self.steps.reward
+
+    @property
+    def next_obs(self) -> PyTree[Array]:
+        return self.steps.next_obs
 
 
 class PQNState(NamedTuple):
@@ -55,9 +89,7 @@ class PQN(AbstractAgent[PQNState]):
     )
     reward_scale: float = setting(0.1, "What rewards are multiplied by in targets.", above=0)
     lr: float = 1e-4
-    anneal_lr: bool = setting(
-        True, "Decay the learning rate linearly over the run.", unless="lr_schedule"
-    )
+    anneal_lr: bool = True
     lr_schedule: blocks.Schedule = None
     gamma: float = 0.99
     max_grad_norm: float = 10.0
@@ -113,9 +145,15 @@ class PQN(AbstractAgent[PQNState]):
             self.network, default, self.env, network_key, **self.implied_settings
         )
         optimizer = self.optimizer if callable(self.optimizer) else optax.radam
-        seen: Any = {"normalize_obs": self.normalize_obs, "frame_stack": self.frame_stack}
         learner = blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.radam)
-        collector = blocks.Collector.init(self.env, env_key, self.num_envs, network=network, **seen)
+        collector = blocks.Collector.init(
+            self.env,
+            env_key,
+            self.num_envs,
+            network=network,
+            normalize_obs=self.normalize_obs,
+            frame_stack=self.frame_stack,
+        )
         return PQNState(learner, collector, self._first_window(collector))
 
     def step(
@@ -127,21 +165,31 @@ class PQN(AbstractAgent[PQNState]):
         epsilon = self.epsilon_start + annealed * (self.epsilon_finish - self.epsilon_start)
         lr = blocks.learning_rate(self, progress)
 
-        collector, (rollout, next_value), episodes = state.collector.roll_out(
+        # Act ε-greedily for num_steps, and store the transitions with `max Q(s′, ·)`.
+        with_next_values = functools.partial(self.with_next_values, state.learner.network)
+        collector, valued, episodes = state.collector.roll_out(
             self.env,
             state.learner.network,
             lambda q_values, obs, noise: blocks.epsilon_greedy(q_values, obs, epsilon, noise),
             blocks.draw_exploration(explore_key, (self.num_steps, self.num_envs)),
             env_key,
-            digest=lambda transitions: self._judge(state.learner.network, transitions),
-            pieces=self.num_minibatches,  # so that judging takes no more memory than an update
+            postprocess=with_next_values,
+            chunks=self.num_minibatches,  # so that it takes no more memory than an update
         )
-        if rollout.memory is None:
-            targets, window = self._targets(rollout, next_value), None
-            batch = blocks.flatten(Batch(rollout.obs, rollout.action, targets, rollout.invalid))
-        else:
-            batch, window = self._by_env(Sequences(rollout, next_value), state.window)
+        state, rollout, own_metrics = self.after_rollout(
+            state._replace(collector=collector), valued.steps, blocks.spare_keys(key, ())
+        )
+        if rollout is not valued.steps:  # a subclass changed it
+            valued = blocks.map_in_chunks(with_next_values, rollout, self.num_minibatches)
 
+        # Targets. With a memory they follow the network, and so are left to the loss.
+        if rollout.memory is None:
+            batch = self._samples(valued)
+        else:
+            batch, window = self._sequences(valued, state.window)
+            state = state._replace(window=window)
+
+        # Update, on each minibatch of each epoch.
         def update(learner: blocks.Learner, inputs: tuple[Array, PRNGKeyArray]) -> Any:
             rows, key = inputs
             minibatch = blocks.take(batch, rows)
@@ -155,9 +203,78 @@ class PQN(AbstractAgent[PQNState]):
         )
         keys = jax.random.split(loss_key, len(indices))
         learner, metrics = blocks.scan(update, state.learner, (indices, keys))
-        return PQNState(learner, collector, window), Report(
-            episodes, {**metrics, "epsilon": epsilon}
+        metrics = {**metrics, "epsilon": epsilon, **own_metrics}
+        return state._replace(learner=learner), Report(episodes, metrics)
+
+    def with_next_values(self, network: Network, steps: Transition) -> Sequences:
+        """A flat batch of transitions, with `max Q(s′, ·)` for each."""
+
+        def next_value(network: Network, row: Transition) -> Float[Array, ""]:
+            memory = row.memory
+            if memory is not None:  # as it is before any reset
+                _, memory = blocks.forward(network, row.obs, memory)
+                memory = blocks.after_action(network, memory, row.action)
+            return blocks.best_value(blocks.forward(network, row.next_obs, memory)[0], row.next_obs)
+
+        return Sequences(steps, blocks.apply(network, steps, through=next_value))
+
+    def after_rollout(
+        self, state: PQNState, rollout: Transition, key: PRNGKeyArray
+    ) -> tuple[PQNState, Transition, Metrics]:
+        """Override this to work between acting and learning, such as to add a bonus to rewards.
+
+        The rollout is shaped `[step, env]`. It has the env's own rewards, and observations as the
+        network saw them. Targets are computed from the rollout that this returns, and each of the
+        metrics becomes a curve.
+        """
+        return state, rollout, {}
+
+    def compute_targets(
+        self, steps: Transition, next_value: Float[Array, "step *env"], *, unroll: bool = False
+    ) -> Float[Array, "step *env"]:
+        """The Q(λ) returns of steps whose rewards are already scaled."""
+        return blocks.lambda_returns(
+            steps.reward,
+            next_value,
+            terminal=steps.terminated if self.bootstrap_truncation else steps.ended,
+            ended=steps.ended,
+            gamma=self.gamma,
+            trace_lambda=self.q_lambda,
+            invalid=steps.invalid,
+            unroll=unroll,
         )
+
+    def compute_loss(
+        self, network: Network, batch: Batch | Sequences, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
+        """`½·mean((Q(s, a) − G)²)` on a minibatch, and its metrics."""
+        if isinstance(batch, Sequences):
+            (q_value, target), statistics = blocks.apply_in_training(
+                network, batch, key=key, through=self.unroll
+            )
+            invalid = batch.steps.invalid
+        else:
+            q_values, statistics = blocks.apply_in_training(network, batch.obs, key=key)
+            q_value = blocks.value_of(q_values, batch.action)
+            target, invalid = batch.target, batch.invalid
+        chex.assert_equal_shape([q_value, target])
+        loss = 0.5 * blocks.valid_mean((q_value - target) ** 2, invalid)
+        return loss, {"mean_q": blocks.valid_mean(q_value, invalid), **statistics}
+
+    def unroll(self, network: Network, row: Sequences) -> tuple[Array, Array]:
+        """One env's Q-values, and their targets from those of the steps after."""
+
+        def read(q_values: Array, obs: PyTree[Array], action: Array) -> tuple[Array, Array]:
+            return blocks.value_of(q_values, action), blocks.best_value(q_values, obs)
+
+        steps = row.steps
+        inputs = (steps.obs, steps.memory, steps.ended, steps.action)
+        q_value, best = blocks.unroll(network, read, *inputs, actions=steps.action)
+        is_last = steps.ended.at[-1].set(True)
+        next_value = jnp.where(is_last, row.next_value, jnp.roll(blocks.held_constant(best), -1))
+        # This runs in every update, where a loop would cost a GPU more launches than all the rest.
+        on_gpu = jax.default_backend() != "cpu"
+        return q_value, self.compute_targets(steps, next_value, unroll=on_gpu)
 
     def policy(self, state: PQNState) -> Policy:
         return Policy(
@@ -169,19 +286,30 @@ class PQN(AbstractAgent[PQNState]):
             frame_stack=self.frame_stack,
         )
 
-    def _judge(
-        self, network: blocks.Network, batch: blocks.Transition
-    ) -> tuple[blocks.Transition, Float[Array, " sample"]]:
-        """Transitions, with `max Q(s′, ·)` by the network that acted in place of `next_obs`."""
+    def _samples(self, rollout: Sequences) -> Batch:
+        """A row per sample, with its target."""
+        steps = rollout.steps._replace(reward=rollout.steps.reward * self.reward_scale)
+        batch = Batch(
+            obs=steps.obs,
+            action=steps.action,
+            target=self.compute_targets(steps, rollout.next_value),
+            invalid=steps.invalid,
+            reward=steps.reward,
+            next_obs=steps.next_obs,
+            extras=steps.extras,
+        )
+        return blocks.flatten(batch)
 
-        def next_value(network: blocks.Network, row: blocks.Transition) -> Float[Array, ""]:
-            memory = row.memory
-            if memory is not None:  # as it is before any reset
-                _, memory = blocks.forward(network, row.obs, memory)
-                memory = blocks.after_action(network, memory, row.action)
-            return blocks.best_value(blocks.forward(network, row.next_obs, memory)[0], row.next_obs)
-
-        return batch._replace(next_obs=None), blocks.apply(network, batch, through=next_value)
+    def _sequences(self, rollout: Sequences, window: Sequences | None) -> tuple[Sequences, Any]:
+        """A row per env, with the memory at its start alone; and the next window."""
+        if window is not None:
+            rollout = rollout._replace(steps=rollout.steps._replace(next_obs=None, extras=None))
+            rollout = jax.tree.map(lambda *parts: jnp.concatenate(parts), window, rollout)
+            window = jax.tree.map(lambda leaf: leaf[-self.memory_window :], rollout)
+        steps, next_value = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), rollout)
+        memory = jax.tree.map(lambda leaf: leaf[0], rollout.steps.memory)
+        steps = steps._replace(reward=steps.reward * self.reward_scale, memory=memory)
+        return Sequences(steps, next_value), window
 
     def _first_window(self, collector: blocks.Collector) -> Sequences | None:
         """Invalid steps, each of which ends an episode, so that they teach nothing."""
@@ -195,60 +323,3 @@ class PQN(AbstractAgent[PQNState]):
         blank = blank._replace(obs=collector.obs, next_obs=None, memory=collector.memory)
         row = Sequences(blank._replace(truncated=yes, invalid=yes), blank.reward)
         return jax.tree.map(lambda leaf: jnp.repeat(leaf[None], self.memory_window, 0), row)
-
-    def _by_env(self, rollout: Sequences, window: Sequences | None) -> tuple[Sequences, Any]:
-        """A row per env, with the memory at its start alone; and the next window."""
-        if window is not None:
-            rollout = jax.tree.map(lambda *parts: jnp.concatenate(parts), window, rollout)
-            window = jax.tree.map(lambda leaf: leaf[-self.memory_window :], rollout)
-        steps, next_value = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), rollout)
-        memory = jax.tree.map(lambda leaf: leaf[0], rollout.steps.memory)
-        return Sequences(steps._replace(memory=memory), next_value), window
-
-    def _replay(self, network: blocks.Network, row: Sequences) -> tuple[Array, Array]:
-        """One env's Q-values, and their targets from those of the steps after."""
-
-        def read(q_values: Array, obs: PyTree[Array], action: Array) -> tuple[Array, Array]:
-            return blocks.value_of(q_values, action), blocks.best_value(q_values, obs)
-
-        steps = row.steps
-        inputs = (steps.obs, steps.memory, steps.ended, steps.action)
-        q_value, best = blocks.unroll(network, read, *inputs, actions=steps.action)
-        is_last = steps.ended.at[-1].set(True)
-        next_value = jnp.where(is_last, row.next_value, jnp.roll(blocks.held_constant(best), -1))
-        # This runs in every update, where a loop would cost a GPU more launches than all the rest.
-        return q_value, self._targets(steps, next_value, unroll=jax.default_backend() != "cpu")
-
-    def _targets(
-        self,
-        rollout: blocks.Transition,
-        next_value: Float[Array, "step *env"],
-        unroll: bool = False,
-    ) -> Float[Array, "step *env"]:
-        return blocks.lambda_returns(
-            rollout.reward * self.reward_scale,
-            next_value,
-            terminal=rollout.terminated if self.bootstrap_truncation else rollout.ended,
-            ended=rollout.ended,
-            gamma=self.gamma,
-            trace_lambda=self.q_lambda,
-            invalid=rollout.invalid,
-            unroll=unroll,
-        )
-
-    def compute_loss(
-        self, network: blocks.Network, batch: Batch | Sequences, key: PRNGKeyArray
-    ) -> tuple[Float[Array, ""], blocks.Metrics]:
-        """`½·mean((Q(s, a) − G)²)` on a minibatch, and its metrics."""
-        if isinstance(batch, Sequences):
-            outputs, statistics = blocks.apply_in_training(
-                network, batch, key=key, through=self._replay
-            )
-            (q_value, target), invalid = outputs, batch.steps.invalid
-        else:
-            q_values, statistics = blocks.apply_in_training(network, batch.obs, key=key)
-            q_value = blocks.value_of(q_values, batch.action)
-            target, invalid = batch.target, batch.invalid
-        chex.assert_equal_shape([q_value, target])
-        loss = 0.5 * blocks.valid_mean((q_value - target) ** 2, invalid)
-        return loss, {"mean_q": blocks.valid_mean(q_value, invalid), **statistics}

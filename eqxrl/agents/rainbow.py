@@ -4,8 +4,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from eqxrl import C51, blocks, nn, setting
+import eqxrl.blocks as blocks
+import eqxrl.nn as nn
+from eqxrl.agents.c51 import C51
 from eqxrl.blocks import Metrics, Network, ReplayBatch
+from eqxrl.settings import setting
 
 _LARGEST_PRIORITY = 100  # a cross-entropy has no bound, and one sample could crowd out the rest
 

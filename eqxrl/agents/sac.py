@@ -1,16 +1,138 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018), and its defaults."""
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018), and its defaults.
 
+`AbstractSoftAgent` is the algorithm, which TQC and CrossQ share. `SAC` adds its target and losses.
+"""
+
+import abc
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.core import Tracer
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl import AbstractSoftAgent, Box, Discrete, InputError, Moment, SoftLearners, blocks
-from eqxrl.blocks import Metrics, Network, ReplayBatch
+import eqxrl.blocks as blocks
+import eqxrl.nn as nn
+from eqxrl.agents.actor_critic import AbstractActorCriticAgent
+from eqxrl.agents.off_policy import Moment
+from eqxrl.blocks import Learner, Metrics, Network, ReplayBatch
+from eqxrl.envs.spaces import Box, Discrete
+from eqxrl.errors import InputError
+from eqxrl.policy import Policy
+from eqxrl.settings import setting
+
+
+class SoftLearners(NamedTuple):
+    actor: Learner
+    critics: Learner
+    target_critics: Any
+    log_temperature: Learner
+
+    @property
+    def temperature(self) -> Float[Array, ""]:
+        return jnp.exp(self.log_temperature.network.unpack())
+
+
+class SoftState(NamedTuple):
+    learners: SoftLearners
+    replay: blocks.Replay
+    collector: blocks.Collector
+
+
+class AbstractSoftAgent(AbstractActorCriticAgent[SoftState]):
+    """An agent of SAC's family, with that paper's defaults. It supplies a target and two losses.
+
+    An update trains the critics. Every `policy_delay` of those, the actor and the temperature
+    follow. Then the target critics move, if it has any.
+    """
+
+    has_target_critics: ClassVar[bool] = True
+
+    initial_temperature: float = setting(1.0, "First weight of the entropy.", above=0)
+    target_entropy: float | None = setting(
+        None,
+        "What the temperature aims at; null is minus the number of action dimensions, or for "
+        "discrete actions 0.89 of the most that there can be.",
+    )
+
+    @property
+    def implied_settings(self) -> dict[str, Any]:
+        return nn.actor_and_critic_architecture(self, hidden_sizes=(256, 256))
+
+    @property
+    def network_options(self) -> dict[str, Any]:
+        """What `nn.QActorCritic` is given beside the settings."""
+        return {}
+
+    @abc.abstractmethod
+    def compute_target(
+        self, learners: SoftLearners, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> PyTree:
+        """What `compute_critic_loss` is given as its `target`."""
+
+    @abc.abstractmethod
+    def compute_critic_loss(
+        self, critics: Sequence[Network], batch: ReplayBatch, target: PyTree, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
+        """The loss of the critics, and its metrics."""
+
+    @abc.abstractmethod
+    def compute_actor_loss(
+        self, actor: Network, learners: SoftLearners, batch: ReplayBatch, key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], Metrics]:
+        """The loss of the actor, and its metrics, which must have its `entropy`."""
+
+    def usual_entropy(self, batch: ReplayBatch) -> Any:
+        """What a `target_entropy` of `None` comes to."""
+        return -batch.action[0].size
+
+    def init(self, key: PRNGKeyArray) -> SoftState:
+        env_key, *keys = jax.random.split(key, 1 + self.num_critics)
+        settings = {"gaussian": True, **self.network_options, **self.implied_settings}
+        networks = nn.build_actor_and_critics(self.network, self.env, keys, **settings)
+        actor, critics = map(self.init_learner, networks)
+        target_critics = critics.target_network() if self.has_target_critics else None
+        log_temperature = Learner.init(jnp.log(self.initial_temperature), optax.adam)
+        learners = SoftLearners(actor, critics, target_critics, log_temperature)
+        return SoftState(learners, *self.init_experience(env_key))
+
+    def act(self, state: SoftState, obs: PyTree[Array], now: Moment) -> Shaped[Array, "env ..."]:
+        return blocks.sample_squashed(state.learners.actor.network, obs, now.key)[0]
+
+    def update(
+        self, state: SoftState, batch: ReplayBatch, now: Moment
+    ) -> tuple[SoftState, Metrics]:
+        target_key, actor_key, critic_key = jax.random.split(now.key, 3)
+        learners, step = state.learners, (now.lr, self.max_grad_norm)
+        target = self.compute_target(learners, batch, target_key)
+        critics, of_critics = learners.critics.update(
+            lambda critics: self.compute_critic_loss(critics, batch, target, critic_key), *step
+        )
+        learners = learners._replace(critics=critics)
+        wanted = self.usual_entropy(batch) if self.target_entropy is None else self.target_entropy
+
+        def update_actor(delayed: tuple[Learner, Learner]) -> Any:
+            actor, metrics = delayed[0].update(
+                lambda actor: self.compute_actor_loss(actor, learners, batch, actor_key), *step
+            )
+            # The loss `log α·(H − H̄)` lowers the temperature while the entropy is above its target.
+            excess = metrics["entropy"] - wanted
+            return (actor, delayed[1].update(lambda x: (x * excess, {}), now.lr)[0]), metrics
+
+        delayed = (learners.actor, learners.log_temperature)
+        (actor, log_temperature), of_actor = now.every(self.policy_delay, update_actor, delayed)
+        targets = learners.target_critics
+        if self.has_target_critics:
+            targets = blocks.move_towards(targets, critics.network, self.tau)
+        state = state._replace(learners=SoftLearners(actor, critics, targets, log_temperature))
+        metrics = blocks.name_metrics(critic=of_critics, actor=of_actor)
+        return state, {"temperature": learners.temperature, **metrics}
+
+    def policy(self, state: SoftState) -> Policy:
+        return self.make_policy(state, state.learners.actor.network)
 
 
 class SAC(AbstractSoftAgent):
@@ -52,7 +174,9 @@ class SAC(AbstractSoftAgent):
     ) -> Float[Array, " sample"]:
         """`r + γ·(min Q_target(s′, a′) − α·log π(a′|s′))`, with `a′` from the current actor."""
         actor, obs = learners.actor.network, batch.next_obs
-        value, log_prob, _ = self._outlook(actor, learners.target_critics, obs, key, training=False)
+        value, log_prob, _ = self._value_and_log_prob(
+            actor, learners.target_critics, obs, key, training=False
+        )
         return batch.target(value - learners.temperature * log_prob)
 
     def compute_critic_loss(
@@ -71,7 +195,9 @@ class SAC(AbstractSoftAgent):
     ) -> tuple[Float[Array, ""], Metrics]:
         """`mean(α·log π(a|s) − min Q(s, a))`, differentiated through the choice of `a`."""
         critics = learners.critics.network
-        value, log_prob, statistics = self._outlook(actor, critics, batch.obs, key, training=True)
+        value, log_prob, statistics = self._value_and_log_prob(
+            actor, critics, batch.obs, key, training=True
+        )
         loss = jnp.mean(learners.temperature * log_prob - value)
         return loss, {"entropy": -log_prob.mean(), **statistics}
 
@@ -81,7 +207,7 @@ class SAC(AbstractSoftAgent):
         uniform = jax.vmap(blocks.mask_values, (None, 0))(jnp.zeros(space.n), batch.obs)
         return 0.89 * jax.nn.logsumexp(uniform, axis=1).mean()  # the log of the legal actions
 
-    def _outlook(
+    def _value_and_log_prob(
         self, actor: Network, critics: Any, obs: PyTree[Array], key: PRNGKeyArray, *, training: bool
     ) -> tuple[Float[Array, " sample"], Float[Array, " sample"], Metrics]:
         """`min Q(s, a)` and `log π(a|s)`, for a sampled `a` or as means over discrete ones."""
@@ -99,8 +225,8 @@ class SAC(AbstractSoftAgent):
         else:
             logits, statistics = blocks.apply(actor, obs, key=key, through=self._logits), {}
         q_values = blocks.lowest(blocks.critic_values(critics, obs, None, key))
-        chances, log_chances = jnp.exp(logits), jnp.where(logits > -jnp.inf, logits, 0)
-        return (chances * q_values).sum(axis=1), (chances * log_chances).sum(axis=1), statistics
+        probs, log_probs = jnp.exp(logits), jnp.where(logits > -jnp.inf, logits, 0)
+        return (probs * q_values).sum(axis=1), (probs * log_probs).sum(axis=1), statistics
 
     def _logits(self, actor: Network, obs: PyTree[Array]) -> Float[Array, " action"]:
         """Log-probabilities, which are −inf for actions that are not legal."""

@@ -1,13 +1,18 @@
 """Twin delayed deterministic policy gradients (Fujimoto et al. 2018), with its paper's defaults."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from eqxrl import AbstractOffPolicyAgent, Box, Moment, Policy, blocks, nn, setting
+import eqxrl.blocks as blocks
+import eqxrl.nn as nn
+from eqxrl.agents.actor_critic import AbstractActorCriticAgent
+from eqxrl.agents.off_policy import Moment
 from eqxrl.blocks import Learner, Metrics, Network, ReplayBatch
+from eqxrl.policy import Policy
+from eqxrl.settings import setting
 
 
 class Learners(NamedTuple):
@@ -23,14 +28,12 @@ class TD3State(NamedTuple):
     collector: blocks.Collector
 
 
-class TD3(AbstractOffPolicyAgent[TD3State]):
+class TD3(AbstractActorCriticAgent[TD3State]):
     """TD3 for continuous actions within bounds. It acts at random until learning starts.
 
     A network has an `actor`, from an observation to an action in [-1, 1], and a `critic`, from an
     observation and such an action to a value. Noise is in those units too.
     """
-
-    acts_in = (Box,)
 
     batch_size: int = 100
     lr: float = 1e-3
@@ -40,27 +43,6 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
     exploration_noise: float = setting(0.1, "Spread of the noise in acting.", at_least=0)
     target_noise: float = setting(0.2, "Spread of the noise on a target's action.", at_least=0)
     target_noise_clip: float = setting(0.5, "Largest size of that noise.", at_least=0)
-    num_critics: int = setting(2, "Critics that are trained together.", at_least=1, at_most=100)
-    dropout: float | None = setting(
-        None, "The share of the critics' units that each call drops.", at_least=0, at_most=0.99
-    )
-    layer_norm: bool = setting(False, "Put a layer norm before each of the critics' activations.")
-    critic_obs: nn.Entries = None
-    hidden_sizes: tuple[int, ...] | None = setting(
-        None,
-        "Widths of the actor and, except in simba, of each critic; null is [400,300].",
-        above=0,
-    )
-    critic_hidden_sizes: tuple[int, ...] | None = setting(
-        None, "Other widths for the critics.", above=0
-    )
-    activation: nn.Activation | None = setting(
-        None, "The hidden layers' nonlinearity; null is relu."
-    )
-    network: nn.Backbone | Callable = "mlp"  # pyright: ignore[reportIncompatibleVariableOverride]
-
-    def __check_init__(self) -> None:
-        nn.check_actor_and_critic_settings(self)
 
     @property
     def implied_settings(self) -> dict[str, Any]:
@@ -72,10 +54,6 @@ class TD3(AbstractOffPolicyAgent[TD3State]):
         actor, critics = map(self.init_learner, networks)
         learners = Learners(actor, critics, actor.target_network(), critics.target_network())
         return TD3State(learners, *self.init_experience(env_key))
-
-    def plan(self, clock: blocks.Clock, key: PRNGKeyArray) -> Int[Array, " step"]:
-        """The updates since the actor's last one."""
-        return self.updates_modulo(clock, self.policy_delay)
 
     def act(self, state: TD3State, obs: PyTree[Array], now: Moment) -> Float[Array, "env ..."]:
         action = blocks.apply(state.learners.actor.network, obs, key=now.key)

@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from eqxrl import AbstractSoftAgent, InputError, SoftLearners, blocks, setting
+import eqxrl.blocks as blocks
+from eqxrl.agents.sac import AbstractSoftAgent, SoftLearners
 from eqxrl.blocks import Metrics, Network, ReplayBatch
+from eqxrl.errors import InputError
+from eqxrl.settings import setting
 
 
 class TQC(AbstractSoftAgent):

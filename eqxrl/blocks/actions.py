@@ -1,5 +1,7 @@
-"""From one network output to one action: masks, noise drawn ahead, and bounds."""
+"""From a network's output to an action: masks, sampling, exploration, squashing and bounds."""
 
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl.blocks.categorical import FewCategories, best, categorical, largest, scores_of, total
-from eqxrl.blocks.randomness import draw
-from eqxrl.envs.interface import AbstractEnv
+from eqxrl.blocks.apply import Network, Statistics, apply, apply_in_training, forward
+from eqxrl.blocks.loops import draw
+from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.spaces import Box, MultiDiscrete, Space, logits_shape, start_of
 from eqxrl.errors import InputError
 
-# Exact types: a subclass of the user's may sample in a way of its own.
-_CATEGORICAL = (distrax.Categorical, FewCategories)
+_FEW = 8  # categories, up to which a sum over them is written out
+_NODES = 16  # enough for 0.003 nats per dimension, up to a spread of 2
 
 
 def _action_mask(obs: PyTree, shape: tuple[int, ...]) -> Bool[Array, "..."] | None:
@@ -71,6 +73,11 @@ def _base(distribution: distrax.Distribution) -> Any:
     return distribution
 
 
+def _is_plain_categorical(distribution: distrax.Distribution) -> bool:
+    """By its exact type, since a subclass of the user's may sample in a way of its own."""
+    return type(distribution) in (distrax.Categorical, FewCategories)
+
+
 def draw_action_noise(
     distribution: distrax.Distribution, key: PRNGKeyArray, shape: tuple[int, ...]
 ) -> Shaped[Array, "..."]:
@@ -80,7 +87,7 @@ def draw_action_noise(
     Distributions other than categorical and normal ones get a key per sample.
     """
     base = _base(distribution)
-    if type(base) in _CATEGORICAL:
+    if _is_plain_categorical(base):
         return draw(jax.random.gumbel, key, (*shape, *base.logits.shape), jnp.float32)
     if type(base) is distrax.Normal:
         return draw(jax.random.normal, key, (*shape, *base.batch_shape), jnp.float32)
@@ -92,11 +99,27 @@ def sample_with_noise(
 ) -> Shaped[Array, "..."]:
     """One sample, from one entry of `draw_action_noise`."""
     base = _base(distribution)
-    if type(base) in _CATEGORICAL:
+    if _is_plain_categorical(base):
         return best(scores_of(base) + noise)
     if type(base) is distrax.Normal:
         return jnp.asarray(base.loc + base.scale * noise)
     return jnp.asarray(distribution.sample(seed=noise))
+
+
+def action_scores(output: Any, categorical: bool = False) -> Float[Array, " action"]:
+    """What ranks the actions as their Q-values do, from a network's output for one observation.
+
+    That is Q-values, or a row for each action: of quantiles, or if `categorical` of the logits of
+    evenly spaced atoms. Their support changes no rank, so it need not be known.
+    """
+    output = output[0] if isinstance(output, tuple) else output
+    if output.ndim == 1:
+        return output
+    if categorical:
+        return (jax.nn.softmax(output) * jnp.arange(output.shape[1], dtype=output.dtype)).sum(
+            axis=1
+        )
+    return output.mean(axis=1)
 
 
 def greedy(q_values: Float[Array, " action"], obs: PyTree) -> Int[Array, ""]:
@@ -176,3 +199,115 @@ def to_env_action(
     elif start_of(space).any():
         action = action + start_of(space)
     return action.astype(space.dtype)
+
+
+def _log_slope(raw: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`log(1 − tanh²)`, in a form that stays finite where `tanh` rounds to ±1."""
+    return 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
+
+
+def squashed_entropy(distribution: distrax.Distribution) -> Float[Array, ""]:
+    """`H(x) + E[log(1 − tanh² x)]` for a normal `x`, by Gauss–Hermite quadrature."""
+    base = distribution.distribution if type(distribution) is distrax.Independent else distribution
+    if not isinstance(base, distrax.Normal | distrax.MultivariateNormalDiag):
+        raise InputError(f"squash=true: needs a normal distribution, not a {type(base).__name__}.")
+    mean, spread = base.mean(), base.stddev()
+    nodes, weights = np.array(np.polynomial.hermite_e.hermegauss(_NODES), np.float32)
+    log_slopes = _log_slope(jnp.ravel(mean) + nodes[:, None] * jnp.ravel(spread)).sum(axis=1)
+    return distribution.entropy() + (log_slopes * (weights / weights.sum())).sum()
+
+
+def sample_squashed(
+    actor: Network, obs: PyTree[Array], key: PRNGKeyArray, *, training: bool = False
+) -> tuple[Float[Array, "sample ..."], Float[Array, " sample"], Statistics]:
+    """`tanh` of a sample from the actor for each observation, and its log-density.
+
+    In `training`, the actor's new statistics come third, as from `apply_in_training`.
+    """
+
+    def sample(actor: Network, obs: PyTree[Array], noise: Array) -> tuple[Array, Array]:
+        distribution = actor(obs)
+        raw = sample_with_noise(distribution, noise)
+        log_slope = _log_slope(raw)
+        return jnp.tanh(raw), distribution.log_prob(raw) - log_slope.sum()
+
+    like, _ = forward(actor, jax.tree.map(lambda leaf: leaf[0], obs), None)
+    noise = draw_action_noise(like, key, (len(jax.tree.leaves(obs)[0]),))
+    if not training:
+        return *apply(actor, obs, noise, key=key, through=sample), {}
+    (action, log_prob), statistics = apply_in_training(actor, obs, noise, key=key, through=sample)
+    return action, log_prob, statistics
+
+
+def with_noise(
+    action: Float[Array, "*shape"],
+    key: PRNGKeyArray,
+    spread: Float[ArrayLike, ""],
+    limit: Float[ArrayLike, ""] = math.inf,
+) -> Float[Array, "*shape"]:
+    """Actions plus normal noise of at most `limit`, drawn for each number, and kept in [-1, 1]."""
+    noise = spread * draw(jax.random.normal, key, action.shape, action.dtype)
+    return jnp.clip(action + jnp.clip(noise, jnp.negative(limit), limit), -1, 1)
+
+
+def categorical(logits: Float[Array, "*batch category"]) -> distrax.Categorical:
+    return FewCategories(logits) if logits.shape[-1] <= _FEW else distrax.Categorical(logits=logits)
+
+
+def largest(values: Float[Array, "*batch category"]) -> Float[Array, "*batch"]:
+    """The maximum over the last axis. A true reduction fuses with the layer before it, slowly."""
+    return _fold(jnp.maximum, values) if values.shape[-1] <= _FEW else values.max(axis=-1)
+
+
+def best(values: Float[Array, "*batch category"]) -> Int[Array, "*batch"]:
+    """The first index of the maximum, likewise. As in `argmax`, NaN beats a barred −inf."""
+    if values.shape[-1] > _FEW:
+        return jnp.argmax(values, axis=-1)
+    highest, *others = jnp.unstack(values, axis=-1)
+    index = jnp.zeros(highest.shape, int)
+    for other_index, other in enumerate(others, start=1):
+        index = jnp.where((other > highest) | jnp.isnan(other), other_index, index)
+        highest = jnp.maximum(other, highest)
+    return index
+
+
+def total(values: Float[Array, "*batch category"]) -> Float[Array, "*batch"]:
+    """The sum over the last axis, likewise."""
+    return _fold(jnp.add, values) if values.shape[-1] <= _FEW else values.sum(axis=-1)
+
+
+def scores_of(distribution: distrax.Categorical) -> Float[Array, "*batch category"]:
+    """The logits up to a constant, which is all that sampling and masking need."""
+    return jnp.asarray(getattr(distribution, "unnormalized_logits", distribution.logits))
+
+
+class FewCategories(distrax.Categorical):
+    """`distrax.Categorical`, with each sum over categories written out.
+
+    On a CPU, a reduction over a short last axis is a slow kernel of its own, while a few
+    additions fuse with their neighbours.
+    """
+
+    def __init__(self, logits: Float[Array, "*batch category"]) -> None:
+        super().__init__(logits=logits)
+        self.unnormalized_logits = logits
+
+    @property
+    def logits(self) -> Float[Array, "*batch category"]:
+        logits = self.unnormalized_logits
+        shifted = logits - jax.lax.stop_gradient(_fold(jnp.maximum, logits))[..., None]
+        return shifted - jnp.log(_fold(jnp.add, jnp.exp(shifted)))[..., None]
+
+    def log_prob(self, value: Any) -> Float[Array, "..."]:
+        chosen = jax.nn.one_hot(value, self.num_categories, dtype=bool)
+        log_prob = _fold(jnp.add, jnp.where(chosen, self.logits, 0.0))
+        return jnp.where((value >= 0) & (value < self.num_categories), log_prob, -jnp.inf)
+
+    def entropy(self) -> Float[Array, "*batch"]:
+        logits = self.logits
+        # An action of probability 0 adds nothing, and must not make the gradient NaN.
+        return -_fold(jnp.add, jnp.exp(logits) * jnp.where(logits > -jnp.inf, logits, 0.0))
+
+
+def _fold(combine: Any, x: Float[Array, "*batch category"]) -> Float[Array, "*batch"]:
+    return functools.reduce(combine, jnp.unstack(x, axis=-1))

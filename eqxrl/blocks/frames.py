@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from eqxrl.envs.entries import MASK
-from eqxrl.envs.spaces import Discrete, MultiDiscrete, Space, spaces_by_path
+from eqxrl.envs.spaces import MASK, Discrete, MultiDiscrete, Space, spaces_by_path
 
 
 def stacked_space(observation_space: PyTree[Space], depth: int) -> PyTree[Space]:

@@ -12,11 +12,20 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from eqxrl.blocks.calls import AbstractWrapper, module_of
+from eqxrl.blocks.apply import (
+    AbstractWrapper,
+    is_frozen,
+    is_index,
+    is_untrained,
+    module_of,
+    self_contained,
+    split_weights,
+    statistics_of,
+    unfrozen_paths,
+    with_statistics,
+)
 from eqxrl.blocks.derivatives import optimizer_step, safe_sqrt
-from eqxrl.blocks.frozen import is_frozen, is_untrained, split_weights, unfrozen_paths
 from eqxrl.blocks.loops import Metrics
-from eqxrl.blocks.statistics import is_index, self_contained, statistics_of, with_statistics
 from eqxrl.errors import InputError
 from eqxrl.trees import Packed, cast_like, leaves_by_path, shape_mismatch
 
@@ -84,6 +93,53 @@ class Learner(eqx.Module):
             raise InputError(f"The network does not fit the learner's: {mismatch}.")
         packed = jax.tree.unflatten(jax.tree.structure(self.network), [arrays[x] for x in places])
         return dataclasses.replace(self, network=cast_like(packed, self.network))
+
+    def optimizer_state_by_layer(self) -> PyTree:
+        """The optimiser's state, with each of its moments shaped as the network.
+
+        `optimizer_state` itself may hold each moment as one flat vector, which is faster.
+
+        ```python
+        first_moments = optax.tree.get(learner.optimizer_state_by_layer(), "mu")
+        ```
+        """
+        if not self._flat:
+            return self.optimizer_state
+
+        def unravel(flat: Array, like: PyTree) -> PyTree:
+            return ravel_pytree(like)[1](flat.ravel())
+
+        return jax.tree.map(unravel, self.optimizer_state, self._initial_optimizer_state())
+
+    def with_optimizer_state(self, state: PyTree) -> "Learner":
+        """This learner with a `state` that is laid out as `optimizer_state_by_layer` gives it."""
+
+        def ravel(flat: Array, by_layer: PyTree) -> Array:
+            return ravel_pytree(by_layer)[0].reshape(flat.shape)
+
+        if self._flat:
+            state = jax.tree.map(ravel, self.optimizer_state, state)
+        return dataclasses.replace(self, optimizer_state=cast_like(state, self.optimizer_state))
+
+    def reset_optimizer(self, where: Callable[[Any], Any]) -> "Learner":
+        """This learner with fresh moments for the part of the network that `where` picks.
+
+        `where` is as in `eqx.tree_at`. What all layers share, such as Adam's count, stays.
+        """
+        structure = jax.tree.structure(self.weights())
+
+        def is_like_network(node: Any) -> bool:
+            # `optax.masked` leaves an empty node in place of each weight that it skips.
+            return jax.tree.structure(node, lambda x: isinstance(x, optax.MaskedNode)) == structure
+
+        def reset(node: Any, fresh: Any) -> Any:
+            return eqx.tree_at(where, node, where(fresh)) if is_like_network(node) else node
+
+        states = (self.optimizer_state_by_layer(), self._initial_optimizer_state())
+        return self.with_optimizer_state(jax.tree.map(reset, *states, is_leaf=is_like_network))
+
+    def _initial_optimizer_state(self) -> PyTree:
+        return _build(self._optimizer).init(self.weights())
 
     def target_network(self) -> Packed:
         """A copy of the network in buffers of its own, since donated ones must not alias."""

@@ -4,20 +4,28 @@ Small networks are bound by the host. It waits for the predicate of any loop of 
 it launches one by one whatever XLA cannot put into a CUDA graph.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, Integer, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl.blocks.rows import RowLayout
 from eqxrl.trees import cast_like, select, widened
 
 State = TypeVar("State")
 Metrics = dict[str, Any]
+
+# Parting joined leaves copies them, which for larger ones costs more than a kernel of their own.
+_LARGEST_JOINED = 2**12
+
+Tables = list[Shaped[Array, "step ..."]]
 
 
 def scan(
@@ -27,7 +35,8 @@ def scan(
     if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         return jax.lax.scan(step, state, inputs)  # which gives `step` concrete values to debug
     chex.assert_equal_shape_prefix(jax.tree.leaves(inputs), 1)
-    step = jax.jit(step)  # so that finding its shapes costs no second trace
+    # Jitted, so that finding its shapes costs no second trace. A module's method has no hash.
+    step = jax.jit(functools.partial(step))
     row = jax.eval_shape(lambda: jax.tree.map(lambda leaf: leaf[0], inputs))
     state = jax.tree.map(_promoted, state, step.eval_shape(state, row)[0])
     state = widened(state, lambda state: step.eval_shape(state, row)[0])
@@ -40,7 +49,7 @@ def _scan_in_one_graph(
     step: Callable[[State, Any], tuple[State, Any]],
     state: State,
     inputs: PyTree[Array],
-    layout: RowLayout,
+    layout: "RowLayout",
 ) -> tuple[State, Any]:
     length = len(jax.tree.leaves(inputs)[0])
 
@@ -102,38 +111,51 @@ def when(condition: Bool[Array, ""], change: Callable[[State], State], state: St
     def change_where_needed(state: State) -> State:
         return select(condition, cast_like(traced(state), state), state)
 
-    return jax.lax.cond(in_any_lane(condition), change_where_needed, lambda same: same, state)
+    return jax.lax.cond(in_any_run(condition), change_where_needed, lambda same: same, state)
 
 
 @custom_vmap
-def in_any_lane(condition: Bool[Array, ""]) -> Bool[Array, ""]:
+def in_any_run(condition: Bool[Array, ""]) -> Bool[Array, ""]:
     return condition
 
 
-@in_any_lane.def_vmap
-def _reduce_lanes(_size: int, _batched: Any, conditions: Array) -> tuple[Array, bool]:
-    return in_any_lane(conditions.any()), False  # called again, for an outer `vmap`
+@in_any_run.def_vmap
+def _any_of_runs(_size: int, _batched: Any, conditions: Array) -> tuple[Array, bool]:
+    return in_any_run(conditions.any()), False  # called again, for an outer `vmap`
+
+
+@custom_vmap
+def same_in_all_runs(count: Integer[Array, ""]) -> Integer[Array, ""]:
+    """A counter that all the runs under a `vmap` share, without their axis.
+
+    A write at an index that has that axis would be a scatter, which is slower than a slice.
+    """
+    return count
+
+
+@same_in_all_runs.def_vmap
+def _first_of_runs(_size: int, _batched: Any, counts: Array) -> tuple[Array, bool]:
+    return same_in_all_runs(counts[:1].max(initial=0)), False
 
 
 def repeat(
     count: Int[Array, ""],
     update: Callable[[Int[Array, ""], State], tuple[State, Metrics]],
     state: State,
-    names: Sequence[str] | None = None,
     *,
-    at_most: int | None = None,
+    at_most: int,
 ) -> tuple[State, Metrics]:
-    """Apply `update(index, state)` `count` times, and average its metrics, or those `names`.
+    """Apply `update(index, state)` `count` times, and average its metrics.
 
     During warm-up the count is 0. A metric is then NaN, which means missing, as it does when
     `update` gives it.
 
-    Give `at_most`, the largest `count` that there can be. Without it the loop has a traced length,
-    which a GPU waits for and which `jax.grad` cannot pass.
+    `at_most` is the largest `count` that there can be. A loop of a traced length would make a GPU
+    wait, and `jax.grad` could not pass it.
     """
     traced = jax.jit(lambda index, state: update(index, state))
     state = widened(state, lambda state: traced.eval_shape(jnp.int32(0), state)[0])
-    names = list(traced.eval_shape(jnp.int32(0), state)[1] if names is None else names)
+    names = list(traced.eval_shape(jnp.int32(0), state)[1])
 
     def run(index: Int[Array, ""], state: State) -> tuple[State, Float[Array, " metric"]]:
         new_state, metrics = traced(jax.lax.convert_element_type(index, jnp.int32), state)
@@ -147,7 +169,7 @@ def repeat(
         return jax.lax.cond(index < count, run, skip, index, state)
 
     def add_up(index: Int[Array, ""], carry: Any) -> Any:
-        state, values = (run if at_most is None else run_if_due)(index, carry[0])
+        state, values = run_if_due(index, carry[0])
         sums = jnp.stack([values, jnp.ones_like(values)])
         return state, carry[1] + jnp.where(jnp.isnan(values), 0, sums)
 
@@ -155,7 +177,92 @@ def repeat(
         state, means = run_if_due(jnp.int32(0), state)
     else:
         start = (state, jnp.zeros((2, len(names)), jnp.float32))
-        length = count if at_most is None else at_most
-        state, (totals, counts) = jax.lax.fori_loop(0, length, add_up, start)
+        state, (totals, counts) = jax.lax.fori_loop(0, at_most, add_up, start)
         means = totals / counts
     return state, dict(zip(names, means, strict=True))
+
+
+class RowLayout:
+    """Stores pytrees shaped as `like`: the small leaves in a table per dtype, and others apart."""
+
+    def __init__(self, like: PyTree) -> None:
+        self._leaves, self._structure = jax.tree.flatten(like)
+        self._apart: list[int] = []
+        self._joined: dict[np.dtype, list[int]] = defaultdict(list)
+        for index, leaf in enumerate(self._leaves):
+            if leaf.size > _LARGEST_JOINED or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                self._apart.append(index)
+            else:
+                self._joined[np.dtype("int32") if leaf.dtype == bool else leaf.dtype].append(index)
+
+    def empty(self, length: int) -> Tables:
+        rows = jax.eval_shape(self._join, self._leaves)
+        return [jnp.zeros((length, *row.shape), row.dtype) for row in rows]
+
+    def write(self, tables: Tables, tree: PyTree[Array], step: Int[Array, ""]) -> Tables:
+        rows = self._join(jax.tree.leaves(tree))
+        return [_write_row(table, row, step) for table, row in zip(tables, rows, strict=True)]
+
+    def stacked(self, tables: Tables) -> PyTree[Shaped[Array, "step ..."]]:
+        """What was written, with a leading axis of steps on each leaf."""
+        leaves = dict(zip(self._apart, tables, strict=False))
+        for table, group in zip(tables[len(self._apart) :], self._joined.values(), strict=True):
+            parts = jax.lax.split(table, [self._leaves[index].size for index in group], axis=1)
+            for index, part in zip(group, parts, strict=True):
+                like = self._leaves[index]
+                leaves[index] = part.reshape(len(part), *like.shape).astype(like.dtype)
+        return jax.tree.unflatten(self._structure, [leaves[index] for index in sorted(leaves)])
+
+    def _join(self, leaves: list[Array]) -> list[Array]:
+        rows = [leaves[index] for index in self._apart]
+        for dtype, group in self._joined.items():
+            rows.append(jnp.concatenate([leaves[index].ravel() for index in group], dtype=dtype))
+        return rows
+
+
+_update = functools.partial(jax.lax.dynamic_update_index_in_dim, allow_negative_indices=False)
+
+
+@jax.custom_jvp
+def _write_row(table: Array, row: Array, step: Array) -> Array:
+    """`table.at[step].set(row)`, which `vmap` would turn into a scatter that reads the old row."""
+    return _writer(axis=0)(table, row, step)
+
+
+@_write_row.defjvp
+def _write_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # `custom_vmap` has no reverse mode of its own. An integer's tangent is an empty placeholder.
+    table, row, step = primals
+    is_inexact = jnp.issubdtype(table.dtype, jnp.inexact)
+    tangent = _update(*tangents[:2], step, axis=0) if is_inexact else tangents[0]
+    return _write_row(table, row, step), tangent
+
+
+@functools.cache
+def _writer(axis: int) -> Any:
+    @custom_vmap
+    def write(table: Array, row: Array, step: Array) -> Array:
+        return _update(table, row, step, axis)
+
+    @write.def_vmap
+    def write_runs(size: int, batched: Any, table: Array, row: Array, step: Array) -> Any:
+        table = table if batched[0] else jax.lax.broadcast(table, [size])
+        row = row if batched[1] else jax.lax.broadcast(row, [size])
+        return _writer(axis + 1)(table, row, step), True  # all runs are at the same step
+
+    return write
+
+
+def draw(
+    sampler: Callable[..., Array], key: PRNGKeyArray, shape: tuple[int, ...], *args: Any
+) -> Array:
+    """`sampler(key, shape, *args)`, drawn as one vector and then reshaped.
+
+    The CPU compiler unrolls the generator along short trailing axes, which can take it seconds.
+    """
+    return sampler(key, (math.prod(shape),), *args).reshape(shape)
+
+
+def spare_keys(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    """Keys that are independent of whatever is drawn or split from `key` itself."""
+    return draw(jax.random.split, jax.random.fold_in(key, jnp.uint32(2**32 - 1)), shape)

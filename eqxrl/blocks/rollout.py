@@ -1,44 +1,242 @@
-"""Step a batch of envs: resets, fixed dtypes and episode statistics."""
+"""Gather experience: step a batch of envs, reset those that end, and keep their transitions.
 
+`Collector` is what agents use. It adds normalisation, frame stacks and memory to an `EnvBatch`.
+"""
+
+import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped, UInt
 
-from eqxrl.blocks.minibatches import take, with_stand_ins
-from eqxrl.blocks.randomness import draw
-from eqxrl.blocks.starts import StartPool, is_marked, marked_starts
-from eqxrl.blocks.transitions import Episodes, Transition
-from eqxrl.envs.guard import guarded_step_in_rollout, is_sound, or_stray
-from eqxrl.envs.hosted.calls import draw_entropy, open_envs, step_envs
-from eqxrl.envs.hosted.interface import AbstractHostedEnv
-from eqxrl.envs.interface import AbstractEnv
-from eqxrl.envs.stepping import reset_env
+from eqxrl.blocks.actions import to_env_action
+from eqxrl.blocks.apply import Network, after_action, forward, initial_memory, keys_for
+from eqxrl.blocks.frames import pushed, restarted, stacked_space
+from eqxrl.blocks.loops import draw, scan, when
+from eqxrl.blocks.minibatches import flatten, take, with_stand_ins
+from eqxrl.blocks.normalizers import ObservationNormalizer
+from eqxrl.blocks.one_kernel import scan_envs
+from eqxrl.envs.base import AbstractEnv, reset_env
+from eqxrl.envs.guard import call_with_doubts, guarded_step_in_rollout, is_sound, or_stray
+from eqxrl.envs.host.base import AbstractHostedEnv
+from eqxrl.envs.host.calls import draw_entropy, open_envs, step_envs
+from eqxrl.envs.spaces import zeros_of
 from eqxrl.trees import cast_like, select
 
-# Starts of up to this many numbers are drawn for a whole rollout at once. Larger ones would cost
-# too much memory traffic or time, and come from a pool.
-_LARGEST_START_DRAWN_AHEAD = 64
+# Reset states of up to this many numbers are drawn for a whole rollout at once. Larger ones would
+# cost too much memory traffic or time, and come from a pool.
+_LARGEST_RESET_DRAWN_AHEAD = 64
 
 
-class _Chance(NamedTuple):
+class Transition(NamedTuple):
+    """One step of each env, or with a leading axis a rollout of them.
+
+    Attributes:
+        next_obs: What the action led to. At an episode's end, its final observation.
+        memory: What a recurrent network remembered before it saw `obs`.
+        invalid: The env gave NaN or infinity, so nothing should be learned from this step. It is
+            `truncated`, with zeros for its reward and for the floats of `next_obs`.
+        extras: Room for arrays of your own, which the agents hand on to the loss.
+    """
+
+    obs: PyTree[Array]
+    action: Shaped[Array, "..."]
+    reward: Float[Array, "..."]
+    next_obs: PyTree[Array]
+    terminated: Bool[Array, "..."]
+    truncated: Bool[Array, "..."]
+    memory: PyTree[Array] = None
+    invalid: Any = None
+    extras: PyTree[Array] = None
+
+    @property
+    def ended(self) -> Bool[Array, "..."]:
+        return self.terminated | self.truncated
+
+
+class Episodes(NamedTuple):
+    """Where episodes `ended`. Their raw `returns`, `lengths` and `info` count only there.
+
+    Attributes:
+        invalid: Where a step was invalid. It ended an episode, unless the reset was at fault.
+    """
+
+    ended: Bool[Array, "..."]
+    returns: Float[Array, "..."]
+    lengths: Int[Array, "..."]
+    info: PyTree[Array] = None
+    invalid: Any = None
+
+
+class Collector(eqx.Module):
+    """Envs, with the statistics of their observations and what a network remembers of each."""
+
+    envs: "EnvBatch"
+    normalizer: ObservationNormalizer
+    memory: PyTree[Array]
+    frames: PyTree[Array] = None
+
+    @staticmethod
+    def init(
+        env: AbstractEnv,
+        key: PRNGKeyArray,
+        num_envs: int,
+        *,
+        normalize_obs: bool = False,
+        network: Network | None = None,
+        frame_stack: int = 1,
+    ) -> "Collector":
+        """The `network` matters only if it is recurrent.
+
+        With a `frame_stack`, every observation that the collector gives is a stack of the latest.
+        """
+        envs = EnvBatch.reset(env, key, num_envs)
+        normalizer = ObservationNormalizer(env.observation_space, enabled=normalize_obs)
+        memory = jax.tree.map(lambda x: jnp.repeat(x[None], num_envs, 0), initial_memory(network))
+        normalizer = select(envs.bad_start.all(), normalizer, normalizer.update(envs.obs))
+        if frame_stack == 1:
+            return Collector(envs, normalizer, memory)
+        blank = jax.tree.leaves(zeros_of(stacked_space(env.observation_space, frame_stack)))
+        blank = jax.tree.unflatten(jax.tree.structure(envs.obs), blank)
+        return Collector(envs, normalizer, memory, jax.vmap(restarted, (None, 0))(blank, envs.obs))
+
+    def blank_transition(self, env: AbstractEnv) -> Transition:
+        """A transition with the shapes and dtypes of those that `step` gives, for a buffer."""
+        blank = self.envs.blank_transition(env)
+        return (
+            blank if self.frames is None else blank._replace(obs=self.frames, next_obs=self.frames)
+        )
+
+    @property
+    def obs(self) -> PyTree[Array]:
+        """What each env shows now, normalised."""
+        return self.normalizer(self.envs.obs if self.frames is None else self.frames)
+
+    def step(
+        self,
+        env: AbstractEnv,
+        action: Shaped[Array, "env ..."],
+        randomness: PyTree,
+        *,
+        squashed: bool = False,
+    ) -> tuple["Collector", Transition, Episodes]:
+        """One vector step. The transition has raw observations, which suit a replay buffer.
+
+        It keeps `action` as it was given, before `to_env_action` clipped or scaled it, and leaves
+        the memory to `roll_out`.
+        """
+        env_action = to_env_action(env.action_space, action, squashed=squashed)
+        envs, transition, episodes = self.envs.step(env, env_action, randomness)
+        if (frames := self.frames) is not None:
+            reached = jax.vmap(pushed)(frames, transition.next_obs)
+            transition = transition._replace(obs=frames, next_obs=reached)
+            frames = jax.vmap(select)(
+                transition.ended, jax.vmap(restarted)(frames, envs.obs), reached
+            )
+        collector = Collector(envs, self.normalizer.update(envs.obs), self.memory, frames)
+        return collector, transition._replace(action=action.astype(env_action.dtype)), episodes
+
+    def normalize(self, batch: Any) -> Any:
+        """Raw transitions or a batch from replay, by the statistics as they are now."""
+        obs, next_obs = self.normalizer(batch.obs), self.normalizer(batch.next_obs)
+        return batch._replace(obs=obs, next_obs=next_obs)
+
+    def roll_out(
+        self,
+        env: AbstractEnv,
+        network: Network,
+        choose: Callable[[Any, PyTree[Array], Array], Array],
+        noise: Shaped[Array, "step env ..."],
+        key: PRNGKeyArray,
+        *,
+        postprocess: Callable[[Transition], PyTree[Array]] | None = None,
+        chunks: int = 1,
+        squash: bool = False,
+    ) -> tuple["Collector", Any, Episodes]:
+        """Take a step for each row of `noise`, with the action `choose(output, obs, noise)`.
+
+        `output` is the network's for one observation. The rollout has the observations as the
+        network saw them, and the memory that it had before each.
+
+        With `postprocess`, what it makes of the transitions comes back in their place, shaped
+        `[step, env]` too. It is given them as flat batches, in up to so many `chunks`, each as
+        soon as it is collected. What nothing reads later, such as `next_obs`, is never held whole.
+
+        With `squash`, the `tanh` of an action spans the env's bounds. The rollout has it as chosen.
+        """
+
+        def act(obs: PyTree[Array], memory: PyTree[Array], noise: Array, key: Any) -> Any:
+            output, memory = forward(network, obs, memory, key)
+            action = choose(output, obs, noise)
+            return action, after_action(network, memory, action)
+
+        def step(over_envs: Any, before: Collector, randomness: Any) -> Any:
+            noise, network_keys, env_randomness = randomness
+            action, memory = over_envs(act)(before.obs, before.memory, noise, network_keys)
+            taken = jnp.tanh(action) if squash else action
+            after, transition, episodes = before.step(env, taken, env_randomness, squashed=squash)
+            if squash:
+                transition = transition._replace(action=action)
+            blank = initial_memory(network)
+            memory = jax.vmap(select, (0, None, 0))(transition.ended, blank, memory)
+            transition = after.normalize(transition)._replace(obs=before.obs, memory=before.memory)
+            return dataclasses.replace(after, memory=memory), (transition, episodes)
+
+        def collect_chunk(before: Collector, randomness: Any) -> Any:
+            after, (rollout, episodes) = scan_envs(step, before, randomness, num_envs, network)
+            if postprocess is not None:
+                rollout = _unflatten(postprocess(flatten(rollout)), len(rollout.reward))
+            return after, (rollout, episodes)
+
+        num_steps, num_envs = noise.shape[:2]
+        network_keys = keys_for(network, key, (num_steps, num_envs))
+        randomness = (noise, network_keys, self.envs.draw_randomness(env, key, num_steps))
+        chunks = _largest_divisor(num_steps, at_most=chunks)
+        if chunks == 1:
+            collector, outputs = collect_chunk(self, randomness)
+            return collector, *outputs
+        collector, outputs = scan(collect_chunk, self, _unflatten(randomness, chunks))
+        return collector, *flatten(outputs)
+
+
+def map_in_chunks(function: Callable[[Any], Any], rollout: PyTree[Array], chunks: int) -> Any:
+    """`function` of a rollout's samples, as `roll_out` calls its `postprocess`."""
+    num_steps = len(jax.tree.leaves(rollout)[0])
+    chunks = _largest_divisor(num_steps, at_most=chunks)
+
+    def on_chunk(_: None, chunk: PyTree[Array]) -> Any:
+        return None, _unflatten(function(flatten(chunk)), num_steps // chunks)
+
+    return flatten(scan(on_chunk, None, _unflatten(rollout, chunks))[1])
+
+
+def _largest_divisor(number: int, at_most: int) -> int:
+    return max(count for count in range(1, at_most + 1) if number % count == 0)
+
+
+def _unflatten(tree: PyTree[Array], parts: int) -> PyTree[Array]:
+    return jax.tree.map(lambda x: x.reshape(parts, len(x) // parts, *x.shape[1:]), tree)
+
+
+class _Randomness(NamedTuple):
     step_keys: Array
-    starts_or_key: PyTree
+    resets_or_key: PyTree
 
 
 class EnvBatch(eqx.Module):
     """`num_envs` copies of an env, each somewhere in an episode.
 
     ```python
-    def act(envs, chance):
-        envs, transition, episodes = envs.step(env, choose(envs.obs), chance)
+    def act(envs, randomness):
+        envs, transition, episodes = envs.step(env, choose(envs.obs), randomness)
         return envs, (transition, episodes)
 
-    envs, (rollout, episodes) = blocks.scan(act, envs, envs.draw_chance(env, key, num_steps))
+    envs, (rollout, episodes) = blocks.scan(act, envs, envs.draw_randomness(env, key, num_steps))
     ```
 
     An env whose start is not finite has a length of -1, and an earlier observation stands in for
@@ -55,7 +253,7 @@ class EnvBatch(eqx.Module):
     state: PyTree[Array]
     returns: Float[Array, "*batch"]
     lengths: Int[Array, "*batch"]
-    pool: StartPool | None
+    pool: "ResetPool | None"
     _env_marks: UInt[Array, "*batch"] | None = None
 
     @staticmethod
@@ -64,10 +262,10 @@ class EnvBatch(eqx.Module):
             (state, obs, bad), pool, marks = open_envs(env, key, num_envs), None, None
         else:
             keys = jax.random.split(key, num_envs)
-            obs, state = marked_starts(lambda key: reset_env(env, key), keys)
+            obs, state = marked_resets(lambda key: reset_env(env, key), keys)
             start_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((obs, state)))
-            costly = env.costly_reset or start_size > _LARGEST_START_DRAWN_AHEAD
-            pool = StartPool.empty((obs, state)) if costly else None
+            costly = env.costly_reset or start_size > _LARGEST_RESET_DRAWN_AHEAD
+            pool = ResetPool.empty((obs, state)) if costly else None
             bad, marks = jax.vmap(is_marked)(obs), jnp.zeros(num_envs, jnp.uint32)
             bad = jax.vmap(functools.partial(or_stray, env))(obs, bad)
         obs = jax.vmap(select)(bad, jax.tree.map(jnp.zeros_like, obs), obs)
@@ -85,9 +283,10 @@ class EnvBatch(eqx.Module):
         space = env.action_space
         action = jnp.zeros((len(self.returns), *space.shape), space.dtype)
         flag = jnp.zeros_like(self.returns, bool)
-        return Transition(self.obs, action, jnp.zeros_like(self.returns), self.obs, flag, flag)
+        reward = jnp.zeros_like(self.returns)
+        return Transition(self.obs, action, reward, self.obs, flag, flag, invalid=flag)
 
-    def draw_chance(self, env: AbstractEnv, key: PRNGKeyArray, num_steps: int) -> PyTree:
+    def draw_randomness(self, env: AbstractEnv, key: PRNGKeyArray, num_steps: int) -> PyTree:
         """The envs' randomness for `num_steps` steps, to scan over.
 
         On a CPU each draw is a loop of tiny operations, so the sequential loop is spared them.
@@ -97,29 +296,31 @@ class EnvBatch(eqx.Module):
         num_envs = len(self.returns)
         step_keys, reset_keys = draw(jax.random.split, key, (2, num_steps, num_envs))
         if self.pool is not None:
-            return _Chance(step_keys, reset_keys[:, 0])
-        starts = marked_starts(env.reset, reset_keys.ravel())
+            return _Randomness(step_keys, reset_keys[:, 0])
+        starts = marked_resets(env.reset, reset_keys.ravel())
         starts = jax.tree.map(lambda x: x.reshape(num_steps, num_envs, *x.shape[1:]), starts)
-        return _Chance(step_keys, cast_like(starts, (self.obs, self.state)))
+        return _Randomness(step_keys, cast_like(starts, (self.obs, self.state)))
 
     def step(
-        self, env: AbstractEnv, action: Shaped[Array, "env ..."], chance: PyTree
+        self, env: AbstractEnv, action: Shaped[Array, "env ..."], randomness: PyTree
     ) -> tuple["EnvBatch", Transition, Episodes]:
-        """Step every env with one step's `chance`, and restart those whose episode ended."""
+        """Step every env with one step's `randomness`, and restart those whose episode ended."""
         if isinstance(env, AbstractHostedEnv):
-            return self._step_on_host(env, action, chance)
+            return self._step_on_host(env, action, randomness)
         step_env = functools.partial(guarded_step_in_rollout, env)
-        stepped, sound = jax.vmap(step_env)(self.state, action, chance.step_keys, self.bad_start)
+        stepped, sound = jax.vmap(step_env)(
+            self.state, action, randomness.step_keys, self.bad_start
+        )
         reached = cast_like((stepped.obs, stepped.state), (self.obs, self.state))
         outcome = (stepped.reward, reached[0], stepped.terminated, stepped.truncated)
         transition = Transition(self.obs, action, *outcome, invalid=stepped.invalid)
         ended = transition.ended
 
-        pool, starts = self.pool, chance.starts_or_key
+        pool, starts = self.pool, randomness.resets_or_key
         if pool is not None:
-            pool, starts = pool.hand_out(env, ended, chance.starts_or_key)
-        next_start = jax.vmap(functools.partial(_next_start, env))
-        (obs, state), bad = next_start(reached, starts, stepped.invalid, sound)
+            pool, starts = pool.hand_out(env, ended, randomness.resets_or_key)
+        after_reset = jax.vmap(functools.partial(_after_reset, env))
+        (obs, state), bad = after_reset(reached, starts, stepped.invalid, sound)
         obs = jax.vmap(select)(bad, self.obs, obs)
         obs, state = jax.vmap(select)(ended, (obs, state), reached)
 
@@ -128,7 +329,7 @@ class EnvBatch(eqx.Module):
         counted = ended & ~self.bad_start
         if jax.default_backend() != "cpu":  # or the old totals are copied, for a later kernel
             totals, counted = jax.lax.optimization_barrier((totals, counted))
-        episodes = Episodes(counted, *totals, stepped.info, invalid=stepped.invalid)
+        episodes = Episodes(counted, totals[0], totals[1], stepped.info, stepped.invalid)
         returns = jnp.where(ended, 0, totals[0])
         lengths = jnp.where(ended, -bad.astype(jnp.int32), totals[1])
         return EnvBatch(obs, state, returns, lengths, pool, self._env_marks), transition, episodes
@@ -149,17 +350,73 @@ class EnvBatch(eqx.Module):
         return EnvBatch(obs, ticket, returns, lengths, None), transition, episodes
 
 
-def _next_start(
+def _after_reset(
     env: AbstractEnv,
     reached: PyTree[Array],
     fresh: PyTree[Array],
     invalid: Bool[Array, ""],
-    held_is_sound: Bool[Array, ""] | None,
+    held_is_finite: Bool[Array, ""] | None,
 ) -> tuple[PyTree[Array], Bool[Array, ""]]:
     """What would follow one env's episode, and whether that is a bad start."""
     restarted = env.restart(reached[1], fresh)
     start = select(invalid, cast_like(fresh, reached), cast_like(restarted, reached))
     if restarted[0] is fresh[0]:
         return start, or_stray(env, start[0], is_marked(fresh[0]))
-    sound = is_sound(restarted[0]) if held_is_sound is None else held_is_sound
+    sound = is_sound(restarted[0]) if held_is_finite is None else held_is_finite
     return start, or_stray(env, start[0], jnp.where(invalid, is_marked(fresh[0]), ~sound))
+
+
+def marked_resets(reset: Callable[[PRNGKeyArray], Any], keys: Array) -> PyTree[Array]:
+    """A reset for each key. Where its observation is not finite, all of its floats are NaN.
+
+    A step then tells a bad start by a single number, where reading them all would cost a kernel.
+    """
+    (obs, state), pick_doubtful = call_with_doubts(lambda keys: jax.vmap(reset)(keys), keys)
+    if not pick_doubtful(obs):
+        return obs, state
+
+    def mark(obs: PyTree[Array]) -> PyTree[Array]:
+        nans = jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) if _has_floats(x) else x, obs)
+        return select(is_sound(pick_doubtful(obs)), obs, nans)
+
+    return jax.vmap(mark)(obs), state
+
+
+def is_marked(obs: PyTree[Array]) -> Bool[Array, ""]:
+    """Whether one observation from `marked_resets` is that of a bad start."""
+    floats = list(filter(_has_floats, jax.tree.leaves(obs)))
+    return jnp.isnan(floats[0].ravel()[0]) if floats else jnp.bool(False)
+
+
+def _has_floats(leaf: Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size > 0
+
+
+class ResetPool(NamedTuple):
+    """A reset state for each env, handed out in turn and made anew when too few are left.
+
+    Each is used once, so episodes begin independently. Fewer than half go to waste.
+    """
+
+    starts: PyTree[Array]
+    used: Int[Array, "*batch"]
+
+    @staticmethod
+    def empty(like: PyTree[Array]) -> "ResetPool":
+        size = len(jax.tree.leaves(like)[0])
+        return ResetPool(jax.tree.map(jnp.zeros_like, like), jnp.int32(size))
+
+    def hand_out(
+        self, env: AbstractEnv, needed: Bool[Array, " env"], key: PRNGKeyArray
+    ) -> tuple["ResetPool", PyTree[Array]]:
+        """A reset state for each env. Those of the envs that have not `needed` one mean nothing."""
+        size, rank = len(needed), jnp.cumsum(needed, dtype=jnp.int32)
+
+        def refill(pool: ResetPool) -> Any:
+            # Tied to the pool's own state, or XLA could hoist the resets out and always run them.
+            keys = jax.random.split(jax.random.fold_in(key, pool.used), size)
+            return ResetPool(marked_resets(env.reset, keys), jnp.int32(0))
+
+        pool = when(self.used + rank[-1] > size, refill, self)
+        starts = take(pool.starts, jnp.maximum(pool.used + rank - 1, 0))
+        return ResetPool(pool.starts, pool.used + rank[-1]), starts

@@ -1,24 +1,22 @@
-"""Learning rates over a run."""
+"""Learning rates, and other schedules, as functions of the iteration."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int, Integer, UInt
 
-from eqxrl.blocks.learner import Learner
-from eqxrl.blocks.loops import Metrics
 from eqxrl.errors import InputError
-from eqxrl.settings import show
+from eqxrl.settings import INT32_MAX, show
 
 Schedule = Literal["constant", "linear", "cosine"] | Callable | None
 """A name, or a function from the share of training done to a multiple of `lr`."""
 
 _MULTIPLES = {
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + jnp.cos(jnp.pi * done)) / 2,
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + jnp.cos(jnp.pi * progress)) / 2,
 }
 
 
@@ -28,13 +26,13 @@ def schedule_of(agent: Any) -> Schedule:
     return getattr(agent, "lr_schedule", None) or annealed
 
 
-def learning_rate(agent: Any, done: Float[ArrayLike, ""]) -> Float[ArrayLike, ""]:
-    """An agent's `lr` by its schedule, once this share of its training is `done`."""
+def learning_rate(agent: Any, progress: Float[ArrayLike, ""]) -> Float[ArrayLike, ""]:
+    """An agent's `lr` by its schedule, at this `progress` from 0 to 1."""
     schedule: Any = schedule_of(agent)
     if schedule == "constant":
         return agent.lr
     try:
-        return agent.lr * (schedule if callable(schedule) else _MULTIPLES[schedule])(done)
+        return agent.lr * (schedule if callable(schedule) else _MULTIPLES[schedule])(progress)
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
         raise InputError(
             f"lr_schedule={show(schedule)}: gets a traced number, so it must use jax.numpy, as in "
@@ -42,26 +40,50 @@ def learning_rate(agent: Any, done: Float[ArrayLike, ""]) -> Float[ArrayLike, ""
         ) from error
 
 
-def with_adaptive_rate(learner: Learner) -> Learner:
-    """The learner, ready for `adapt_rate`."""
-    return dataclasses.replace(learner, rate_multiple=jnp.ones((), jnp.float32))
+class Clock(eqx.Module):
+    """The time at each of the `num_steps` vector steps of one iteration.
 
-
-def adapt_rate(
-    learner: Learner,
-    lr: Float[ArrayLike, ""],
-    metrics: Metrics,
-    target_kl: Float[ArrayLike, ""] | None,
-) -> tuple[Learner, Float[Array, ""]]:
-    """The learner with its next rate, and that rate, which stays within [1e-5, 1e-2].
-
-    It falls by a factor of 1.5 where the `approx_kl` of the `metrics` is above twice its target,
-    which is usually 0.01, and rises by as much where that is below half of it.
+    A run may pass 2³¹ env steps, so no method forms that count as an integer.
     """
-    assert learner.rate_multiple is not None
-    kl, target = metrics["approx_kl"], 0.01 if target_kl is None else target_kl
-    # Before an iteration's first update the policy has not moved, and the KL is only rounding.
-    too_slow = (kl > 1e-7) & (kl < target / 2)
-    factor = jnp.where(kl > 2 * target, 1 / 1.5, jnp.where(too_slow, 1.5, 1))
-    rate = jnp.clip(lr * learner.rate_multiple * factor, 1e-5, 1e-2)
-    return dataclasses.replace(learner, rate_multiple=jnp.float32(rate / lr)), rate
+
+    iteration: Int[Array, ""]
+    num_steps: int = eqx.field(static=True)
+    num_envs: int = eqx.field(static=True)
+
+    def env_steps(self) -> Float[Array, " step"]:
+        """The env steps taken before each vector step, to float32 precision."""
+        first = self.iteration.astype(jnp.float32) * self.num_steps
+        return (first + jnp.arange(self.num_steps, dtype=jnp.float32)) * self.num_envs
+
+    def events(self, every: int, after: int = 0) -> Int[Array, " step"]:
+        """How many multiples of `every` above `after` each vector step takes the count past.
+
+        Testing the count with a modulo would miss events where `num_envs` does not divide `every`.
+        """
+        span = self.num_steps * self.num_envs
+        whole, rest = divmod(after, span)
+        whole = min(whole, INT32_MAX)
+        waiting = jnp.where(
+            self.iteration < whole, span, jnp.where(self.iteration == whole, rest, 0)
+        )
+        offsets = jnp.maximum(jnp.arange(self.num_steps + 1) * self.num_envs, waiting)
+        phases = _product_modulo(self.iteration, span, every) + offsets.astype(jnp.uint32)
+        return jnp.diff(phases // every).astype(jnp.int32)
+
+    def count_modulo(self, every: int, period: int) -> Int[Array, " step"]:
+        """The multiples of `every` that the env steps passed before each step, modulo `period`."""
+        cycle = every * period
+        first = _product_modulo(self.iteration, self.num_steps * self.num_envs, cycle)
+        offsets = jnp.arange(self.num_steps, dtype=jnp.uint32) * self.num_envs
+        return ((first + offsets) % cycle // every).astype(jnp.int32)
+
+
+def _product_modulo(x: Integer[Array, ""], factor: int, modulus: int) -> UInt[Array, ""]:
+    """`x · factor % modulus` by long multiplication, in digits small enough for 32 bits."""
+    x = x.astype(jnp.uint32) % modulus
+    base = 2**32 // (modulus + 1)
+    high, low = divmod(factor % modulus, base)
+    product = x * jnp.uint32(low) % modulus
+    if high:
+        product += _product_modulo(x, high, modulus) * jnp.uint32(base) % modulus
+    return product % modulus

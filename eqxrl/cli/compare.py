@@ -5,10 +5,10 @@ from pathlib import Path
 from eqxrl.agent import AbstractAgent
 from eqxrl.cli.arguments import parse_words
 from eqxrl.cli.gather import canonical
-from eqxrl.report.comparison import Comparison, FigureOptions, MeasureOptions, check_destination
+from eqxrl.errors import printable
+from eqxrl.report.compare import Comparison, FigureOptions, MeasureOptions, check_destination
 from eqxrl.report.methods import Named
 from eqxrl.settings import setting, settings_of
-from eqxrl.terminal import printable
 
 
 class Options(FigureOptions, MeasureOptions):

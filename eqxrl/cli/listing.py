@@ -3,9 +3,8 @@
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.envs.registry import ALL_SUITES, make_env
 from eqxrl.envs.spaces import describe_space, spaces_by_path
-from eqxrl.envs.suites.gymnax.adapter import gymnax_names
-from eqxrl.errors import InputError
-from eqxrl.extras import is_installed
+from eqxrl.envs.suites.gymnax import gymnax_names
+from eqxrl.errors import InputError, is_installed
 from eqxrl.recipes import load_recipe, recipe_name_for
 from eqxrl.results import describe_config
 from eqxrl.settings import plain, show

@@ -9,18 +9,18 @@ import numpy as np
 
 from eqxrl.agent import AbstractAgent, agent_name, is_built_in
 from eqxrl.cli.arguments import parse_words
-from eqxrl.cli.gather import canonical
-from eqxrl.cli.untrusted import refuse_untyped, to_be_typed
-from eqxrl.envs.interface import AbstractEnv
+from eqxrl.cli.gather import canonical, refuse_untyped, to_be_typed
+from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS, displaced_by, split_env_params
-from eqxrl.envs.randomized import with_randomness
+from eqxrl.envs.randomize import with_randomness
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError
+from eqxrl.exporting.export import export_policy
 from eqxrl.policy import Policy
 from eqxrl.ranking import best_run
-from eqxrl.report.numbers import counted, score
-from eqxrl.report.render import RenderOptions, render
+from eqxrl.report.formatting import counted, score
 from eqxrl.report.tables import losses, print_table, summarise
+from eqxrl.report.video import RenderOptions, render
 from eqxrl.results import BEST, EVAL_RETURN, Run, Runs, config_labels, share_a_source
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, settings_of
 from eqxrl.storage.loading import load_runs
@@ -196,3 +196,38 @@ def render_command(agents: Agents, words: list[str]) -> None:
     pace = {"greedy": options.greedy, "max_steps": options.max_steps, "fps": options.fps}
     total = render(out, policy, request.env(trained), jax.random.key(options.seed), **pace)
     print(f"Return {score(total)}. Saved in {out}")
+
+
+# MERGED
+# The command `export`.
+
+
+class ExportOptions(AbstractOptions):
+    out: str | None = setting(
+        None, "The ONNX file; null is policy.onnx in the folder, or beside the file."
+    )
+    env: str | None = setting(
+        None, "Whose class of observations your own network takes; null is the env it trained on."
+    )
+    snapshot: Literal["best"] | int | None = setting(
+        None, "Of a folder: best, or the step of a snapshot; null is the final policy.", at_least=1
+    )
+
+
+def export_command(agents: Agents, words: list[str]) -> None:
+    """Write a policy file, or the best policy in a run folder, as ONNX.
+
+    The input is `obs`, or a dict's entries by name, and the output is the greedy `action`. The
+    first axis is a batch of any size. A policy with a memory also takes `memory`, which is zeros
+    at an episode's start, and gives `next_memory`. The file is written only once ONNX Runtime has
+    given the policy's actions. This needs the extra: pip install ".[export]"
+    """
+    request = parse_request("export", ExportOptions, words)
+    if request.env_changes:
+        raise InputError("An exported policy holds no env, so it has no parameters to change.")
+    options, out = request.options, request.destination(".onnx")
+    policy, trained = request.one_policy(agents, "Exporting")
+    # A default network is exported without its env, whose suite need not even be installed.
+    is_own = not type(policy.network).__module__.startswith("eqxrl.nn.")
+    export_policy(out, policy, env=request.env(trained) if options.env or is_own else None)
+    print(f"Saved in {out}")

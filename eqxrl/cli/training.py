@@ -11,21 +11,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from eqxrl.agent import AbstractAgent, agent_name
-from eqxrl.cli.arguments import entries_of, parse_words
-from eqxrl.cli.cache import use_compilation_cache
-from eqxrl.cli.cards import unused_card
+from eqxrl.cli.arguments import entries_of, parse_words, program
 from eqxrl.cli.configure import CommandOptions, configure, given, known_settings, read_options
-from eqxrl.cli.distributed import HostOptions, join
-from eqxrl.cli.gather import Values, canonical, from_file, gather, under_typed
-from eqxrl.cli.program import program
-from eqxrl.cli.untrusted import upload_words
-from eqxrl.errors import InputError
-from eqxrl.experiments import hosts
-from eqxrl.experiments.extension import in_stages
+from eqxrl.cli.devices import HostOptions, join, unused_card, use_compilation_cache
+from eqxrl.cli.gather import Values, canonical, from_file, gather, under_typed, upload_words
+from eqxrl.errors import InputError, printable, printable_lines
+from eqxrl.experiments import distributed
 from eqxrl.experiments.job import Job
-from eqxrl.experiments.options import OutputOptions
-from eqxrl.experiments.request import Request
-from eqxrl.report.numbers import counted
+from eqxrl.experiments.request import OutputOptions, Request
+from eqxrl.experiments.resume import in_stages
+from eqxrl.report.formatting import counted
 from eqxrl.report.tables import print_results
 from eqxrl.results import Runs, config_labels
 from eqxrl.settings import settings_of, values_of
@@ -36,7 +31,6 @@ from eqxrl.storage.locks import unused
 from eqxrl.storage.records import COMMITTED, EXTENDED_FROM, PLAN, SUMMARY
 from eqxrl.storage.run_folder import can_go_on, read_record
 from eqxrl.storage.states import START
-from eqxrl.terminal import printable, printable_lines
 
 CHANGEABLE = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache", LENGTH]
 _VOUCHED_FOR = ["env", "eval_env", "start_from"]  # they may be typed again, but not changed
@@ -58,9 +52,9 @@ def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None
     if advice := unused_card():
         print(advice, file=sys.stderr)
     use_compilation_cache(uses_cache)
-    out = request.out or Path(hosts.lead_does(lambda: _new_folder(request.agent)))
+    out = request.out or Path(distributed.lead_does(lambda: _new_folder(request.agent)))
     first, *later = in_stages(dataclasses.replace(request, out=out), values.get(EXTENDED_FROM, []))
-    if later and hosts.is_lead():
+    if later and distributed.is_lead():
         print(f"This run was extended, so it trains in {len(later) + 1} stages.", file=sys.stderr)
     runs, out = _run(first)
     for stage in later:
@@ -163,7 +157,7 @@ def _new_folder(agent: AbstractAgent) -> str:
 def _report(runs: Runs, out: Path) -> None:
     """Print the results. If any run failed, say why and exit with status 1."""
     failures = [*_failures(runs, "config"), *_failures(runs.winner, "winning config")]
-    if hosts.is_lead():
+    if distributed.is_lead():
         print_results(f"{runs.agent.upper()} on {runs[0, 0].settings['env']}", runs)
         print(printable(f"Saved in {out}"), flush=True)
         for failure in failures:

@@ -10,13 +10,14 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
-from eqxrl.envs.entries import MASK, is_needed
 from eqxrl.envs.spaces import (
+    MASK,
     Box,
     MultiDiscrete,
     Space,
     describe_space,
     is_category,
+    is_needed,
     logits_shape,
     start_of,
 )

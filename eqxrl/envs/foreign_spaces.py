@@ -10,8 +10,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import PyTree
 
-from eqxrl.envs.action_layout import ActionLayout, Part
-from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space, start_of
+from eqxrl.envs.spaces import ActionLayout, Box, Discrete, MultiDiscrete, Part, Space, start_of
 from eqxrl.errors import InputError
 
 _MOST_CHOICES = 2**16

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.base import AbstractEnv, step_env
 from eqxrl.envs.spaces import Box, is_category, spaces_by_path
-from eqxrl.envs.stepping import step_env
 from eqxrl.trees import all_finite
 
 LARGEST = 1e15

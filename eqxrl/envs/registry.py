@@ -7,20 +7,19 @@ from typing import Any, NoReturn, Protocol, TypeAlias, runtime_checkable
 
 import jax.numpy as jnp
 
-from eqxrl.envs.effects import refuse_unread
+from eqxrl.envs.base import AbstractEnv, ParamValue
 from eqxrl.envs.foreign_spaces import kind_of, read_actions, read_observations
-from eqxrl.envs.hosted.atari import AtariEnv
-from eqxrl.envs.hosted.envpool import EnvPoolEnv
-from eqxrl.envs.hosted.gymnasium import GymnasiumEnv
-from eqxrl.envs.hosted.interface import AbstractHostedEnv
-from eqxrl.envs.interface import AbstractEnv, ParamValue
-from eqxrl.envs.params import RANDOMIZE
-from eqxrl.envs.randomized import with_randomness
+from eqxrl.envs.host.atari import AtariEnv
+from eqxrl.envs.host.base import AbstractHostedEnv
+from eqxrl.envs.host.envpool import EnvPoolEnv
+from eqxrl.envs.host.gymnasium import GymnasiumEnv
+from eqxrl.envs.params import RANDOMIZE, refuse_unread
+from eqxrl.envs.randomize import with_randomness
 from eqxrl.envs.spaces import Box, Space, describe_space, spaces_by_path
+from eqxrl.envs.suites import gymnax as gymnax
 from eqxrl.envs.suites.base import AbstractSuiteEnv
 from eqxrl.envs.suites.brax import BraxEnv
 from eqxrl.envs.suites.craftax import CraftaxEnv
-from eqxrl.envs.suites.gymnax import adapter as gymnax
 from eqxrl.envs.suites.jumanji import JumanjiEnv
 from eqxrl.envs.suites.navix import NavixEnv
 from eqxrl.envs.suites.playground import PlaygroundEnv

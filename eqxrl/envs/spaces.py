@@ -1,8 +1,12 @@
 """Spaces. Shapes are static and bounds are leaves, so a sweep may change a bound."""
 
 import copy
+import dataclasses
+import itertools
+import math
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -12,7 +16,7 @@ from jax.core import Tracer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Shaped
 
-from eqxrl.errors import InputError
+from eqxrl.errors import InputError, unknown_name
 from eqxrl.settings import show
 from eqxrl.trees import leaves_by_path
 
@@ -170,3 +174,133 @@ def describe_space(space: Space, *, bounds: bool = True) -> str:
 
 def _is_space(node: Any) -> bool:
     return isinstance(node, Space)
+
+
+# MERGED
+# From the one array that agents act in to an element of the space that an env declares.
+
+
+class Part(NamedTuple):
+    """One array of an env's action.
+
+    Attributes:
+        dtype: What a Python env takes.
+        bounds: Those of a box of float64, flattened. As a float32, 0.1 is above 0.1.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    bounds: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+
+    def to_numpy(self, action: Shaped[Array, "..."]) -> Any:
+        array = np.array(action, self.dtype)
+        if self.bounds:
+            np.clip(array, *np.reshape(self.bounds, (2, *self.shape)), out=array)
+        # A single integer is a scalar, since an env may look it up in a dict.
+        return array if array.dtype.kind == "f" else array[()]
+
+
+@dataclasses.dataclass(frozen=True)
+class ActionLayout:
+    """Calling it cuts an agent's action into the env's parts.
+
+    Attributes:
+        structure: The tuples and dicts that hold the parts.
+        choices: Where an agent's action is one index into all the combinations of these.
+    """
+
+    structure: Any
+    parts: tuple[Part, ...]
+    choices: MultiDiscrete | None = None
+
+    @staticmethod
+    def of(parts: PyTree[Part], choices: MultiDiscrete | None = None) -> "ActionLayout":
+        leaves, structure = jax.tree.flatten(parts, lambda node: isinstance(node, Part))
+        return ActionLayout(structure, tuple(leaves), choices)
+
+    def __call__(self, action: Any) -> PyTree[Array]:
+        """An action that is laid out already stays as it is."""
+        leaves, structure = jax.tree.flatten(action)
+        shapes = [part.shape for part in self.parts]
+        if structure == self.structure and list(map(np.shape, leaves)) == shapes:
+            return action
+        if self.choices:
+            return jnp.stack(jnp.unravel_index(action, self.choices.nvec)) + start_of(self.choices)
+        flat, ends = action.ravel(), list(itertools.accumulate(map(math.prod, shapes)))
+        pieces = zip(itertools.pairwise([0, *ends]), shapes, strict=True)
+        return self.structure.unflatten([flat[a:b].reshape(shape) for (a, b), shape in pieces])
+
+    def to_numpy(self, action: PyTree[Array]) -> PyTree:
+        """An action that is laid out, as Gymnasium's spaces contain it."""
+        pairs = zip(self.parts, jax.tree.leaves(action), strict=True)
+        return self.structure.unflatten([part.to_numpy(leaf) for part, leaf in pairs])
+
+
+# MERGED
+# Which entries of a dict observation an actor or a critic reads.
+
+ALL, STATE, PRIVILEGED, MASK = "all", "state", "privileged_state", "action_mask"
+
+Entries = tuple[str, ...] | str | None
+"""Names of entries of an observation, one such name, or `all`. A nested one is `outer/inner`."""
+
+
+def resolve(setting: str, entries: Any, space: PyTree[Space]) -> tuple[str, ...] | None:
+    """The entries that `actor_obs` or `critic_obs` comes to, or `None` if that is all of them."""
+    paths = list(spaces_by_path(space))
+    outermost = list(dict.fromkeys(path.partition("/")[0] for path in paths))
+    if entries is None:
+        entries = outermost if setting == "critic_obs" else _unprivileged(paths)
+    names = (entries,) if isinstance(entries, str) else tuple(entries)
+    if names == (ALL,) and ALL not in outermost:
+        return None
+    if paths and not names:
+        raise InputError(f"{setting}: leaves nothing to read. The entries are {show(outermost)}.")
+    for name in names:
+        if paths == [""] and name:
+            raise InputError(
+                f"{setting}={show(entries)}: the observation is one array, not a dict."
+            )
+        if not any(is_among(path, [name]) for path in paths):
+            raise unknown_name(f"{setting} entry", name, dict.fromkeys(outermost + paths))
+    return None if all(is_among(path, names) for path in paths) else names
+
+
+def _unprivileged(paths: Sequence[str]) -> list[str]:
+    """The fewest entries that hold every leaf but the privileged ones.
+
+    Those are in a `privileged_state` at any depth, or in a `critic` that stands beside an `actor`.
+    """
+    hidden = [path for path in paths if PRIVILEGED in path.split("/")]
+    if any(is_among(path, ["actor"]) for path in paths):
+        hidden += [path for path in paths if is_among(path, ["critic"])]
+    entries = []
+    for path in paths:
+        for entry in itertools.accumulate(path.split("/"), "{}/{}".format):
+            if not any(is_among(each, [entry]) for each in hidden):
+                entries.append(entry)
+                break
+    return list(dict.fromkeys(entries))
+
+
+def is_among(path: str, entries: Sequence[str] | None) -> bool:
+    """Whether the leaf at `path` belongs to one of these entries. `None` has them all."""
+    return entries is None or any(f"{path}/".startswith(f"{name}/") for name in entries)
+
+
+def is_needed(path: str, entries: Sequence[str] | None) -> bool:
+    """Whether acting on these entries needs the leaf at `path`. A mask always binds."""
+    return path == MASK or is_among(path, entries)
+
+
+def needed_spaces(space: PyTree[Space], entries: Sequence[str] | None) -> dict[str, Space]:
+    return OrderedDict(x for x in spaces_by_path(space).items() if is_needed(x[0], entries))
+
+
+def blanked(obs: PyTree[Array], entries: Sequence[str] | None) -> PyTree[Array]:
+    """An observation with zeros in place of all but these entries."""
+    leaves = [
+        leaf if is_needed(path, entries) else jnp.zeros_like(leaf)
+        for path, leaf in leaves_by_path(obs).items()
+    ]
+    return jax.tree.unflatten(jax.tree.structure(obs), leaves)

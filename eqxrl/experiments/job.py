@@ -13,29 +13,29 @@ import jax
 from eqxrl.agent import AbstractAgent
 from eqxrl.envs.guard import describe_invalid
 from eqxrl.errors import InputError
-from eqxrl.experiments import hosts
-from eqxrl.experiments.earlier import as_begun
-from eqxrl.experiments.extension import (
+from eqxrl.experiments import distributed
+from eqxrl.experiments.monitor import Monitor, monitoring
+from eqxrl.experiments.outcomes import Outcomes
+from eqxrl.experiments.plan import Plan
+from eqxrl.experiments.request import Request
+from eqxrl.experiments.resume import (
+    as_begun,
     earlier_winner,
     extension_of,
     is_extension,
     keep_final_policies,
     tell_of_schedules,
 )
-from eqxrl.experiments.monitor import Monitor, monitoring
-from eqxrl.experiments.outcomes import Outcomes
-from eqxrl.experiments.plan import Plan
-from eqxrl.experiments.request import Request
 from eqxrl.experiments.warm_starts import with_start
 from eqxrl.experiments.workers import WorkerPool
 from eqxrl.ranking import rank
-from eqxrl.report.networks import describe_networks
+from eqxrl.report.progress import describe_networks
 from eqxrl.results import INVALID, Runs
 from eqxrl.settings import values_of
-from eqxrl.storage.claim import Claim
 from eqxrl.storage.extensions import commit
 from eqxrl.storage.home import Home
 from eqxrl.storage.loading import load_runs
+from eqxrl.storage.locks import Claim
 from eqxrl.storage.records import PLAN, WINNER
 from eqxrl.storage.run_folder import Results, RunFolder
 from eqxrl.storage.states import write_start
@@ -74,17 +74,19 @@ class Job:
     def _extend(self, home: Home) -> Runs:
         """The finished run stays as it is until all of its extension has finished too."""
         with Claim(home, self._request.identity(), resume=True, any_length=True) as claim:
-            hosts.lead_does(claim.check)
-            hosts.lead_does(claim.lock)
+            distributed.lead_does(claim.check)
+            distributed.lead_does(claim.lock)
             request = extension_of(self._request, home.path)
             job = Job(request)
             assert request.extends
             assert job.home
-            if hosts.is_lead():
+            if distributed.is_lead():
                 tell_of_schedules(request, request.extends)
             runs, extension = job.run(), job.home.path
-            hosts.Round().gather(lambda: None)  # until no process looks into that folder any more
-            if not hosts.lead_does(lambda: commit(extension)):
+            distributed.Round().gather(
+                lambda: None
+            )  # until no process looks into that folder any more
+            if not distributed.lead_does(lambda: commit(extension)):
                 logging.getLogger("eqxrl").warning(
                     f"{home.path} is left as it was, and its extension is in {extension}."
                 )
@@ -96,17 +98,19 @@ class Job:
     def _run_in(self, home: Home, began: float) -> Runs:
         request = self._request
         claim = Claim(home, request.identity(), request.resume)
-        if hosts.lead_does(claim.check):
+        if distributed.lead_does(claim.check):
             return load_runs(home.path, like=self._agent_with)
         plan = _plan(request)
         with claim:
-            record = hosts.lead_does(lambda: claim.take(plan.record(), values_of(request.output)))
-            hosts.Round().gather(lambda: claim.hold(record, jax.process_index()))
+            record = distributed.lead_does(
+                lambda: claim.take(plan.record(), values_of(request.output))
+            )
+            distributed.Round().gather(lambda: claim.hold(record, jax.process_index()))
             plan.keep_to(record, home.path / PLAN)
             folder = RunFolder(home, record)
-            hosts.lead_does(lambda: home.write(self._write_origins))
+            distributed.lead_does(lambda: home.write(self._write_origins))
             results = self._train(plan, folder, began)
-            hosts.lead_does(lambda: self._write(folder, results))
+            distributed.lead_does(lambda: self._write(folder, results))
         return results.runs
 
     def _write_origins(self, folder: Path) -> None:
@@ -122,10 +126,10 @@ class Job:
     def _train(self, plan: Plan, folder: RunFolder | None, began: float) -> Results:
         request, outcomes = plan.request, Outcomes(plan, folder)
         blocks = plan.blocks()[jax.process_index() :: jax.process_count()]
-        if request.progress and hosts.is_lead() and not self._is_winner:
+        if request.progress and distributed.is_lead() and not self._is_winner:
             print(describe_networks([each.settings for each in request.variants]), file=sys.stderr)
         with monitoring(plan, blocks, folder) as monitor:
-            pool, training = _pool(plan, outcomes, monitor), hosts.Round()
+            pool, training = _pool(plan, outcomes, monitor), distributed.Round()
 
             def meanwhile() -> None:
                 training.check()
@@ -147,7 +151,7 @@ class Job:
             raise pool.first_error or RuntimeError(stopped[0].error)
         if request.options.winner_seeds:
             runs.winner = _train_winners(request, runs, folder)
-            hosts.Round().gather(lambda: len(outcomes.store_again()))
+            distributed.Round().gather(lambda: len(outcomes.store_again()))
         return Results(
             runs, timing, outcomes.checksums, outcomes.snapshots, resumable=bool(stopped)
         )
@@ -162,7 +166,7 @@ class Job:
 def _plan(request: Request) -> Plan:
     if not request.options.pbt_rounds:
         return Plan(request)
-    from eqxrl.experiments.population.checks import checked_plan
+    from eqxrl.experiments.pbt import checked_plan
 
     return checked_plan(request)
 
@@ -170,7 +174,7 @@ def _plan(request: Request) -> Plan:
 def _pool(plan: Plan, outcomes: Outcomes, monitor: Monitor) -> WorkerPool:
     if not plan.options.pbt_rounds:
         return WorkerPool(plan, outcomes, monitor)
-    from eqxrl.experiments.population.pool import PopulationPool
+    from eqxrl.experiments.pbt import PopulationPool
 
     return PopulationPool(plan, outcomes, monitor)
 
@@ -186,7 +190,7 @@ def _train_winners(search: Request, runs: Runs, folder: RunFolder | None) -> Run
     request = dataclasses.replace(request, extends=earlier_winner(search.extends, request))
     if folder is None:
         return Job(request, is_winner=True).run()
-    hosts.lead_does(lambda: folder.make_way_for_winner(request.settings()))
+    distributed.lead_does(lambda: folder.make_way_for_winner(request.settings()))
     request = dataclasses.replace(request, out=folder.home.path / WINNER, resume=True)
     return Job(request, within=folder.home, is_winner=True).run()
 

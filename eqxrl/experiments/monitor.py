@@ -11,18 +11,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from eqxrl.chunks import BlockChunk, Chunk
 from eqxrl.envs.guard import describe_invalid, is_hopeless
-from eqxrl.experiments import hosts
-from eqxrl.experiments.placement import RunBlock, describe_devices
-from eqxrl.experiments.plan import Plan
+from eqxrl.experiments import distributed
+from eqxrl.experiments.plan import Plan, RunBlock, describe_devices
 from eqxrl.experiments.request import Request
+from eqxrl.report.formatting import counted
 from eqxrl.report.loggers import Logger
-from eqxrl.report.numbers import counted
 from eqxrl.report.progress import Progress
 from eqxrl.report.to_tensorboard import tensorboard_logger
 from eqxrl.report.to_wandb import wandb_logger
-from eqxrl.results import FIRST_METRICS, INVALID, Status, config_labels
+from eqxrl.results import FIRST_METRICS, INVALID, BlockChunk, Chunk, Status, config_labels
 from eqxrl.storage.run_folder import RunFolder
 from eqxrl.training.evaluate import Mishaps
 
@@ -152,7 +150,7 @@ class Monitor:
 def monitoring(plan: Plan, blocks: list[RunBlock], folder: RunFolder | None) -> Iterator[Monitor]:
     """Open the loggers and the display for this process's `blocks`."""
     request = plan.request
-    shown = request.progress and hosts.is_lead()
+    shown = request.progress and distributed.is_lead()
     with contextlib.ExitStack() as stack:
         display = Progress(_title(request), sum(map(plan.steps, blocks)), enabled=shown)
         loggers = [stack.enter_context(logger) for logger in _loggers(request, folder)]

@@ -9,17 +9,22 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from eqxrl.experiments.placement import RunBlock
-from eqxrl.experiments.plan import Plan
+from eqxrl.experiments.plan import Plan, RunBlock
 from eqxrl.policy import Policy
 from eqxrl.ranking import task_of
-from eqxrl.report.conditions import env_label
+from eqxrl.report.methods import env_label
 from eqxrl.results import COUNTS, FIRST_METRICS, Run, Status
-from eqxrl.storage.checkpoints import Checkpoints, Finished, RunNames
-from eqxrl.storage.env_params import hidden_params
-from eqxrl.storage.origins import origins_of
+from eqxrl.storage.checkpoints import (
+    Checkpoints,
+    Finished,
+    Listing,
+    RunNames,
+    list_snapshots,
+    snapshot_path,
+)
+from eqxrl.storage.fingerprints import hidden_params
+from eqxrl.storage.loading import origins_of
 from eqxrl.storage.run_folder import RunFolder, policy_path
-from eqxrl.storage.snapshots import Listing, list_snapshots, snapshot_path
 from eqxrl.storage.states import KeptStates
 
 

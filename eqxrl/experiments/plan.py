@@ -1,22 +1,28 @@
-"""Everything that a request will train, checked and cut into blocks before any of it starts."""
+"""How runs are cut into blocks, and where the blocks train."""
 
+import collections
+import contextlib
 import functools
 import itertools
+import math
+import os
+import re
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 from jaxtyping import Int
 
 from eqxrl.agent import AbstractAgent
-from eqxrl.checks import refuse_stray_categories
+from eqxrl.envs.check import refuse_stray_categories
+from eqxrl.envs.host.calls import own_errors
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
-from eqxrl.experiments import placement
-from eqxrl.experiments.failures import ConfigError, config_at_fault
 from eqxrl.experiments.footprint import (
     Footprint,
     check_fits,
@@ -26,17 +32,132 @@ from eqxrl.experiments.footprint import (
     largest_array,
     size_of,
 )
-from eqxrl.experiments.options import RunOptions
-from eqxrl.experiments.placement import RunBlock
 from eqxrl.experiments.program import Lanes, Program
-from eqxrl.experiments.request import Request
-from eqxrl.experiments.sweeps.variants import Variant, program_of
+from eqxrl.experiments.request import Request, RunOptions
+from eqxrl.experiments.sweep import Variant, program_of
 from eqxrl.settings import show
-from eqxrl.storage.env_params import hidden_params
 from eqxrl.storage.files import damaged
+from eqxrl.storage.fingerprints import hidden_params
 from eqxrl.storage.records import SUMMARY, recipe_of
-from eqxrl.training.curves import point_steps
+from eqxrl.training.metrics import point_steps
 from eqxrl.trees import traced_values
+
+# A wider block gains nothing on a CPU, and its matrix products must stay near a core's cache.
+_WIDEST_CPU_BLOCK = 4
+_CPU_CACHE_BYTES = 2**21
+
+
+class RunBlock(NamedTuple):
+    """Runs that one call of a compiled program trains side by side, each as (config, seed).
+
+    Attributes:
+        name: Its number, and for a half of a block, that block's name with `a` or `b`.
+    """
+
+    name: str
+    runs: list[tuple[int, int]]
+    half_of: "RunBlock | None" = None
+
+    def halves(self) -> list["RunBlock"]:
+        """Each with half of its configs. A block of one config has none."""
+        configs = list(dict.fromkeys(config for config, _ in self.runs))
+        if len(configs) == 1:
+            return []
+        cut = [config for config, _ in self.runs].index(configs[len(configs) // 2])
+        parts = {"a": self.runs[:cut], "b": self.runs[cut:]}
+        return [RunBlock(self.name + letter, runs, self) for letter, runs in parts.items()]
+
+    def lineage(self) -> list["RunBlock"]:
+        """This block, and then each that it was split from."""
+        return [self, *(self.half_of.lineage() if self.half_of else [])]
+
+
+def workers(footprints: Sequence[Footprint], widths: Sequence[int]) -> list[SingleDeviceSharding]:
+    """A place for each thread that trains blocks.
+
+    Runs never communicate, so each device takes whole blocks as it becomes free. On a CPU each
+    core does, because XLA's own threads do little for products this small.
+    """
+    devices = jax.local_devices()
+    if jax.default_backend() == "cpu":
+        largest = max(each.at_most * width for each, width in zip(footprints, widths, strict=True))
+        count = max(1, min(_slots(), device_bytes() // largest))
+        devices = [devices[index % len(devices)] for index in range(count)]
+    return [SingleDeviceSharding(device) for device in devices]
+
+
+def block_width(runs: int, footprint: Footprint) -> int:
+    """The width that keeps every worker busy, fits in memory, and leaves few lanes idle."""
+    slots = _slots() * jax.process_count()
+    if jax.default_backend() == "cpu":
+        widest = min(_WIDEST_CPU_BLOCK, _CPU_CACHE_BYTES // max(footprint.largest_product, 1))
+        widest = min(widest, device_bytes() // (_slots() * footprint.at_most))
+    else:
+        widest = device_bytes() // footprint.at_most
+    rounds = math.ceil(runs / (slots * max(widest, 1)))
+    return math.ceil(runs / (slots * rounds))
+
+
+def describe_devices() -> str:
+    """What the whole job trains on, such as `the CPU` or `4 x NVIDIA H100`."""
+    processes = jax.process_count()
+    if jax.default_backend() == "cpu":
+        described = "the CPU"
+    else:
+        kinds = collections.Counter(device.device_kind for device in jax.devices())
+        described = " and ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    return f"{described} in {processes} processes" if processes > 1 else described
+
+
+def _slots() -> int:
+    if jax.default_backend() != "cpu":
+        return jax.local_device_count()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(cores or 1, jax.local_device_count())
+
+
+# MERGED
+# Tell the errors of one config from those that must stop the whole job.
+
+_LONGEST_MESSAGE = 500
+
+
+class ConfigError(Exception):
+    """An error in tracing, compiling or running a config's program."""
+
+    def __init__(self, original: Exception) -> None:
+        super().__init__(_one_line(original))
+        self.original = original
+
+    def let_go(self) -> None:
+        """Free the arrays that its traceback holds, which the other configs may need room for."""
+        traceback.clear_frames(self.__traceback__)
+        traceback.clear_frames(self.original.__traceback__)
+
+
+@contextlib.contextmanager
+def config_at_fault() -> Iterator[None]:
+    """Goes around a config's own work, and never around a callback or a write to the disk."""
+    try:
+        with own_errors():
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise ConfigError(error) from error
+
+
+def _one_line(error: Exception) -> str:
+    """JAX quotes the whole traceback of a host callback, whose cause comes at its end."""
+    text = str(error).strip()
+    quoted = re.findall(r"^[\w.]+(?:Error|Exception): .*", text, re.MULTILINE)
+    first = text.partition("\n")[0]
+    line = quoted[-1] if quoted else f"{type(error).__name__}: {first}".removesuffix(": ")
+    return line[:_LONGEST_MESSAGE]
+
+
+# MERGED
+# Everything that a request will train, checked and cut into blocks before any of it starts.
 
 Result = TypeVar("Result")
 
@@ -134,9 +255,7 @@ class Plan:
         footprints = {
             group.configs[0]: group.footprint for group in self._groups if group.footprint
         }
-        return placement.workers(
-            list(footprints.values()), [self.widths[first] for first in footprints]
-        )
+        return workers(list(footprints.values()), [self.widths[first] for first in footprints])
 
     def lanes(self, runs: list[tuple[int, int]], place: jax.sharding.Sharding) -> Lanes:
         """A short block repeats its runs, so that it needs no program of its own."""
@@ -166,7 +285,7 @@ class Plan:
 
     def _width(self, group: Group) -> int:
         runs = len(group.configs) * len(self.options.seed_list)
-        fitting = placement.block_width(runs, group.footprint) if group.footprint else 1
+        fitting = block_width(runs, group.footprint) if group.footprint else 1
         return min(runs, self.options.block_width or fitting)
 
     def _group(self, configs: list[int]) -> Group:

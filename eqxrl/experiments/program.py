@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from eqxrl.agent import AbstractAgent
-from eqxrl.envs.interface import AbstractEnv
+from eqxrl.envs.base import AbstractEnv
 from eqxrl.policy import Policy
 from eqxrl.training import loop
 from eqxrl.training.evaluate import EvaluationOptions, Mishaps, checked_env, play

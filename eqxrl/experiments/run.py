@@ -9,19 +9,27 @@ from typing import Any, Literal
 import jax
 
 from eqxrl.agent import AbstractAgent
-from eqxrl.chunks import Chunk
 from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.errors import InputError
 from eqxrl.experiments.job import Job
-from eqxrl.experiments.options import OutputOptions, ResumeOptions, RunOptions, SearchOptions
 from eqxrl.experiments.plan import Plan
-from eqxrl.experiments.request import Request
-from eqxrl.experiments.schedules import with_schedules
+from eqxrl.experiments.request import (
+    OutputOptions,
+    Request,
+    ResumeOptions,
+    RunOptions,
+    SearchOptions,
+)
 from eqxrl.experiments.sources import StartLike, name_of
-from eqxrl.experiments.sweeps.grid import Config, Sweep, expand
-from eqxrl.experiments.sweeps.spot_checks import spot_checks
-from eqxrl.experiments.sweeps.variants import make_variants
-from eqxrl.results import Runs
+from eqxrl.experiments.sweep import (
+    Config,
+    Sweep,
+    expand,
+    make_variants,
+    spot_checks,
+    with_schedules,
+)
+from eqxrl.results import Chunk, Runs
 from eqxrl.training.train import check_agent
 
 

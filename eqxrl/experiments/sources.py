@@ -18,7 +18,7 @@ from eqxrl.settings import show
 from eqxrl.storage.loading import load_runs
 from eqxrl.storage.policies import load_policy
 from eqxrl.training.train import TrainResult
-from eqxrl.training.warm import Places, Source
+from eqxrl.training.warm_start import Places, Source
 from eqxrl.trees import leaves_by_path
 
 StartLike = Policy | TrainResult | Run | Runs | str | os.PathLike[str]

@@ -5,7 +5,7 @@ from jaxtyping import ArrayLike, Int, PRNGKeyArray, PyTree
 from eqxrl.agent import AbstractAgent
 from eqxrl.experiments.sources import StartLike, sources_of
 from eqxrl.training.train import TrainResult, check_agent, train_from
-from eqxrl.training.warm import Places
+from eqxrl.training.warm_start import Places
 
 
 def train(

@@ -1,31 +1,107 @@
-"""Train one block from Python, stride by stride, with evaluation and checkpoints between."""
+"""The best policy that each run of a block has shown in its evaluations."""
 
 import contextlib
+import functools
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Array, Bool, Float, Shaped
 
-from eqxrl.envs.hosted.waiting import Keeper
-from eqxrl.experiments.best import BestPolicies
-from eqxrl.experiments.failures import config_at_fault
+from eqxrl.agent import AbstractAgent
+from eqxrl.blocks.loops import spare_keys
+from eqxrl.envs.host.calls import Keeper
 from eqxrl.experiments.outcomes import Outcomes
-from eqxrl.experiments.placement import RunBlock
-from eqxrl.experiments.plan import Plan
+from eqxrl.experiments.plan import Plan, RunBlock, config_at_fault
 from eqxrl.experiments.program import Lanes, Program, Scored, policies_of
 from eqxrl.experiments.request import Earlier
 from eqxrl.experiments.warm_starts import warm_lanes
 from eqxrl.policy import Policy
-from eqxrl.results import BEST, EVAL_RETURN, continued
-from eqxrl.storage.checkpoints import Checkpoints, Finished
-from eqxrl.training.curves import point_ends
-from eqxrl.training.evaluate import Mishaps
-from eqxrl.training.loop import Carry
+from eqxrl.results import BEST, EVAL_RETURN, Run, continued
+from eqxrl.storage.checkpoints import Checkpoints, Finished, from_raw, raw_arrays
+from eqxrl.training.evaluate import Mishaps, evaluate
+from eqxrl.training.loop import Carry, Keys
+from eqxrl.training.metrics import point_ends
+
+
+class BestPolicies:
+    """One batch of policies on the host, however many evaluations there are.
+
+    Args:
+        shapes: Those of the block's policies.
+
+    Attributes:
+        held: The lanes whose best is here. That of another came before an extension, if at all.
+    """
+
+    held: Bool[np.ndarray, " lane"]
+
+    def __init__(self, shapes: Policy) -> None:
+        self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
+        raw = jax.eval_shape(raw_arrays, self._shapes)
+        self._arrays = {name: np.zeros(x.shape, x.dtype) for name, x in raw.items()}
+        self.held = np.zeros(len(shapes.exploration), bool)
+
+    def offer(
+        self,
+        policies: Policy,
+        scores: Float[np.ndarray, " run"],
+        earlier: Float[np.ndarray, "run point"],
+    ) -> None:
+        """Of policies that score alike, the first is kept."""
+        record = np.where(np.isnan(earlier), -np.inf, earlier).max(axis=1)
+        better = np.flatnonzero(scores > record)
+        if better.size:
+            self.held[better] = True
+            for name, leaf in raw_arrays(policies).items():
+                self._arrays[name][better] = np.asarray(leaf)[better]
+
+    def policies(self) -> Policy:
+        return from_raw(self._arrays, self._shapes)
+
+    def fresh_returns(
+        self, lanes: Lanes, final: Policy, episodes: int, earlier: Sequence[Run]
+    ) -> Float[np.ndarray, " lane"]:
+        """The highest of many scores is partly luck, so each best policy plays new episodes.
+
+        Args:
+            lanes: The block's.
+            final: Its last policies, which stand in where a lane has no best one here.
+            episodes: How many to play.
+            earlier: The runs that it extends, if any, whose best may still be the best.
+        """
+        returns = np.full(len(self.held), np.nan, np.float32)
+        returns[: len(earlier)] = np.array([run.best_eval_return for run in earlier], float)
+        if self.held.any():
+            arrays = {name: np.array(leaf) for name, leaf in raw_arrays(final).items()}
+            for name, leaf in arrays.items():
+                leaf[self.held] = self._arrays[name][self.held]
+            played = _play_anew(lanes, from_raw(arrays, self._shapes), episodes)
+            returns[self.held] = np.asarray(played)[self.held]
+        return returns
+
+    def saved(self) -> dict[str, Any]:
+        return {"held": self.held, "policy": self._arrays}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.held, self._arrays = jax.tree.map(np.array, (saved["held"], saved["policy"]))
+
+
+@functools.partial(jax.jit, static_argnames="episodes")
+def _play_anew(lanes: Lanes, policies: Policy, episodes: int) -> Float[Array, " lane"]:
+    def play(agent: AbstractAgent, keys: Keys, policy: Policy) -> Float[Array, ""]:
+        env = lanes.packed_eval_env.unpack() or agent.env
+        return evaluate(policy, env, spare_keys(keys.evaluate, ()), episodes).mean()
+
+    return lanes.map(play, policies)
+
+
+# MERGED
+# Train one block from Python, stride by stride, with evaluation and checkpoints between.
 
 # Long enough to hide Python's share, short enough for a lively bar and a prompt Ctrl-C.
 _STRIDE_SECONDS = 0.3
@@ -216,7 +292,9 @@ class BlockTrainer:
     def _latest(self, store: Checkpoints) -> tuple[int, dict[str, Any]] | None:
         """Its latest checkpoint, or else its rows in that of the block that it was split from."""
         source = next((x for x in self.block.lineage() if store.latest_iteration(x.name)), None)
-        saved = source and store.latest(source.name, source.runs, self._arrays())
+        saved = source and store.latest(
+            source.name, source.runs, self._arrays(), self._iteration_steps
+        )
         if not (source and saved) or source is self.block:
             return saved or None
         first = source.runs.index(self.block.runs[0])
@@ -236,9 +314,9 @@ class BlockTrainer:
         for lane, run in enumerate(self._earlier):
             kinds = ("earlier", "cut", "invalid")
             self._partial[lane] = sum(run.eval_mishaps.get(kind, 0) for kind in kinds)
-        self._put(
-            self._carry._replace(state=earlier.states.batch(self.block.runs, self._carry.state))
-        )
+        env_steps = self.done * self._iteration_steps
+        state = earlier.states.batch(self.block.runs, self._carry.state, env_steps)
+        self._put(self._carry._replace(state=state))
 
     def _put(self, carry: Carry) -> None:
         del self._carry  # the device need not hold both

@@ -10,13 +10,13 @@ from jaxtyping import PyTree
 from eqxrl.errors import InputError
 from eqxrl.experiments.request import Request
 from eqxrl.experiments.sources import sources_of
-from eqxrl.experiments.sweeps.variants import program_of
+from eqxrl.experiments.sweep import program_of
 from eqxrl.storage.checkpoints import RunNames
 from eqxrl.storage.fingerprints import digest_of
-from eqxrl.storage.origins import ORIGINS
+from eqxrl.storage.loading import ORIGINS
 from eqxrl.storage.run_folder import read_record
 from eqxrl.storage.states import START, read_start
-from eqxrl.training.warm import Places, warmed
+from eqxrl.training.warm_start import Places, warmed
 from eqxrl.trees import leaves_by_path
 
 

@@ -3,22 +3,20 @@
 import collections
 import contextlib
 import logging
+import signal
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
 
-from eqxrl.envs.hosted.waiting import Keeper
-from eqxrl.experiments.failures import ConfigError, config_at_fault
+from eqxrl.envs.host.calls import Keeper
 from eqxrl.experiments.monitor import Monitor
 from eqxrl.experiments.outcomes import Outcomes
-from eqxrl.experiments.placement import RunBlock
-from eqxrl.experiments.plan import Plan
+from eqxrl.experiments.plan import ConfigError, Plan, RunBlock, config_at_fault
 from eqxrl.experiments.program import Lanes, Program
-from eqxrl.experiments.signals import stop_on_signals
 from eqxrl.experiments.trainer import BlockTrainer
 
 POLL_SECONDS = 0.2
@@ -161,3 +159,35 @@ class WorkerPool:
             return error
         self.began = self.began or time.perf_counter()
         return program
+
+
+# MERGED
+# Turn Ctrl-C and SIGTERM into a request to stop, so that there is time for a checkpoint.
+
+_UNHANDLED: dict[signal.Signals, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
+
+
+@contextlib.contextmanager
+def stop_on_signals(stop: threading.Event) -> Iterator[None]:
+    """Within this block a signal sets `stop`. A handler of the program's own is left alone.
+
+    Raising from the handler would not do: JAX's garbage-collection hook can swallow the exception.
+    """
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    taken = [x for x in _UNHANDLED if in_main_thread and signal.getsignal(x) == _UNHANDLED[x]]
+
+    def request_stop(*_: object) -> None:
+        stop.set()
+        if signal.SIGINT in taken:  # a second Ctrl-C does not wait
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    for number in taken:
+        signal.signal(number, request_stop)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, _UNHANDLED[number])

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from eqxrl.blocks.memory import initial_memory
+from eqxrl.blocks.apply import initial_memory
 from eqxrl.blocks.normalizers import RunningMoments
-from eqxrl.envs.entries import MASK
-from eqxrl.envs.spaces import Discrete, MultiDiscrete, Space, start_of
+from eqxrl.envs.spaces import MASK, Discrete, MultiDiscrete, Space, start_of
 from eqxrl.exporting.interface import ExportError, Interface, narrow
 from eqxrl.policy import Policy, trained_spaces
 

@@ -10,11 +10,10 @@ from jaxtyping import PyTree
 
 from eqxrl.envs.registry import EnvLike
 from eqxrl.envs.spaces import Space, zeros_of
-from eqxrl.errors import InputError
+from eqxrl.errors import InputError, import_extra
 from eqxrl.exporting.checking import check
-from eqxrl.exporting.converting import convert
+from eqxrl.exporting.convert import convert
 from eqxrl.exporting.interface import ExportError, Interface
-from eqxrl.extras import import_extra
 from eqxrl.policy import Policy, check_single, nest, trained_spaces
 from eqxrl.settings import show
 from eqxrl.storage.files import write_atomically

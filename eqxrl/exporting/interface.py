@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from eqxrl.blocks.categorical import scores_of
+from eqxrl.blocks.actions import scores_of
 from eqxrl.envs.spaces import Space, spaces_by_path, zeros_of
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy, _forward, flat_action

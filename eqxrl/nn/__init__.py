@@ -1,22 +1,24 @@
 """The default networks and their layers. All are unbatched."""
 
-from eqxrl.blocks.frozen import Frozen
-from eqxrl.envs.entries import Entries
-from eqxrl.nn.actor_critics import ActorCritic, Memory, RecurrentActorCritic, SharedActorCritic
-from eqxrl.nn.cells import GRU, LSTM
+from eqxrl.blocks.apply import Frozen
+from eqxrl.envs.spaces import Entries
+from eqxrl.nn.actor_critic import ActorCritic, Memory, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.continuous import Backbone, QActorCritic
 from eqxrl.nn.convolution import Conv
-from eqxrl.nn.factory import build_actor_and_critics, build_network
-from eqxrl.nn.layers import MLP, Activation, Dense
-from eqxrl.nn.mingru import MinGRU
-from eqxrl.nn.noisy import NoisyDense
-from eqxrl.nn.normalised_q import LayerNormQNetwork, Norm, RecurrentQNetwork
-from eqxrl.nn.q_networks import ImplicitQuantileNetwork, QNetwork
-from eqxrl.nn.regularizers import BatchRenorm
-from eqxrl.nn.s5 import S5
-from eqxrl.nn.settings import (
+from eqxrl.nn.layers import MLP, Activation, BatchRenorm, Dense, NoisyDense
+from eqxrl.nn.q_networks import (
+    ImplicitQuantileNetwork,
+    LayerNormQNetwork,
+    Norm,
+    QNetwork,
+    RecurrentQNetwork,
+)
+from eqxrl.nn.recurrent import GRU, LSTM, S5, MinGRU
+from eqxrl.nn.spec import (
     actor_and_critic_architecture,
     architecture,
+    build_actor_and_critics,
+    build_network,
     check_actor_and_critic_settings,
     check_continuous,
     check_factory,

@@ -10,12 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from eqxrl.blocks.categorical import categorical
+from eqxrl.blocks.actions import categorical
 from eqxrl.envs.spaces import Box, Discrete, Space
-from eqxrl.nn.heads import regularised, simba
-from eqxrl.nn.layers import MLP, Activation, Architecture
-from eqxrl.nn.torsos import AnyTorso, Torso, make_torso
-from eqxrl.nn.towers import described, tower_sizes
+from eqxrl.nn.layers import MLP, Activation, Architecture, regularised, simba
+from eqxrl.nn.torsos import AnyTorso, Torso, described, make_torso, tower_sizes
 
 Backbone = Literal[Torso, "simba"]
 """A `Torso` with an MLP after it, or SimBa's residual network on a flat observation."""

@@ -2,19 +2,24 @@
 
 import functools
 import itertools
+import math
+import operator
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.nn.initializers import Initializer
-from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl.errors import match_name
-from eqxrl.nn.matmul import matmul
-from eqxrl.nn.noisy import NoisyDense
+from eqxrl.blocks.apply import Frozen
+from eqxrl.blocks.derivatives import held_constant
+from eqxrl.errors import InputError, match_name
+from eqxrl.settings import show
 
 Activation = Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"]
 """The name of a nonlinearity."""
@@ -90,6 +95,40 @@ class LayerNorm(eqx.Module):
         return jax.nn.standardize(x, epsilon=1e-6) * self.scale + self.shift
 
 
+class NoisyDense(eqx.Module):
+    """A dense layer whose weights are `μ + σ·f(ε_in)·f(ε_out)`, with `f(x) = sign(x)·√|x|`.
+
+    Without a key, or `muted`, they are `μ`. Each `σ` is learned, from `spread / √inputs`.
+    """
+
+    weight: Float[Array, "*seed in_size out_size"]
+    bias: Float[Array, "*seed out_size"]
+    weight_spread: Float[Array, "*seed in_size out_size"]
+    bias_spread: Float[Array, "*seed out_size"]
+    muted: bool
+
+    def __init__(
+        self, in_size: int, out_size: int, *, key: PRNGKeyArray, spread: float = 0.5
+    ) -> None:
+        self.muted = False
+        bound = 1 / math.sqrt(in_size)
+        means = jax.random.uniform(key, ((in_size + 1) * out_size,), jnp.float32, -bound, bound)
+        self.weight, self.bias = means[out_size:].reshape(in_size, out_size), means[:out_size]
+        self.weight_spread = jnp.full_like(self.weight, spread * bound)
+        self.bias_spread = jnp.full_like(self.bias, spread * bound)
+
+    def __call__(
+        self, x: Float[Array, " in_size"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " out_size"]:
+        if key is None or self.muted:
+            return matmul(x, self.weight) + self.bias
+        noise = jax.random.truncated_normal(key, -2, 2, (sum(self.weight.shape),), jnp.float32)
+        of_input, of_output = jnp.split(jnp.sign(noise) * jnp.sqrt(jnp.abs(noise)), [len(x)])
+        # Factored so, samples with noise of their own need no weights of their own.
+        spread = matmul(x * of_input, self.weight_spread) + self.bias_spread
+        return matmul(x, self.weight) + self.bias + spread * of_output
+
+
 class MLP(eqx.Module):
     """Dense layers of the given sizes, input first, with an activation between them.
 
@@ -136,3 +175,236 @@ class MLP(eqx.Module):
         for layer, norm in zip(layers[:-1], self.norms, strict=True):
             x = activation_function(self.activation)(norm(layer(x)) if norm else layer(x))
         return layers[-1](x)
+
+
+# MERGED
+# A vector-matrix product that is cheap for narrow layers.
+#
+# The first and last layers of an RL network are often a few units wide. As matrix products on a CPU
+# they cost nearly as much as a hidden layer, most of it in handing work from thread to thread.
+# Each such product, forward and backward, is written here in a form that XLA runs in place.
+# On a GPU these forms only add kernels and copies.
+
+_NARROW = 8
+# Up to here, transposing a layer's input costs less than the faster kernel saves.
+_WIDEST_TRANSPOSED = 64
+
+
+def matmul(
+    x: Shaped[Array, "*batch given_size"], weight: Float[Array, "in_size out_size"]
+) -> Float[Array, "*batch out_size"]:
+    """`x @ weight`."""
+    chex.assert_axis_dimension(x, -1, len(weight))
+    x = jnp.asarray(x, jnp.result_type(x, weight))
+    return _product(x, weight) if jax.default_backend() == "cpu" else x @ weight
+
+
+@jax.custom_jvp
+def _product(x: Array, weight: Array) -> Array:
+    if not 0 < len(weight) <= _NARROW:
+        return x @ weight
+    # A few multiply-adds fuse into the activation that follows.
+    return functools.reduce(operator.add, [x[..., i, None] * row for i, row in enumerate(weight)])
+
+
+def _tangent_of_input(tangent: Array, _: Array, x: Array, weight: Array) -> Array:
+    if weight.shape[1] > _NARROW:
+        return tangent @ weight
+    # Reverse mode transposes these sums into multiply-adds, which fuse too.
+    return jnp.stack([(tangent * column).sum(axis=-1) for column in weight.T], axis=-1)
+
+
+def _tangent_of_weight(tangent: Array, _: Array, x: Array, weight: Array) -> Array:
+    if weight.shape[1] <= _NARROW:
+        # Column by column, because matrix-vector products are compiled inline.
+        return jnp.stack([x @ column for column in tangent.T], axis=-1)
+    return (_batch_last(x) if len(weight) <= _WIDEST_TRANSPOSED else x) @ tangent
+
+
+_product.defjvps(_tangent_of_input, _tangent_of_weight)
+
+
+@custom_vmap
+def _laid_out(x: Array) -> Array:
+    return x
+
+
+@_laid_out.def_vmap
+def _laid_out_batch(size: int, _batched: Any, x: Array) -> tuple[Array, bool]:
+    if size == 1:
+        return x, True
+    # Without the barrier, XLA folds the transposition back into the product.
+    return jnp.moveaxis(jax.lax.optimization_barrier(jnp.moveaxis(x, 0, -1)), -1, 0), True
+
+
+@jax.custom_jvp
+def _batch_last(x: Array) -> Array:
+    """`x` with a vmapped axis stored last, as XLA's fastest kernels need for a gradient `xᵀ·g`."""
+    return _laid_out(x)
+
+
+# `custom_vmap` has no reverse mode of its own, and gradients of gradients need one.
+_batch_last.defjvps(lambda tangent, *_: tangent)
+
+
+# MERGED
+# Noisy layers (Fortunato et al. 2018).
+
+
+# MERGED
+# Initial weights.
+
+
+def orthogonal(gain: float = 1.0) -> Initializer:
+    """JAX's, with one QR decomposition at a time where a batch of them could deadlock.
+
+    On a CPU, the threads of jaxlib 0.10 wait for one another. Python 3.11 gets no later jax.
+    """
+    draw = jax.nn.initializers.orthogonal(gain)
+    if jax.__version_info__ >= (0, 11, 2):
+        return draw
+
+    def one_at_a_time(key: PRNGKeyArray, *args: Any, **options: Any) -> Array:
+        if jax.default_backend() != "cpu":
+            return draw(key, *args, **options)
+        return sequential_vmap(lambda key: draw(key, *args, **options))(key)
+
+    return one_at_a_time  # pyright: ignore[reportReturnType]
+
+
+# MERGED
+# Layers that let a critic take many updates, or do without a target network.
+
+
+class BatchRenorm(eqx.nn.StatefulLayer):
+    """Batch renormalisation of a vector (Ioffe 2017), and plain batch norm during its `warm_up`.
+
+    In training it gives `r·(x − batch mean)/batch std + d`, then a learned scale and shift. `r` and
+    `d` carry no gradient, and within their limits make that equal to what inference gives. Given
+    the vectors of several steps at once, it counts them all in the batch.
+    """
+
+    scale: Float[Array, "*seed size"]
+    shift: Float[Array, "*seed size"]
+    running: eqx.nn.StateIndex
+    inference: bool
+    momentum: float = eqx.field(static=True)
+    warm_up: int = eqx.field(static=True)
+
+    def __init__(self, size: int, *, momentum: float = 0.99, warm_up: int = 100_000) -> None:
+        self.scale, self.shift = jnp.ones(size, jnp.float32), jnp.zeros(size, jnp.float32)
+        mean, variance = jnp.zeros(size, jnp.float32), jnp.ones(size, jnp.float32)
+        self.running = eqx.nn.StateIndex((mean, variance, jnp.int32(0)))
+        self.inference, self.momentum, self.warm_up = False, momentum, warm_up
+
+    def __call__(
+        self, x: Float[Array, "*step size"], state: eqx.nn.State, *, key: PRNGKeyArray | None = None
+    ) -> tuple[Float[Array, "*step size"], eqx.nn.State]:
+        mean, variance, updates = state.get(self.running)
+        if self.inference:
+            return (x - mean) / _std(variance) * self.scale + self.shift, state
+
+        batch_mean = _batch_mean(x)
+        batch_variance = _batch_mean((x - batch_mean) ** 2)
+        is_warm = updates >= self.warm_up
+        r = jnp.where(is_warm, jnp.clip(_std(batch_variance) / _std(variance), 1 / 3, 3), 1)
+        d = jnp.where(is_warm, jnp.clip((batch_mean - mean) / _std(variance), -5, 5), 0)
+        r, d, _ = held_constant((r, d, self.scale))  # on the input, the loss reaches only the scale
+        x = r * (x - batch_mean) / _std(batch_variance) + d
+
+        mean += (1 - self.momentum) * (batch_mean - mean)
+        variance += (1 - self.momentum) * (batch_variance - variance)
+        state = state.set(self.running, (mean, variance, jnp.minimum(updates + 1, self.warm_up)))
+        return x * self.scale + self.shift, state
+
+
+def _batch_mean(x: Float[Array, "*step size"]) -> Float[Array, " size"]:
+    return jax.lax.pmean(x.mean(axis=range(x.ndim - 1)) if x.ndim > 1 else x, "batch")
+
+
+def _std(variance: Float[Array, " size"]) -> Float[Array, " size"]:
+    return jnp.sqrt(variance + 1e-3)
+
+
+class KeyedDropout(eqx.Module):
+    """Dropout that is on whenever it has a key, as DroQ's is in targets too.
+
+    Its rate is an array, so that it can be swept. Keep it `Frozen`.
+    """
+
+    rate: Float[Array, "*seed"]
+
+    def __call__(
+        self, x: Float[Array, " size"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " size"]:
+        if key is None:
+            return x
+        return jnp.where(jax.random.uniform(key, x.shape) < self.rate, 0, x / (1 - self.rate))
+
+
+def with_dropout_rate(tree: PyTree, rate: Float[ArrayLike, ""]) -> PyTree:
+    """`tree`, with this rate in each `KeyedDropout` that it holds."""
+
+    def is_dropout(node: object) -> bool:
+        return isinstance(node, KeyedDropout)
+
+    def change(node: object) -> object:
+        return KeyedDropout(jnp.asarray(rate, jnp.float32)) if is_dropout(node) else node
+
+    return jax.tree.map(change, tree, is_leaf=is_dropout)
+
+
+# MERGED
+# What follows a torso, where a plain `MLP` will not do.
+
+
+class _Residual(eqx.Module):
+    norm: LayerNorm
+    mlp: MLP
+
+    def __call__(self, x: Float[Array, " size"]) -> Float[Array, " size"]:
+        return x + self.mlp(self.norm(x))
+
+
+def simba(sizes: Sequence[int], activation: Activation, key: PRNGKeyArray) -> eqx.nn.Sequential:
+    """SimBa (Lee et al. 2025): a dense layer, a residual block per hidden size, a layer norm."""
+    inputs, *widths, outputs = sizes
+    if len(set(widths)) != 1:
+        raise InputError(f"network=simba: needs hidden sizes that are equal, not {show(widths)}.")
+    width, (first, last, *keys) = widths[0], jax.random.split(key, len(sizes))
+    layers: list[Callable] = [Dense(inputs, width, key=first, init=orthogonal(1.0))]
+    he: Any = dict.fromkeys(("hidden_init", "final_init"), jax.nn.initializers.he_normal())
+    for each in keys:
+        mlp = MLP([width, 4 * width, width], activation, key=each, **he)
+        layers.append(_Residual(LayerNorm(width), mlp))
+    layers += [LayerNorm(width), Dense(width, outputs, key=last, init=orthogonal(1.0))]
+    return eqx.nn.Sequential([eqx.nn.Lambda(layer) for layer in layers])
+
+
+def regularised(
+    sizes: Sequence[int],
+    activation: Activation,
+    key: PRNGKeyArray,
+    init: Initializer,
+    *,
+    dropout: Float[ArrayLike, ""] | None = None,
+    layer_norm: bool = False,
+    batch_renorm: bool = False,
+) -> eqx.nn.Sequential:
+    """Hidden layers of dense, dropout, layer norm and activation, as in DroQ.
+
+    Batch renorm comes on the input and after each activation, as in CrossQ.
+    """
+    layers: list[Callable] = []
+    shapes, keys = list(itertools.pairwise(sizes)), jax.random.split(key, len(sizes) - 1)
+    for place, (inputs, outputs) in enumerate(shapes):
+        if place and dropout is not None:
+            layers.append(Frozen(KeyedDropout(jnp.asarray(dropout, jnp.float32))))
+        if place and layer_norm:
+            layers.append(eqx.nn.Lambda(LayerNorm(inputs)))
+        if place:
+            layers.append(eqx.nn.Lambda(activation_function(activation)))
+        if batch_renorm:
+            layers.append(BatchRenorm(inputs))
+        layers.append(eqx.nn.Lambda(Dense(inputs, outputs, key=keys[place], init=init)))
+    return eqx.nn.Sequential(layers)

@@ -8,8 +8,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from eqxrl.blocks.calls import ready_to_act, takes_key
-from eqxrl.blocks.memory import initial_memory
+from eqxrl.blocks.apply import initial_memory, ready_to_act, takes_key
 from eqxrl.envs.spaces import Box, Discrete, Space, logits_shape, zeros_of
 from eqxrl.errors import InputError
 from eqxrl.settings import show

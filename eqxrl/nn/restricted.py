@@ -9,10 +9,15 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Bool, PyTree
 
-from eqxrl.blocks.calls import AbstractWrapper
-from eqxrl.blocks.memory import after_action, forward, initial_memory
-from eqxrl.blocks.statistics import statistics_of, with_statistics
-from eqxrl.envs.entries import blanked
+from eqxrl.blocks.apply import (
+    AbstractWrapper,
+    after_action,
+    forward,
+    initial_memory,
+    statistics_of,
+    with_statistics,
+)
+from eqxrl.envs.spaces import blanked
 
 Names = tuple[str, ...] | None
 

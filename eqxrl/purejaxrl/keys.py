@@ -1,12 +1,13 @@
 """The config keys of PureJaxRL and its family, as eqxrl's settings."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from eqxrl.envs.registry import full_name
 from eqxrl.errors import InputError
 from eqxrl.purejaxrl import purejaxql
-from eqxrl.settings import show
+from eqxrl.settings import choices_of, show, split_commas
 
 _RENAMED = {
     "env_name": ["env"],
@@ -56,3 +57,81 @@ def _with_env_params(
         elif show(value).lower() not in ("", "null", "none", "~", "{}"):
             raise InputError(f"{key}={show(value)}: must hold the env's parameters by name.")
     return result
+
+
+# MERGED
+# What PureJaxRL's scripts do that no key of theirs says.
+#
+# It follows from `ENV_NAME`, so it is added last, once a file and the command line are merged.
+
+Pairs = list[tuple[str, Any]]
+Values = dict[str, Any]
+
+_BACKEND = "env_params.backend"
+
+
+def with_implied(values: Values, pairs: Pairs, known: Collection[str]) -> Values:
+    """`values`, which were translated from `pairs`, and what those imply."""
+    if "env_name" in known or "env_name" not in dict(_entries(pairs)):
+        return values
+    # Its DPO is a script of its own, so nothing else in that config names the objective.
+    names = {name for name, _ in _entries(pairs)}
+    if names & {"dpo_alpha", "dpo_beta"} and "objective" in known and "objective" not in names:
+        values = values | {"objective": "dpo"}
+    if {key.lower() for key in values} & {_BACKEND, f"sweep.{_BACKEND}", "env_params"}:
+        return values
+    return _with_backend(values, {full_name(x) for x in env_names(pairs) if _is_positional(x)})
+
+
+def _is_positional(env: str) -> bool:
+    """Whether PureJaxRL runs this name on Brax's `positional` back end.
+
+    Brax's own default is another simulator, with other returns. The swimmer has only that one.
+    """
+    return full_name(env) == f"brax/{env}" and env.lower() != "swimmer"
+
+
+def env_names(pairs: Pairs) -> list[str]:
+    """Every env that is named, as it is written."""
+    named = [value for name, value in _entries(pairs) if name in ("env", "env_name")]
+    return [env for value in named for env in _each(value)]
+
+
+def _with_backend(values: Values, positional: set[str]) -> Values:
+    """Only the envs that are `positional` get it. If others are swept too, configs are listed."""
+    key = "sweep.env" if "sweep.env" in values else "env"
+    envs, listed = _each(values.get(key)), values.get("sweep") or [{}]
+    if len(envs) > 1:
+        configs = [config | {"env": env} for config in listed for env in envs]
+    else:
+        configs = [{"env": envs[0], **config} if envs else dict(config) for config in listed]
+    wanted = [full_name(show(config.get("env"))) in positional for config in configs]
+    if not any(wanted):
+        return values
+    if all(wanted):
+        return values | {_BACKEND: "positional"}
+    if show(values.get("trials")).lower() not in ("null", "none"):
+        raise InputError(
+            "ENV_NAME: some of these envs get PureJaxRL's positional back end and some do not, "
+            "which one search cannot hold. Search them apart, or name them as brax/NAME."
+        )
+    for config, is_wanted in zip(configs, wanted, strict=True):
+        if is_wanted:
+            config.setdefault(_BACKEND, "positional")
+    return {name: value for name, value in values.items() if name != key} | {"sweep": configs}
+
+
+def _entries(pairs: Pairs) -> Iterator[tuple[str, Any]]:
+    """Each setting in lower case, whether it is fixed, an axis or in a list of configs."""
+    for key, value in pairs:
+        if key.lower() == "sweep" and isinstance(value, list):
+            for config in value:
+                yield from _entries(list(config) if isinstance(config, tuple) else [])
+        else:
+            yield key.lower().removeprefix("sweep."), value
+
+
+def _each(envs: Any) -> list[str]:
+    if isinstance(envs, list):
+        return list(map(show, envs))
+    return (choices_of(envs) or split_commas(envs)) if isinstance(envs, str) else []

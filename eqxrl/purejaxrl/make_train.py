@@ -9,16 +9,15 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.agent import Report
 from eqxrl.agents.dqn import DQN
+from eqxrl.agents.off_policy import VECTOR_STEPS
 from eqxrl.agents.ppo import PPO
 from eqxrl.blocks import Clock, Episodes
 from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
-from eqxrl.off_policy.loop import VECTOR_STEPS
 from eqxrl.policy import Policy
 from eqxrl.purejaxrl import purejaxql
-from eqxrl.purejaxrl.implied import with_implied
-from eqxrl.purejaxrl.keys import translate
+from eqxrl.purejaxrl.keys import translate, with_implied
 from eqxrl.results import INVALID
 from eqxrl.settings import settings_of, without_repeats
 from eqxrl.training import loop

@@ -7,8 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from eqxrl.errors import InputError
-from eqxrl.settings import Description, make_setting, show, without_repeats
-from eqxrl.settings.converting import Limits
+from eqxrl.settings import Description, Limits, make_setting, show, without_repeats
 
 Pairs = list[tuple[str, Any]]
 

@@ -9,8 +9,7 @@ import yaml
 
 from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.errors import InputError, match_name
-from eqxrl.settings import plain, settings_of, show
-from eqxrl.settings.idle import without_idle
+from eqxrl.settings import plain, settings_of, show, without_idle
 
 
 def load_recipe(agent: type[AbstractAgent], env: str) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
-from eqxrl.report.outputs import CREATOR
-from eqxrl.terminal import printable
+from eqxrl.errors import printable
+from eqxrl.report.table_files import CREATOR
 
 COLUMN, PAGE = 3.25, 6.75
 """The widths of a paper in two columns, in inches."""

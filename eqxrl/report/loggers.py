@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from eqxrl.chunks import BlockChunk
-from eqxrl.errors import InputError
-from eqxrl.extras import import_extra
+from eqxrl.errors import InputError, import_extra
+from eqxrl.results import BlockChunk
 
 Logger = Callable[[BlockChunk], None]
 

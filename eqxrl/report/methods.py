@@ -4,19 +4,34 @@ A method is a folder, or several under one name, with the settings that a sweep 
 env with its parameters.
 """
 
+import collections
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from eqxrl import stats
 from eqxrl.agent import agent_name, built_in_agents
-from eqxrl.envs.entries import ALL
+from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS
-from eqxrl.errors import InputError
+from eqxrl.envs.spaces import ALL
+from eqxrl.errors import InputError, match_name
 from eqxrl.ranking import best_of_each_seed, has_bred, is_evaluated
-from eqxrl.results import Run, Runs, describe_config, differences
-from eqxrl.settings import defaults_of, plain
-from eqxrl.storage.env_params import hide
+from eqxrl.report.formatting import counted
+from eqxrl.results import (
+    EVAL_RETURN,
+    Run,
+    Runs,
+    describe_config,
+    differences,
+    share_a_source,
+    trained_part,
+)
+from eqxrl.settings import defaults_of, plain, show
+from eqxrl.storage.fingerprints import hide
 from eqxrl.storage.records import FORMERLY
 
 Source = Runs | str | os.PathLike[str]
@@ -146,3 +161,182 @@ def check_one_eval_env(sweeps: list[tuple[str, Runs]]) -> None:
                 f"{which} have different eval_env settings, so their greedy returns do not "
                 "compare. Use score=training, with a metric of training."
             )
+
+
+# MERGED
+# What runs are compared by.
+
+RETURN = "episode_return"
+_TITLES = {RETURN: "Episode return", EVAL_RETURN: "Greedy return"}
+
+
+class Measure(NamedTuple):
+    """A metric to draw, and how a run is scored.
+
+    Attributes:
+        greedy: The score is the final policy's return, and not the metric's last tenth.
+        sign: 1 where higher is better, and -1 where lower is.
+    """
+
+    metric: str = RETURN
+    greedy: bool = False
+    sign: int = 1
+
+    @property
+    def title(self) -> str:
+        return _TITLES.get(self.metric, self.metric)
+
+    @property
+    def basis(self) -> str:
+        if self.greedy:
+            return "greedy return"
+        return f"{'return' if self.metric == RETURN else self.metric} in the last tenth"
+
+    @property
+    def is_of_evaluations(self) -> bool:
+        """Whether the scores are on the `eval_env`, where there is one."""
+        return self.greedy or self.metric == EVAL_RETURN
+
+    def score(self, run: Run) -> float:
+        """NaN for a run that did not finish, or has no finite score."""
+        if run.status != "finished":
+            return math.nan
+        score = run.eval_return if self.greedy else run.last_tenth(self.metric)
+        return score if score is not None and math.isfinite(score) else math.nan
+
+    def merits(self, runs: Sequence[Run]) -> list[float]:
+        """Scores turned so that higher is better. A lost run has the worst, an unfinished none."""
+        scores = [self.score(run) for run in runs if run.status != "unfinished"]
+        return [-math.inf if math.isnan(score) else self.sign * score for score in scores]
+
+
+def match_metric(name: str, tasks: ByTask) -> str:
+    """The metric that `name` spells. Every method that has finished must have logged it."""
+    runs = [run for methods in tasks.values() for seeds in methods.values() for run in seeds]
+    known = dict.fromkeys([RETURN, *(metric for run in runs for metric in run.metrics)])
+    if name.lower() == EVAL_RETURN and EVAL_RETURN not in known:
+        raise InputError(
+            f"metric={name}: these runs were trained without eval_points. By default, compare "
+            "scores them by their final policies' greedy returns."
+        )
+    metric = match_name("metric", name, known)
+    for task, methods in tasks.items():
+        for method, seeds in methods.items():
+            if metric != RETURN and _lacks(seeds, metric):
+                raise InputError(f"metric={metric}: {method} did not log it on {task}.")
+    return metric
+
+
+def _lacks(runs: list[Run], metric: str) -> bool:
+    """In a folder, a config that lacks a metric of another has an empty column."""
+    curves = [run.metrics.get(metric) for run in runs if run.status == "finished"]
+    if any(curve is None for curve in curves):
+        return True
+    return bool(curves) and all(np.isnan(np.asarray(curve)).all() for curve in curves)
+
+
+# MERGED
+# What a table or a figure must say of its runs: the env that scored them, steps and recipes.
+
+_LONGEST_VALUE = 40
+
+
+def env_label(env: AbstractEnv, recorded: dict[str, Any]) -> str:
+    """Its name, and those of its `recorded` parameters that are not at their defaults."""
+    changed = _differing(env.params, env._default_params())
+    return _label(env.name, {name: value for name, value in recorded.items() if name in changed})
+
+
+def _differing(params: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
+    return {x: value for x, value in params.items() if show(value) != show(usual.get(x, ...))}
+
+
+def _label(env: str, params: dict[str, Any]) -> str:
+    texts = {name: show(value) for name, value in params.items()}
+    cut = {x: f"{text[:_LONGEST_VALUE]}…" for x, text in texts.items() if text[_LONGEST_VALUE:]}
+    return f"{env} {describe_config(texts | cut)}".strip()
+
+
+def trained_on(run: Run) -> str:
+    return run._env_label or run.settings["env"]
+
+
+def evaluated_on(run: Run) -> str:
+    """Where a folder has no label, what tells the `eval_env` from the run's own stands in."""
+    if run.eval_env is None:
+        return trained_on(run)
+    own = run.settings["env_params"] if run.eval_env == run.settings["env"] else {}
+    return run._eval_env_label or _label(run.eval_env, _differing(run.eval_env_params, own))
+
+
+def steps_taken(run: Run) -> int:
+    return int(trained_part(run).steps.max(initial=0))
+
+
+def recipes_of(runs: Iterable[Run]) -> list[str]:
+    return list(dict.fromkeys(run.recipe for run in runs if run.recipe))
+
+
+def describe_conditions(tasks: ByTask, *, evaluated: bool) -> list[str]:
+    """Sentences for a caption. `evaluated` scores come from evaluations, and not from training."""
+    runs = [run for methods in tasks.values() for seeds in methods.values() for run in seeds]
+    names = {trained_on(run): run.settings["env"] for run in runs}
+    where = next(iter(names))
+    if len(names) > 1:
+        changed = "; ".join(label for label, name in names.items() if label != name)
+        where = f"each env ({changed})" if changed else "each env"
+    if evaluated and runs[0].eval_env:
+        envs = f"Scored on {evaluated_on(runs[0])}, after training on {where}."
+    else:
+        envs = f"Trained and scored on {where}."
+    return [envs, _describe_training(tasks)]
+
+
+def _describe_training(tasks: ByTask) -> str:
+    """The steps and any recipe of each method. What several share is said once."""
+    by_method = collections.defaultdict(dict)
+    for task, methods in tasks.items():
+        for method, runs in methods.items():
+            by_method[method].setdefault(_training(runs), []).append(task)
+    alike = collections.defaultdict(list)
+    for method, found in by_method.items():
+        parts = [f"{x} on {', '.join(on)}" if len(found) > 1 else x for x, on in found.items()]
+        alike["; ".join(parts)].append(method)
+    if len(alike) == 1:
+        return f"Each run has {next(iter(alike))}."
+    return " ".join(f"{', '.join(methods)}: {text}." for text, methods in alike.items())
+
+
+def _training(runs: Sequence[Run]) -> str:
+    ended = [steps_taken(run) for run in runs if run.status != "unfinished"]
+    steps = ended or [max(map(steps_taken, runs))]
+    text = counted(max(steps), "step") + ("" if ended else " so far")
+    if min(steps) < max(steps):
+        text = f"{min(steps):,} to {text}"
+    if any(run._origin is not None for run in runs):
+        text += " after a warm start"
+    if recipes := recipes_of(runs):
+        text += f" with the recipe {' or '.join(recipes)}"
+    return text
+
+
+def describe_choice(name: str, runs: Runs) -> str:
+    """The further training that went into a method which was chosen by its score."""
+    if has_bred(runs):
+        return f"The best member of {name} is one of {len(runs.configs):,}, all trained as long."
+    if runs.winner:
+        configs = counted(len(runs.configs), "config")
+        return f"The winner of {name} is one of {configs}, trained again on fresh seeds."
+    return ""
+
+
+# MERGED
+# Which estimates get an interval, and why the others do not.
+
+TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
+ONE_SOURCE = "Seeds that began from one source are not independent, and get no interval."
+
+
+def if_independent(estimate: stats.Estimate, groups: Iterable[Sequence[Run]]) -> stats.Estimate:
+    """The estimate, with its interval only if no group's seeds share a source."""
+    return estimate._replace(low=None, high=None) if any(map(share_a_source, groups)) else estimate

@@ -1,6 +1,7 @@
 """Learning curves."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -9,18 +10,25 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 
 from eqxrl import stats
-from eqxrl.ranking import has_bred, is_evaluated, rank
-from eqxrl.report.conditions import describe_conditions, steps_taken
+from eqxrl.errors import InputError
+from eqxrl.ranking import best_of_each_seed, has_bred, is_evaluated, rank
 from eqxrl.report.figures import BACKDROP, COLOURS, GREY, PAGE, UNFINISHED, Look, looks_of, sheet_of
-from eqxrl.report.intervals import if_independent
-from eqxrl.report.measures import RETURN, Measure
-from eqxrl.report.methods import ByTask
-from eqxrl.report.numbers import compact, counted
+from eqxrl.report.findings import Findings
+from eqxrl.report.formatting import compact, counted
+from eqxrl.report.methods import (
+    RETURN,
+    ByTask,
+    Measure,
+    describe_conditions,
+    if_independent,
+    steps_taken,
+)
 from eqxrl.report.search_plots import draw_settings, has_settings_to_draw
 from eqxrl.report.tables import losses
 from eqxrl.results import (
     EVAL_RETURN,
     INFO,
+    TUNED,
     Run,
     Runs,
     describe_config,
@@ -43,8 +51,6 @@ def folder_figures(name: str, runs: Runs) -> dict[str, bytes]:
         measure = Measure(greedy=is_evaluated(list(runs)))
         figures[SETTINGS_PLOT] = draw_settings([(name, runs)], "png", measure)
     if has_bred(runs):
-        from eqxrl.report.populations import draw_populations
-
         figures[POPULATION_PLOT] = draw_populations(name, runs)
     return figures
 
@@ -217,3 +223,122 @@ def _held(run: Run, parts: int, metric: str) -> Float[np.ndarray, " point"]:
         return curve
     ended = run.pooled(parts, "episodes")[1] > 0
     return curve[np.maximum.accumulate(np.where(ended, np.arange(len(curve)), 0))]
+
+
+# MERGED
+# The figure of population-based training.
+
+_MOST_MEMBER_POINTS = 40
+_LOG_SCALE_FROM = 20  # times the lowest value
+_HANDOVER: Look = {"marker": "o", "markersize": 3, "linestyle": "", "zorder": 3}
+
+
+def draw_populations(
+    name: str, runs: Runs, file_format: str = "png", width: float | None = None
+) -> bytes:
+    """The return and each tuned setting, for every member and along each best one's lineage."""
+    best = best_of_each_seed(runs)[: len(COLOURS)]
+    shown = [run for run in runs if run.seed in {each.seed for each in best}]
+    names = list(runs.schedule(best[0]))
+    with sheet_of(1 + len(names), width) as sheet:
+        returns, *settings = sheet.panels
+        for run in shown:
+            returns.plot(*_returns([run], np.zeros(len(run.steps), int)), **BACKDROP)
+            for axes, setting in zip(settings, names, strict=True):
+                _draw_setting(axes, run.steps, run.metrics[TUNED + setting], BACKDROP)
+        for run, colour in zip(best, COLOURS, strict=False):
+            lineage, look = runs.lineage(run), Look(color=colour)
+            population = [each for each in shown if each.seed == run.seed]
+            returns.plot(*_returns(population, lineage), **look)
+            handovers = np.flatnonzero(np.diff(lineage))
+            for axes, values in zip(settings, runs.schedule(run).values(), strict=True):
+                _draw_setting(axes, run.steps, values, look)
+                axes.plot(run.steps[handovers], values[handovers + 1], **look, **_HANDOVER)
+            sheet.legend.append((f"seed {run.seed}: config {run.config}", look))
+        for axes, label in zip(sheet.panels, ["Episode return", *names], strict=True):
+            axes.set(xlim=(0, 1.03 * best[0].steps[-1]), xlabel="Environment steps")
+            axes.set_ylabel(sheet.fit(label))
+            axes.xaxis.set_major_formatter(lambda steps, _: compact(steps))
+            axes.locator_params("x", nbins=4)
+        for axes in settings:
+            low, high = axes.dataLim.intervaly
+            if 0 < _LOG_SCALE_FROM * low < high:
+                axes.set_yscale("log")
+                axes.yaxis.set_major_formatter("{x:.0e}")
+                axes.yaxis.set_minor_formatter("")
+        returns.set_title(sheet.fit(f"{name} on {best[0].settings['env']}"))
+        sheet.legend.append(("copied by another member", {"color": "black", **_HANDOVER}))
+        sheet.legend.append(("all members", {"color": GREY}))
+        seeds = counted(len(runs.seeds), "seed")
+        among = f"{len(best)} of {seeds}" if len(best) < len(runs.seeds) else seeds
+        note = f"The lineage of the best of {len(runs.configs)} members; {among}."
+        conditions = describe_conditions({"": {name: shown}}, evaluated=False)
+        return sheet.finish([note, *conditions], file_format)
+
+
+def _returns(
+    population: list[Run], lineage: Int[np.ndarray, " point"]
+) -> tuple[Int[np.ndarray, " known"], Float[np.ndarray, " known"]]:
+    """At each point, those of the member that `lineage` names."""
+    points, metrics = np.arange(len(lineage)), {}
+    for name in ("episodes", "episode_return"):
+        metrics[name] = np.stack([run.metrics[name] for run in population])[lineage, points]
+    steps, returns = dataclasses.replace(population[0], metrics=metrics).pooled(_MOST_MEMBER_POINTS)
+    return steps[np.isfinite(returns)], returns[np.isfinite(returns)]
+
+
+def _draw_setting(
+    axes: Axes, steps: Int[np.ndarray, " point"], values: Float[np.ndarray, " point"], look: Look
+) -> None:
+    """A point's value holds for the steps before it."""
+    axes.plot([0, *steps], [values[0], *values], drawstyle="steps-pre", **look)
+
+
+# MERGED
+# Performance profiles: the share of runs above each normalised score.
+
+_MOST_STEPS = 200
+
+
+def draw_profiles(findings: Findings, file_format: str, width: float | None) -> bytes:
+    """Each method has the look of its learning curves."""
+    by_method = findings.normalised.scores
+    if not by_method:
+        reasons = findings.normalised.left_out or ["Every seed did alike, so give a reference."]
+        raise InputError(f"plot=profiles: no method has normalised scores. {' '.join(reasons)}")
+    looks = looks_of([list(x) for x in best_first(findings.tasks, findings.measure).values()])
+    everyone = np.concatenate([x for scores in by_method.values() for x in scores.values()])
+    # A few runs far beyond a reference would squeeze all the others into a corner.
+    lowest = min(0, np.quantile(everyone, 0.05, method="lower"))
+    highest = max(1, np.quantile(everyone, 0.95, method="higher"))
+    margin = 0.03 * (highest - lowest)
+    steps = np.quantile(everyone, np.linspace(0, 1, _MOST_STEPS), method="nearest")
+    ends = lowest - margin, highest + margin
+    thresholds = np.union1d(np.clip(steps, *ends), ends)
+
+    with sheet_of(1, width) as sheet:
+        [axes], banded = sheet.panels, False
+        profiles = {method: findings.profile(method, thresholds) for method in by_method}
+        for method, (value, low, high) in profiles.items():
+            look = looks.get(method, BACKDROP)
+            axes.step(thresholds, value, where="post", **look)
+            if method in looks:
+                sheet.legend.append((marked(method, findings.runs_of(method)), look))
+            if method in looks and low is not None and high is not None:
+                band = {"color": look["color"], "alpha": 0.2, "linewidth": 0}
+                axes.fill_between(thresholds, low, high, step="post", **band)
+                banded = True
+        if rest := len(by_method.keys() - looks.keys()):
+            sheet.legend.append((f"{rest} more", {"color": GREY}))
+        axes.set(xlim=ends, ylim=(-0.02, 1.02))
+        sheet.label_axes(f"Normalised {findings.measure.basis}", "Share of runs above it")
+
+        notes = [f"Over {counted(len(next(iter(by_method.values()))), 'env')}"]
+        if not findings.has_references:
+            notes.append("0 and 1 are each env's worst and best seed")
+        if banded:
+            notes.append("bands are 95% intervals")
+        if missing := [method for method in findings.methods if method not in by_method]:
+            notes.append(f"{counted(len(missing), 'method')} left out, with no score on some env")
+        reasons = findings.why_no_interval(list(profiles.values()))
+        return sheet.finish([f"{'; '.join(notes)}.", *reasons, *findings.conditions], file_format)

@@ -4,13 +4,14 @@ import datetime
 import threading
 import time
 from collections.abc import Hashable
-from typing import Self
+from typing import Any, Self
 
 import rich.console
 import rich.progress
 
-from eqxrl.report.numbers import compact, score
-from eqxrl.terminal import printable
+from eqxrl.errors import printable
+from eqxrl.report.formatting import compact, score
+from eqxrl.settings import show
 
 _LONGEST_SILENCE_SECONDS = 60
 
@@ -77,3 +78,35 @@ class Progress:
             f"return {score(total / count if count else None):>6}  "
             f"{compact(rate):>5} steps/s  {left} left"
         )
+
+
+# MERGED
+# Say which network is about to train. A settings file need not show it.
+
+_MOST_LISTED = 3
+
+
+def describe_networks(configs: list[dict[str, Any]]) -> str:
+    """One line for the networks that the settings of these configs ask for."""
+    networks = list(dict.fromkeys(map(_describe, configs)))
+    if len(networks) > _MOST_LISTED:
+        networks[_MOST_LISTED:] = [f"and {len(networks) - _MOST_LISTED} more"]
+    return f"Network{'s' if len(networks) > 1 else ''}: {'; '.join(networks)}"
+
+
+def _describe(settings: dict[str, Any]) -> str:
+    kind, memory, size = (settings.get(name) for name in ("network", "memory", "memory_size"))
+    parts = [show(kind) if kind else "the agent's own"]
+    if memory:
+        parts.append(f"{show(memory)} memory" + (f" of {show(size)}" if size else ""))
+    elif kind and not show(kind).startswith("<"):  # a user's own network may have any
+        parts.append("no memory")
+    if (sizes := settings.get("hidden_sizes")) is not None:
+        parts.append(f"hidden sizes {show(sizes)}")
+    if (depth := settings.get("frame_stack", 1)) != 1:
+        parts.append(f"{show(depth)} frames")
+    if settings.get("channels_first"):
+        parts.append("channels first")
+    if activation := settings.get("activation"):
+        parts.append(show(activation))
+    return printable(", ".join(parts))

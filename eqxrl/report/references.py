@@ -14,7 +14,7 @@ import yaml
 
 from eqxrl.errors import InputError
 from eqxrl.storage.files import read_bytes
-from eqxrl.storage.spreadsheets import read_table
+from eqxrl.storage.metrics import read_table
 
 Reference = str | os.PathLike[str] | Mapping[str, Any]
 

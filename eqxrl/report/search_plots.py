@@ -9,17 +9,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter
 
 from eqxrl import stats
-from eqxrl.errors import InputError
+from eqxrl.errors import InputError, printable
 from eqxrl.ranking import task_of
-from eqxrl.report.conditions import describe_conditions
 from eqxrl.report.figures import GREY, UNFINISHED, Look, looks_of, sheet_of
-from eqxrl.report.measures import Measure
-from eqxrl.report.methods import ByTask, task_label
-from eqxrl.report.numbers import counted
+from eqxrl.report.formatting import counted
+from eqxrl.report.methods import ByTask, Measure, describe_conditions, task_label
 from eqxrl.report.tables import summarise
 from eqxrl.results import Runs, setting_of
 from eqxrl.settings import show
-from eqxrl.terminal import printable
 
 _MARKS: dict[str, Look] = {
     "config": {"marker": "o", "markersize": 3.5, "markeredgewidth": 0, "alpha": 0.75},

@@ -9,12 +9,11 @@ import rich.console
 import rich.table
 
 from eqxrl import stats
+from eqxrl.errors import printable, printable_lines
 from eqxrl.ranking import best_of_each_seed, has_bred, rank
-from eqxrl.report.conditions import evaluated_on, steps_taken
-from eqxrl.report.intervals import ONE_SOURCE, TOO_FEW, if_independent
-from eqxrl.report.numbers import score
+from eqxrl.report.formatting import score
+from eqxrl.report.methods import ONE_SOURCE, TOO_FEW, evaluated_on, if_independent, steps_taken
 from eqxrl.results import INFO, INVALID, Run, Runs, config_labels, describe_config, share_a_source
-from eqxrl.terminal import printable, printable_lines
 
 _MISHAPS = {
     "invalid": "ended where the env gave NaN or infinity, so their returns are partial",

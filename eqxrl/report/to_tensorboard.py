@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from eqxrl.chunks import BlockChunk, Chunk
 from eqxrl.report.loggers import Logger, points_of
+from eqxrl.results import BlockChunk, Chunk
 from eqxrl.storage.home import Home
 
 _FLUSH_SECONDS = 10

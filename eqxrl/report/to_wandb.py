@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from eqxrl.chunks import BlockChunk
+from eqxrl.report.formatting import counted
 from eqxrl.report.loggers import Logger, points_of
-from eqxrl.report.numbers import counted
+from eqxrl.results import BlockChunk
 from eqxrl.storage.extensions import EXTENSION
 from eqxrl.storage.home import Home
 from eqxrl.storage.records import WINNER

@@ -2,23 +2,27 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors
 from jaxtyping import Bool, Float, Int, PyTree, Shaped
 
+from eqxrl.blocks.learner import Learner
+from eqxrl.blocks.rollout import EnvBatch
 from eqxrl.envs.guard import describe_invalid, is_hopeless
 from eqxrl.errors import InputError
-from eqxrl.results import INVALID, Status
+from eqxrl.results import BEST, INVALID, Status
 from eqxrl.settings import plain
-from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
+from eqxrl.storage.files import FORMAT, damaged, read_arrays, stored_checksum, write_arrays
 from eqxrl.storage.home import Home
-from eqxrl.storage.layouts import from_stored, raw_arrays, to_stored
-from eqxrl.trees import is_key, leaves_by_path, shape_mismatch
+from eqxrl.storage.migrations import with_replay_positions
+from eqxrl.trees import is_key, leaves_by_path, nodes_by_path, shape_mismatch
 
 CHECKPOINT = "checkpoint"
 
@@ -85,7 +89,9 @@ class Checkpoints:
         if iteration := self.latest_iteration(block):
             self._read(_path(self._home.path, block, iteration), runs, keep=False)
 
-    def latest(self, block: str, runs: RunNames, like: PyTree) -> tuple[int, PyTree] | None:
+    def latest(
+        self, block: str, runs: RunNames, like: PyTree, steps_per_iteration: int
+    ) -> tuple[int, PyTree] | None:
         """The iteration and content of a block's latest checkpoint, if it has one.
 
         A curve that it lacks is taken from `like`.
@@ -94,6 +100,7 @@ class Checkpoints:
             return None
         path = _path(self._home.path, block, iteration)
         arrays, manifest = self._read(path, runs)
+        arrays = with_replay_positions(arrays, like, manifest["iteration"] * steps_per_iteration)
         return manifest["iteration"], restored(path, arrays, like, manifest["format"])
 
     def curves(self, block: str) -> tuple[RunNames, int, dict[str, np.ndarray]]:
@@ -201,3 +208,141 @@ def _convert(arrays: dict[str, Any], like: PyTree) -> str | None:
             if not np.array_equal(arrays[name], stored, equal_nan=True):
                 return f"{name!r} is {stored.dtype}, not {leaf.dtype}"
     return None
+
+
+# MERGED
+# Convert between a state as it is stored, and as it is laid out for speed.
+#
+# A small network's optimiser keeps each of its moments as one vector, in the order of the network's
+# fields, and only an env with large starts has a pool of them. A file must depend on neither
+# choice, so it holds an array for each weight, by name, and a pool is taken or left.
+
+Arrays = dict[str, Any]
+
+# Format 1 stored the vectors as they were. Its networks had their fields in this order.
+_FORMAT_1_FIELDS = (
+    *("actor_torso", "torso", "encoder", "cell", "actor", "critic_torso", "critic", "head"),
+    *("actions", "filters", "norm", "rest", "layers", "norms", "from_input", "from_memory"),
+    *("decay", "frequency", "log_step", "into_state", "from_state", "passthrough", "gate"),
+    *("weight", "bias", "scale", "shift"),
+)
+
+
+def raw_arrays(tree: PyTree) -> Arrays:
+    leaves = leaves_by_path(tree)
+    return {name: jax.random.key_data(x) if is_key(x) else x for name, x in leaves.items()}
+
+
+def to_stored(tree: PyTree) -> Arrays:
+    arrays = raw_arrays(tree)
+    for path, learner in nodes_by_path(tree, Learner).items():
+        arrays = _parted(arrays, path, leaves_by_path(learner.weights()))
+    unstored = _env_marks(tree)
+    return {name: array for name, array in arrays.items() if name not in unstored}
+
+
+def from_stored(arrays: Arrays, like: PyTree) -> Arrays:
+    """The arrays in the layout of `like`, a fresh state. What does not fit is left as it is."""
+    wanted = leaves_by_path(like)
+    for path, learner in nodes_by_path(like, Learner).items():
+        arrays = _parted(arrays, path, dict(_in_format_1_order(learner.weights())))
+        weights = leaves_by_path(learner.weights())
+        for name in _vectors(wanted, path, weights):
+            arrays = _joined(arrays, name, wanted[name].shape[:-1], weights)
+    for path, envs in nodes_by_path(like, EnvBatch).items():
+        pool = f"{path}/pool/"
+        if envs.pool is None:
+            arrays = {name: x for name, x in arrays.items() if not name.startswith(pool)}
+        elif not any(name.startswith(pool) for name in arrays):
+            arrays = arrays | {pool + name: x for name, x in raw_arrays(envs.pool).items()}
+    return arrays | _env_marks(like)
+
+
+def _env_marks(tree: PyTree) -> Arrays:
+    """Only `train` sets them. A folder knows its env by its settings."""
+    return {
+        _within(path, "_env_marks"): envs._env_marks
+        for path, envs in nodes_by_path(tree, EnvBatch).items()
+        if envs._env_marks is not None
+    }
+
+
+def _vectors(arrays: Arrays, learner: str, weights: Arrays) -> Iterator[str]:
+    """The names of the optimiser's arrays whose last axis runs through all of the weights."""
+    endings = tuple(f"/{path}" for path in weights)
+    total = sum(weight.size for weight in weights.values())
+    for name, array in arrays.items():
+        if not f"{name}/".startswith(f"{learner}/optimizer_state/") or name.endswith(endings):
+            continue
+        lanes = array.shape[:-1]
+        shares_lanes = all(weight.shape[: len(lanes)] == lanes for weight in weights.values())
+        if lanes and shares_lanes and array.size == total:
+            yield name
+
+
+def _parted(arrays: Arrays, learner: str, weights: Arrays) -> Arrays:
+    parted = dict(arrays)
+    for name in _vectors(arrays, learner, weights):
+        vector, start = np.asarray(parted.pop(name)), 0
+        for path, weight in weights.items():
+            end = start + math.prod(weight.shape[vector.ndim - 1 :])
+            parted[_within(name, path)] = vector[..., start:end].reshape(weight.shape)
+            start = end
+    return parted
+
+
+def _joined(arrays: Arrays, name: str, lanes: tuple[int, ...], weights: Arrays) -> Arrays:
+    shapes = {_within(name, path): weight.shape for path, weight in weights.items()}
+    if any(part not in arrays or arrays[part].shape != shapes[part] for part in shapes):
+        return arrays
+    vector = np.concatenate([arrays[part].reshape(*lanes, -1) for part in shapes], axis=-1)
+    return {other: x for other, x in arrays.items() if other not in shapes} | {name: vector}
+
+
+def _within(name: str, path: str) -> str:
+    """Weights that are one bare array have no path."""
+    return f"{name}/{path}".strip("/")
+
+
+def _in_format_1_order(node: PyTree, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves by path. Only today's order is known of a class that is not eqxrl's."""
+    if jax.tree_util.all_leaves([node]):
+        yield path, node
+        return
+    children = leaves_by_path(node, lambda child: child is not node)
+    names = list(children)
+    if type(node).__module__.startswith("eqxrl."):
+        places = {field: place for place, field in enumerate(_FORMAT_1_FIELDS)}
+        names.sort(key=lambda name: places.get(name, len(places)))
+    for name in names:
+        yield from _in_format_1_order(children[name], _within(path, name))
+
+
+# MERGED
+# The policies that a run keeps on its way.
+
+SNAPSHOTS = "snapshots"
+
+Listing = dict[tuple[int, int], dict[str, str]]
+"""By config and seed: each snapshot's label, which is its step or `best`, and its checksum."""
+
+
+def snapshot_path(config: int, seed: int, label: str) -> str:
+    stage = label if label == BEST else f"step{label}"
+    return f"{SNAPSHOTS}/config{config}-seed{seed}-{stage}.safetensors"
+
+
+def list_snapshots(folder: Path) -> Listing:
+    listing: Listing = defaultdict(dict)
+    for path in sorted((folder / SNAPSHOTS).glob("config*.safetensors")):
+        if found := re.fullmatch(rf"config(\d+)-seed(\d+)-(?:step(\d+)|{BEST})", path.stem):
+            listing[int(found[1]), int(found[2])][found[3] or BEST] = checksum_of(path)
+    return dict(listing)
+
+
+def checksum_of(path: Path) -> str:
+    """A damaged snapshot must not cost a run its results. It is named when it is read."""
+    try:
+        return stored_checksum(path)
+    except (safetensors.SafetensorError, KeyError, OSError, TypeError):
+        return "unreadable"

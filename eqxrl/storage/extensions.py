@@ -9,8 +9,14 @@ import secrets
 import shutil
 from pathlib import Path
 
-from eqxrl.storage.files import make_folder, read_json, sync_folder, write_json
-from eqxrl.storage.links import link_error, refuse_links
+from eqxrl.storage.files import (
+    link_error,
+    make_folder,
+    read_json,
+    refuse_links,
+    sync_folder,
+    write_json,
+)
 from eqxrl.storage.records import COMMITTED, SUMMARY, WINNER, read_summary
 
 EXTENSION = "extension"

@@ -9,25 +9,29 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import distrax
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, PyTree
 
 from eqxrl.agent import AbstractAgent
-from eqxrl.blocks.calls import Network, in_inference
+from eqxrl.blocks.apply import Network, forward, in_inference, initial_memory, self_contained
 from eqxrl.blocks.frames import stacked_space
 from eqxrl.blocks.normalizers import ObservationNormalizer
-from eqxrl.blocks.statistics import self_contained
-from eqxrl.envs.action_layout import ActionLayout, Part
-from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
+from eqxrl.envs.spaces import ActionLayout, Box, Discrete, MultiDiscrete, Part, Space, start_of
 from eqxrl.errors import InputError
-from eqxrl.nn.actor_critics import ActorCritic, RecurrentActorCritic, SharedActorCritic
+from eqxrl.nn.actor_critic import ActorCritic, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.continuous import Actor
-from eqxrl.nn.normalised_q import LayerNormQNetwork, RecurrentQNetwork
-from eqxrl.nn.q_networks import ImplicitQuantileNetwork, QNetwork
+from eqxrl.nn.q_networks import (
+    ImplicitQuantileNetwork,
+    LayerNormQNetwork,
+    QNetwork,
+    RecurrentQNetwork,
+)
 from eqxrl.policy import Policy, check_single, nest, network_spaces, trained_spaces, with_layout
 from eqxrl.settings import plain, show
-from eqxrl.storage import probes
 from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
 from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
 
@@ -65,8 +69,8 @@ def save_policies(paths: Sequence[Path], batch: Policy) -> None:
 
 
 def _stored_arrays(policy: Policy, manifest: dict[str, Any]) -> dict[str, Any]:
-    probe = probes.probe(policy) if manifest["network"]["type"] == "custom" else None
-    return leaves_by_path(_stored_parts(policy) | {"probe": jax.device_get(probe)})
+    outputs = probe(policy) if manifest["network"]["type"] == "custom" else None
+    return leaves_by_path(_stored_parts(policy) | {"probe": jax.device_get(outputs)})
 
 
 def _manifest(policy: Policy) -> dict[str, Any]:
@@ -160,7 +164,7 @@ def load_policy(
 
 def _check_code(path: Path, policy: Policy, saved_name: str, probe: Any) -> None:
     name = type(policy.network).__name__
-    if probe is not None and not probes.agrees(policy, probe):
+    if probe is not None and not agrees(policy, probe):
         raise InputError(
             f"{path} does not fit the network: with its weights, the {name} of like= gives other "
             f"outputs than the {saved_name} that was saved. Pass the code that trained it."
@@ -274,3 +278,65 @@ def _network_of(like: Any) -> Packed:
     if not isinstance(like, eqx.Module) or not callable(like):
         raise InputError(f"like={show(like)}: must be an agent, a policy or a network.")
     return like if isinstance(like, Packed) else Packed(like)
+
+
+# MERGED
+# Tell one network's code from another's, by what it makes of a few fixed observations.
+#
+# A file holds no code, and names would not do: a class may be renamed, or changed under its name.
+
+_STEPS, _MOST_OUTPUTS = 4, 64
+
+
+def probe(policy: Policy) -> Float[Array, " output"] | None:
+    """`None` for a network that needs its env's own class of observation, which a file lacks."""
+    try:
+        return _probe(policy) if policy.exploration.ndim == 0 else _probe_batch(policy)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+
+
+def agrees(policy: Policy, stored: Float[np.ndarray, " output"]) -> bool:
+    """Whether this policy gives the stored outputs, but for another device's rounding."""
+    found = probe(policy)
+    if found is None or found.shape != stored.shape:
+        return False
+    tolerance = 0.05 if "f16[" in str(_probe.trace(policy).jaxpr) else 1e-3
+    scale = np.abs(stored[np.isfinite(stored)]).max(initial=0)
+    return np.allclose(found, stored, tolerance, 0.01 * tolerance * (scale + 1), equal_nan=True)
+
+
+@jax.jit
+def _probe(policy: Policy) -> Float[Array, " output"]:
+    def step(memory: PyTree[Array], obs: PyTree[Array]) -> Any:
+        output, memory = forward(policy._network, obs, memory)
+        parts = output if isinstance(output, tuple) else (output,)
+        numbers = [jnp.ravel(x) for part in parts for x in _numbers(part)]
+        return memory, jnp.concatenate(numbers, dtype=jnp.float32)[:_MOST_OUTPUTS]
+
+    observations = nest(policy._observation_keys, map(_samples, network_spaces(policy).values()))
+    with jax.default_matmul_precision("highest"):
+        return jax.lax.scan(step, initial_memory(policy.network), observations)[1].ravel()
+
+
+_probe_batch = jax.jit(jax.vmap(_probe))
+
+
+def _samples(space: Space) -> Array:
+    """These values are part of the policy file format."""
+    counts = np.arange(_STEPS * math.prod(space.shape)).reshape(_STEPS, *space.shape)
+    if not isinstance(space, Box):
+        sizes = np.asarray(space.n if isinstance(space, Discrete) else space.nvec)
+        return jnp.asarray(start_of(space) + counts % sizes, space.dtype)
+    waves = 2 * np.sin(1 + 2.4 * counts)
+    is_float = jnp.issubdtype(space.dtype, jnp.floating)
+    return jnp.asarray(waves if is_float else waves > 0).astype(jnp.result_type(space.dtype))
+
+
+def _numbers(output: Any) -> list[Any]:
+    """Of a distribution, only what is continuous in its parameters: rounding may flip a choice."""
+    if not isinstance(output, distrax.Distribution):
+        return jax.tree.leaves(output)
+    mode = jnp.asarray(output.mode())
+    densities = [output.log_prob(mode), output.log_prob(jnp.zeros_like(mode))]
+    return [*densities, mode] if jnp.issubdtype(mode.dtype, jnp.floating) else densities

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eqxrl.results import BEST, Status
-from eqxrl.storage.files import damaged, read_json
-from eqxrl.storage.links import refuse_links
+from eqxrl.storage.files import damaged, read_json, refuse_links
 
 SUMMARY, PLAN, WINNER = "summary.json", "checkpoint/plan.json", "winner"
 COMMITTED = ".extended"

@@ -14,11 +14,10 @@ from jaxtyping import PyTree
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.envs.registry import ALL_SUITES
-from eqxrl.errors import InputError
-from eqxrl.extras import is_installed
+from eqxrl.errors import InputError, is_installed
 from eqxrl.policy import Policy
 from eqxrl.results import Run, Runs
-from eqxrl.storage.checkpoints import CHECKPOINT, RunNames
+from eqxrl.storage.checkpoints import CHECKPOINT, Listing, RunNames
 from eqxrl.storage.differences import is_same_sweep
 from eqxrl.storage.files import (
     FORMAT,
@@ -32,7 +31,6 @@ from eqxrl.storage.home import Home
 from eqxrl.storage.metrics import metrics_checksums, metrics_csv
 from eqxrl.storage.policies import load_policy, save_policies
 from eqxrl.storage.records import PLAN, SUMMARY, WINNER, located, read_plan, read_summary
-from eqxrl.storage.snapshots import Listing
 from eqxrl.storage.states import state_path, write_states
 
 CONFIG, METRICS, CURVES = "config.yaml", "metrics.csv", "curves.png"

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from eqxrl.errors import InputError
-from eqxrl.storage.checkpoints import RunNames, restored
+from eqxrl.storage.checkpoints import Arrays, RunNames, restored, to_stored
 from eqxrl.storage.files import FORMAT, make_folder, read_arrays, write_arrays
-from eqxrl.storage.layouts import Arrays, to_stored
+from eqxrl.storage.migrations import with_replay_positions
 from eqxrl.storage.records import located
 
 STATES, START = "states", "start.safetensors"
@@ -46,14 +46,15 @@ class KeptStates(NamedTuple):
     def check(self, run: tuple[int, int]) -> None:
         self._read(run, keep=False)
 
-    def batch(self, runs: RunNames, like: PyTree) -> PyTree:
-        """A state for each lane of `like`. Lanes beyond the runs repeat them."""
+    def batch(self, runs: RunNames, like: PyTree, env_steps: int) -> PyTree:
+        """A state for each lane of `like`, after `env_steps`. Further lanes repeat the runs."""
         lanes, stacked = len(jax.tree.leaves(like)[0]), {}
         for lane, run in enumerate(runs):
             for name, array in self._read(run, keep=True).items():
                 if name not in stacked:
                     stacked[name] = np.zeros((lanes, *array.shape), array.dtype)
                 stacked[name][lane :: len(runs)] = array
+        stacked = with_replay_positions(stacked, {"state": like}, env_steps)
         return restored(self.folder / state_path(*runs[0]), stacked, {"state": like})["state"]
 
     def _read(self, run: tuple[int, int], keep: bool | Callable[[str], bool]) -> Arrays:

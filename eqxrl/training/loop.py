@@ -10,7 +10,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from eqxrl.agent import AbstractAgent, Report
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy, for_env
-from eqxrl.training.curves import Curves, point_ends
+from eqxrl.training.metrics import Curves, point_ends
 from eqxrl.trees import Packed, cast_like, for_jit, is_key, widened
 
 

@@ -35,9 +35,8 @@ def _draw_shuffles(key: PRNGKeyArray) -> list[Int[Array, "update sample"]]:
 
 
 def _draw_replay(key: PRNGKeyArray) -> Int[Array, "step update sample"]:
-    full = blocks.Clock(jnp.int32(_SIZE), num_steps=50, num_envs=8)
-    replay = blocks.Replay.init(jnp.zeros(full.num_envs), _SIZE)
-    return replay.plan(full, key, 256, every=4, after=0, compact=True).indices
+    full = blocks.Replay.init(jnp.zeros(8), _SIZE).add(jnp.zeros(_SIZE))
+    return full.draw_ahead(key, 50, (2, 256))
 
 
 def large_shuffles() -> Iterator[Statistic]:

@@ -27,8 +27,8 @@ _TAPS: dict[str, tuple[Any, str, Callable[[Any], Any]]] = {
     "shuffles": (blocks, "minibatch_indices", lambda indices: indices),
     "action noise": (blocks, "draw_action_noise", lambda noise: noise),
     "exploration": (blocks, "draw_exploration", lambda noise: noise),
-    "replay indices": (blocks.Replay, "plan", lambda plan: plan.indices),
-    "chance": (blocks.EnvBatch, "draw_chance", lambda _: None),
+    "replay indices": (blocks.Replay, "draw_ahead", lambda indices: indices),
+    "env randomness": (blocks.EnvBatch, "draw_randomness", lambda _: None),
 }
 
 

@@ -14,10 +14,9 @@ import jax
 import jax.core
 from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped, UInt32
 
-from eqxrl.envs.interface import AbstractEnv, EnvStep
+from eqxrl.envs.base import AbstractEnv, EnvStep
 from eqxrl.envs.params import convert_like
-from eqxrl.errors import InputError, match_name
-from eqxrl.extras import import_extra
+from eqxrl.errors import InputError, import_extra, match_name
 from eqxrl.settings import plain, show
 
 RawKey = UInt32[Array, " word"]

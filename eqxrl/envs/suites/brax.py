@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from jaxtyping import ArrayLike, PyTree, Shaped
 
-from eqxrl.envs.suites import scenes
+from eqxrl.envs.suites import physics
 from eqxrl.envs.suites.base import (
     Options,
     keyword_defaults,
@@ -43,7 +43,7 @@ class BraxEnv(AbstractPhysicsEnv):
         model = getattr(getattr(self.raw, "sys", None), "mj_model", None)
         if model is None:
             return super().draw(state)
-        return scenes.draw(model, qpos=state.raw.pipeline_state.q)
+        return physics.draw(model, qpos=state.raw.pipeline_state.q)
 
 
 def _mend_brax_s_fluids() -> None:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree, Shaped
 
-from eqxrl.envs.interface import EnvStep
+from eqxrl.envs.base import EnvStep
 from eqxrl.envs.spaces import Discrete
 from eqxrl.envs.suites.base import AbstractSuiteEnv, Held, Options, RawKey, apart, scalars
 from eqxrl.settings import show

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree, Shaped, UInt8
 
-from eqxrl.envs.action_layout import ActionLayout, Part
-from eqxrl.envs.interface import EnvStep
-from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
+from eqxrl.envs.base import EnvStep
+from eqxrl.envs.spaces import ActionLayout, Box, Discrete, MultiDiscrete, Part, Space
 from eqxrl.envs.suites.base import (
     AbstractSuiteEnv,
     Held,

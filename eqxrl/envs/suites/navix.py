@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree, Shaped
 
-from eqxrl.envs.interface import EnvStep
+from eqxrl.envs.base import EnvStep
 from eqxrl.envs.spaces import Discrete
 from eqxrl.envs.suites.base import AbstractSuiteEnv, Held, Options, RawKey
 from eqxrl.errors import InputError, match_name

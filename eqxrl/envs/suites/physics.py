@@ -5,8 +5,12 @@ used, and its steps are counted here.
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import importlib
+import os
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -15,11 +19,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt8, UInt32
 
-from eqxrl.envs.interface import EnvStep
+from eqxrl.envs.base import EnvStep
 from eqxrl.envs.spaces import Box
-from eqxrl.envs.suites import models
 from eqxrl.envs.suites.base import (
     AbstractSuiteEnv,
     Held,
@@ -29,7 +33,7 @@ from eqxrl.envs.suites.base import (
 )
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import Description, make_setting, show
-from eqxrl.trees import cast_like, inputs_read
+from eqxrl.trees import Packed, cast_like, inputs_read, leaves_by_path
 
 # A GPU multiplies in TF32 by default, whose three digits are too few for a constraint solver.
 _PRECISION = "highest"
@@ -42,6 +46,10 @@ _TRAINING_WRAPPERS = (
 _RANDOMIZATION = "domain_randomization"
 # An episode's model is lent to the env object while that is traced, and threads share the object.
 _TRACING = threading.RLock()
+
+
+Randomizer = Callable[..., tuple[Any, Any]]
+Fields = dict[str, Array]
 
 
 def allow_former_clip(module: Any) -> None:
@@ -58,7 +66,7 @@ class _State(NamedTuple):
     steps: Int[Array, ""]
     totals: dict[str, Float[Array, "..."]]
     """The env's metrics, summed over the episode as the suites' own trainers report them."""
-    drawn: models.Fields | None = None
+    drawn: Fields | None = None
 
 
 class AbstractPhysicsEnv(AbstractSuiteEnv):
@@ -70,7 +78,7 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
 
     model_attribute: ClassVar[str]
 
-    randomizer: models.Randomizer | bool = eqx.field(static=True, default=False)
+    randomizer: Randomizer | bool = eqx.field(static=True, default=False)
 
     @classmethod
     def from_object(cls, raw: Any) -> Self:
@@ -86,7 +94,7 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
         for layer in training:
             if type(layer).__name__ in _RANDOMIZING_WRAPPERS:
                 batch = getattr(layer, f"_{cls.model_attribute.lstrip('_')}_v")
-                env = dataclasses.replace(env, randomizer=models.OneOfBatch(batch, layer._in_axes))
+                env = dataclasses.replace(env, randomizer=OneOfBatch(batch, layer._in_axes))
         return env
 
     @property
@@ -111,7 +119,7 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
             env._check_its_effect()
         return env
 
-    def _own_randomizer(self) -> models.Randomizer | None:
+    def _own_randomizer(self) -> Randomizer | None:
         return None
 
     @property
@@ -136,13 +144,13 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
     def _check_its_effect(self) -> None:
         randomizer = self._randomization_fn
         given, key = f"env_params.{_RANDOMIZATION}={show(randomizer)}", jnp.zeros(2, jnp.uint32)
-        draw = functools.partial(models.draw_fields, randomizer, self._model)
+        draw = functools.partial(draw_fields, randomizer, self._model)
         if not any(inputs_read(draw, key)):
             raise InputError(
                 f"{given}: must draw from rng, since it is called with one key for each episode."
             )
 
-        def play(drawn: models.Fields) -> Any:
+        def play(drawn: Fields) -> Any:
             with self._simulating(drawn):
                 return self.raw.step(self.raw.reset(key), jnp.zeros(self.raw.action_size))
 
@@ -160,13 +168,13 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
             return getattr(self.raw.unwrapped, self.model_attribute)
 
     @contextlib.contextmanager
-    def _simulating(self, drawn: models.Fields | None) -> Iterator[None]:
+    def _simulating(self, drawn: Fields | None) -> Iterator[None]:
         with _TRACING, jax.default_matmul_precision(_PRECISION), contextlib.ExitStack() as stack:
             if drawn is not None:
                 # No copy of the env would do: its attributes may be methods of the original.
                 place = (self.raw.unwrapped, self.model_attribute)
                 stack.callback(setattr, *place, self._model)
-                setattr(*place, models.with_fields(self._randomization_fn, self._model, drawn))
+                setattr(*place, with_fields(self._randomization_fn, self._model, drawn))
             yield
 
     def _stored(self, raw: Any) -> Any:
@@ -185,7 +193,7 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
         drawn = None
         if self.randomizer:
             key, model_key = jax.random.split(key)
-            drawn = models.draw_fields(self._randomization_fn, self._model, model_key)
+            drawn = draw_fields(self._randomization_fn, self._model, model_key)
         with self._simulating(drawn):
             raw = self._stored(self.raw.reset(key))
         totals = {name: jnp.zeros(jnp.shape(x), jnp.float32) for name, x in raw.metrics.items()}
@@ -205,3 +213,125 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
         state = _State(raw, state.steps + repeat, totals, state.drawn)
         truncated = state.steps >= self.params["episode_length"]
         return EnvStep(raw.obs, state, rewards.sum(), raw.done > 0, truncated, totals)
+
+
+# MERGED
+# The `randomization_fn` of Brax and Playground, called for each episode.
+#
+# It is `fn(model, rng)` with a key per env, and gives a model whose randomised fields have an env
+# axis, with the `in_axes` that say which those are.
+
+
+def draw_fields(randomizer: Randomizer, model: Any, key: RawKey) -> Fields:
+    """The fields that vary, for one episode. The rest of a model is too large to keep per env."""
+    models, in_axes = randomizer(model, rng=key[None])
+    leaves = leaves_by_path(models)
+    return {path: jnp.squeeze(leaves[path], axis) for path, axis in _axes(models, in_axes).items()}
+
+
+def with_fields(randomizer: Randomizer, model: Any, fields: Fields) -> Any:
+    """An episode's model. The call only gives what it changes for all envs: its draws go unused."""
+    models, _ = randomizer(model, rng=jax.random.key_data(jax.random.key(0))[None])
+    return jax.tree.unflatten(
+        jax.tree.structure(models), (leaves_by_path(models) | fields).values()
+    )
+
+
+def _axes(models: Any, in_axes: Any) -> dict[str, int]:
+    return leaves_by_path(jax.tree.broadcast(in_axes, models, is_leaf=lambda axis: axis is None))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OneOfBatch:
+    """The randomiser of an env in the suite's own wrapper, which keeps only a batch of models."""
+
+    models: Any
+    in_axes: Any
+
+    def __call__(self, model: Any, rng: UInt32[Array, "1 word"]) -> tuple[Any, Any]:
+        leaves = leaves_by_path(self.models)
+        for path, axis in _axes(self.models, self.in_axes).items():
+            chosen = jax.random.randint(rng[0], (1,), 0, leaves[path].shape[axis])
+            leaves[path] = jnp.take(leaves[path], chosen, axis)
+        return jax.tree.unflatten(jax.tree.structure(self.models), leaves.values()), self.in_axes
+
+
+# MERGED
+# Pictures of a MuJoCo model, with no display.
+
+_WIDTH, _HEIGHT = 480, 360
+_MOST_GEOMS = 10_000
+_NEEDS = {
+    "egl": "libEGL.so.1 and a driver for it: apt install libegl1 libopengl0 libgl1-mesa-dri",
+    "osmesa": "libOSMesa.so: apt install libosmesa6",
+}
+
+
+def draw(model: Any, **pose: ArrayLike) -> UInt8[np.ndarray, "height width 3"]:
+    """The view of the model's camera `track`, or else of its first. `pose` has `qpos` and such."""
+    mujoco: Any = importlib.import_module("mujoco")
+    model = copy.copy(model)
+    model.vis.global_.offwidth, model.vis.global_.offheight = _WIDTH, _HEIGHT
+    model.vis.quality.shadowsize = min(model.vis.quality.shadowsize, 1024)  # slow without a card
+    data = mujoco.MjData(model)
+    for name, value in pose.items():
+        setattr(data, name, value)
+    mujoco.mj_forward(model, data)
+
+    camera, scene = mujoco.MjvCamera(), mujoco.MjvScene(model, _MOST_GEOMS)
+    mujoco.mjv_defaultFreeCamera(model, camera)
+    if names := [model.camera(number).name for number in range(model.ncam)]:
+        camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
+        camera.fixedcamid = names.index("track") if "track" in names else 0
+    everything = mujoco.mjtCatBit.mjCAT_ALL
+    mujoco.mjv_updateScene(model, data, mujoco.MjvOption(), None, camera, everything, scene)
+
+    picture, view = np.empty((_HEIGHT, _WIDTH, 3), np.uint8), mujoco.MjrRect(0, 0, _WIDTH, _HEIGHT)
+    with _offscreen(mujoco, model) as context:
+        mujoco.mjr_render(view, scene, context)
+        mujoco.mjr_readPixels(picture, None, view, context)
+    return picture[::-1]
+
+
+@contextlib.contextmanager
+def _offscreen(mujoco: Any, model: Any) -> Iterator[Any]:
+    """Not `mujoco.Renderer`, which wants a display unless MUJOCO_GL was set before its import."""
+    backend = os.environ.get("MUJOCO_GL", "").lower() or ("egl" if sys.platform == "linux" else "")
+    with contextlib.ExitStack() as stack:
+        try:
+            source = importlib.import_module(f"mujoco.{backend}") if backend in _NEEDS else mujoco
+            opengl = source.GLContext(_WIDTH, _HEIGHT)
+            stack.callback(opengl.free)
+            opengl.make_current()
+            context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
+        except Exception as error:  # without its library, PyOpenGL fails in all sorts of ways
+            needs = _NEEDS.get(backend, "a display. On Linux, MUJOCO_GL=egl needs none")
+            raise InputError(
+                f"MuJoCo cannot draw here ({error!r}). With MUJOCO_GL={backend} it needs {needs}"
+            ) from error
+        stack.callback(context.free)
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
+        yield context
+
+
+# MERGED
+# States of MuJoCo Warp, in which every array has an axis for the envs.
+#
+# Warp keeps the contacts of all its worlds in one list, which cannot be restarted env by env. Each
+# step finds them anew, so they are left out between steps.
+
+SIZES = ("naconmax", "naccdmax", "njmax")
+"""The entries of a config that only Warp reads."""
+
+
+def without_shared(state: Any) -> Any:
+    types, inside = importlib.import_module("mujoco.mjx.warp.types"), state.data._impl
+    own = {x: value for x, value in vars(inside).items() if x not in types.DATA_NON_VMAP}
+    sizes = {name: int(getattr(inside, name)) for name in (*SIZES, "nvmax")}
+    return state.replace(data=state.data.replace(_impl=(own, Packed(sizes))))
+
+
+def with_shared(state: Any, mj_model: Any) -> Any:
+    own, sizes = state.data._impl
+    blank = importlib.import_module("mujoco.mjx").make_data(mj_model, impl="warp", **sizes.unpack())
+    return state.replace(data=state.data.replace(_impl=blank._impl.replace(**own)))

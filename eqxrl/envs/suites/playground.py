@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from jaxtyping import ArrayLike, PyTree, Shaped
 
-from eqxrl.envs.suites import models, scenes, warp
+from eqxrl.envs.suites import physics
 from eqxrl.envs.suites.base import (
     Options,
     scalars,
@@ -75,7 +75,7 @@ class PlaygroundEnv(AbstractPhysicsEnv):
 
     @property
     def params(self) -> Options:
-        idle = () if self._uses_warp else ("impl", *warp.SIZES)
+        idle = () if self._uses_warp else ("impl", *physics.SIZES)
         return {name: value for name, value in super().params.items() if name not in idle}
 
     @property
@@ -84,15 +84,15 @@ class PlaygroundEnv(AbstractPhysicsEnv):
 
     def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
         pose = {name: getattr(state.raw.data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
-        return scenes.draw(self.raw.mj_model, **pose)
+        return physics.draw(self.raw.mj_model, **pose)
 
-    def _own_randomizer(self) -> models.Randomizer | None:
+    def _own_randomizer(self) -> physics.Randomizer | None:
         name = (self.registered_name or "").partition("/")[2]
         with contextlib.redirect_stdout(None):  # where it has none, it prints so
             return self.imported().registry.get_domain_randomizer(name)
 
     def _stored(self, raw: Any) -> Any:
-        return warp.without_shared(raw) if self._uses_warp else raw
+        return physics.without_shared(raw) if self._uses_warp else raw
 
     def _restored(self, stored: Any) -> Any:
-        return warp.with_shared(stored, self.raw.mj_model) if self._uses_warp else stored
+        return physics.with_shared(stored, self.raw.mj_model) if self._uses_warp else stored

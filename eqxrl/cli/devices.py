@@ -1,0 +1,244 @@
+"""Notice an NVIDIA card that JAX cannot use, and say how to mend that."""
+
+import contextlib
+import logging
+import math
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import jax
+import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
+
+from eqxrl.errors import InputError
+from eqxrl.experiments import distributed
+from eqxrl.settings import AbstractOptions, setting
+
+_QUERY = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
+_PATIENCE_SECONDS = 3
+# Each extra, with the oldest driver and compute capability that JAX supports in it.
+_EXTRAS = {"cuda": (580, 7.5), "cuda12": (525, 5.2)}
+
+
+class _Card(NamedTuple):
+    name: str
+    driver: int
+    capability: float
+
+
+def unused_card() -> str | None:
+    """Words for the user, if JAX has fallen back to the CPU beside a card."""
+    if jax.default_backend() != "cpu" or _chose_the_cpu() or not (card := _first_card()):
+        return None
+    return (
+        f"JAX cannot use this machine's {card.name}, so this trains on the CPU. {_remedy(card)}\n"
+        "JAX_PLATFORMS=cuda shows JAX's own reason, and JAX_PLATFORMS=cpu drops this notice."
+    )
+
+
+def _chose_the_cpu() -> bool:
+    platforms = jax.config.values["jax_platforms"] or jax.config.values["jax_platform_name"]
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    return bool(platforms) or hidden
+
+
+def _first_card() -> _Card | None:
+    """The driver's own tool sees a card under WSL too, and heeds a job's limits."""
+    try:
+        answer = subprocess.run(_QUERY, capture_output=True, text=True, timeout=_PATIENCE_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.match(r"(.+), (\d+)[\d.]*, (\d+\.\d+)", answer.stdout)
+    return _Card(found[1], int(found[2]), float(found[3])) if found else None
+
+
+def _remedy(card: _Card) -> str:
+    if sys.platform == "win32":
+        return "On Windows, JAX uses a card only under WSL 2."
+    for extra, (driver, capability) in _EXTRAS.items():
+        if card.driver >= driver and card.capability >= capability:
+            return f'In eqxrl\'s folder, run: pip install ".[{extra}]"'
+    driver, capability = _EXTRAS["cuda12"]
+    return (
+        f"JAX needs driver {driver} and compute capability {capability} or later, and it has "
+        f"{card.driver} and {card.capability}."
+    )
+
+
+# MERGED
+# Which of the cards that a Slurm task sees are its own.
+#
+# JAX gives each task the one card of its rank on the node. That leaves cards idle where there are
+# fewer tasks, and names a card that is not there where Slurm shows each task only its own.
+
+_USUAL_FRACTION = 0.75  # of a card's memory, which JAX takes at its start
+_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
+
+def own_cards(variables: Mapping[str, str]) -> list[int] | None:
+    """The `local_device_ids` of `jax.distributed`: empty for all, or `None` to leave it to JAX."""
+    if variables.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    tasks = _tasks_on_this_node(variables)
+    if tasks == 1:
+        return []
+    visible = variables.get("CUDA_VISIBLE_DEVICES")
+    if not visible:
+        return None
+    seen, rank = len(visible.split(",")), int(variables.get("SLURM_LOCALID", 0))
+    if seen <= _cards_per_task(variables) or seen < int(variables.get("SLURM_GPUS_ON_NODE", 0)):
+        return []
+    if tasks is None or tasks > seen:
+        return [rank % seen]
+    return list(range(rank * seen // tasks, (rank + 1) * seen // tasks))
+
+
+def memory_share(variables: Mapping[str, str]) -> dict[str, str]:
+    """The variable to set where tasks share a card, since each would take most of its memory."""
+    tasks, visible = _tasks_on_this_node(variables), variables.get("CUDA_VISIBLE_DEVICES")
+    if not (tasks and visible) or _cards_per_task(variables) or any(map(variables.get, _FRACTIONS)):
+        return {}
+    cards = max(len(visible.split(",")), int(variables.get("SLURM_GPUS_ON_NODE", 0)))
+    sharers = math.ceil(tasks / cards)
+    return {_FRACTIONS[1]: str(_USUAL_FRACTION / sharers)} if sharers > 1 else {}
+
+
+def _tasks_on_this_node(variables: Mapping[str, str]) -> int | None:
+    """Slurm writes `2(x3),1` for two tasks on each of three nodes, and one on the fourth."""
+    layout = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, nodes in layout for _ in range(int(nodes or 1))]
+    node = int(variables.get("SLURM_NODEID", 0))
+    return counts[node] if node < len(counts) else None
+
+
+def _cards_per_task(variables: Mapping[str, str]) -> int:
+    """`--gpus-per-task` is a count, or a list of counts by type such as `h100:2`."""
+    entries = variables.get("SLURM_GPUS_PER_TASK", "").split(",")
+    counts = (entry.rpartition(":")[2] for entry in entries)
+    return sum(int(count) for count in counts if count.isdecimal())
+
+
+# MERGED
+# Join the other processes of a job. It must come before JAX's first computation.
+
+
+class HostOptions(AbstractOptions):
+    cluster: Literal["slurm"] | None = setting(
+        None, "slurm finds the job's other processes by Slurm."
+    )
+    coordinator_address: str | None = setting(
+        None, "With no cluster, the first process, as HOST:PORT."
+    )
+    num_processes: int | None = setting(
+        None, "With that address, how many processes there are.", at_least=1
+    )
+    process_id: int | None = setting(
+        None, "With that address, which process this is, from 0.", at_least=0
+    )
+    coordinator_bind_address: str | None = setting(
+        None, "Where the first listens; null is coordinator_address, or with Slurm everywhere."
+    )
+
+
+def join(options: HostOptions) -> None:
+    address, count, index = options.coordinator_address, options.num_processes, options.process_id
+    if not options.cluster and (address, count, index) == (None, None, None):
+        return
+    if options.cluster and "SLURM_STEP_NODELIST" not in os.environ:
+        raise InputError("cluster=slurm: this is no step of a Slurm job. Start it with srun.")
+    if not options.cluster and None in (address, count, index):
+        raise InputError("coordinator_address, num_processes and process_id must all be given.")
+    if count is not None and index is not None and index >= count:
+        raise InputError(f"process_id={index}: must be below num_processes={count}.")
+    for name in ("coordinator_address", "coordinator_bind_address"):
+        host, _, port = (getattr(options, name) or "any:1").rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+            raise InputError(f"{name}={getattr(options, name)}: must be HOST:PORT.")
+    if options.cluster:
+        os.environ.update(memory_share(os.environ))
+    # The first would swallow SIGTERM. The second would open a port, and no run talks to another.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.config.update("jax_cpu_collectives_implementation", None)
+    jax.distributed.initialize(
+        address,
+        count,
+        index,
+        local_device_ids=own_cards(os.environ) if options.cluster else None,
+        cluster_detection_method=options.cluster or "deactivate",
+        coordinator_bind_address=options.coordinator_bind_address or address,
+        heartbeat_timeout_seconds=distributed.PATIENCE,
+    )
+    if jax.process_count() > 1:
+        distributed.take_over()
+
+
+# MERGED
+# JAX's persistent compilation cache: a global setting, so only the command line touches it.
+
+LARGEST_CACHE = 2**30
+
+_PRIVATE = 0o700
+_WRITABLE_BY_OTHERS = 0o022
+
+
+def use_compilation_cache(enabled: bool) -> None:
+    """Keep compiled programs between runs. JAX's own environment variables take precedence."""
+    compilation_cache.reset_cache()  # JAX settled the matter when the env was built
+    if not enabled:
+        jax.config.update("jax_enable_compilation_cache", False)
+    if not jax.config.values["jax_enable_compilation_cache"]:
+        return
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A folder that the user chose may be shared on purpose, and hold other programs' entries.
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    folder = Path(platformdirs.user_cache_dir("eqxrl"))
+    largest = int(os.environ.get("JAX_COMPILATION_CACHE_MAX_SIZE", LARGEST_CACHE))
+    try:
+        _make_private(folder)
+        if largest >= 0:
+            _trim(folder, largest)
+    except OSError as error:
+        logging.getLogger("eqxrl").warning(f"Compiled programs are not kept: {error}")
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    # Under a limit of its own, JAX would read every entry at each write.
+    jax.config.update("jax_compilation_cache_max_size", -1)
+
+
+def _make_private(folder: Path) -> None:
+    """Its programs are run, so nobody else may have had the chance to write one."""
+    folder.parent.mkdir(_PRIVATE, parents=True, exist_ok=True)
+    folder.mkdir(_PRIVATE, exist_ok=True)
+    if os.name != "posix":  # on Windows it inherits the privacy of the user's profile
+        return
+    status = folder.stat()
+    if status.st_uid != os.geteuid():
+        raise PermissionError(f"{folder} belongs to another user.")
+    folder.chmod(_PRIVATE)
+    if folder.stat().st_mode & _WRITABLE_BY_OTHERS:
+        raise PermissionError(f"{folder} is on a file system that lets others write to it.")
+    if status.st_mode & _WRITABLE_BY_OTHERS:
+        for entry in folder.glob("*-cache"):
+            entry.unlink(missing_ok=True)
+
+
+def _trim(folder: Path, largest: int) -> None:
+    """Drop the programs that were used longest ago. Other commands may be doing so too."""
+    entries = []
+    for entry in os.scandir(folder):
+        if entry.name.endswith(("-cache", "-atime")):
+            with contextlib.suppress(FileNotFoundError):
+                status = entry.stat(follow_symlinks=False)
+                entries.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        total += size
+        if total > largest:
+            Path(path).unlink(missing_ok=True)

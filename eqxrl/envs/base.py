@@ -1,0 +1,213 @@
+"""The one env interface that agents see."""
+
+import abc
+import dataclasses
+import reprlib
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
+
+from eqxrl.envs.spaces import ActionLayout, Box, Space, zeros_of
+from eqxrl.errors import InputError, match_name
+from eqxrl.settings import declare_settings, defaults_of, plain, settings_of, show
+from eqxrl.trees import cast_like, is_key, leaves_by_path, shape_mismatch
+
+ParamValue: TypeAlias = PyTree[ArrayLike | str]
+"""A number, a flag, text, or for a parameter that holds more, a tree of such."""
+
+
+class EnvStep(NamedTuple):
+    """What one action led to, before any reset.
+
+    Attributes:
+        terminated: The episode reached an end of its own, so nothing is bootstrapped.
+        truncated: The episode was cut short, as by a time limit. `terminated` wins over it.
+        info: An optional dict. At an episode's last step, each scalar in it is logged as the
+            metric `info/NAME`.
+        invalid: Optional: the simulator failed, though `obs` and `reward` may be finite. The
+            step is then treated like one that gives NaN.
+    """
+
+    obs: PyTree[ArrayLike]
+    state: PyTree[ArrayLike]
+    reward: Shaped[ArrayLike, "..."]
+    terminated: Shaped[ArrayLike, "..."]
+    truncated: Shaped[ArrayLike, "..."]
+    info: PyTree = None
+    invalid: Shaped[ArrayLike, "..."] | None = None
+
+
+class AbstractEnv(eqx.Module):
+    """One unbatched env. It never resets itself: the rollout does.
+
+    Fields annotated `float` are traced, and `int`, `bool` and `str` ones are static. All of them
+    are the env's parameters. So are those of an env in a field, as `FIELD.NAME`.
+
+    Attributes:
+        costly_reset: Set it if `reset` is slow although its state is small. Starts are then made
+            only as they are needed, as large ones always are.
+        stacked_frames: Set it if the first axis of its screens holds so many of the latest frames,
+            oldest first. Replay then keeps each frame once.
+    """
+
+    costly_reset: ClassVar[bool] = False
+    stacked_frames: ClassVar[int] = 1
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        declare_settings(cls)
+
+    @property
+    @abc.abstractmethod
+    def action_space(self) -> Space:
+        """The space of the actions that `step` takes."""
+
+    @abc.abstractmethod
+    def reset(self, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
+        """The first observation and state of a new episode."""
+
+    @abc.abstractmethod
+    def step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
+        """Take one action."""
+
+    @property
+    def observation_space(self) -> PyTree[Space]:
+        """A space for each leaf of an observation: by default, unbounded boxes.
+
+        Override it to mark a leaf as `Discrete`, which the default networks encode one-hot.
+        """
+        obs, _ = jax.eval_shape(lambda: self.reset(jax.random.key(0)))
+        return jax.tree.map(lambda leaf: Box(-np.inf, np.inf, leaf.shape, leaf.dtype), obs)
+
+    def restart(self, state: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        """The observation and state that follow an episode which ended in `state`.
+
+        `fresh` comes from `reset`. Override this to carry something over, such as a curriculum.
+        After an invalid step, whose state cannot be trusted, `fresh` is taken as it is.
+        """
+        return fresh
+
+    def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
+        """A picture of a state, as RGB from 0 to 255, for `render`. It runs outside `jit`."""
+        raise InputError(f"env={self.name}: it cannot be drawn.")
+
+    @property
+    def name(self) -> str:
+        """What reports call this env: a name for `make_env`, or a label in angle brackets."""
+        inner = ",".join(env.name for env in self._inner_envs().values())
+        return f"<{type(self).__name__}{inner and f'({inner})'}>"
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The parameters, by name."""
+        params = {name: getattr(self, name) for name in settings_of(self)}
+        for field, env in self._inner_envs().items():
+            params |= {f"{field}.{name}": value for name, value in env.params.items()}
+        return params
+
+    def with_params(self, **changes: ParamValue) -> Self:
+        """A copy with other parameters."""
+        known = self.params
+        changes = {match_name("env parameter", name, known): changes[name] for name in changes}
+        for field, env in self._inner_envs().items():
+            theirs = [name for name in changes if name.startswith(f"{field}.")]
+            if theirs:
+                changes[field] = env.with_params(
+                    **{name.partition(".")[2]: changes.pop(name) for name in theirs}
+                )
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        """Its name, and the parameters that are not at their defaults."""
+        defaults, changed = self._default_params(), []
+        for name, value in self.params.items():
+            if name not in defaults or show(value) != show(defaults[name]):
+                changed.append(f"{name}={reprlib.repr(plain(value))}")
+        if self.name.startswith("<"):
+            return f"<{' '.join([self.name[1:-1], *changed])}>"
+        return f"make_env({', '.join([repr(self.name), *changed])})"
+
+    @property
+    def _action_layout(self) -> ActionLayout | None:
+        """For an adapter: how the env inside takes actions. `step` takes them that way too."""
+        return None
+
+    def _default_params(self) -> dict[str, Any]:
+        """What each parameter is unless it is given, where that is known."""
+        defaults = defaults_of(self)
+        for field, env in self._inner_envs().items():
+            defaults |= {f"{field}.{name}": value for name, value in env._default_params().items()}
+        return defaults
+
+    def _inner_envs(self) -> dict[str, "AbstractEnv"]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, AbstractEnv)}
+
+
+# MERGED
+# An env's `reset` and `step`, in dtypes that stay fixed from one step to the next.
+
+
+def reset_env(env: AbstractEnv, key: PRNGKeyArray) -> tuple[PyTree[Array], PyTree[Array]]:
+    """`env.reset`, widened: it often gives a Python 0 where `step` gives a float."""
+    start = env.reset(key)
+    if not isinstance(start, tuple) or len(start) != 2:
+        raise InputError(f"env={env.name}: reset must return (observation, state).")
+    start = jax.tree.map(jnp.asarray, tuple(start))
+    while True:  # a widened velocity widens the position a step later
+        widened = _widen(env, start, key)
+        before, after = ([leaf.dtype for leaf in jax.tree.leaves(x)] for x in (start, widened))
+        if before == after:
+            return widened
+        start = widened
+
+
+def _widen(env: AbstractEnv, start: tuple[PyTree, PyTree], key: PRNGKeyArray) -> Any:
+    step = jax.eval_shape(lambda: step_env(env, start[1], zeros_of(env.action_space), key))
+    first, later = {"obs": start[0], "state": start[1]}, {"obs": step.obs, "state": step.state}
+    mismatch = shape_mismatch(leaves_by_path(later), leaves_by_path(first))
+    if not mismatch and jax.tree.structure(later) != jax.tree.structure(first):
+        mismatch = f"it gives {jax.tree.structure(later)}, not {jax.tree.structure(first)}"
+    if mismatch:
+        raise InputError(f"env={env.name}: step must match reset, but {mismatch}.")
+    return cast_like(start, jax.tree.map(jnp.result_type, start, step[:2]))
+
+
+def step_env(
+    env: AbstractEnv, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray
+) -> Any:
+    """`env.step` with a float32 reward and boolean flags, and of its `info` the scalars."""
+    step = env.step(state, action, key)
+    # gymnax's five values would otherwise pass, with their `info` read as a truncation.
+    if (
+        not isinstance(step, tuple)
+        or len(step) not in (5, 6, 7)
+        or isinstance(step[4], Mapping | None)
+    ):
+        raise InputError(
+            f"env={env.name}: step must return EnvStep(obs, state, reward, terminated, truncated)."
+        )
+    step = EnvStep(*step)
+
+    def scalar(name: str, dtype: Any) -> Shaped[Array, ""]:
+        value = jnp.asarray(getattr(step, name), dtype)
+        if value.size != 1:
+            raise InputError(f"env={env.name}: its {name} has shape {value.shape}, not ().")
+        return value.reshape(())
+
+    return step._replace(
+        reward=scalar("reward", jnp.float32),
+        terminated=scalar("terminated", bool),
+        truncated=scalar("truncated", bool),
+        invalid=None if step.invalid is None else scalar("invalid", bool),
+        info={
+            name: jnp.asarray(value, jnp.float32)
+            for name, value in leaves_by_path(step.info).items()
+            if eqx.is_array_like(value) and not is_key(value) and not jnp.shape(value)
+        },
+    )

@@ -1,0 +1,195 @@
+"""Any env of Gymnasium, by name or from a callable, in this process or in subprocesses."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import PyTree
+
+from eqxrl.envs.foreign_spaces import kind_of, read_observations
+from eqxrl.envs.host.base import (
+    AbstractCopies,
+    AbstractHostedEnv,
+    Outcome,
+    Spaces,
+    convert_keyword,
+    keyword_named,
+    parameters_of,
+    plain_defaults,
+)
+from eqxrl.envs.suites.base import Held, Options
+from eqxrl.errors import InputError, is_installed, match_name
+from eqxrl.settings import Description, Limits, make_setting
+
+_OWN_PARAMS = {"subprocesses": False, "info_keys": None}
+_ANNOTATIONS = {"info_keys": tuple[str, ...] | str | None, "max_episode_steps": int | None}
+_TRIAL_STEPS = 1000
+
+
+class GymnasiumEnv(AbstractHostedEnv):
+    """Its source is an `EnvSpec` of the registry, or a callable that returns an env."""
+
+    suite = package = "gymnasium"
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [f"gymnasium/{name}" for name in cls.imported().registry]
+
+    @classmethod
+    def from_name(cls, name: str) -> Self:
+        """As in `gymnasium.make`, `MODULE:NAME` first imports the module that registers it."""
+        module, colon, name = name.partition("/")[2].rpartition(":")
+        if module and not is_installed(module):
+            raise InputError(f"env=gymnasium/{module}:{name}: there is no module {module}.")
+        if module or (name.lower().startswith("ale/") and is_installed("ale_py")):
+            importlib.import_module(module or "ale_py")
+        registry = cls.imported().registry
+        name = match_name("env of gymnasium", name, registry)
+        return cls(Held(registry[name]), f"gymnasium/{module}{colon}{name}")
+
+    @classmethod
+    def from_callable(cls, make: Any) -> Self:
+        return cls(Held(make))
+
+    def _default_params(self) -> Options:
+        source = self.source.raw
+        if not self.registered_name:
+            return plain_defaults(source, {}) | _OWN_PARAMS
+        keywords = plain_defaults(self._constructor(), source.kwargs)
+        return keywords | {"max_episode_steps": source.max_episode_steps} | _OWN_PARAMS
+
+    def _name_of(self, given: str) -> str:
+        limit = ["max_episode_steps"] if self.registered_name else []
+        if given.lower() in (*_OWN_PARAMS, *limit, "render_mode"):
+            return super()._name_of(given)
+        registered = self.source.raw.kwargs if self.registered_name else {}
+        return keyword_named(given, self._constructor(), registered) or super()._name_of(given)
+
+    def _convert(self, name: str, value: Any, default: Any) -> Any:
+        if name == "subprocesses":
+            return super()._convert(name, value, default)
+        if name not in _ANNOTATIONS:
+            return convert_keyword(self._constructor(), name, value, default)
+        described = Description("", Limits(at_least=1))
+        convert: Any = make_setting(f"env_params.{name}", _ANNOTATIONS[name], None, described)
+        return default if (converted := convert(value)) is None else converted
+
+    def _constructor(self) -> Any:
+        entry_point = self.source.raw.entry_point if self.registered_name else self.source.raw
+        if callable(entry_point):
+            return entry_point
+        try:
+            return self.imported(".envs.registration").load_env_creator(entry_point)
+        except (ImportError, self.imported().error.DependencyNotInstalled) as error:
+            raise InputError(
+                f"env={self.name}: cannot be imported ({error}). For Box2D and MuJoCo, run in "
+                'eqxrl\'s folder: pip install ".[gymnasium]"'
+            ) from error
+
+    def _maker(self, *, drawn: bool = False) -> Callable[[], Any]:
+        source = self.source.raw
+        given = {x: v for x, v in self.changes.values.items() if x not in _OWN_PARAMS}
+        if drawn and (self.registered_name or "render_mode" in parameters_of(source)):
+            given["render_mode"] = "rgb_array"
+        if not self.registered_name:
+            return functools.partial(source, **given)
+        return functools.partial(self.imported().make, source, disable_env_checker=True, **given)
+
+    @contextlib.contextmanager
+    def one_copy(self) -> Iterator[Any]:
+        """An env as its author made it."""
+        with contextlib.closing(_wrapper().checked(self._maker()())) as env:
+            yield env
+
+    def _find_spaces(self) -> Spaces:
+        with self.one_copy() as other:
+            pass
+        with self.one_copy() as env:
+            if env.unwrapped is other.unwrapped:
+                raise InputError("returns the same env each time, and must build a new one.")
+            start = env.reset(seed=0)
+            if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
+                raise InputError("reset must return (observation, info).")
+            _wrapper().refuse_statistics(env)
+            masked = _wrapper().joins_mask(self.name, env, start[1])
+            read_observations(env.observation_space)  # which refuses what has no shape
+            stacked_frames = _wrapper().stacked_frames_of(env, start[0])
+            if self.as_in_format_2:
+                was_maskable = kind_of(env.action_space) in ("Discrete", "MultiDiscrete")
+                masked, stacked_frames = masked if was_maskable else None, 1
+            conformed = _wrapper().Conformed(env, masked, stacked_frames)
+            conformed.reset(seed=0)
+            return Spaces(conformed.observation_space, env.action_space, masked, stacked_frames)
+
+    def _find_info_names(self) -> tuple[str, ...]:
+        """Those of one episode of random play, since many envs tell some only at its end."""
+        if (chosen := self.params["info_keys"]) is not None:
+            return (chosen,) if isinstance(chosen, str) else tuple(dict.fromkeys(chosen))
+        names = set()
+        # Training will meet any fault too, and can then write a checkpoint.
+        with contextlib.suppress(Exception), self.one_copy() as raw:
+            env = _wrapper().Conformed(_wrapper().Listening(raw, names), self.spaces.masked)
+            obs, _ = env.reset(seed=0)
+            env.action_space.seed(0)
+            for _ in range(_TRIAL_STEPS):
+                action = _wrapper().sample(env.action_space, obs)
+                obs, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    break
+        return tuple(sorted(names))
+
+    def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
+        if self.params["subprocesses"] and not drawn:
+            from eqxrl.envs.host.subprocesses import Subprocesses
+
+            make = functools.partial(_wrapper().make_copy, self._maker(), self.spaces)
+            return Subprocesses(self.name, make, self.spaces, seeds)
+        with contextlib.ExitStack() as built:  # closes the others if one copy cannot be built
+
+            def make_one() -> Any:
+                copy = _wrapper().make_copy(self._maker(drawn=drawn), self.spaces)
+                return built.enter_context(contextlib.closing(copy))
+
+            envs = self.imported().vector.SyncVectorEnv(
+                [make_one] * len(seeds), copy=False, autoreset_mode="Disabled"
+            )
+            built.pop_all()
+        return _Copies(self.name, envs, seeds)
+
+
+class _Copies(AbstractCopies):
+    def __init__(self, name: str, envs: Any, seeds: Sequence[int]) -> None:
+        self._name, self._envs, self._seeds = name, envs, list(seeds)
+
+    def start(self) -> Any:
+        return self._envs.reset(seed=self._seeds)[0]
+
+    def step(self, actions: PyTree[np.ndarray]) -> Outcome:
+        return Outcome(*self._envs.step(actions))
+
+    def restart(self, which: np.ndarray) -> tuple[Any, Any]:
+        return self._envs.reset(options={"reset_mask": which})[0], which
+
+    def scalars(self, info: Any, index: int) -> dict[str, float]:
+        return dict(info[_wrapper().TOLD][index])
+
+    def draw(self) -> np.ndarray:
+        picture = self._envs.render()[0] if self._envs.render_mode == "rgb_array" else None
+        if picture is None:
+            raise InputError(
+                f"env={self._name}: it cannot be drawn. Its callable must take render_mode, or "
+                'return an env whose render_mode is "rgb_array".'
+            )
+        return picture
+
+    def close(self) -> None:
+        self._envs.close()
+
+
+@functools.cache
+def _wrapper() -> Any:
+    GymnasiumEnv.imported()
+    return importlib.import_module("eqxrl.envs.host.wrapper")

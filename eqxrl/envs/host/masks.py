@@ -1,0 +1,91 @@
+"""Move a mask that an env tells on the side into its observation, where it binds."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int8
+
+from eqxrl.envs.foreign_spaces import kind_of, read_actions, unpacked
+from eqxrl.envs.spaces import MASK, Box, MultiDiscrete, logits_shape
+from eqxrl.errors import InputError
+
+
+def is_maskable(observations: Any, actions: Any) -> bool:
+    """Whether a mask that is told on the side would join the observation."""
+    return not (isinstance(read_actions(actions).space, Box) or _has_own(observations))
+
+
+def joins_mask(env: str, observations: Any, actions: Any) -> bool:
+    """`is_maskable`, for an env that tells a mask."""
+    if _has_own(observations):
+        return False
+    if not is_maskable(observations, actions):
+        logging.getLogger("eqxrl").warning(
+            f"env={env}: its mask is ignored, since its actions are continuous."
+        )
+        return False
+    paths = [path for path, _ in jax.tree.leaves_with_path(unpacked(actions))]
+    if any(isinstance(key, jax.tree_util.DictKey) for path in paths for key in path):
+        raise InputError(
+            "it tells a mask for a Dict of actions, whose flags could be in any order. Make the "
+            "actions a Tuple or a MultiDiscrete."
+        )
+    return True
+
+
+def joint_choices(observations: Any, actions: Any) -> MultiDiscrete | None:
+    """The entries of an action, if the observation's mask has a flag for each combination."""
+    space = read_actions(actions).space
+    if not (_has_own(observations) and isinstance(space, MultiDiscrete)):
+        return None
+    return space if observations[MASK].shape == space.nvec != logits_shape(space) else None
+
+
+def with_flat_mask(observations: Any) -> Any:
+    from gymnasium import spaces
+
+    flags = spaces.MultiBinary(math.prod(observations[MASK].shape))
+    return spaces.Dict(with_mask(observations.spaces, flags))
+
+
+def masked_space(observations: Any, actions: Any) -> Any:
+    from gymnasium import spaces
+
+    entries = observations.spaces if kind_of(observations) == "Dict" else observations
+    return spaces.Dict(with_mask(entries, spaces.MultiBinary(all_legal(actions).shape)))
+
+
+def with_mask(obs: Any, mask: Any) -> dict[Any, Any]:
+    return {**(obs if isinstance(obs, Mapping) else {"obs": obs}), MASK: mask}
+
+
+def all_legal(actions: Any) -> Int8[np.ndarray, "*entry action"]:
+    """For actions of several entries, a row for each, padded with zeros to the longest."""
+    space: Any = read_actions(actions).space
+    if not space.shape:
+        return np.ones(space.n, np.int8)
+    return (np.arange(max(space.nvec)) < np.c_[list(space.nvec)]).astype(np.int8)
+
+
+def read_mask(
+    told: Any, legal: Int8[np.ndarray, "*entry action"]
+) -> Int8[np.ndarray, "*entry action"]:
+    """In the shape of `all_legal`, from that shape or from its rows without their padding."""
+    flags = np.hstack(told) if legal.ndim > 1 else np.ravel(told)
+    if flags.size == legal.size:
+        return legal * flags.astype(bool).reshape(legal.shape)
+    if flags.size != legal.sum():
+        raise InputError(
+            f"A mask must have a flag for each of the {legal.sum()} actions, and has {flags.size}."
+        )
+    mask = legal.copy()
+    mask[legal > 0] = flags.astype(bool)
+    return mask
+
+
+def _has_own(observations: Any) -> bool:
+    return kind_of(observations) == "Dict" and MASK in observations.spaces

@@ -1,1 +1,0 @@
-"""The adapter for gymnax, old and new, and for any env with its methods."""

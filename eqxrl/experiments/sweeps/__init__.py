@@ -1,1 +1,0 @@
-"""From grids, lists and distributions to configs, and from configs to agents."""

@@ -1,1 +1,0 @@
-"""What agents that learn from replay have in common."""

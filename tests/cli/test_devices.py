@@ -1,0 +1,206 @@
+"""Cards, Slurm's layouts and cluster file systems, each played by a stand-in."""
+
+import errno
+import fcntl
+import os
+import re
+import socket
+import time
+import types
+
+import jax
+import pytest
+
+import eqxrl
+from eqxrl.cli.devices import memory_share, own_cards, unused_card
+from eqxrl.experiments.plan import describe_devices
+from eqxrl.storage import locks
+from tests.helpers import SMALL_AGENTS, python
+from tests.toy_envs import Match
+
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX has a card here")
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    """Install one that gives this answer, on a machine where nobody has chosen a platform."""
+
+    def install(answer):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{answer}'\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    chosen = jax.config.values["jax_platforms"]
+    jax.config.update("jax_platforms", None)
+    yield install
+    jax.config.update("jax_platforms", chosen)
+
+
+@on_a_cpu
+@pytest.mark.parametrize(
+    ("answer", "remedy"),
+    [
+        ("NVIDIA H100 80GB HBM3, 580.65.06, 9.0", 'pip install ".[cuda]"'),
+        ("NVIDIA A100-SXM4-40GB, 550.54.14, 8.0", 'pip install ".[cuda12]"'),
+        ("Tesla V100-SXM2-16GB, 580.65.06, 7.0", 'pip install ".[cuda12]"'),
+        ("Tesla T4, 515.65.01, 7.5", "needs driver 525"),
+    ],
+)
+def test_an_unused_card_is_named_with_what_mends_it(answer, remedy, nvidia_smi):
+    nvidia_smi(answer)
+    assert answer.partition(",")[0] in unused_card()
+    assert remedy in unused_card()
+
+
+@on_a_cpu
+def test_nothing_is_said_without_a_card_or_to_one_who_chose_the_cpu(nvidia_smi, monkeypatch):
+    assert unused_card() is None
+    nvidia_smi("No devices were found")
+    assert unused_card() is None
+    nvidia_smi("Tesla T4, 580.65.06, 7.5")
+    for hidden in ("", "-1"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
+        assert unused_card() is None
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert unused_card()
+    jax.config.update("jax_platforms", "cpu")
+    assert unused_card() is None
+
+
+@on_a_cpu
+def test_the_command_tells_of_an_unused_card_and_trains(nvidia_smi, command, tmp_path):
+    nvidia_smi("Tesla T4, 580.65.06, 7.5")
+    small = "recipe=none total_timesteps=500 hidden_sizes=[] eval_episodes=0"
+    status, _, err = command(f"dqn {small} out={tmp_path / 'run'}")
+    assert status == 0
+    assert "JAX cannot use this machine's Tesla T4, so this trains on the CPU." in err
+    assert "Compiling DQN on CartPole-v1 for the CPU..." in err
+
+
+def test_cards_are_named_and_counted(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "devices", lambda: [types.SimpleNamespace(device_kind="H100")] * 8)
+    assert describe_devices() == "8 x H100"
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert describe_devices() == "8 x H100 in 2 processes"
+
+
+def task(layout, rank, visible, node=0, **more):
+    variables = {"STEP_TASKS_PER_NODE": layout, "LOCALID": rank, "NODEID": node, **more}
+    variables = {f"SLURM_{name}": str(value) for name, value in variables.items()}
+    return variables | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+
+
+ALL = []
+
+
+@pytest.mark.parametrize(
+    ("variables", "cards"),
+    [
+        pytest.param(task("4(x2)", 2, "0,1,2,3", GPUS_ON_NODE=4), [2], id="a task per card"),
+        pytest.param(task("1(x2)", 0, "0,1,2,3", node=1), ALL, id="a task per node"),
+        pytest.param(task("2(x2)", 1, "4,5,6,7"), [2, 3], id="two cards each"),
+        pytest.param(task("2(x3),1", 0, "0,1", node=3), ALL, id="alone on the last node"),
+        pytest.param(task("4", 3, "0", GPUS_PER_TASK=1), ALL, id="gpus-per-task=1"),
+        pytest.param(task("2", 1, "0,1", GPUS_PER_TASK="h100:2"), ALL, id="gpus-per-task=h100:2"),
+        pytest.param(task("2", 1, "2,3", GPUS_ON_NODE=4), ALL, id="gpu-bind"),
+        pytest.param(task("2", 1, "0,1", GPUS_PER_TASK=1), [1], id="gpu-bind=none"),
+        pytest.param(task("4", 3, "0,1"), [1], id="more tasks than cards"),
+        pytest.param(task("4", 3, None), None, id="no cards"),
+        pytest.param(task("1", 0, "0,1") | {"JAX_LOCAL_DEVICE_IDS": "1"}, None, id="the user's"),
+    ],
+)
+def test_a_slurm_task_takes_its_own_cards(variables, cards):
+    assert own_cards(variables) == cards
+
+
+@pytest.mark.parametrize(
+    ("variables", "fraction"),
+    [
+        pytest.param(task("4", 0, "0,1,2,3"), None, id="a task per card"),
+        pytest.param(task("4", 0, "0", GPUS_PER_TASK=1), None, id="gpus-per-task=1"),
+        pytest.param(task("4", 0, "0", GPUS_ON_NODE=4), None, id="gpu-bind"),
+        pytest.param(task("5", 0, "0,1"), 0.25, id="five tasks on two cards"),
+        pytest.param(task("8", 0, "0", GPUS_ON_NODE=4), 0.375, id="ntasks-per-gpu=2"),
+        pytest.param(task("4", 0, "0") | {"XLA_CLIENT_MEM_FRACTION": ".1"}, None, id="the user's"),
+    ],
+)
+def test_slurm_tasks_that_share_a_card_share_its_memory(variables, fraction):
+    assert [*map(float, memory_share(variables).values())] == ([fraction] if fraction else [])
+
+
+@pytest.mark.parametrize(
+    ("layout", "cards"), [("1", "all None"), ("2", "0,1 None"), ("8", "0 0.375")]
+)
+def test_jax_is_told_a_slurm_task_s_cards(layout, cards):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = f"""
+import jax, jaxlib.xla_client
+from eqxrl.cli.devices import HostOptions, join
+join(HostOptions(cluster="slurm", coordinator_address="{address}"))
+options = jaxlib.xla_client.generate_pjrt_gpu_plugin_options()
+print(jax.config.values["jax_cuda_visible_devices"], options.get("memory_fraction"))
+"""
+    job = task(layout, 0, "0,1,2,3", JOB_ID=1, STEP_NODELIST="127.0.0.1", NTASKS=1, PROCID=0)
+    assert python("-c", script, env=os.environ | job).stdout == f"{cards}\n"
+
+
+@pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524])
+def _no_flock(request, monkeypatch):
+    def refuse(*_):
+        raise OSError(request.param, os.strerror(request.param))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 1.5)
+
+
+def run(out, **options):
+    agent = SMALL_AGENTS["dqn"](Match(), total_timesteps=800)
+    return eqxrl.run(agent, out=out, eval_episodes=0, resume=True, **options)
+
+
+without_flock = pytest.mark.parametrize("_no_flock", [errno.ENOSYS], indirect=True)
+
+
+@pytest.mark.usefixtures("_no_flock")
+def test_two_jobs_cannot_share_a_folder_on_a_file_system_without_locks(tmp_path):
+    def start_another(chunk):
+        with pytest.raises(eqxrl.InputError, match="another process is using it"):
+            run(tmp_path)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, callback=start_another)
+    assert run(tmp_path)[0, 0].steps[-1] == 800
+
+
+@without_flock
+@pytest.mark.usefixtures("_no_flock")
+def test_a_job_that_was_killed_on_another_machine_gives_way(tmp_path):
+    lock = locks.FolderLock(tmp_path)
+    lease = (tmp_path / ".lease").read_text()
+    lock.close()
+    elsewhere = re.sub(re.escape(socket.gethostname()), "elsewhere", lease)
+    assert elsewhere != lease
+    (tmp_path / ".lease").write_text(elsewhere)
+    assert run(tmp_path)[0, 0].steps[-1] == 800
+
+
+@without_flock
+@pytest.mark.usefixtures("_no_flock")
+def test_a_job_whose_folder_was_taken_over_writes_no_more(tmp_path):
+    others = []
+
+    def take_over(chunk):
+        if not others:  # as another job does while this one is suspended
+            (tmp_path / ".lease").unlink()
+            others.append(locks.FolderLock(tmp_path))
+            time.sleep(locks.LEASE_SECONDS)
+
+    with pytest.raises(eqxrl.InputError, match="another process is using it"):
+        run(tmp_path, callback=take_over)
+    others[0].close()
+    assert not (tmp_path / "summary.json").exists()
