@@ -9,8 +9,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, Bool, PyTree
+
+from eqxrl._compat import dce_jaxpr
 
 Tree = TypeVar("Tree")
 
@@ -145,5 +146,4 @@ def shape_mismatch(found: dict[str, Any], expected: dict[str, Any]) -> str | Non
 
 def inputs_read(function: Callable[..., PyTree], *inputs: PyTree) -> list[bool]:
     """For each leaf of the inputs, whether the function's result depends on it."""
-    program = jax.make_jaxpr(function)(*inputs).jaxpr
-    return dce_jaxpr(program, [True] * len(program.outvars))[1]
+    return dce_jaxpr(jax.make_jaxpr(function)(*inputs).jaxpr)[1]
