@@ -21,19 +21,18 @@ from eqxrl.envs.registry import make_env, randomize
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete, Space
 from eqxrl.errors import InputError
 from eqxrl.experiments.run import run
-from eqxrl.experiments.train import train
 from eqxrl.exporting.export import export_policy
 from eqxrl.policy import Policy
 from eqxrl.purejaxrl.make_train import make_train
 from eqxrl.recipes import load_recipe
 from eqxrl.report.compare import Comparison, compare
 from eqxrl.report.video import render
-from eqxrl.results import Chunk, Run, Runs
+from eqxrl.results import Chunk, Run, Runs, TrainResult
 from eqxrl.settings import setting
 from eqxrl.storage.loading import load_runs
 from eqxrl.storage.policies import load_policy, save_policy
 from eqxrl.training.evaluate import evaluate
-from eqxrl.training.train import TrainResult
+from eqxrl.training.train import train
 
 __all__ = [
     "C51",

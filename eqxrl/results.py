@@ -7,8 +7,9 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+import equinox as eqx
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from eqxrl.envs.guard import is_hopeless
 from eqxrl.envs.params import ENV_PARAMS
@@ -18,6 +19,8 @@ from eqxrl.settings import plain, show
 
 if TYPE_CHECKING:
     import pandas
+
+    from eqxrl.training.train import Pieces
 
 INFO = "info/"
 FIRST_METRICS: tuple[str, ...] = ("episodes", "episode_return", "episode_length")
@@ -34,6 +37,39 @@ SELECTION_RETURN = "pbt_selection_return"
 """At a member's last point, the greedy return by which the best member is chosen."""
 
 Status = Literal["finished", "diverged", "failed", "unfinished"]
+
+
+class TrainResult(eqx.Module):
+    """What `train` returns. Under `jax.vmap` every array gains a leading axis.
+
+    Attributes:
+        metrics: A curve per name. `episodes` counts those that ended in each interval;
+            `episode_return` and `episode_length` are their means, NaN where none did.
+            `invalid_steps` counts the steps in which the env gave NaN or infinity.
+        policy: The final policy.
+        state: The agent's whole state. `train(agent, key, state=...)` goes on from it, or from
+            this result.
+    """
+
+    metrics: dict[str, Shaped[Array, "*batch point"]]
+    policy: Policy
+    state: PyTree
+    _piece: Int[Array, "*batch"] | None
+    _cut: "Pieces" = eqx.field(static=True)
+    _steps_per_iteration: int = eqx.field(static=True)
+
+    @property
+    def steps(self) -> Int[np.ndarray, "*batch point"]:
+        """The env steps taken at each point. A piece counts from the start of its run."""
+        piece = 0 if self._piece is None else self._piece
+        return self._cut.ends_of(piece) * self._steps_per_iteration
+
+    def __repr__(self) -> str:
+        steps = self._cut.iterations * self._steps_per_iteration
+        batch = getattr(self.metrics.get("episodes"), "shape", ())[:-1]
+        sizes = f"steps={steps}, batch={batch}" if batch else f"steps={steps}"
+        sizes += "" if self._piece is None else f", pieces={self._cut.number}"
+        return f"TrainResult({sizes}, metrics={list(self.metrics)})"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

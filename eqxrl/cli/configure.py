@@ -25,7 +25,6 @@ from eqxrl.experiments.request import (
     RunOptions,
     SearchOptions,
 )
-from eqxrl.experiments.sources import name_of
 from eqxrl.experiments.sweep import (
     Config,
     cross,
@@ -46,6 +45,7 @@ from eqxrl.settings import (
     split_commas,
     without_idle,
 )
+from eqxrl.training.warm_start import name_of
 
 AUTO = "auto"
 

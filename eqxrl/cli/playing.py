@@ -19,7 +19,7 @@ from eqxrl.exporting.export import export_policy
 from eqxrl.policy import Policy
 from eqxrl.ranking import best_run
 from eqxrl.report.formatting import counted, score
-from eqxrl.report.tables import losses, print_table, summarise
+from eqxrl.report.tables import describe_failures, print_table, summarise
 from eqxrl.report.video import RenderOptions, render
 from eqxrl.results import BEST, EVAL_RETURN, Run, Runs, config_labels, share_a_source
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, settings_of
@@ -178,7 +178,7 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
             note = f"{label} IQM over {counted(len(means), 'seed')}: {summary}".strip()
             if share_a_source(runs[config, :]):
                 note += ", with no interval since they began from one source"
-            if lost := losses(runs[config, :]):
+            if lost := describe_failures(runs[config, :]):
                 note += f" ({lost})"
             notes += [note] * (len(runs.seeds) > 1 or bool(lost))
     header = ["policy", "env", "episodes", "mean return", "std", "min", "max"]

@@ -16,13 +16,11 @@ from eqxrl.experiments import distributed
 from eqxrl.experiments.plan import Plan, RunBlock, describe_devices
 from eqxrl.experiments.request import Request
 from eqxrl.report.formatting import counted
-from eqxrl.report.loggers import Logger
+from eqxrl.report.loggers import Logger, tensorboard_logger, wandb_logger
 from eqxrl.report.progress import Progress
-from eqxrl.report.to_tensorboard import tensorboard_logger
-from eqxrl.report.to_wandb import wandb_logger
 from eqxrl.results import FIRST_METRICS, INVALID, BlockChunk, Chunk, Status, config_labels
 from eqxrl.storage.run_folder import RunFolder
-from eqxrl.training.evaluate import Mishaps
+from eqxrl.training.evaluate import EvaluationFaults
 
 Metrics = dict[str, Shaped[np.ndarray, "run point"]]
 
@@ -80,7 +78,7 @@ class Monitor:
         statuses: list[Status] = ["failed" for _ in block.runs]
         self._tell(block, self._last_told(block), metrics, statuses)
 
-    def warn_of_evaluations(self, block: RunBlock, evaluations: list[Mishaps]) -> None:
+    def warn_of_evaluations(self, block: RunBlock, evaluations: list[EvaluationFaults]) -> None:
         """Of each kind of mishap on each env, once. The final evaluation matters most."""
         env = self._plan.request.eval_env or self._plan.agent_of(block).env
         for mishaps in reversed(evaluations):

@@ -15,7 +15,7 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.policy import Policy
 from eqxrl.training import loop
-from eqxrl.training.evaluate import EvaluationOptions, Mishaps, checked_env, play
+from eqxrl.training.evaluate import EvaluationFaults, EvaluationOptions, checked_env, play
 from eqxrl.trees import Packed, all_finite, for_jit, is_key
 
 
@@ -73,7 +73,7 @@ class Scored(NamedTuple):
     policy: Policy
     finite: Bool[Array, "*lane"]
     eval_return: Float[Array, "*lane"]
-    mishaps: Mishaps | None = None
+    mishaps: EvaluationFaults | None = None
 
 
 @functools.partial(jax.jit, static_argnames="log_points")

@@ -11,7 +11,6 @@ import numpy as np
 from eqxrl.agent import AbstractAgent, agent_name, is_built_in
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.errors import InputError
-from eqxrl.experiments.sources import StartLike
 from eqxrl.experiments.sweep import Variant, describe_sweep
 from eqxrl.report.loggers import check_loggers
 from eqxrl.results import Chunk, Run, Runs
@@ -26,6 +25,7 @@ from eqxrl.storage.records import EXTENDED_FROM, MOST_RUNS
 from eqxrl.storage.run_folder import POPULATION_PLOT
 from eqxrl.storage.states import START, STATES, KeptStates
 from eqxrl.training.metrics import log_points_setting
+from eqxrl.training.warm_start import StartLike
 
 MOST_TRIALS = 2048
 

@@ -20,7 +20,6 @@ from eqxrl.experiments.request import (
     RunOptions,
     SearchOptions,
 )
-from eqxrl.experiments.sources import StartLike, name_of
 from eqxrl.experiments.sweep import (
     Config,
     Sweep,
@@ -31,6 +30,7 @@ from eqxrl.experiments.sweep import (
 )
 from eqxrl.results import Chunk, Runs
 from eqxrl.training.train import check_agent
+from eqxrl.training.warm_start import StartLike, name_of
 
 
 def run(

@@ -19,11 +19,11 @@ from eqxrl.experiments.outcomes import Outcomes
 from eqxrl.experiments.plan import Plan, RunBlock, config_at_fault
 from eqxrl.experiments.program import Lanes, Program, Scored, policies_of
 from eqxrl.experiments.request import Earlier
-from eqxrl.experiments.warm_starts import warm_lanes
+from eqxrl.experiments.warm_starts import warm_start_block
 from eqxrl.policy import Policy
 from eqxrl.results import BEST, EVAL_RETURN, Run, continued
 from eqxrl.storage.checkpoints import Checkpoints, Finished, from_raw, raw_arrays
-from eqxrl.training.evaluate import Mishaps, evaluate
+from eqxrl.training.evaluate import EvaluationFaults, evaluate
 from eqxrl.training.loop import Carry, Keys
 from eqxrl.training.metrics import point_ends
 
@@ -144,7 +144,7 @@ class BlockTrainer:
         self._eval_episodes = options.eval_episodes
         self._earlier = plan.request.extends.runs_of(block.runs) if plan.request.extends else []
         self.done = 0
-        self.mishaps: list[Mishaps] = []
+        self.mishaps: list[EvaluationFaults] = []
         self._stride, self._copying_seconds = 1, 0.0
         if saved := self._store and self._latest(self._store):
             self.done, arrays = saved
@@ -154,7 +154,7 @@ class BlockTrainer:
             self._extend(plan.request.extends)
             self._start_episodes_anew()
         elif plan.request.start is not None:
-            state = warm_lanes(plan.request, block.runs, self._carry.state)
+            state = warm_start_block(plan.request, block.runs, self._carry.state)
             self._carry = self._carry._replace(state=state)
         self._saved_at, self._saved_when = self.done, time.monotonic()
         if saved and self._was_stopped_evaluating():
@@ -286,7 +286,7 @@ class BlockTrainer:
             scored = jax.block_until_ready(self._program.score(self._lanes, self._carry))
         if scored.mishaps is not None:  # lanes beyond the runs only repeat them
             count = len(self.block.runs)
-            self.mishaps.append(Mishaps(*(np.asarray(x)[:count] for x in scored.mishaps)))  # pyright: ignore[reportArgumentType]
+            self.mishaps.append(EvaluationFaults(*(np.asarray(x)[:count] for x in scored.mishaps)))  # pyright: ignore[reportArgumentType]
         return scored
 
     def _latest(self, store: Checkpoints) -> tuple[int, dict[str, Any]] | None:

@@ -9,14 +9,13 @@ from jaxtyping import PyTree
 
 from eqxrl.errors import InputError
 from eqxrl.experiments.request import Request
-from eqxrl.experiments.sources import sources_of
 from eqxrl.experiments.sweep import program_of
 from eqxrl.storage.checkpoints import RunNames
 from eqxrl.storage.fingerprints import digest_of
 from eqxrl.storage.loading import ORIGINS
 from eqxrl.storage.run_folder import read_record
 from eqxrl.storage.states import START, read_start
-from eqxrl.training.warm_start import Places, warmed
+from eqxrl.training.warm_start import StateLayout, sources_of, warmed
 from eqxrl.trees import leaves_by_path
 
 
@@ -41,7 +40,7 @@ def _from_source(request: Request) -> dict[str, np.ndarray]:
     assert request.start_from is not None
     seeds, arrays = len(request.options.seed_list), {}
     agents = {program_of(variant.agent): variant.agent for variant in request.variants}
-    places = {program: Places(agent) for program, agent in agents.items()}
+    places = {program: StateLayout(agent) for program, agent in agents.items()}
     first = next(iter(agents))
     sources = sources_of(request.start_from, agents[first], places[first], seeds)
     for each in places.values():
@@ -56,7 +55,7 @@ def _from_source(request: Request) -> dict[str, np.ndarray]:
     return arrays
 
 
-def warm_lanes(request: Request, runs: RunNames, fresh: PyTree) -> PyTree:
+def warm_start_block(request: Request, runs: RunNames, fresh: PyTree) -> PyTree:
     """A block's first state. A winner's seeds may be more than the sources, and take turns."""
     assert request.start is not None
     leaves, seeds = leaves_by_path(fresh), request.options.seed_list

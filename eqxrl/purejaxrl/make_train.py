@@ -21,7 +21,7 @@ from eqxrl.purejaxrl.keys import translate, with_implied
 from eqxrl.results import INVALID
 from eqxrl.settings import settings_of, without_repeats
 from eqxrl.training import loop
-from eqxrl.training.train import check_key, is_mostly_invalid, spoilt_if, tell_of_invalid
+from eqxrl.training.train import check_invalid_steps, check_key, is_mostly_invalid, nan_weights_if
 
 Metrics = dict[str, Shaped[Array, "..."]]
 
@@ -48,7 +48,7 @@ def make_train(config: Mapping[str, Any]) -> Callable[[PRNGKeyArray], dict[str, 
     def train(rng: PRNGKeyArray) -> dict[str, Any]:
         check_key(rng)
         outs = _train(agent, rng)
-        tell_of_invalid(agent, outs["metrics"][INVALID])
+        check_invalid_steps(agent, outs["metrics"][INVALID])
         return outs
 
     return train
@@ -106,7 +106,7 @@ def _train(agent: PPO | DQN, rng: PRNGKeyArray) -> dict[str, Any]:
     hopeless = is_mostly_invalid(agent, metrics[INVALID])
     returns = "returns" if isinstance(agent, DQN) else "returned_episode_returns"
     metrics[returns] = jnp.where(hopeless, jnp.nan, metrics[returns])
-    policy = spoilt_if(hopeless, loop.policy_of(agent, state))
+    policy = nan_weights_if(hopeless, loop.policy_of(agent, state))
     return {"runner_state": RunnerState(policy, state), "metrics": metrics}
 
 

@@ -114,13 +114,13 @@ class Comparison:
             write_output(path, self._draw(suffix[1:], options))
 
     def _draw(self, file_format: str, options: FigureOptions) -> bytes:
-        from eqxrl.report import plots, search_plots
+        from eqxrl.report import plots
 
         measure, width = self._findings.measure, _inches(options)
         if options.plot == "profiles":
             return plots.draw_profiles(self._findings, file_format, width)
         if options.plot == "settings":
-            return search_plots.draw_settings(self._sweeps, file_format, measure, width)
+            return plots.draw_settings(self._sweeps, file_format, measure, width)
         panels = plots.best_first(self._findings.tasks, measure)
         return plots.draw_curves(panels, file_format, measure, width, self._findings.choices)
 

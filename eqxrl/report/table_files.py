@@ -15,7 +15,7 @@ from eqxrl.errors import InputError, printable
 from eqxrl.report.findings import Entry, Findings
 from eqxrl.report.formatting import counted, for_latex, for_markdown, for_spreadsheet, score, share
 from eqxrl.report.methods import evaluated_on, recipes_of, steps_taken, trained_on
-from eqxrl.report.tables import UNFINISHED, losses, show_estimate
+from eqxrl.report.tables import UNFINISHED, describe_failures, show_estimate
 from eqxrl.storage.files import read_bytes, write_atomically
 
 _STATUSES = ("diverged", "failed", "unfinished")
@@ -121,9 +121,9 @@ def _marks(findings: Findings, entry: Entry) -> Iterator[str]:
     if not entry.task:
         if entry.envs < len(findings.tasks):
             yield f"on {counted(entry.envs, 'env')}"
-        yield losses([run for run in entry.runs if run.status == "unfinished"])
+        yield describe_failures([run for run in entry.runs if run.status == "unfinished"])
         return
-    yield losses(entry.runs)
+    yield describe_failures(entry.runs)
     finished = [run for run in entry.runs if run.status == "finished"]
     if unscored := sum(math.isnan(findings.measure.score(run)) for run in finished):
         yield f"{unscored} with no score"

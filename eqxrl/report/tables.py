@@ -89,7 +89,7 @@ def print_groups(
     rows, finished_groups = [], []
     for label, runs in groups:
         finished = [run for run in runs if run.status == "finished"]
-        seeds = f"{len(runs)} ({lost})" if (lost := losses(runs)) else str(len(runs))
+        seeds = f"{len(runs)} ({lost})" if (lost := describe_failures(runs)) else str(len(runs))
         columns = [
             [run.last_tenth(metric) for run in finished],
             [run.eval_return for run in finished],
@@ -149,7 +149,7 @@ def _evaluation_note(label: str, runs: list[Run]) -> str:
     return f"Warning: of {label}'s evaluation episodes, {'; '.join(found)}." if found else ""
 
 
-def losses(runs: Sequence[Run]) -> str:
+def describe_failures(runs: Sequence[Run]) -> str:
     """The seeds that did not finish, as in `2 diverged, 1 failed`."""
     counts = collections.Counter(run.status for run in runs if run.status != "finished")
     return ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))

@@ -63,7 +63,7 @@ def evaluate(
     return played.returns
 
 
-class Mishaps(NamedTuple):
+class EvaluationFaults(NamedTuple):
     """What kept an evaluation's episodes from being played whole.
 
     Attributes:
@@ -105,7 +105,7 @@ class Mishaps(NamedTuple):
 
 class Played(NamedTuple):
     returns: Float[Array, " episode"]
-    mishaps: Mishaps
+    mishaps: EvaluationFaults
 
 
 def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
@@ -181,7 +181,9 @@ def play(
     if isinstance(env, AbstractHostedEnv):
         record = play_hosted(policy, env, key, episodes, greedy, max_steps)
         counts = (record.cut.sum(), record.invalid.sum(), record.replaced.sum())
-        return _judged(record.returns, Mishaps(*counts, jnp.int32(episodes), record.lengths.max()))
+        return _judged(
+            record.returns, EvaluationFaults(*counts, jnp.int32(episodes), record.lengths.max())
+        )
 
     def play_episode(start: Playing, key: PRNGKeyArray) -> Playing:
         return jax.lax.while_loop(
@@ -195,11 +197,13 @@ def play(
     starts = take(drawn, _sound_in_turn(drawn.invalid))
     last = jax.vmap(play_episode)(starts, play_keys)
     invalid, replaced = last.invalid.sum(), drawn.invalid.sum() - starts.invalid.sum()
-    mishaps = Mishaps(jnp.sum(~last.ended), invalid, replaced, jnp.int32(episodes), last.time.max())
+    mishaps = EvaluationFaults(
+        jnp.sum(~last.ended), invalid, replaced, jnp.int32(episodes), last.time.max()
+    )
     return _judged(last.total, mishaps)
 
 
-def _judged(returns: Float[Array, " episode"], mishaps: Mishaps) -> Played:
+def _judged(returns: Float[Array, " episode"], mishaps: EvaluationFaults) -> Played:
     return Played(jnp.where(is_hopeless(mishaps.invalid, len(returns)), jnp.nan, returns), mishaps)
 
 

@@ -24,11 +24,11 @@ from eqxrl.envs.host.base import AbstractHostedEnv
 from eqxrl.envs.host.calls import close_envs, own_errors
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
-from eqxrl.results import INVALID
+from eqxrl.results import INVALID, TrainResult
 from eqxrl.settings import AbstractOptions, setting, show
 from eqxrl.training import loop
 from eqxrl.training.metrics import log_points_setting, point_ends
-from eqxrl.training.warm_start import Arrays, warmed
+from eqxrl.training.warm_start import Arrays, StartLike, StateLayout, sources_of, warmed
 from eqxrl.trees import (
     Packed,
     cast_like,
@@ -81,39 +81,6 @@ class Pieces(NamedTuple):
         return loop.advance(agent, carry, key, 0, length, ends=ends, offset=edges[piece]), length
 
 
-class TrainResult(eqx.Module):
-    """What `train` returns. Under `jax.vmap` every array gains a leading axis.
-
-    Attributes:
-        metrics: A curve per name. `episodes` counts those that ended in each interval;
-            `episode_return` and `episode_length` are their means, NaN where none did.
-            `invalid_steps` counts the steps in which the env gave NaN or infinity.
-        policy: The final policy.
-        state: The agent's whole state. `train(agent, key, state=...)` goes on from it, or from
-            this result.
-    """
-
-    metrics: dict[str, Shaped[Array, "*batch point"]]
-    policy: Policy
-    state: PyTree
-    _piece: Int[Array, "*batch"] | None
-    _cut: Pieces = eqx.field(static=True)
-    _steps_per_iteration: int = eqx.field(static=True)
-
-    @property
-    def steps(self) -> Int[np.ndarray, "*batch point"]:
-        """The env steps taken at each point. A piece counts from the start of its run."""
-        piece = 0 if self._piece is None else self._piece
-        return self._cut.ends_of(piece) * self._steps_per_iteration
-
-    def __repr__(self) -> str:
-        steps = self._cut.iterations * self._steps_per_iteration
-        batch = getattr(self.metrics.get("episodes"), "shape", ())[:-1]
-        sizes = f"steps={steps}, batch={batch}" if batch else f"steps={steps}"
-        sizes += "" if self._piece is None else f", pieces={self._cut.number}"
-        return f"TrainResult({sizes}, metrics={list(self.metrics)})"
-
-
 def train_from(
     agent: AbstractAgent,
     key: PRNGKeyArray,
@@ -141,7 +108,7 @@ def train_from(
         if isinstance(result.metrics[INVALID], Tracer):
             return result
         iterations = np.diff(cut.edges)[piece or 0]
-        tell_of_invalid(agent, result.metrics[INVALID], int(iterations))
+        check_invalid_steps(agent, result.metrics[INVALID], int(iterations))
     for line in agent.warnings_for(result.metrics):
         logging.getLogger("eqxrl").warning(line)
     return result
@@ -172,12 +139,12 @@ def _train(
         piece = jax.lax.convert_element_type(piece, jnp.int32)
         (state, curves), iterations = cut.train(agent, state, keys.train, piece)
     metrics, policy = curves.metrics(), loop.policy_of(agent, state)
-    policy = spoilt_if(is_mostly_invalid(agent, metrics[INVALID], iterations), policy)
+    policy = nan_weights_if(is_mostly_invalid(agent, metrics[INVALID], iterations), policy)
     state = with_env_mark(close_envs(state), mark)
     return TrainResult(metrics, policy, state, piece, cut, agent.steps_per_iteration)
 
 
-def tell_of_invalid(
+def check_invalid_steps(
     agent: AbstractAgent, counts: Shaped[Array, "..."], iterations: int | None = None
 ) -> None:
     """Warn of a run's invalid steps, or fail if most were. Traced counts tell nothing."""
@@ -199,7 +166,7 @@ def is_mostly_invalid(
     return is_hopeless(counts.sum(dtype=jnp.float32), steps)
 
 
-def spoilt_if(condition: Bool[Array, ""], policy: Policy) -> Policy:
+def nan_weights_if(condition: Bool[Array, ""], policy: Policy) -> Policy:
     def spoil(leaf: Array) -> Array:
         return jnp.where(condition, jnp.nan, leaf) if eqx.is_inexact_array(leaf) else leaf
 
@@ -309,3 +276,43 @@ def with_fresh_replay(state: PyTree, fresh: PyTree) -> PyTree:
         fresh,
         is_leaf=lambda node: isinstance(node, AbstractReplay),
     )
+
+
+# MERGED
+# `eqxrl.train`. It reads the files of a `start_from`, and the pure driver does the rest.
+
+
+def train(
+    agent: AbstractAgent,
+    key: PRNGKeyArray,
+    *,
+    state: PyTree = None,
+    log_points: int = 200,
+    start_from: StartLike | None = None,
+    piece: Int[ArrayLike, ""] | int | None = None,
+    pieces: int | None = None,
+) -> TrainResult:
+    """Train `agent` from `key`. Pure: use it under `jax.jit`, and `jax.vmap` keys or floats.
+
+    Args:
+        agent: The algorithm, its env and its settings.
+        key: The source of all randomness. Give every piece of a run the same.
+        state: An earlier result, or its state, to go on from. Schedules, and replay, start anew
+            unless this is a `piece`. On another env than its own, episodes start anew too.
+        log_points: The most points on each curve.
+        start_from: A policy, a result, a policy file or a run folder, whose networks and
+            statistics a new run begins with. Of a folder's runs it takes the best.
+        piece: Train only this piece of the run, counted from 0. It may be traced, as in a `scan`.
+        pieces: How many pieces the run is cut into.
+
+    Raises:
+        InputError: Most of the env's steps were invalid. Under a transformation nothing can be
+            raised, so the policy's weights are NaN instead.
+    """
+    check_agent(agent)
+    taken = None
+    if start_from is not None:
+        places = StateLayout(agent)
+        [source] = sources_of(start_from, agent, places, seeds=None)
+        taken = places.take(source)
+    return train_from(agent, key, state, taken, log_points, piece, pieces)

@@ -10,7 +10,7 @@ import eqxrl
 from eqxrl import blocks, nn
 from eqxrl.agents.dqn import munchausen_target
 from eqxrl.nn.q_networks import _cos_pi
-from eqxrl.training.warm_start import Places, Source
+from eqxrl.training.warm_start import Source, StateLayout
 from eqxrl.trees import leaves_by_path
 from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS, assert_identical, request
 from tests.toy_envs import Match, Plateau
@@ -159,7 +159,7 @@ def test_the_support_covers_returns_that_outlast_replay_and_a_given_end_stays():
     result = eqxrl.train(agent, KEY)
     assert result.metrics["v_min"][-1] == 0
     assert 4000 <= result.metrics["v_max"][-1] <= 8001  # the best return is 40 / (1 - 0.99)
-    taken = Places(agent).take(Source("a run", result.policy, leaves_by_path(result.state)))
+    taken = StateLayout(agent).take(Source("a run", result.policy, leaves_by_path(result.state)))
     assert taken["support"] == result.state.support
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import eqxrl
-from eqxrl.report.to_wandb import _group_of
+from eqxrl.report.loggers import _group_of
 from eqxrl.storage.files import FORMAT, read_arrays
 from tests.helpers import ROOT, SMALL_AGENTS, assert_identical, assert_same_runs, differ, python
 from tests.toy_envs import ContinuousMatch, Plateau

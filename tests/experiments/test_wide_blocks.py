@@ -16,8 +16,8 @@ import safetensors
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import eqxrl
-from eqxrl.report import to_tensorboard
-from eqxrl.report.to_wandb import _pooled
+from eqxrl.report import loggers
+from eqxrl.report.loggers import _pooled
 from eqxrl.results import BlockChunk
 from eqxrl.storage.checkpoints import Checkpoints
 from eqxrl.storage.files import remove_drafts
@@ -116,11 +116,11 @@ def chunks(runs, returns):
 
 
 def test_tensorboard_s_events_wait_only_so_long(tmp_path, monkeypatch):
-    monkeypatch.setattr(to_tensorboard, "_FLUSH_SECONDS", np.inf)
-    with to_tensorboard.tensorboard_logger(Home(tmp_path)) as log:
+    monkeypatch.setattr(loggers, "_FLUSH_SECONDS", np.inf)
+    with loggers.tensorboard_logger(Home(tmp_path)) as log:
         log(chunks([(0, 0)], [[5]]))
         assert not list(tmp_path.rglob("events.*"))
-        monkeypatch.setattr(to_tensorboard, "_FLUSH_SECONDS", 0)
+        monkeypatch.setattr(loggers, "_FLUSH_SECONDS", 0)
         log(chunks([(0, 0)], [[]]))
         assert series(tmp_path / "tensorboard/config0_lr=1/seed0") == [(1, 5)]
 

@@ -11,8 +11,7 @@ from matplotlib.text import Text
 
 import eqxrl
 from eqxrl.report.figures import COLOURS, GREY, grid_of
-from eqxrl.report.plots import curves_of
-from eqxrl.report.search_plots import is_logarithmic
+from eqxrl.report.plots import curves_of, is_logarithmic
 from tests.made_up_runs import changed, made_up, stopped
 
 ENVS = ["Asterix-MinAtar", "Breakout-MinAtar", "Freeway-MinAtar", "SpaceInvaders-MinAtar"]

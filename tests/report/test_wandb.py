@@ -6,7 +6,7 @@ import re
 import pytest
 
 import eqxrl
-from eqxrl.report.to_wandb import _group_of, _shortened
+from eqxrl.report.loggers import _group_of, _shortened
 from tests.helpers import python
 from tests.report.test_reports import AGENT
 

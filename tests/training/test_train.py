@@ -12,7 +12,7 @@ import pytest
 import eqxrl
 from eqxrl import blocks
 from eqxrl.training import loop
-from eqxrl.training.warm_start import Places, Source, warmed
+from eqxrl.training.warm_start import Source, StateLayout, warmed
 from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS, assert_identical, compilations, differ
 from tests.toy_envs import ContinuousMatch, Match, Plateau, Recall
 
@@ -167,7 +167,7 @@ def test_every_agent_has_a_place_for_each_array_of_its_policy(name):
     make = (SMALL_AGENTS | MORE_AGENTS)[name]
     agent = make(ContinuousMatch() if eqxrl.Box in make.func.acts_in else Match())
     policy = jax.eval_shape(lambda: agent.policy(agent.init(KEY)))
-    taken = Places(agent).take(Source("", policy, {}))
+    taken = StateLayout(agent).take(Source("", policy, {}))
     assert len(taken) == len(jax.tree.leaves((policy._network, policy.normalizer)))
 
 
@@ -195,7 +195,7 @@ def test_only_copies_of_a_network_follow_it():
     settings = SMALL_AGENTS["dqn"].keywords
     agent = CuriousDQN(Match(), **settings)
     fresh, other = (loop.initial_state(agent, key) for key in (KEY, jax.random.key(2)))
-    state = jax.jit(warmed)(fresh, Places(agent).take(Source("", agent.policy(other), {})))
+    state = jax.jit(warmed)(fresh, StateLayout(agent).take(Source("", agent.policy(other), {})))
     assert_identical((state.target_network, state.bare_copy), [other.learner.network] * 2)
     assert_identical(state.random_network, fresh.random_network)
     with pytest.raises(eqxrl.InputError, match=r"ActsByItsTarget: .* is 'target_network/"):
