@@ -305,6 +305,17 @@ def unfrozen_paths(arrays: dict[str, Any]) -> dict[str, Any]:
     return {f"/{path}".replace("/module/", "/")[1:]: array for path, array in arrays.items()}
 
 
+def unfrozen(tree: PyTree) -> PyTree:
+    """`tree` with each `Frozen` replaced by its module, so that paths tell nothing of freezing."""
+
+    def is_wrapper(node: Any) -> bool:
+        return type(node) is Frozen
+
+    return jax.tree.map(
+        lambda x: unfrozen(x.module) if is_wrapper(x) else x, tree, is_leaf=is_wrapper
+    )
+
+
 def is_frozen(node: Any) -> bool:
     return isinstance(node, Frozen)
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 from eqxrl.blocks.actions import categorical
 from eqxrl.envs.spaces import Box, Space, logits_shape
 from eqxrl.errors import match_name
+from eqxrl.nn.base import AbstractDefaultNetwork
 from eqxrl.nn.layers import MLP, Activation, Architecture, activation_function, orthogonal
 from eqxrl.nn.recurrent import GRU, LSTM, S5, AbstractCell, MinGRU
 from eqxrl.nn.torsos import AnyTorso, Torso, described, make_torso, tower, tower_sizes
@@ -67,7 +68,7 @@ class _Actions(eqx.Module):
         return distrax.Independent(distrax.Normal(mean, std), mean.ndim)
 
 
-class ActorCritic(eqx.Module):
+class ActorCritic(AbstractDefaultNetwork):
     """Separate towers with orthogonal initial weights: `obs -> (distribution, value)`.
 
     Each reads the whole observation, or the entries that are listed for it.
@@ -118,7 +119,7 @@ class ActorCritic(eqx.Module):
         return self.actions(self.actor(self.actor_torso(obs))), value
 
 
-class SharedActorCritic(eqx.Module):
+class SharedActorCritic(AbstractDefaultNetwork):
     """One tower that both read, as is usual for screens: `obs -> (distribution, value)`."""
 
     torso: AnyTorso
@@ -161,7 +162,7 @@ class SharedActorCritic(eqx.Module):
         return self.actions(outputs[:-1]), outputs[-1]
 
 
-class RecurrentActorCritic(eqx.Module):
+class RecurrentActorCritic(AbstractDefaultNetwork):
     """An encoder, a memory and two heads: `(obs, memory) -> (distribution, value, memory)`."""
 
     torso: AnyTorso

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.actions import categorical
 from eqxrl.envs.spaces import Box, Discrete, Space
+from eqxrl.nn.base import AbstractDefaultNetwork
 from eqxrl.nn.layers import MLP, Activation, Architecture, regularised, simba
 from eqxrl.nn.torsos import AnyTorso, Torso, described, make_torso, tower_sizes
 
@@ -44,7 +45,7 @@ def _tower(
     return torso, MLP(widths, activation, key=key, hidden_init=_INIT, final_init=_INIT)
 
 
-class Actor(eqx.Module):
+class Actor(AbstractDefaultNetwork):
     """`obs -> action` in [-1, 1], or if `gaussian`, `obs -> distribution` before any `tanh`.
 
     For discrete actions it gives a categorical distribution.

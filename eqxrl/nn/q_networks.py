@@ -15,6 +15,7 @@ from eqxrl.blocks.losses import midpoints
 from eqxrl.envs.spaces import Discrete, Space
 from eqxrl.errors import InputError, match_name
 from eqxrl.nn.actor_critic import CELLS, Memory
+from eqxrl.nn.base import AbstractDefaultNetwork
 from eqxrl.nn.layers import (
     LECUN_NORMAL,
     MLP,
@@ -31,7 +32,7 @@ from eqxrl.nn.torsos import AnyTorso, Torso, described, make_torso, tower, tower
 _COSINES = 64
 
 
-class QNetwork(eqx.Module):
+class QNetwork(AbstractDefaultNetwork):
     """An MLP with LeCun-normal weights: `obs -> q_values`.
 
     With a number of `outputs`, it gives so many for each action, as logits or quantiles. With
@@ -87,7 +88,7 @@ def _dueled(outputs: Float[Array, "..."]) -> Float[Array, "..."]:
     return value + advantages - advantages.mean(axis=0)
 
 
-class ImplicitQuantileNetwork(eqx.Module):
+class ImplicitQuantileNetwork(AbstractDefaultNetwork):
     """IQN's network: `obs -> (quantiles, fractions)`, shaped `[action, quantile]` and `[quantile]`.
 
     It draws the fractions from its key, and without one spaces them evenly. Their cosines pass
@@ -196,7 +197,7 @@ def _hidden_layers(
     return layers
 
 
-class LayerNormQNetwork(eqx.Module):
+class LayerNormQNetwork(AbstractDefaultNetwork):
     """PQN's network, with a norm before each activation: `obs -> q_values`.
 
     The convolutional ones have He-normal weights, and `conv` divides any image by 255.
@@ -240,7 +241,7 @@ class LayerNormQNetwork(eqx.Module):
         return self.head(self.torso(obs), *state)
 
 
-class RecurrentQNetwork(AbstractReplayed):
+class RecurrentQNetwork(AbstractDefaultNetwork, AbstractReplayed):
     """PQN's hidden layers, then a memory as wide: `(obs, memory) -> (q_values, memory)`.
 
     With `add_last_action`, a learned vector for the action before is added to the memory's input.
