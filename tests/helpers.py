@@ -108,6 +108,15 @@ suites_may_warn = pytest.mark.filterwarnings(
 )
 
 
+def slow(*values):
+    """A case of `parametrize` that only `pytest -m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def slow_except(names, *quick):
+    return [name if name in quick else slow(name) for name in names]
+
+
 def arrays(tree):
     return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
 

@@ -7,7 +7,7 @@ import pytest
 import eqxrl
 from docs.tables import MARKED, TABLES, with_tables
 from eqxrl.cli.main import AGENTS, COMMANDS
-from tests.helpers import ROOT, python, request, suites_may_warn
+from tests.helpers import ROOT, python, request, slow_except, suites_may_warn
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,7 +21,9 @@ def code_blocks(page, language):
 
 @suites_may_warn
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if code_blocks(p, "python")], ids=lambda p: p.name
+    "page",
+    slow_except([page for page in PAGES if code_blocks(page, "python")], ROOT / "README.md"),
+    ids=lambda page: page.name,
 )
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -60,6 +60,10 @@ class Sequences(NamedTuple):
     def next_obs(self) -> PyTree[Array]:
         return self.steps.next_obs
 
+    @property
+    def extras(self) -> PyTree[Array]:
+        return self.steps.extras
+
 
 class PQNState(NamedTuple):
     learner: blocks.Learner

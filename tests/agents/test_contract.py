@@ -11,14 +11,23 @@ import pytest
 
 import eqxrl
 from eqxrl.envs.suites.gymnax import gymnax_names
-from tests.helpers import KEY, SMALL_AGENTS, assert_identical, compilations, differ, pick
+from tests.helpers import (
+    KEY,
+    SMALL_AGENTS,
+    assert_identical,
+    compilations,
+    differ,
+    pick,
+    slow,
+    slow_except,
+)
 from tests.own_networks import OWN_NETWORKS
 from tests.toy_envs import ContinuousMatch, ContinuousPlateau, Lock, Masked, Match, Plateau
 
 STRONGER_DQN = {"double": True, "dueling": True, "n_step": 3}
 
 
-@pytest.fixture(params=SMALL_AGENTS, scope="module")
+@pytest.fixture(params=slow_except(SMALL_AGENTS, "ppo", "dqn"))
 def make(request):
     return SMALL_AGENTS[request.param]
 
@@ -178,7 +187,7 @@ def test_truncation_is_bootstrapped_from_the_final_observation(make, bootstrap, 
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("ppo", {}), ("recurrent_ppo", {}), ("pqn", {}), ("dqn", {}), ("dqn", STRONGER_DQN)],
+    [("ppo", {}), slow("recurrent_ppo", {}), slow("pqn", {}), ("dqn", {}), ("dqn", STRONGER_DQN)],
 )
 def test_masks_bind_in_acting_targets_and_evaluation(name, settings):
     agent = SMALL_AGENTS[name](Masked(), normalize_obs=True, **settings)

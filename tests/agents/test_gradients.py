@@ -9,7 +9,7 @@ import pytest
 
 import eqxrl
 from eqxrl import blocks
-from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS
+from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS, slow_except
 
 ON_POLICY = {"total_timesteps": 96, "num_envs": 4, "num_steps": 8, "num_minibatches": 2}
 OFF_POLICY = {"total_timesteps": 100, "num_envs": 2, "learning_starts": 20, "batch_size": 8}
@@ -82,7 +82,7 @@ def smooth_agent(name):
     return make(Drift(continuous=continuous), **settings)
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", slow_except(AGENTS, "dqn"))
 def test_the_gradient_of_what_was_learned_is_right(name):
     """The weights on the second input never get a gradient, so Adam takes the root of 0."""
     agent = smooth_agent(name)

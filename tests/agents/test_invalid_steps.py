@@ -9,7 +9,7 @@ import eqxrl
 from eqxrl import AbstractEnv, Box, Discrete, EnvStep, blocks
 from eqxrl.blocks.normalizers import RunningMoments
 from tests.agents.test_contract import is_continuous, plateau_value
-from tests.helpers import KEY, SMALL_AGENTS, arrays, assert_identical
+from tests.helpers import KEY, SMALL_AGENTS, arrays, assert_identical, slow
 
 
 class Shaky(AbstractEnv):
@@ -35,9 +35,14 @@ class Shaky(AbstractEnv):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [*((name, {}) for name in SMALL_AGENTS), ("dqn", {"n_step": 3, "bootstrap_truncation": False})],
+    [
+        ("ppo", {}),
+        ("dqn", {}),
+        *(slow(name, {}) for name in ("pqn", "sac", "td3", "recurrent_ppo")),
+        ("dqn", {"n_step": 3, "bootstrap_truncation": False}),
+    ],
 )
-def test_values_are_those_of_the_sound_steps(name, settings, caplog):
+def test_values_are_those_of_the_valid_steps(name, settings, caplog):
     make = SMALL_AGENTS[name]
     agent = make(Shaky(continuous=is_continuous(make)), reward_scale=3, **settings)
     result = eqxrl.train(agent, KEY)
@@ -91,7 +96,7 @@ class ResettingItself(Sunk):
 
 @pytest.mark.parametrize(
     ("name", "env", "num_envs"),
-    [("ppo", Sunk(), 8), ("td3", Pooled(), 1), ("ppo", ResettingItself(), 8)],
+    [("ppo", Sunk(), 8), slow("td3", Pooled(), 1), ("ppo", ResettingItself(), 8)],
 )
 def test_a_bad_start_costs_one_invalid_step_and_is_no_episode(name, env, num_envs):
     agent = SMALL_AGENTS[name](env, num_envs=num_envs, normalize_obs=True, total_timesteps=2600)

@@ -8,7 +8,7 @@ import eqxrl
 from eqxrl import blocks
 from eqxrl.agents.pqn import Batch
 from eqxrl.trees import select
-from tests.helpers import KEY, SMALL_AGENTS, assert_identical
+from tests.helpers import KEY, SMALL_AGENTS, assert_identical, slow
 from tests.toy_envs import Match, Plateau, Recall
 
 
@@ -64,7 +64,7 @@ def test_the_convolutional_network_trains_and_is_saved(tmp_path):
     assert eqx.tree_equal(eqxrl.load_policy(tmp_path / "conv").network, result.policy.network)
 
 
-@pytest.mark.parametrize("memory", ["lstm", "mingru"])
+@pytest.mark.parametrize("memory", ["lstm", slow("mingru")])
 def test_a_memory_with_every_option_is_learned_and_saved(memory, tmp_path):
     options = {
         "memory_window": 2,

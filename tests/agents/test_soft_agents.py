@@ -12,7 +12,7 @@ from eqxrl import blocks, nn
 from eqxrl.agents.tqc import truncated
 from eqxrl.blocks.apply import self_contained, with_statistics
 from eqxrl.trees import Packed
-from tests.helpers import KEY, MORE_AGENTS, assert_identical, request
+from tests.helpers import KEY, MORE_AGENTS, assert_identical, request, slow
 from tests.toy_envs import Aim, Masked
 
 
@@ -87,7 +87,7 @@ def test_discrete_sac_sums_over_the_legal_actions():
     assert request(eqxrl.SAC).agent.env.name == "Pendulum-v1"
 
 
-@pytest.mark.parametrize("name", ["discrete_sac", "droq", "simba", "tqc", "crossq"])
+@pytest.mark.parametrize("name", ["discrete_sac", slow("droq"), slow("simba"), "tqc", "crossq"])
 def test_each_learns_and_is_saved(name, tmp_path):
     env, best = (Masked(), 4) if name == "discrete_sac" else (Aim(), 0)
     result = eqxrl.train(MORE_AGENTS[name](env, total_timesteps=6400), KEY)

@@ -12,7 +12,14 @@ from eqxrl.agents.dqn import munchausen_target
 from eqxrl.nn.q_networks import _cos_pi
 from eqxrl.training.warm_start import Source, StateLayout
 from eqxrl.trees import leaves_by_path
-from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS, assert_identical, request
+from tests.helpers import (
+    KEY,
+    MORE_AGENTS,
+    SMALL_AGENTS,
+    assert_identical,
+    request,
+    slow,
+)
 from tests.toy_envs import Match, Plateau
 
 
@@ -66,7 +73,7 @@ class Gamble(Match):
         return super().step(state, action, key)._replace(reward=reward)
 
 
-@pytest.mark.parametrize("name", ["c51", "qrdqn", "iqn", "rainbow"])
+@pytest.mark.parametrize("name", ["c51", "qrdqn", slow("iqn"), slow("rainbow")])
 def test_the_distribution_of_returns_is_learned_and_saved(name, tmp_path):
     atoms = {"v_min": -1, "v_max": 5, "num_atoms": 7} if name in ("c51", "rainbow") else {}
     policy = eqxrl.train(MORE_AGENTS[name](Gamble(), **atoms), KEY).policy

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import eqxrl
-from tests import test_contract as contract
-from tests import test_invalid_steps as invalid_steps
-from tests.agents.test_contract import agent, make, match, result  # noqa: F401
-from tests.helpers import KEY, SMALL_AGENTS, assert_same_runs
+from tests.agents import test_contract as contract
+from tests.agents import test_invalid_steps as invalid_steps
+from tests.agents.test_contract import agent, match, result  # noqa: F401
+from tests.helpers import KEY, SMALL_AGENTS, assert_same_runs, slow, slow_except
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -16,6 +16,11 @@ def x64():
     jax.config.update("jax_enable_x64", True)  # for `run`'s threads too
     yield
     jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture(scope="module", params=slow_except(SMALL_AGENTS, "dqn"))
+def make(request):
+    return SMALL_AGENTS[request.param]
 
 
 test_learns = contract.test_learns_from_observations_near_1000
@@ -32,8 +37,9 @@ def test_the_env_computes_in_64_bits(result):  # noqa: F811
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *((x, {}) for x in SMALL_AGENTS),
-        *(("recurrent_ppo", {"memory": x}) for x in ("lstm", "mingru", "s5")),
+        ("dqn", {}),
+        *(slow(x, {}) for x in SMALL_AGENTS if x != "dqn"),
+        *(slow("recurrent_ppo", {"memory": x}) for x in ("lstm", "mingru", "s5")),
     ],
 )
 def test_traces_on_gymnax_s_envs(name, settings):

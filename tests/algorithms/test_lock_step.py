@@ -17,7 +17,7 @@ from algorithms.parity.lock_step.recording import record
 from eqxrl import DQN, PPO, blocks
 from eqxrl.blocks import learner, returns
 from eqxrl.blocks.rollout import ResetPool
-from tests.helpers import python
+from tests.helpers import python, slow, slow_except
 
 
 @functools.cache
@@ -29,7 +29,7 @@ def failures(checks):
     return {check.quantity.removesuffix(", −log10 p") for check in checks if not check.passed}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_except(CASES, "ppo-discrete", "dqn"))
 def test_whole_runs_end_with_the_references_weights_and_curves(name):
     checks = check_record(name, sound(name))
     assert not failures(checks)
@@ -93,13 +93,13 @@ PLANTED = [
         one_shuffle_for_all_epochs,
         "shuffles: independence",
     ),
-    ("ppo-discrete", PPO, "step", an_iteration_early, "weight changes"),
+    slow("ppo-discrete", PPO, "step", an_iteration_early, "weight changes"),
     ("dqn", blocks.Replay, "draw_ahead", half_of_the_ring, "replay indices: coverage"),
-    ("ppo-Breakout", ResetPool, "hand_out", never_advancing, "starts: repeats"),
-    ("ppo-continuous", returns, "discounted_sums", traces_of_32_steps, "weight changes"),
+    slow("ppo-Breakout", ResetPool, "hand_out", never_advancing, "starts: repeats"),
+    slow("ppo-continuous", returns, "discounted_sums", traces_of_32_steps, "weight changes"),
     ("dqn", blocks, "repeat", at_most_one_sync, "target changes"),
-    ("dqn", DQN, "step", one_key_for_all_iterations, "keys: used for two draws"),
-    (
+    slow("dqn", DQN, "step", one_key_for_all_iterations, "keys: used for two draws"),
+    slow(
         "ppo-continuous",
         blocks,
         "draw_action_noise",
@@ -112,7 +112,6 @@ PLANTED = [
 @pytest.mark.parametrize(
     ("name", "owner", "attribute", "fault", "symptom"),
     PLANTED,
-    ids=[x[3].__name__ for x in PLANTED],
 )
 def test_a_planted_fault_is_caught(monkeypatch, name, owner, attribute, fault, symptom):
     real = getattr(owner, attribute)

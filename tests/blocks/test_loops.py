@@ -9,7 +9,7 @@ import pytest
 import eqxrl
 from eqxrl import blocks
 from eqxrl.blocks.actions import best
-from tests.helpers import KEY, SMALL_AGENTS, assert_identical
+from tests.helpers import KEY, SMALL_AGENTS, assert_identical, slow_except
 from tests.toy_envs import ContinuousPlateau, Plateau
 
 
@@ -31,7 +31,7 @@ def primitives_of_training(agent):
     return primitives(jax.vmap(lambda key: eqxrl.train(agent, key)), jax.random.split(KEY))
 
 
-@pytest.mark.parametrize("name", SMALL_AGENTS)
+@pytest.mark.parametrize("name", slow_except(SMALL_AGENTS, "ppo", "dqn"))
 def test_no_agent_has_a_loop_of_traced_length(name):
     make = SMALL_AGENTS[name]
 
@@ -94,9 +94,7 @@ def test_gradients_pass_through_scan_when_and_repeat():
     def ours(x):
         def step(total, row):
             total = blocks.when(row[0] > 1, jnp.square, total)
-            total, _ = blocks.repeat(
-                jnp.int32(2), lambda _, x: (x * row[1], {}), total, [], at_most=3
-            )
+            total, _ = blocks.repeat(jnp.int32(2), lambda _, x: (x * row[1], {}), total, at_most=3)
             return mixed_step(total, row)
 
         return blocks.scan(step, x[0, 0], x)[1]["floats"][1].sum()
