@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from eqxrl.cli.configure import OPTIONS
-from eqxrl.cli.main import AGENTS, COMMANDS, DOTTED, GROUPS, first_line, meaning_of
+from eqxrl.cli.help import DOTTED, GROUPS, first_line, meaning_of
+from eqxrl.cli.main import AGENTS, COMMANDS
 from eqxrl.envs.host.atari import AtariParams
 from eqxrl.settings import settings_of, show
 

@@ -1,4 +1,8 @@
-"""Text from a file or a label, made safe to show. A terminal would obey its control characters."""
+"""The one error that bad input raises, and the wording that such errors share.
+
+A message may quote someone else's file, so its control characters are escaped. A terminal would
+obey them.
+"""
 
 import difflib
 import importlib
@@ -10,27 +14,6 @@ from typing import Any
 
 # Beside the controls, those that break a line, reverse the text after them or cannot be encoded.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(label: str) -> str:
-    """One line, with each control character spelt as Python spells it."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], label)
-
-
-def printable_lines(message: str) -> str:
-    return "\n".join(map(printable, message.split("\n")))
-
-
-def _make_printable(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable_lines(record.getMessage()), ()
-    return True
-
-
-logging.getLogger("eqxrl").addFilter(_make_printable)
-
-
-# MERGED
-# The one error that bad input raises.
 
 # What other libraries call a thing, where its spelling leads to none of our names, or a wrong one.
 _OTHER_LIBRARIES = {
@@ -75,8 +58,19 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"Unknown {kind} {name!r}.{hint} Allowed: {', '.join(known) or 'none'}.")
 
 
+def match_name(kind: str, name: str, known: Iterable[str]) -> str:
+    """The entry of `known` that `name` spells, in any letter case."""
+    known = list(known)
+    if name in known:
+        return name
+    for option in known:
+        if option.lower() == name.lower():
+            return option
+    raise unknown_name(kind, name, known)
+
+
 def _is_close(typed: str, option: str) -> bool:
-    """Whether it has the same letters, or a slip or two, or is whole words of the option."""
+    """Whether `typed` has the same letters, or a typo or two, or is whole words of the option."""
     if sorted(typed) == sorted(option):
         return True
     if len(typed) > 2 and f" {_words(typed)} " in f" {_words(option)} ":
@@ -92,29 +86,32 @@ def _words(name: str) -> str:
     return re.sub(r"[\W_]+", " ", name)
 
 
-def match_name(kind: str, name: str, known: Iterable[str]) -> str:
-    """The entry of `known` that `name` spells, in any letter case."""
-    known = list(known)
-    if name in known:
-        return name
-    for option in known:
-        if option.lower() == name.lower():
-            return option
-    raise unknown_name(kind, name, known)
-
-
-# MERGED
-# Packages that only some features need.
-
-
-def is_installed(module: str) -> bool:
-    return importlib.util.find_spec(module.partition(".")[0]) is not None
-
-
 def import_extra(module: str, extra: str, needed_for: str) -> Any:
+    """Import an optional dependency, or say which extra installs it."""
     if not is_installed(module):
         raise InputError(
             f"{needed_for} needs the {extra} extra. In eqxrl's folder, run: "
             f'pip install ".[{extra}]"'
         )
     return importlib.import_module(module)
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module.partition(".")[0]) is not None
+
+
+def printable(label: str) -> str:
+    """One line, with each control character spelt as Python spells it."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], label)
+
+
+def printable_lines(message: str) -> str:
+    return "\n".join(map(printable, message.split("\n")))
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable_lines(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("eqxrl").addFilter(_make_printable)

@@ -1,4 +1,8 @@
-"""Declaring settings, converting what is given for them, and describing their values."""
+"""Settings: a field's annotation gives its parsing, its checks, its help and whether it is traced.
+
+Agents, envs and the driver's options declare theirs alike, so that a value means the same in
+Python, on the command line and in a file.
+"""
 
 import contextlib
 import dataclasses
@@ -21,50 +25,43 @@ from jax.core import Tracer
 
 from eqxrl.errors import InputError, match_name, unknown_name
 
-# MERGED
-# Values as plain data, and as they would be typed.
+Pairs = list[tuple[str, Any]]
+"""Settings as they were typed or saved, in order and with any repeats."""
 
-
-def plain(value: Any) -> Any:
-    """A value as data for YAML or JSON. Any other object becomes a label in angle brackets."""
-    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, Tracer):
-        array = np.asarray(value)
-        value = list(array) if array.ndim else array[()]
-    if isinstance(value, np.floating):
-        return float(str(value))  # the shortest text that gives the same float32 back
-    if isinstance(value, np.generic):
-        return value.item()
-    if type(value) in (list, tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, dict):
-        return {str(name): plain(item) for name, item in value.items()}
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, functools.partial):
-        given = [*map(show, value.args), *(f"{x}={show(y)}" for x, y in value.keywords.items())]
-        return f"<{show(value.func)[1:-1]}({', '.join(given)})>"
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"
-
-
-def show(value: Any) -> str:
-    """A value as it would be typed on the command line."""
-    value = plain(value)
-    if isinstance(value, list):
-        return f"[{','.join(map(show, value))}]"
-    if value is None:
-        return "null"
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-# MERGED
-# Turn a value, as typed or as passed, into the type that an annotation names.
-
+INT32_MAX = 2**31 - 1
+_INT64_MAX = 2**63 - 1
+_FLOAT32_MAX = float(str(np.finfo(np.float32).max))  # as a file spells it, which is a little more
 _BOOLEANS = {
     **dict.fromkeys(["true", "yes", "on", "1"], True),
     **dict.fromkeys(["false", "no", "off", "0"], False),
 }
-_FLOAT32_MAX = float(str(np.finfo(np.float32).max))  # as a file spells it, which is a little more
-_INT64_MAX = 2**63 - 1
+_CALL = re.compile(r"\s*([A-Za-z_]\w*)\((.*)\)\s*", re.DOTALL)
+
+# Settings files of formats 1 and 2 hold these where today's hold null, even if they are idle.
+FORMER_DEFAULTS = {"v_min": -100, "v_max": 100}
+
+
+def setting(
+    default: Any,
+    meaning: str,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    at_most: float | None = None,
+    needs: str = "",
+    unless: str = "",
+) -> Any:
+    """Declare a field of an agent or env with the help text and range that go with it.
+
+    ```python
+    clip_eps: float = setting(0.2, "Largest useful change of the probability ratio.", above=0)
+    ```
+
+    An agent's setting may have an effect only while the one that it `needs` is on, or `unless`
+    another is. Otherwise any value but its default is refused, and recipes leave it out.
+    """
+    description = Description(meaning, Limits(above, at_least, at_most), needs, unless)
+    return dataclasses.field(default=default, metadata={"description": description})
 
 
 class Limits(NamedTuple):
@@ -93,6 +90,15 @@ class Limits(NamedTuple):
         return f"a {noun} that is {' and '.join(parts)}" if parts else f"a finite {noun}"
 
 
+class Description(NamedTuple):
+    """What `setting` declares beside the default."""
+
+    meaning: str = ""
+    limits: Limits = Limits()
+    needs: str = ""
+    unless: str = ""
+
+
 class Kind(NamedTuple):
     """One type of value: what it allows, in words, and a parser that raises `ValueError`."""
 
@@ -100,23 +106,193 @@ class Kind(NamedTuple):
     parse: Callable[[Any], Any]
     traced: bool = False
     is_choice: bool = False
+    is_list: bool = False
 
 
-def kinds_of(annotation: Any, limits: Limits) -> list[Kind]:
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """One setting. Calling it converts and checks a value."""
+
+    name: str
+    default: Any
+    description: Description
+    kinds: tuple[Kind, ...]
+
+    @property
+    def meaning(self) -> str:
+        return self.description.meaning
+
+    @property
+    def allowed(self) -> str:
+        return ", or ".join(kind.allowed for kind in self.kinds)
+
+    @property
+    def traced(self) -> bool:
+        return any(kind.traced for kind in self.kinds)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, Tracer) and not self.traced:
+            raise InputError(
+                f"{self.name} shapes the compiled program, so it cannot be traced or vmapped. "
+                "Loop over its values instead."
+            )
+        for kind in self.kinds:
+            with contextlib.suppress(ValueError):
+                return kind.parse(value)
+        meaning = f" ({self.name}: {self.meaning})" if self.meaning else ""
+        raise InputError(f"{self.name}={show(value)}: must be {self.allowed}.{meaning}")
+
+
+class AbstractOptions(eqx.Module):
+    """A group of settings that belong to neither an agent nor an env."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        declare_settings(cls)
+
+
+def declare_settings(
+    cls: type, describe: Callable[[str], Description] = lambda _: Description(), **options: Any
+) -> None:
+    """Rewrite the fields of a module class from `__init_subclass__`, before Equinox reads them.
+
+    `describe` supplies what a field does not declare; `options` go to `eqx.field`.
+    """
+    inherited, annotations = settings_of(cls), inspect.get_annotations(cls)
+    if unannotated := inherited.keys() & vars(cls).keys() - annotations.keys():
+        name = min(unannotated)
+        raise InputError(
+            f"{cls.__name__}.{name} would be ignored, since {name} is a setting. To change its "
+            f"default, annotate it, as in `{name}: TYPE = VALUE`. Otherwise, rename it."
+        )
+    known = [*inherited, *annotations]
+    for name, annotation in annotations.items():
+        if isinstance(annotation, str):  # from __future__ import annotations
+            with contextlib.suppress(NameError):
+                annotation = eval(annotation, vars(sys.modules[cls.__module__]))
+        default = vars(cls).get(name, dataclasses.MISSING)
+        description = inherited[name].description if name in inherited else describe(name)
+        if isinstance(default, dataclasses.Field):
+            if "description" not in default.metadata:
+                continue  # the author's own `eqx.field` stands
+            default, description = default.default, default.metadata["description"]
+            for switch in (description.needs, description.unless):
+                if switch and switch not in known:
+                    kind = f"setting for {cls.__name__}.{name} to depend on"
+                    raise unknown_name(kind, switch, known)
+        if converter := make_setting(name, annotation, default, description):
+            static = not converter.traced
+            field = eqx.field(converter=converter, static=static, default=default, **options)
+            setattr(cls, name, field)
+
+
+def make_setting(
+    name: str, annotation: Any, default: Any, description: Description
+) -> Setting | None:
+    """The setting for an annotation, or `None` for one that holds arrays, modules and such."""
+    kinds = _kinds_of(annotation, description.limits)
+    return Setting(name, default, description, tuple(kinds)) if kinds else None
+
+
+def parse_value(name: str, value: Any, annotation: Any, **limits: float | None) -> Any:
+    """Convert and check a value that is no field, as a setting with that annotation would."""
+    description = Description(limits=Limits(**limits))
+    return Setting(name, None, description, tuple(_kinds_of(annotation, description.limits)))(value)
+
+
+def settings_of(module: Any) -> dict[str, Setting]:
+    """The settings of a module or its class, by name."""
+    converters = (field.metadata.get("converter") for field in dataclasses.fields(module))
+    return {each.name: each for each in converters if isinstance(each, Setting)}
+
+
+def values_of(module: Any) -> dict[str, Any]:
+    """The values of a module's settings, as plain data."""
+    return {name: plain(getattr(module, name)) for name in settings_of(module)}
+
+
+def defaults_of(module: Any) -> dict[str, Any]:
+    """The defaults of those of a module's settings that have one, converted as a value would be."""
+    defaults = {}
+    for name, each in settings_of(module).items():
+        if each.default is not dataclasses.MISSING:
+            with contextlib.suppress(InputError):  # one that is refused only says "give me"
+                defaults[name] = each(each.default)
+    return defaults
+
+
+def without_repeats(pairs: Pairs) -> dict[str, Any]:
+    """The pairs as a dict. A key that is set twice is refused."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise InputError(f"{key} is set twice, to {show(values[key])} and to {show(value)}.")
+        values[key] = value
+    return values
+
+
+# A setting is idle while the switch that it `needs` is off, or the one in its `unless` is on.
+
+
+def refuse_idle(module: Any, but: Sequence[str] = ()) -> None:
+    """Refuse a value, other than its default, of a setting that has no effect."""
+    settings = settings_of(module)
+    static = {name: getattr(module, name) for name, each in settings.items() if not each.traced}
+    for name, switch in idle_settings(module, static).items():
+        value, default = getattr(module, name), settings[name](settings[name].default)
+        if name in but or isinstance(value, Tracer):
+            continue
+        if value not in (default, FORMER_DEFAULTS.get(name, default)):
+            raise InputError(
+                f"{name}={show(value)}: would have no effect with {switch}={show(static[switch])}."
+            )
+
+
+def idle_settings(owner: Any, values: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that these values leave with no effect, each with the switch that does so."""
+    settings, idle = settings_of(owner), {}
+    for name, each in settings.items():
+        for switch, is_needed in ((each.description.needs, True), (each.description.unless, False)):
+            if switch in values and switch in settings:
+                with contextlib.suppress(InputError):  # a bad value is reported where it is used
+                    if bool(settings[switch](values[switch])) != is_needed:
+                        idle[name] = switch
+    return idle
+
+
+def always_idle(owner: Any, configs: Sequence[Mapping[str, Any]]) -> set[str]:
+    """The settings that have no effect in any of these configs."""
+    defaults = defaults_of(owner)
+    return set.intersection(*(set(idle_settings(owner, {**defaults, **x})) for x in configs))
+
+
+def without_idle(
+    owner: Any, values: Mapping[str, Any], *others: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Those of the values that have an effect, by themselves or beside any one of the `others`."""
+    idle = always_idle(owner, [{**values, **other} for other in others or [{}]])
+    return {name: value for name, value in values.items() if name not in idle}
+
+
+# Parsing: from a value, as typed or as passed, to the type that an annotation names.
+
+
+def _kinds_of(annotation: Any, limits: Limits) -> list[Kind]:
     """The kinds that an annotation admits; empty if it is not that of a setting."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
         # `None` goes first, so that a string setting does not take the word "null".
         options = sorted(arguments, key=lambda option: option is not types.NoneType)
-        kinds = [kinds_of(option, limits) for option in options]
+        kinds = [_kinds_of(option, limits) for option in options]
         return [kind for group in kinds for kind in group] if all(kinds) else []
     if origin is Literal:
         allowed = ", ".join(map(str, arguments))
         return [Kind(allowed, lambda value: _choice(value, arguments), is_choice=True)]
     if origin is tuple and arguments[1:] == (...,) and arguments[0] in (int, float, str):
-        [item] = kinds_of(arguments[0], limits)
+        [item] = _kinds_of(arguments[0], limits)
         allowed = f"a list in brackets, each entry {item.allowed}"
-        return [Kind(allowed, lambda value: tuple(map(item.parse, _items(value))), item.traced)]
+        parse = functools.partial(_tuple, parse_item=item.parse)
+        return [Kind(allowed, parse, item.traced, is_list=True)]
     if Callable in (annotation, origin):
         return [Kind("a callable", _callable)]
     if annotation is float:
@@ -175,25 +351,13 @@ def _choice(value: Any, choices: tuple[Any, ...]) -> Any:
     raise ValueError(value)
 
 
-def _items(value: Any) -> list[Any]:
+def _tuple(value: Any, parse_item: Callable[[Any], Any]) -> tuple[Any, ...]:
     if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "()"):
         inside = value.strip()[1:-1].strip().removesuffix(",")
-        return [item.strip() for item in inside.split(",")] if inside else []
-    if isinstance(value, list | tuple) or np.ndim(value) == 1:
-        return list(value)
-    raise ValueError(value)
-
-
-def split_commas(text: str) -> list[str]:
-    """The parts between the commas that stand outside any brackets."""
-    parts, depth = [""], 0
-    for letter in text:
-        depth += (letter in "[(") - (letter in "])")
-        if letter == "," and depth == 0:
-            parts.append("")
-        else:
-            parts[-1] += letter
-    return [part.strip() for part in parts]
+        value = [item.strip() for item in inside.split(",")] if inside else []
+    if not (isinstance(value, list | tuple) or np.ndim(value) == 1):
+        raise ValueError(value)
+    return tuple(map(parse_item, value))
 
 
 def _callable(value: Any) -> Callable[..., Any]:
@@ -212,161 +376,50 @@ def _none(value: Any) -> None:
     _choice(value, ("none", "null", "~"))
 
 
-# MERGED
-# A field's annotation gives its parsing, its checks and whether it is traced.
-
-INT32_MAX = 2**31 - 1
+# Values as plain data, and as they are typed: `[64,64]`, `uniform(0,1)` and `choice(a,b)`.
 
 
-class Description(NamedTuple):
-    meaning: str = ""
-    limits: Limits = Limits()
-    needs: str = ""
-    unless: str = ""
+def plain(value: Any) -> Any:
+    """A value as data for YAML or JSON. Any other object becomes a label in angle brackets."""
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, Tracer):
+        array = np.asarray(value)
+        value = list(array) if array.ndim else array[()]
+    if isinstance(value, np.floating):
+        return float(str(value))  # the shortest text that gives the same float32 back
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) in (list, tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(name): plain(item) for name, item in value.items()}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, functools.partial):
+        given = [*map(show, value.args), *(f"{x}={show(y)}" for x, y in value.keywords.items())]
+        return f"<{show(value.func)[1:-1]}({', '.join(given)})>"
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 
-def setting(
-    default: Any,
-    meaning: str,
-    *,
-    above: float | None = None,
-    at_least: float | None = None,
-    at_most: float | None = None,
-    needs: str = "",
-    unless: str = "",
-) -> Any:
-    """Declare a field of an agent or env with the help text and range that go with it.
-
-    ```python
-    clip_eps: float = setting(0.2, "Largest useful change of the probability ratio.", above=0)
-    ```
-
-    An agent's setting may have an effect only while the one that it `needs` is on, or `unless`
-    another is. Otherwise any value but its default is refused, and recipes leave it out.
-    """
-    description = Description(meaning, Limits(above, at_least, at_most), needs, unless)
-    return dataclasses.field(default=default, metadata={"description": description})
+def show(value: Any) -> str:
+    """A value as it would be typed on the command line."""
+    value = plain(value)
+    if isinstance(value, list):
+        return f"[{','.join(map(show, value))}]"
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    """One setting. Calling it converts and checks a value."""
-
-    name: str
-    default: Any
-    description: Description
-    kinds: tuple[Kind, ...]
-
-    @property
-    def meaning(self) -> str:
-        return self.description.meaning
-
-    @property
-    def allowed(self) -> str:
-        return ", or ".join(kind.allowed for kind in self.kinds)
-
-    @property
-    def traced(self) -> bool:
-        return any(kind.traced for kind in self.kinds)
-
-    def __call__(self, value: Any) -> Any:
-        if isinstance(value, Tracer) and not self.traced:
-            raise InputError(
-                f"{self.name} shapes the compiled program, so it cannot be traced or vmapped. "
-                "Loop over its values instead."
-            )
-        for kind in self.kinds:
-            with contextlib.suppress(ValueError):
-                return kind.parse(value)
-        meaning = f" ({self.name}: {self.meaning})" if self.meaning else ""
-        raise InputError(f"{self.name}={show(value)}: must be {self.allowed}.{meaning}")
-
-
-def make_setting(
-    name: str, annotation: Any, default: Any, description: Description
-) -> Setting | None:
-    """The setting for an annotation, or `None` for one that holds arrays, modules and such."""
-    kinds = kinds_of(annotation, description.limits)
-    return Setting(name, default, description, tuple(kinds)) if kinds else None
-
-
-def declare_settings(
-    cls: type, describe: Callable[[str], Description] = lambda _: Description(), **options: Any
-) -> None:
-    """Rewrite the fields of a module class from `__init_subclass__`, before Equinox reads them.
-
-    `describe` supplies what a field does not declare; `options` go to `eqx.field`.
-    """
-    inherited, annotations = settings_of(cls), inspect.get_annotations(cls)
-    for name in sorted(inherited.keys() & vars(cls).keys() - annotations.keys()):
-        raise InputError(
-            f"{cls.__name__}.{name} would be ignored, since {name} is a setting. To change its "
-            f"default, annotate it, as in `{name}: TYPE = VALUE`. Otherwise, rename it."
-        )
-    for name, annotation in annotations.items():
-        if isinstance(annotation, str):  # from __future__ import annotations
-            with contextlib.suppress(NameError):
-                annotation = eval(annotation, vars(sys.modules[cls.__module__]))
-        default = vars(cls).get(name, dataclasses.MISSING)
-        description = inherited[name].description if name in inherited else describe(name)
-        if isinstance(default, dataclasses.Field):
-            if "description" not in default.metadata:
-                continue  # the author's own `eqx.field` stands
-            default, description = default.default, default.metadata["description"]
-            known = [*inherited, *annotations]
-            for switch in (description.needs, description.unless):
-                if switch and switch not in known:
-                    raise unknown_name(
-                        f"setting for {cls.__name__}.{name} to depend on", switch, known
-                    )
-        if converter := make_setting(name, annotation, default, description):
-            static = not converter.traced
-            field = eqx.field(converter=converter, static=static, default=default, **options)
-            setattr(cls, name, field)
-
-
-def settings_of(module: Any) -> dict[str, Setting]:
-    """The settings of a module or its class, by name."""
-    converters = (field.metadata.get("converter") for field in dataclasses.fields(module))
-    return {each.name: each for each in converters if isinstance(each, Setting)}
-
-
-def values_of(module: Any) -> dict[str, Any]:
-    """The values of a module's settings, as plain data."""
-    return {name: plain(getattr(module, name)) for name in settings_of(module)}
-
-
-def defaults_of(module: Any) -> dict[str, Any]:
-    """The defaults of those of a module's settings that have one, converted as a value would be."""
-    defaults = {}
-    for name, each in settings_of(module).items():
-        if each.default is not dataclasses.MISSING:
-            with contextlib.suppress(InputError):  # one that is refused only says "give me"
-                defaults[name] = each(each.default)
-    return defaults
-
-
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in values:
-            raise InputError(f"{key} is set twice, to {show(values[key])} and to {show(value)}.")
-        values[key] = value
-    return values
-
-
-class AbstractOptions(eqx.Module):
-    """A group of settings that belong to neither an agent nor an env."""
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        declare_settings(cls)
-
-
-# MERGED
-# Distributions as they are typed: `uniform(0,1)`, `loguniform(1e-4,1e-2)` and `choice(a,b)`.
-
-_CALL = re.compile(r"\s*([A-Za-z_]\w*)\((.*)\)\s*", re.DOTALL)
+def split_commas(text: str) -> list[str]:
+    """The parts between the commas that stand outside any brackets."""
+    parts, depth = [""], 0
+    for letter in text:
+        depth += (letter in "[(") - (letter in "])")
+        if letter == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += letter
+    return [part.strip() for part in parts]
 
 
 def is_distribution(value: Any) -> bool:
@@ -393,53 +446,3 @@ def range_of(name: str, distribution: str) -> tuple[str, float, float]:
         sign = "positive " if floor == 0 else ""
         raise InputError(f"{name}={distribution}: needs two {sign}bounds, the lower one first.")
     return kind, low, high
-
-
-# MERGED
-# Settings that have an effect only while another is on, or off.
-
-# Settings files of formats 1 and 2 hold these where today's hold null, even if they are idle.
-FORMER_DEFAULTS = {"v_min": -100, "v_max": 100}
-
-
-def idle_settings(owner: Any, values: Mapping[str, Any]) -> dict[str, str]:
-    """The settings that these values leave with no effect, each with the one that does it."""
-    settings, idle = settings_of(owner), {}
-    for name, each in settings.items():
-        for switch, is_needed in ((each.description.needs, True), (each.description.unless, False)):
-            if switch in values and switch in settings:
-                with contextlib.suppress(InputError):  # a bad value is reported where it is used
-                    if bool(settings[switch](values[switch])) != is_needed:
-                        idle[name] = switch
-    return idle
-
-
-def always_idle(owner: Any, configs: Sequence[Mapping[str, Any]]) -> set[str]:
-    """The settings that have no effect in any of these configs."""
-    defaults = defaults_of(owner)
-    return set.intersection(*(set(idle_settings(owner, {**defaults, **x})) for x in configs))
-
-
-def without_idle(
-    owner: Any, values: Mapping[str, Any], *others: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Those of the values that have an effect, by themselves or beside any one of the `others`."""
-    idle = always_idle(owner, [{**values, **other} for other in others or [{}]])
-    return {name: value for name, value in values.items() if name not in idle}
-
-
-def refuse_idle(module: Any, but: Sequence[str] = ()) -> None:
-    """Refuse a value, other than its default, of a setting that has no effect."""
-    settings = settings_of(module)
-    static = {name: getattr(module, name) for name, each in settings.items() if not each.traced}
-    for name, switch in idle_settings(module, static).items():
-        if name in but:
-            continue
-        value, default = getattr(module, name), settings[name](settings[name].default)
-        if not isinstance(value, Tracer) and value not in (
-            default,
-            FORMER_DEFAULTS.get(name, default),
-        ):
-            raise InputError(
-                f"{name}={show(value)}: would have no effect with {switch}={show(static[switch])}."
-            )

@@ -1,16 +1,20 @@
-"""From the settings that were given to the one request that `run` would make of them."""
+"""From the gathered settings to the one request that `run` would make of them.
+
+The settings that are axes become the configs of a sweep. Each config's recipe goes under what was
+given, and standard error says so.
+"""
 
 import contextlib
 import dataclasses
 import io
 import sys
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.cli.arguments import axis_of
 from eqxrl.cli.devices import HostOptions
-from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP
+from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP, Values
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.registry import full_name, make_env
@@ -47,7 +51,9 @@ from eqxrl.settings import (
 )
 from eqxrl.training.warm_start import name_of
 
-AUTO = "auto"
+Options = TypeVar("Options", bound=AbstractOptions)
+
+_AUTO = "auto"
 
 
 class EnvOptions(AbstractOptions):
@@ -62,7 +68,7 @@ class EnvOptions(AbstractOptions):
 class CommandOptions(AbstractOptions):
     config: str | None = setting(None, "A YAML or JSON file of settings; the command line wins.")
     recipe: str | None = setting(
-        AUTO,
+        _AUTO,
         "Tuned settings. auto is this env's, unless config=FILE is given. none is the defaults. An "
         "env's name is that env's.",
     )
@@ -70,32 +76,14 @@ class CommandOptions(AbstractOptions):
     compilation_cache: bool = setting(True, "Keep compiled programs in the user's cache folder.")
 
 
-Options = TypeVar("Options", bound=AbstractOptions)
-
-RUN_OPTIONS = (RunOptions, SearchOptions, ResumeOptions, OutputOptions)
-OPTIONS = (EnvOptions, *RUN_OPTIONS, CommandOptions, HostOptions)  # of every agent's command
-
-
-def known_settings(agent_class: type[AbstractAgent]) -> list[str]:
-    names = [name for owner in (agent_class, *OPTIONS) for name in settings_of(owner)]
-    if taken := [name for name in names if names.count(name) > 1]:
-        raise InputError(
-            f"{agent_class.__name__} has a field {taken[0]}, which is a setting of every run. "
-            "Rename it."
-        )
-    return names
+# What every agent's command takes, beside the agent's own settings.
+OPTIONS = (
+    *(EnvOptions, RunOptions, SearchOptions, ResumeOptions),
+    *(OutputOptions, CommandOptions, HostOptions),
+)
 
 
-def given(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """The values that are settings of `owner`, converted and checked."""
-    return {name: read(values[name]) for name, read in settings_of(owner).items() if name in values}
-
-
-def read_options(owner: type[Options], values: dict[str, Any]) -> Options:
-    return owner(**{name: values[name] for name in settings_of(owner) if name in values})
-
-
-def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Request:
+def configure(agent_class: type[AbstractAgent], values: Values) -> Request:
     try:
         return _request(agent_class, values)
     except InputError as error:
@@ -106,11 +94,37 @@ def configure(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reque
             request = _request(agent_class, values | {"recipe": None})
         except InputError:
             raise error from None
-        mention_unfit(error)
+        _say(f"The recipe does not fit your settings, so the defaults apply. With it: {error}")
         return request
 
 
-def _request(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Request:
+def known_settings(agent_class: type[AbstractAgent]) -> list[str]:
+    """The names that an agent's command takes."""
+    names = [name for owner in (agent_class, *OPTIONS) for name in settings_of(owner)]
+    if taken := [name for name in names if names.count(name) > 1]:
+        raise InputError(
+            f"{agent_class.__name__} has a field {taken[0]}, which is a setting of every run. "
+            "Rename it."
+        )
+    return names
+
+
+def parse_given(owner: type, values: Values) -> Values:
+    """The values that are settings of `owner`, converted and checked."""
+    return {name: read(values[name]) for name, read in settings_of(owner).items() if name in values}
+
+
+def read_options(owner: type[Options], values: Values) -> Options:
+    return owner(**parse_given(owner, values))
+
+
+def usual_env(agent_class: type[AbstractAgent]) -> str:
+    """What an agent's command trains on if no env is named."""
+    by_actions = "CartPole-v1" if Discrete in agent_class.acts_in else "Pendulum-v1"
+    return agent_class.usual_env or by_actions
+
+
+def _request(agent_class: type[AbstractAgent], values: Values) -> Request:
     values = _with_seed_list(values)
     options, trials = read_options(RunOptions, values), read_options(SearchOptions, values).trials
     fixed, axes = _split_axes(agent_class, values)
@@ -127,16 +141,17 @@ def _request(agent_class: type[AbstractAgent], values: dict[str, Any]) -> Reques
 
 
 def _request_for(
-    agent_class: type[AbstractAgent], values: dict[str, Any], fixed: Config, configs: list[Config]
+    agent_class: type[AbstractAgent], values: Values, fixed: Config, configs: list[Config]
 ) -> Request:
     options, command = read_options(RunOptions, values), read_options(CommandOptions, values)
     if options.start_from:
         options = dataclasses.replace(options, start_from=name_of(options.start_from))
-    trials = read_options(SearchOptions, values).trials
-    output, resume = read_options(OutputOptions, values), read_options(ResumeOptions, values).resume
+    if read_options(SearchOptions, values).trials:
+        options = options.for_search()
 
-    recipes, recipe_names = _recipes(agent_class, command, "recipe" in values, fixed, configs)
-    recipes = fit_schedules(agent_class, recipes, recipe_names, [fixed | x for x in configs])
+    given = [fixed | config for config in configs]
+    recipe_names, recipes = _choose_recipes(agent_class, values, given)
+    recipes = _with_fitted_schedules(agent_class, recipe_names, recipes, given)
     if all(recipe == recipes[0] for recipe in recipes):
         fixed = recipes[0] | fixed
     else:
@@ -144,23 +159,26 @@ def _request_for(
             _filled_in(config, without_idle(agent_class, recipe, fixed | config))
             for config, recipe in zip(configs, recipes, strict=True)
         ]
+
     # A swept setting starts at its first value, since its default may not suit the others.
-    shared = set.intersection(*map(set, configs))
-    first = fixed | {name: configs[0][name] for name in shared}
-    base = without_idle(agent_class, fixed, first) | {name: first[name] for name in shared}
-    agent, dormant = _build(agent_class, base), {x: fixed[x] for x in fixed if x not in base}
+    first = {name: configs[0][name] for name in set.intersection(*map(set, configs))}
+    base = without_idle(agent_class, fixed, first) | first
+    params, settings = split_env_params(base)
+    env = make_env(_env_name(agent_class, base), **params)
+    agent = agent_class(env, **parse_given(agent_class, settings))
+    idle_in_base = {name: value for name, value in fixed.items() if name not in base}
     if any("env" in config for config in configs):  # a new env would drop the parameters
         params = {name: value for name, value in fixed.items() if name.startswith(ENV_PARAMS)}
         configs = [_filled_in(config, params) for config in configs]
 
     request = Request(
         agent=agent,
-        variants=make_variants(agent, configs, dormant),
-        options=options.for_search() if trials else options,
+        variants=make_variants(agent, configs, idle_in_base),
+        options=options,
         eval_env=_eval_env(values, agent, configs),
-        output=output,
+        output=read_options(OutputOptions, values),
         out=Path(command.out).expanduser() if command.out else None,
-        resume=resume,
+        resume=read_options(ResumeOptions, values).resume,
         progress=True,
         start_from=options.start_from,
     )
@@ -172,7 +190,7 @@ def _filled_in(config: Config, others: Config) -> Config:
     return config | {name: value for name, value in others.items() if name not in config}
 
 
-def _with_seed_list(values: dict[str, Any]) -> dict[str, Any]:
+def _with_seed_list(values: Values) -> Values:
     """`seed=1,42,123`, as Hydra's users write it, is `seeds=[1,42,123]`."""
     seed = values.get("seed")
     seeds = split_commas(seed) if isinstance(seed, str) else seed
@@ -183,7 +201,8 @@ def _with_seed_list(values: dict[str, Any]) -> dict[str, Any]:
     return values | {"seed": 0, "seeds": seeds}
 
 
-def _split_axes(agent_class: type[AbstractAgent], values: dict[str, Any]) -> tuple[Config, Config]:
+def _split_axes(agent_class: type[AbstractAgent], values: Values) -> tuple[Config, Config]:
+    """The settings of the agent and its env that have one value, and those that are swept."""
     settings = {"env": settings_of(EnvOptions)["env"], **settings_of(agent_class)}
     fixed, axes = {}, {}
     for name, value in values.items():
@@ -197,45 +216,11 @@ def _split_axes(agent_class: type[AbstractAgent], values: dict[str, Any]) -> tup
     return fixed, axes
 
 
-def _recipes(
-    agent_class: type[AbstractAgent],
-    command: CommandOptions,
-    is_chosen: bool,
-    fixed: Config,
-    configs: list[Config],
-) -> tuple[list[Config], list[str | None]]:
-    """What the recipe of each config's env adds to it, and that recipe's name."""
-    if not command.recipe:
-        return [{}] * len(configs), [None] * len(configs)
-    given = [fixed | config for config in configs]
-    envs = [_env_name(agent_class, each) for each in given]
-    if command.config and not is_chosen:
-        mention_displaced(agent_class, envs, given)
-        return [{}] * len(configs), [None] * len(configs)
-    chosen = choose_recipes(agent_class, command.recipe, envs, given)
-    names = {env: recipe_name(agent_class, command.recipe, env) for env in set(envs)}
-    return [chosen[env] for env in envs], [names[env] for env in envs]
-
-
-def usual_env(agent_class: type[AbstractAgent]) -> str:
-    """What an agent's command trains on if no env is named."""
-    by_actions = "CartPole-v1" if Discrete in agent_class.acts_in else "Pendulum-v1"
-    return agent_class.usual_env or by_actions
-
-
 def _env_name(agent_class: type[AbstractAgent], values: Config) -> str:
     return full_name(settings_of(EnvOptions)["env"](values.get("env")) or usual_env(agent_class))
 
 
-def _build(agent_class: type[AbstractAgent], values: Config) -> AbstractAgent:
-    params, settings = split_env_params(values)
-    env = make_env(_env_name(agent_class, values), **params)
-    return agent_class(env, **given(agent_class, settings))
-
-
-def _eval_env(
-    values: dict[str, Any], agent: AbstractAgent, configs: list[Config]
-) -> AbstractEnv | None:
+def _eval_env(values: Values, agent: AbstractAgent, configs: list[Config]) -> AbstractEnv | None:
     params, _ = split_env_params(values, EVAL_ENV_PARAMS)
     if name := settings_of(EnvOptions)["eval_env"](values.get("eval_env")):
         return make_env(name, **params)
@@ -244,36 +229,56 @@ def _eval_env(
     return make_env(agent.env, **params) if params else None
 
 
-# MERGED
-# Put each env's recipe under the settings that were given, and say so.
-
-
-def choose_recipes(
-    agent_class: type[AbstractAgent], choice: str, envs: list[str], given: list[Config]
-) -> dict[str, Config]:
-    """For each env, what its recipe adds to the `given` configs. All have the same keys."""
-    if choice.lower() != AUTO:
+def _choose_recipes(
+    agent_class: type[AbstractAgent], values: Values, given: list[Config]
+) -> tuple[list[str | None], list[Config]]:
+    """For each config, its recipe's name and what the recipe adds. All get the same keys."""
+    command = read_options(CommandOptions, values)
+    if not command.recipe:
+        return [None] * len(given), [{}] * len(given)
+    if command.recipe.lower() == _AUTO:
+        envs = [_env_name(agent_class, config) for config in given]
+    else:
+        envs = [command.recipe] * len(given)
         try:
-            recipe = _added(agent_class, choice, given)
+            whole_recipe(agent_class, command.recipe)
         except InputError as error:
             raise InputError(f"{error} It may also be auto or none.") from None
-        _announce(agent_class, choice, recipe)
-        return dict.fromkeys(envs, recipe)
-    chosen = _own_recipes(agent_class, envs, given)
-    for env in dict.fromkeys(envs):
-        if env in chosen:
-            _announce(agent_class, env, chosen[env])
-        else:
+    names = {env: recipe_name_for(agent_class, env) for env in dict.fromkeys(envs)}
+    added = {env: _added_by(agent_class, name, given) for env, name in names.items() if name}
+
+    if command.config and "recipe" not in values:
+        for env in filter(added.get, added):
+            _say(f"config takes the place of the recipe for {env}. For both, add recipe=auto.")
+        return [None] * len(given), [{}] * len(given)
+    for env, name in names.items():
+        if name is None:
             _say(f"No recipe for {env}, so the defaults apply.")
+            continue
+        shown = describe_config(added[env]) or "all overridden"
+        _say(f"Recipe for {name} (recipe=none drops it): {shown}")
+        if is_untried(agent_class, name):
+            _say("These are published settings, which eqxrl has not run in full.")
     settings = settings_of(agent_class)
-    defaults = {key: settings[key].default for recipe in chosen.values() for key in recipe}
-    return {env: defaults | chosen.get(env, {}) for env in envs}
+    defaults = {key: settings[key].default for recipe in added.values() for key in recipe}
+    return [names[env] for env in envs], [defaults | added.get(env, {}) for env in envs]
 
 
-def fit_schedules(
+def _added_by(agent_class: type[AbstractAgent], recipe_name: str, given: list[Config]) -> Config:
+    """A recipe sets nothing that is given or idle, nor a switch that would idle what is given."""
+    taken = set.intersection(*map(set, given))
+    for name, each in settings_of(agent_class).items():
+        if each.description.unless and any(name in config for config in given):
+            taken.add(each.description.unless)
+    whole = whole_recipe(agent_class, recipe_name)
+    recipe = {key: value for key, value in whole.items() if key not in taken}
+    return without_idle(agent_class, recipe, *given)
+
+
+def _with_fitted_schedules(
     agent_class: type[AbstractAgent],
-    recipes: list[Config],
     names: list[str | None],
+    recipes: list[Config],
     given: list[Config],
 ) -> list[Config]:
     """Each config's recipe, with the warm-up and the ε schedule that suit its length."""
@@ -287,48 +292,6 @@ def fit_schedules(
     if not fitted[0].items() <= usual_schedules(agent_class, {}, names[0]).items():
         _say(f"Shortened with total_timesteps: {describe_config(fitted[0])}")
     return [recipe | schedules for recipe, schedules in zip(recipes, fitted, strict=True)]
-
-
-def recipe_name(agent_class: type[AbstractAgent], choice: str, env: str) -> str | None:
-    """That of the recipe which `choose_recipes` gives this env, if it gives one."""
-    return recipe_name_for(agent_class, env if choice.lower() == AUTO else choice)
-
-
-def mention_displaced(
-    agent_class: type[AbstractAgent], envs: list[str], given: list[Config]
-) -> None:
-    """A settings file takes a recipe's place, so it may train other than the same words typed."""
-    for env, recipe in _own_recipes(agent_class, envs, given).items():
-        if recipe:
-            _say(f"config takes the place of the recipe for {env}. For both, add recipe=auto.")
-
-
-def mention_unfit(error: InputError) -> None:
-    _say(f"The recipe does not fit your settings, so the defaults apply instead. With it: {error}")
-
-
-def _own_recipes(
-    agent_class: type[AbstractAgent], envs: list[str], given: list[Config]
-) -> dict[str, Config]:
-    covered = [env for env in dict.fromkeys(envs) if recipe_name_for(agent_class, env)]
-    return {env: _added(agent_class, env, given) for env in covered}
-
-
-def _added(agent_class: type[AbstractAgent], env: str, given: list[Config]) -> Config:
-    """A recipe sets nothing that is given or idle, nor a switch that would idle what is given."""
-    taken = set.intersection(*map(set, given))
-    for name, each in settings_of(agent_class).items():
-        if each.description.unless and any(name in config for config in given):
-            taken.add(each.description.unless)
-    recipe = {key: x for key, x in whole_recipe(agent_class, env).items() if key not in taken}
-    return without_idle(agent_class, recipe, *given)
-
-
-def _announce(agent_class: type[AbstractAgent], env: str, recipe: Config) -> None:
-    name = recipe_name_for(agent_class, env) or env
-    _say(f"Recipe for {name} (recipe=none drops it): {describe_config(recipe) or 'all overridden'}")
-    if is_untried(agent_class, name):
-        _say("These are published settings, which eqxrl has not run in full.")
 
 
 def _say(line: str) -> None:

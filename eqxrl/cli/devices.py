@@ -1,4 +1,7 @@
-"""Notice an NVIDIA card that JAX cannot use, and say how to mend that."""
+"""Set JAX up for a command: a job's processes and their GPUs, and the compilation cache.
+
+All of this is global state, so only the command line touches it.
+"""
 
 import contextlib
 import logging
@@ -9,122 +12,27 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import platformdirs
-from jax.experimental.compilation_cache import compilation_cache
 
+from eqxrl._compat import reset_compilation_cache
 from eqxrl.errors import InputError
 from eqxrl.experiments import distributed
 from eqxrl.settings import AbstractOptions, setting
 
+_USUAL_FRACTION = 0.75  # of a GPU's memory, which JAX takes at its start
+_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
 _QUERY = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
-_PATIENCE_SECONDS = 3
+_QUERY_SECONDS = 3
 # Each extra, with the oldest driver and compute capability that JAX supports in it.
 _EXTRAS = {"cuda": (580, 7.5), "cuda12": (525, 5.2)}
 
-
-class _Card(NamedTuple):
-    name: str
-    driver: int
-    capability: float
-
-
-def unused_card() -> str | None:
-    """Words for the user, if JAX has fallen back to the CPU beside a card."""
-    if jax.default_backend() != "cpu" or _chose_the_cpu() or not (card := _first_card()):
-        return None
-    return (
-        f"JAX cannot use this machine's {card.name}, so this trains on the CPU. {_remedy(card)}\n"
-        "JAX_PLATFORMS=cuda shows JAX's own reason, and JAX_PLATFORMS=cpu drops this notice."
-    )
-
-
-def _chose_the_cpu() -> bool:
-    platforms = jax.config.values["jax_platforms"] or jax.config.values["jax_platform_name"]
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
-    return bool(platforms) or hidden
-
-
-def _first_card() -> _Card | None:
-    """The driver's own tool sees a card under WSL too, and heeds a job's limits."""
-    try:
-        answer = subprocess.run(_QUERY, capture_output=True, text=True, timeout=_PATIENCE_SECONDS)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    found = re.match(r"(.+), (\d+)[\d.]*, (\d+\.\d+)", answer.stdout)
-    return _Card(found[1], int(found[2]), float(found[3])) if found else None
-
-
-def _remedy(card: _Card) -> str:
-    if sys.platform == "win32":
-        return "On Windows, JAX uses a card only under WSL 2."
-    for extra, (driver, capability) in _EXTRAS.items():
-        if card.driver >= driver and card.capability >= capability:
-            return f'In eqxrl\'s folder, run: pip install ".[{extra}]"'
-    driver, capability = _EXTRAS["cuda12"]
-    return (
-        f"JAX needs driver {driver} and compute capability {capability} or later, and it has "
-        f"{card.driver} and {card.capability}."
-    )
-
-
-# MERGED
-# Which of the cards that a Slurm task sees are its own.
-#
-# JAX gives each task the one card of its rank on the node. That leaves cards idle where there are
-# fewer tasks, and names a card that is not there where Slurm shows each task only its own.
-
-_USUAL_FRACTION = 0.75  # of a card's memory, which JAX takes at its start
-_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-
-
-def own_cards(variables: Mapping[str, str]) -> list[int] | None:
-    """The `local_device_ids` of `jax.distributed`: empty for all, or `None` to leave it to JAX."""
-    if variables.get("JAX_LOCAL_DEVICE_IDS"):
-        return None
-    tasks = _tasks_on_this_node(variables)
-    if tasks == 1:
-        return []
-    visible = variables.get("CUDA_VISIBLE_DEVICES")
-    if not visible:
-        return None
-    seen, rank = len(visible.split(",")), int(variables.get("SLURM_LOCALID", 0))
-    if seen <= _cards_per_task(variables) or seen < int(variables.get("SLURM_GPUS_ON_NODE", 0)):
-        return []
-    if tasks is None or tasks > seen:
-        return [rank % seen]
-    return list(range(rank * seen // tasks, (rank + 1) * seen // tasks))
-
-
-def memory_share(variables: Mapping[str, str]) -> dict[str, str]:
-    """The variable to set where tasks share a card, since each would take most of its memory."""
-    tasks, visible = _tasks_on_this_node(variables), variables.get("CUDA_VISIBLE_DEVICES")
-    if not (tasks and visible) or _cards_per_task(variables) or any(map(variables.get, _FRACTIONS)):
-        return {}
-    cards = max(len(visible.split(",")), int(variables.get("SLURM_GPUS_ON_NODE", 0)))
-    sharers = math.ceil(tasks / cards)
-    return {_FRACTIONS[1]: str(_USUAL_FRACTION / sharers)} if sharers > 1 else {}
-
-
-def _tasks_on_this_node(variables: Mapping[str, str]) -> int | None:
-    """Slurm writes `2(x3),1` for two tasks on each of three nodes, and one on the fourth."""
-    layout = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    counts = [int(tasks) for tasks, nodes in layout for _ in range(int(nodes or 1))]
-    node = int(variables.get("SLURM_NODEID", 0))
-    return counts[node] if node < len(counts) else None
-
-
-def _cards_per_task(variables: Mapping[str, str]) -> int:
-    """`--gpus-per-task` is a count, or a list of counts by type such as `h100:2`."""
-    entries = variables.get("SLURM_GPUS_PER_TASK", "").split(",")
-    counts = (entry.rpartition(":")[2] for entry in entries)
-    return sum(int(count) for count in counts if count.isdecimal())
-
-
-# MERGED
-# Join the other processes of a job. It must come before JAX's first computation.
+LARGEST_CACHE = 2**30
+_PRIVATE = 0o700
+_WRITABLE_BY_OTHERS = 0o022
 
 
 class HostOptions(AbstractOptions):
@@ -146,6 +54,7 @@ class HostOptions(AbstractOptions):
 
 
 def join(options: HostOptions) -> None:
+    """Join the other processes of a job. This must come before JAX's first computation."""
     address, count, index = options.coordinator_address, options.num_processes, options.process_id
     if not options.cluster and (address, count, index) == (None, None, None):
         return
@@ -168,7 +77,7 @@ def join(options: HostOptions) -> None:
         address,
         count,
         index,
-        local_device_ids=own_cards(os.environ) if options.cluster else None,
+        local_device_ids=own_gpus(os.environ) if options.cluster else None,
         cluster_detection_method=options.cluster or "deactivate",
         coordinator_bind_address=options.coordinator_bind_address or address,
         heartbeat_timeout_seconds=distributed.PATIENCE,
@@ -177,18 +86,92 @@ def join(options: HostOptions) -> None:
         distributed.take_over()
 
 
-# MERGED
-# JAX's persistent compilation cache: a global setting, so only the command line touches it.
+def own_gpus(variables: Mapping[str, str]) -> list[int] | None:
+    """The `local_device_ids` of `jax.distributed`: empty for all, or `None` to leave it to JAX.
 
-LARGEST_CACHE = 2**30
+    JAX gives a Slurm task the one GPU of its rank on the node. That leaves GPUs idle where there
+    are fewer tasks, and names one that is not there where Slurm shows each task only its own.
+    """
+    if variables.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    tasks = _tasks_on_this_node(variables)
+    if tasks == 1:
+        return []
+    visible = variables.get("CUDA_VISIBLE_DEVICES")
+    if not visible:
+        return None
+    seen, rank = len(visible.split(",")), int(variables.get("SLURM_LOCALID", 0))
+    if seen <= _gpus_per_task(variables) or seen < int(variables.get("SLURM_GPUS_ON_NODE", 0)):
+        return []
+    if tasks is None or tasks > seen:
+        return [rank % seen]
+    return list(range(rank * seen // tasks, (rank + 1) * seen // tasks))
 
-_PRIVATE = 0o700
-_WRITABLE_BY_OTHERS = 0o022
+
+def memory_share(variables: Mapping[str, str]) -> dict[str, str]:
+    """The variable to set where tasks share a GPU, since each would take most of its memory."""
+    tasks, visible = _tasks_on_this_node(variables), variables.get("CUDA_VISIBLE_DEVICES")
+    if not (tasks and visible) or _gpus_per_task(variables) or any(map(variables.get, _FRACTIONS)):
+        return {}
+    gpus = max(len(visible.split(",")), int(variables.get("SLURM_GPUS_ON_NODE", 0)))
+    sharers = math.ceil(tasks / gpus)
+    return {_FRACTIONS[1]: str(_USUAL_FRACTION / sharers)} if sharers > 1 else {}
+
+
+def _tasks_on_this_node(variables: Mapping[str, str]) -> int | None:
+    """Slurm writes `2(x3),1` for two tasks on each of three nodes, and one on the fourth."""
+    layout = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, nodes in layout for _ in range(int(nodes or 1))]
+    node = int(variables.get("SLURM_NODEID", 0))
+    return counts[node] if node < len(counts) else None
+
+
+def _gpus_per_task(variables: Mapping[str, str]) -> int:
+    """`--gpus-per-task` is a count, or a list of counts by type such as `h100:2`."""
+    entries = variables.get("SLURM_GPUS_PER_TASK", "").split(",")
+    counts = (entry.rpartition(":")[2] for entry in entries)
+    return sum(int(count) for count in counts if count.isdecimal())
+
+
+def unused_gpu_notice() -> str | None:
+    """What to tell the user, if JAX has fallen back to the CPU beside an NVIDIA GPU."""
+    if jax.default_backend() != "cpu" or _chose_the_cpu():
+        return None
+    try:  # the driver's own tool sees a GPU under WSL too, and heeds a job's limits
+        answer = subprocess.run(_QUERY, capture_output=True, text=True, timeout=_QUERY_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    if not (found := re.match(r"(.+), (\d+)[\d.]*, (\d+\.\d+)", answer.stdout)):
+        return None
+    name, remedy = found[1], _remedy(driver=int(found[2]), capability=float(found[3]))
+    return (
+        f"JAX cannot use this machine's {name}, so this trains on the CPU. {remedy}\n"
+        "JAX_PLATFORMS=cuda shows JAX's own reason, and JAX_PLATFORMS=cpu drops this notice."
+    )
+
+
+def _chose_the_cpu() -> bool:
+    platforms = jax.config.values["jax_platforms"] or jax.config.values["jax_platform_name"]
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    return bool(platforms) or hidden
+
+
+def _remedy(driver: int, capability: float) -> str:
+    if sys.platform == "win32":
+        return "On Windows, JAX uses a GPU only under WSL 2."
+    for extra, (least_driver, least_capability) in _EXTRAS.items():
+        if driver >= least_driver and capability >= least_capability:
+            return f'In eqxrl\'s folder, run: pip install ".[{extra}]"'
+    least_driver, least_capability = _EXTRAS["cuda12"]
+    return (
+        f"JAX needs driver {least_driver} and compute capability {least_capability} or later, and "
+        f"it has {driver} and {capability}."
+    )
 
 
 def use_compilation_cache(enabled: bool) -> None:
     """Keep compiled programs between runs. JAX's own environment variables take precedence."""
-    compilation_cache.reset_cache()  # JAX settled the matter when the env was built
+    reset_compilation_cache()  # JAX settled the matter when the env was built
     if not enabled:
         jax.config.update("jax_enable_compilation_cache", False)
     if not jax.config.values["jax_enable_compilation_cache"]:
@@ -213,7 +196,7 @@ def use_compilation_cache(enabled: bool) -> None:
 
 
 def _make_private(folder: Path) -> None:
-    """Its programs are run, so nobody else may have had the chance to write one."""
+    """Its programs are run, so nobody else may have been able to write one."""
     folder.parent.mkdir(_PRIVATE, parents=True, exist_ok=True)
     folder.mkdir(_PRIVATE, exist_ok=True)
     if os.name != "posix":  # on Windows it inherits the privacy of the user's profile

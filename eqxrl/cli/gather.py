@@ -1,58 +1,70 @@
-"""Gather settings from a file and from the command line, each under its proper name."""
+"""Merge the settings of a file and of the command line, each under its proper name.
+
+A file or a run folder may be someone else's. So a setting that would import a module, open a path
+or choose where results go counts only if it is typed.
+"""
 
 import logging
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from eqxrl.cli.arguments import Pairs, flatten, read_settings_file, refuse_bare_comma
+from eqxrl.cli.arguments import errors_about, flatten, read_settings_file, refuse_bare_comma
 from eqxrl.cli.devices import HostOptions
 from eqxrl.envs.params import ENV_PARAMS, RANDOMIZE, displaced_by, in_env_params
 from eqxrl.envs.registry import full_name
 from eqxrl.errors import InputError, match_name
 from eqxrl.purejaxrl import purejaxql
-from eqxrl.purejaxrl.joining import join_typed, with_companions
 from eqxrl.purejaxrl.keys import env_names, translate, with_implied
-from eqxrl.settings import settings_of, show, split_commas, without_repeats
+from eqxrl.settings import Pairs, settings_of, show, split_commas, without_repeats
 from eqxrl.storage.differences import LENGTH
+from eqxrl.storage.documents import Entries
 from eqxrl.storage.files import refuse_links
 from eqxrl.storage.records import EXTENDED_FROM, PLAN, SUMMARY
 from eqxrl.storage.run_folder import CONFIG, UPLOADS
 
 SWEEP = "sweep"
 EVAL_ENV_PARAMS = f"eval_{ENV_PARAMS}"
+_DESTINATIONS = {*UPLOADS, *settings_of(HostOptions), "out", "resume", "compilation_cache"}
 
 Values = dict[str, Any]
 
+_log = logging.getLogger("eqxrl")
+
 
 def gather(agent: str, known: list[str], typed: Pairs) -> Values:
+    """The typed settings, over those of the file that `config` names. `known` are the names."""
     typed = purejaxql.unnested(typed)
-    files = canonical([(key, x) for key, x in typed if key.lower() == "config"], known)
-    if show(files.get("config")).lower() in ("null", "none"):
-        return with_implied(canonical(typed, known), typed, known)
-    path = Path(files["config"]).expanduser()
-    if of_a_run := is_of_a_run(path):
-        refuse_links(path.parent)
-    pairs = read_settings_file(path)
-    # A record of a run may keep its settings under `config`, beside its results.
-    nested = [(key[len("config.") :], x) for key, x in pairs if key.lower().startswith("config.")]
-    theirs, typed = join_typed(purejaxql.unnested(nested or pairs), typed, known)
-    values = canonical(typed, known)
-    try:
-        if beside := [key for key, _ in pairs if nested and key.lower() in known]:
-            raise InputError(f"{beside[0]} is outside config, where its other settings are.")
-        stored = from_file(agent, known, theirs, env_names(typed))
-        values = under_typed(stored, values, of_a_run=of_a_run)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    if "ENV_NAME" in dict(theirs) and "bootstrap_truncation" in set(known) - set(values):
-        logging.getLogger("eqxrl").warning(
+    file = canonical([(key, x) for key, x in typed if key.lower() == "config"], known).get("config")
+    if show(file).lower() in ("null", "none"):
+        in_file, values = [], canonical(typed, known)
+    else:
+        path = Path(show(file)).expanduser()
+        if of_a_run := _is_of_a_run(path):
+            refuse_links(path.parent)
+        in_file, typed = purejaxql.with_typed(_read_config(path, known), typed, known)
+        values = canonical(typed, known)
+        with errors_about(path):
+            stored = from_file(agent, known, in_file, env_names(typed))
+            values = under_typed(stored, values, of_a_run=of_a_run)
+    if "ENV_NAME" in dict(in_file) and "bootstrap_truncation" in set(known) - set(values):
+        _log.warning(
             "Time limits are bootstrapped. Add bootstrap_truncation=false to match PureJaxRL."
         )
-    return with_implied(values, [*theirs, *typed], known)
+    values = purejaxql.with_horizon(values, in_file, typed, known)
+    return with_implied(values, in_file + typed, known)
+
+
+def _read_config(path: Path, known: list[str]) -> Pairs:
+    """A record of a run may keep its settings under `config`, beside its results."""
+    pairs = read_settings_file(path)
+    nested = [(key[len("config.") :], x) for key, x in pairs if key.lower().startswith("config.")]
+    if nested and (beside := [key for key, _ in pairs if key.lower() in known]):
+        raise InputError(f"{path}: {beside[0]} is outside config, where its other settings are.")
+    return purejaxql.unnested(nested or pairs)
 
 
 def canonical(pairs: Pairs, known: list[str]) -> Values:
@@ -81,16 +93,43 @@ def _in_full(envs: Any) -> Any:
     return envs
 
 
+def from_file(agent: str, known: list[str], pairs: Pairs, typed_envs: Sequence[str] = ()) -> Values:
+    """A file's settings. An axis is `sweep.NAME`, and a list of configs is `sweep`."""
+    known = [name for name in known if name != "config"]
+    axes = [(key[len(SWEEP) + 1 :], x) for key, x in pairs if key.lower().startswith(f"{SWEEP}.")]
+    rest = [(key, x) for key, x in pairs if not key.lower().startswith(f"{SWEEP}.")]
+    for key, value in rest:
+        refuse_bare_comma(key, value)
+        if key.lower() == "agent" and show(value).lower() != agent:
+            raise InputError(f"its settings are for {show(value)}, not {agent}.")
+    rest = purejaxql.with_defaults(rest, agent, known, [*typed_envs] or env_names(pairs))
+    values = canonical(rest, [*known, "agent", SWEEP, EXTENDED_FROM])
+    for name, axis in _canonical_swept(axes, known).items():
+        if name in values:
+            raise InputError(f"{name} is set to {show(values[name])}, and is also under {SWEEP}.")
+        values[name if name == "seed" else f"{SWEEP}.{name}"] = axis
+    if SWEEP in values:
+        configs = values[SWEEP]
+        if not (isinstance(configs, list) and all(isinstance(x, Entries) for x in configs)):
+            raise InputError(f"{SWEEP} must hold a list for each axis, or a list of configs.")
+        values[SWEEP] = [_canonical_swept(flatten(config), known) for config in configs]
+    return values
+
+
+def _canonical_swept(pairs: Pairs, known: list[str]) -> Values:
+    purejaxql.refuse_swept(pairs, known)
+    return canonical(pairs, known)
+
+
 def under_typed(stored: Values, typed: Values, *, of_a_run: bool) -> Values:
     """A file's settings, with the command line's over them. Some count only if they are typed."""
     if of_a_run:
-        stored = without_destinations(stored, typed)
-    needed = to_be_typed(stored, of_a_run=of_a_run)
-    # Typing the file's own values only vouches for them, and leaves its sweep as it is.
-    vouched = {x for x in needed if x in typed and set(listed(typed[x])) == set(needed[x])}
-    values = _override(stored, {x: typed[x] for x in typed if x not in vouched})
-    left = to_be_typed(values, of_a_run=of_a_run)
-    refuse_untyped({name: left[name] for name in left if name not in typed})
+        stored = _without_destinations(stored, typed)
+    needed = _to_be_typed(stored, of_a_run=of_a_run)
+    # Typing the file's own values only confirms them, and leaves its sweep as it is.
+    confirmed = {x for x in needed if x in typed and set(_listed(typed[x])) == set(needed[x])}
+    values = _override(stored, {x: typed[x] for x in typed if x not in confirmed})
+    refuse_untyped(values, typed, of_a_run=of_a_run)
     return values
 
 
@@ -112,49 +151,21 @@ def _override(earlier: Values, later: Values) -> Values:
 def _without_env_params(values: Values, env: Any) -> Values:
     kept = {x: values[x] for x in values if not x.removeprefix(f"{SWEEP}.").startswith(ENV_PARAMS)}
     if len(kept) < len(values):
-        logging.getLogger("eqxrl").warning(
+        _log.warning(
             f"The file's env_params are those of {show(env)}, so another env does not get them."
         )
     return kept
 
 
-def from_file(agent: str, known: list[str], pairs: Pairs, typed_envs: Sequence[str] = ()) -> Values:
-    known = [name for name in known if name != "config"]
-    axes = [(key[len(SWEEP) + 1 :], x) for key, x in pairs if key.lower().startswith(f"{SWEEP}.")]
-    rest = [(key, x) for key, x in pairs if not key.lower().startswith(f"{SWEEP}.")]
-    for key, value in rest:
-        refuse_bare_comma(key, value)
-        if key.lower() == "agent" and show(value).lower() != agent:
-            raise InputError(f"its settings are for {show(value)}, not {agent}.")
-    rest = purejaxql.with_its_defaults(rest, agent, known, [*typed_envs] or env_names(pairs))
-    values = canonical(rest, [*known, "agent", SWEEP, EXTENDED_FROM])
-    for name, axis in canonical(axes, known).items():
-        if name in values:
-            raise InputError(f"{name} is set to {show(values[name])}, and is also under {SWEEP}.")
-        values[name if name == "seed" else f"{SWEEP}.{name}"] = axis
-    if SWEEP in values:
-        each = values[SWEEP] if isinstance(values[SWEEP], list) else [None]
-        if not all(isinstance(config, tuple) for config in each):
-            raise InputError(f"{SWEEP} must hold a list for each axis, or a list of configs.")
-        values[SWEEP] = [canonical(with_companions(flatten(x), rest, known), known) for x in each]
-    return values
-
-
-# MERGED
-# What only the command line may say, since a file or a run folder may be someone else's.
-
-_DESTINATIONS = {*UPLOADS, *settings_of(HostOptions), "out", "resume", "compilation_cache"}
-
-
-def is_of_a_run(path: Path) -> bool:
+def _is_of_a_run(path: Path) -> bool:
     """Whether this settings file is a run folder's record of itself."""
     return path.name == CONFIG and any((path.parent / name).exists() for name in (SUMMARY, PLAN))
 
 
-def without_destinations(stored: Values, typed: Values) -> Values:
+def _without_destinations(stored: Values, typed: Values) -> Values:
     """A run folder says what to train, but not where its results go."""
     if show(stored.get("wandb_mode", "disabled")) != "disabled" and "wandb_mode" not in typed:
-        logging.getLogger("eqxrl").warning(
+        _log.warning(
             "Nothing goes to Weights & Biases unless you type it. The folder's run had: "
             f"{upload_words(stored)}"
         )
@@ -166,20 +177,10 @@ def upload_words(values: Values) -> str:
     return shlex.join(f"{x}={given[x]}" for x in given if given[x] not in ("null", "disabled"))
 
 
-def to_be_typed(stored: Values, *, of_a_run: bool) -> dict[str, list[str]]:
-    """The settings that would import a module or lead out of a run folder, with their values."""
-    texts = defaultdict(list)
-    for config in (stored, *stored.get("sweep", [])):
-        for key, value in config.items():
-            texts[key.removeprefix("sweep.")] += listed(value) if key != "sweep" else []
-    return {
-        name: list(dict.fromkeys(values))
-        for name, values in texts.items()
-        if any(_names_a_module(name, x) or (of_a_run and _names_a_place(name, x)) for x in values)
-    }
-
-
-def refuse_untyped(untyped: dict[str, list[str]]) -> None:
+def refuse_untyped(values: Values, typed: Collection[str] = (), *, of_a_run: bool = True) -> None:
+    """Refuse the stored settings that count only if typed, and say what to type."""
+    needed = _to_be_typed(values, of_a_run=of_a_run)
+    untyped = {name: needed[name] for name in needed if name not in typed}
     if not untyped:
         return
     words = shlex.join(f"{name}={','.join(values)}" for name, values in untyped.items())
@@ -188,7 +189,20 @@ def refuse_untyped(untyped: dict[str, list[str]]) -> None:
     raise InputError(f"eqxrl {cause}. If you trust it, add to the command: {words}")
 
 
-def listed(value: Any) -> list[str]:
+def _to_be_typed(stored: Values, *, of_a_run: bool) -> dict[str, list[str]]:
+    """The settings that would import a module or lead out of a run folder, with their values."""
+    texts = defaultdict(list)
+    for config in (stored, *stored.get("sweep", [])):
+        for key, value in config.items():
+            texts[key.removeprefix("sweep.")] += _listed(value) if key != "sweep" else []
+    return {
+        name: list(dict.fromkeys(values))
+        for name, values in texts.items()
+        if any(_names_a_module(name, x) or (of_a_run and _names_a_path(name, x)) for x in values)
+    }
+
+
+def _listed(value: Any) -> list[str]:
     """The values of an axis as text, or else the one value."""
     return list(map(show, value)) if isinstance(value, list) else split_commas(show(value))
 
@@ -198,7 +212,7 @@ def _names_a_module(name: str, text: str) -> bool:
     return name in ("env", "eval_env") and ":" in text
 
 
-def _names_a_place(name: str, text: str) -> bool:
+def _names_a_path(name: str, text: str) -> bool:
     """An env's constructor may open a path or an address, such as MuJoCo's `xml_file`."""
     if name == "start_from":
         return text != "null" and not re.fullmatch(r"<\w+>", text)

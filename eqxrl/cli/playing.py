@@ -1,15 +1,15 @@
-"""The commands that play saved policies: `evaluate` and `render`."""
+"""The commands that take saved policies: `evaluate`, `render` and `export`."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from eqxrl.agent import AbstractAgent, agent_name, is_built_in
 from eqxrl.cli.arguments import parse_words
-from eqxrl.cli.gather import canonical, refuse_untyped, to_be_typed
+from eqxrl.cli.gather import canonical, refuse_untyped
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS, displaced_by, split_env_params
 from eqxrl.envs.randomize import with_randomness
@@ -30,43 +30,132 @@ from eqxrl.training.evaluate import EvaluationOptions, evaluate
 Agents = list[type[AbstractAgent]]
 
 
-class _PlayOptions(AbstractOptions):
-    env: str | None = setting(None, "The env to play; null is the one it was trained on.")
-    greedy: bool = setting(True, "Take the best action; false explores as in training.")
-    seed: int = setting(0, "Seed of the episodes.", at_least=0, at_most=INT32_MAX)
+class _SnapshotOptions(AbstractOptions):
     snapshot: Literal["best"] | int | None = setting(
         None, "Of a folder: best, or the step of a snapshot; null is the final policy.", at_least=1
     )
 
 
-class EvaluateOptions(_PlayOptions, EvaluationOptions):
+class _PlayOptions(AbstractOptions):
+    env: str | None = setting(None, "The env to play; null is the one it was trained on.")
+    greedy: bool = setting(True, "Take the best action; false explores as in training.")
+    seed: int = setting(0, "Seed of the episodes.", at_least=0, at_most=INT32_MAX)
+
+
+class EvaluateOptions(_SnapshotOptions, _PlayOptions, EvaluationOptions):
     pass
 
 
-class FilmOptions(_PlayOptions, RenderOptions):
+class RenderCommandOptions(_SnapshotOptions, _PlayOptions, RenderOptions):
     out: str | None = setting(
         None, "The .gif or .mp4; null is policy.gif in the folder, or beside the file."
     )
 
 
-class PlayRequest(NamedTuple):
+class ExportOptions(_SnapshotOptions):
+    out: str | None = setting(
+        None, "The ONNX file; null is policy.onnx in the folder, or beside the file."
+    )
+    env: str | None = setting(
+        None, "Whose class of observations your own network takes; null is the env it trained on."
+    )
+
+
+def evaluate_command(agents: Agents, words: list[str]) -> None:
+    """Score the policies in a run folder, or one policy file.
+
+    env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
+    """
+    source = _Source("evaluate", EvaluateOptions, words)
+    options, rows, notes = source.options, [], []
+
+    def play(label: str, policy: Policy, trained: dict[str, Any], seed: int) -> float:
+        # Seeds that shared their episodes would share their luck, which no interval could show.
+        env, key = source.env(trained), jax.random.fold_in(jax.random.key(options.seed), seed)
+        returns = evaluate(
+            policy, env, key, options.episodes, greedy=options.greedy, max_steps=options.max_steps
+        )
+        returns = np.asarray(returns)
+        figures = (returns.mean(), returns.std(), returns.min(), returns.max())
+        rows.append([label, env.name, str(len(returns)), *(score(float(x)) for x in figures)])
+        return float(returns.mean())
+
+    if source.path.is_file():
+        play(source.path.name, source.policy_of_file(), {}, seed=0)
+    else:
+        runs = source.runs(agents)
+        for config, label in enumerate(config_labels(runs.configs)):
+            means = [
+                play(f"{label} seed {x.seed}".strip(), source.policy_of(x), x.settings, x.seed)
+                for x in source.playable(runs[config, :])
+            ]
+            summary = summarise(means, runs[config, :])
+            note = f"{label} IQM over {counted(len(means), 'seed')}: {summary}".strip()
+            if share_a_source(runs[config, :]):
+                note += ", with no interval since they began from one source"
+            if failures := describe_failures(runs[config, :]):
+                note += f" ({failures})"
+            notes += [note] * (len(runs.seeds) > 1 or bool(failures))
+    header = ["policy", "env", "episodes", "mean return", "std", "min", "max"]
+    print_table(header, rows, "\n".join(notes))
+
+
+def render_command(agents: Agents, words: list[str]) -> None:
+    """Record one episode of a policy file, or of the best policy in a run folder.
+
+    env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
+    """
+    source = _Source("render", RenderCommandOptions, words)
+    options, out = source.options, source.destination(".gif")
+    policy, trained = source.one_policy(agents, "Playing")
+    env, key = source.env(trained), jax.random.key(options.seed)
+    total = render(
+        out, policy, env, key, greedy=options.greedy, max_steps=options.max_steps, fps=options.fps
+    )
+    print(f"Return {score(total)}. Saved in {out}")
+
+
+def export_command(agents: Agents, words: list[str]) -> None:
+    """Write a policy file, or the best policy in a run folder, as ONNX.
+
+    The input is `obs`, or a dict's entries by name, and the output is the greedy `action`. The
+    first axis is a batch of any size. A policy with a memory also takes `memory`, which is zeros
+    at an episode's start, and gives `next_memory`. The file is written only once ONNX Runtime has
+    given the policy's actions. This needs the extra: pip install ".[export]"
+    """
+    source = _Source("export", ExportOptions, words)
+    if source.env_changes:
+        raise InputError("An exported policy holds no env, so it has no parameters to change.")
+    options, out = source.options, source.destination(".onnx")
+    policy, trained = source.one_policy(agents, "Exporting")
+    # A default network is exported without its env, whose suite need not even be installed.
+    is_own = not type(policy.network).__module__.startswith("eqxrl.nn.")
+    export_policy(out, policy, env=source.env(trained) if options.env or is_own else None)
+    print(f"Saved in {out}")
+
+
+class _Source:
     """A policy file or a run folder, and what a command was told about playing it."""
 
-    path: Path
-    options: Any
-    env_changes: dict[str, Any]
+    def __init__(self, command: str, options_class: type, words: list[str]) -> None:
+        if not words:
+            raise InputError(f"{command} needs a run folder or a policy file. See --help.")
+        values = canonical(parse_words(words[1:]), list(settings_of(options_class)))
+        self.env_changes, values = split_env_params(values)
+        self.path, self.options = Path(words[0]).expanduser(), options_class(**values)
 
     def env(self, trained: dict[str, Any]) -> AbstractEnv:
+        """The env to play, given the settings that the policy was trained with."""
         if self.options.env is None and not trained:
             raise InputError("A policy file names no env. Add one, as in env=CartPole-v1.")
         if self.options.env is None:
-            refuse_untyped(to_be_typed({"env": trained["env"]}, of_a_run=True))
+            refuse_untyped({"env": trained["env"]})
         env = make_env(self.options.env or trained["env"])
         params = trained["env_params"] if env.name == trained.get("env") else {}
         # What is replaced is left out, since it may be the label of an object.
         gone = {*self.env_changes, *displaced_by(self.env_changes)}
         kept = {name: value for name, value in params.items() if name.lower() not in gone}
-        refuse_untyped(to_be_typed({ENV_PARAMS + x: kept[x] for x in kept}, of_a_run=True))
+        refuse_untyped({ENV_PARAMS + name: value for name, value in kept.items()})
         # Not `make_env`, since an earlier version took parameters that the env never reads.
         return make_env(with_randomness(env, kept) if kept else env, **self.env_changes)
 
@@ -93,7 +182,7 @@ class PlayRequest(NamedTuple):
         return runs.winner or runs
 
     def playable(self, runs: Iterable[Run]) -> list[Run]:
-        """A run that diverged, or has not finished, may have had a sound policy on its way."""
+        """A run that diverged, or has not finished, may have had a finite policy on its way."""
         if self.options.snapshot:
             return [run for run in runs if str(self.options.snapshot) in run._on_the_way]
         return [run for run in runs if run.status == "finished"]
@@ -103,10 +192,18 @@ class PlayRequest(NamedTuple):
             return run.best_policy
         return run.snapshots[self.options.snapshot] if self.options.snapshot else run.policy
 
+    def policy_of_file(self) -> Policy:
+        if self.options.snapshot:
+            raise InputError(f"snapshot={self.options.snapshot}: needs a run folder, not a file.")
+        policy = load_policy(self.path)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy._network)):
+            raise InputError(f"{self.path}: its seed diverged, so its weights are not finite.")
+        return policy
+
     def one_policy(self, agents: Agents, verb: str) -> tuple[Policy, dict[str, Any]]:
         """The file's policy or the folder's best, and the settings that it was trained with."""
         if self.path.is_file():
-            return self.policy(), {}
+            return self.policy_of_file(), {}
         best = self._best(self.runs(agents))
         print(f"{verb} config {best.config}, seed {best.seed}.")
         return self.policy_of(best), best.settings
@@ -131,103 +228,3 @@ class PlayRequest(NamedTuple):
             known = ", ".join([*map(str, steps), *[BEST] * has_best])
             advice = f"It has {known}." if known else "Train with snapshots=K or eval_points=K."
             raise InputError(f"snapshot={self.options.snapshot}: {self.path} has none. {advice}")
-
-    def policy(self) -> Policy:
-        if self.options.snapshot:
-            raise InputError(f"snapshot={self.options.snapshot}: needs a run folder, not a file.")
-        policy = load_policy(self.path)
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy._network)):
-            raise InputError(f"{self.path}: its seed diverged, so its weights are not finite.")
-        return policy
-
-
-def parse_request(command: str, owner: Any, words: list[str]) -> PlayRequest:
-    if not words:
-        raise InputError(f"{command} needs a run folder or a policy file. See --help.")
-    changes, values = split_env_params(canonical(parse_words(words[1:]), list(settings_of(owner))))
-    return PlayRequest(Path(words[0]).expanduser(), owner(**values), changes)
-
-
-def evaluate_command(agents: Agents, words: list[str]) -> None:
-    """Score the policies in a run folder, or one policy file.
-
-    env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
-    """
-    request = parse_request("evaluate", EvaluateOptions, words)
-    options, rows, notes = request.options, [], []
-
-    def play(label: str, policy: Policy, trained: dict[str, Any], seed: int) -> float:
-        # Seeds that shared their episodes would share their luck, which no interval could show.
-        env, key = request.env(trained), jax.random.fold_in(jax.random.key(options.seed), seed)
-        limits = {"greedy": options.greedy, "max_steps": options.max_steps}
-        returns = np.asarray(evaluate(policy, env, key, options.episodes, **limits))
-        figures = (returns.mean(), returns.std(), returns.min(), returns.max())
-        rows.append([label, env.name, str(len(returns)), *(score(float(x)) for x in figures)])
-        return float(returns.mean())
-
-    if request.path.is_file():
-        play(request.path.name, request.policy(), {}, seed=0)
-    else:
-        runs = request.runs(agents)
-        for config, label in enumerate(config_labels(runs.configs)):
-            means = [
-                play(f"{label} seed {x.seed}".strip(), request.policy_of(x), x.settings, x.seed)
-                for x in request.playable(runs[config, :])
-            ]
-            summary = summarise(means, runs[config, :])
-            note = f"{label} IQM over {counted(len(means), 'seed')}: {summary}".strip()
-            if share_a_source(runs[config, :]):
-                note += ", with no interval since they began from one source"
-            if lost := describe_failures(runs[config, :]):
-                note += f" ({lost})"
-            notes += [note] * (len(runs.seeds) > 1 or bool(lost))
-    header = ["policy", "env", "episodes", "mean return", "std", "min", "max"]
-    print_table(header, rows, "\n".join(notes))
-
-
-def render_command(agents: Agents, words: list[str]) -> None:
-    """Film one episode of a policy file, or of the best policy in a run folder.
-
-    env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
-    """
-    request = parse_request("render", FilmOptions, words)
-    options, out = request.options, request.destination(".gif")
-    policy, trained = request.one_policy(agents, "Playing")
-    pace = {"greedy": options.greedy, "max_steps": options.max_steps, "fps": options.fps}
-    total = render(out, policy, request.env(trained), jax.random.key(options.seed), **pace)
-    print(f"Return {score(total)}. Saved in {out}")
-
-
-# MERGED
-# The command `export`.
-
-
-class ExportOptions(AbstractOptions):
-    out: str | None = setting(
-        None, "The ONNX file; null is policy.onnx in the folder, or beside the file."
-    )
-    env: str | None = setting(
-        None, "Whose class of observations your own network takes; null is the env it trained on."
-    )
-    snapshot: Literal["best"] | int | None = setting(
-        None, "Of a folder: best, or the step of a snapshot; null is the final policy.", at_least=1
-    )
-
-
-def export_command(agents: Agents, words: list[str]) -> None:
-    """Write a policy file, or the best policy in a run folder, as ONNX.
-
-    The input is `obs`, or a dict's entries by name, and the output is the greedy `action`. The
-    first axis is a batch of any size. A policy with a memory also takes `memory`, which is zeros
-    at an episode's start, and gives `next_memory`. The file is written only once ONNX Runtime has
-    given the policy's actions. This needs the extra: pip install ".[export]"
-    """
-    request = parse_request("export", ExportOptions, words)
-    if request.env_changes:
-        raise InputError("An exported policy holds no env, so it has no parameters to change.")
-    options, out = request.options, request.destination(".onnx")
-    policy, trained = request.one_policy(agents, "Exporting")
-    # A default network is exported without its env, whose suite need not even be installed.
-    is_own = not type(policy.network).__module__.startswith("eqxrl.nn.")
-    export_policy(out, policy, env=request.env(trained) if options.env or is_own else None)
-    print(f"Saved in {out}")

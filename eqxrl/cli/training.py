@@ -1,6 +1,5 @@
 """The commands that train: one per agent, and `resume`."""
 
-import contextlib
 import dataclasses
 import datetime
 import re
@@ -11,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from eqxrl.agent import AbstractAgent, agent_name
-from eqxrl.cli.arguments import entries_of, parse_words, program
-from eqxrl.cli.configure import CommandOptions, configure, given, known_settings, read_options
-from eqxrl.cli.devices import HostOptions, join, unused_card, use_compilation_cache
+from eqxrl.cli.arguments import entries_of, errors_about, parse_words, program
+from eqxrl.cli.configure import CommandOptions, configure, known_settings, parse_given, read_options
+from eqxrl.cli.devices import HostOptions, join, unused_gpu_notice, use_compilation_cache
 from eqxrl.cli.gather import Values, canonical, from_file, gather, under_typed, upload_words
 from eqxrl.errors import InputError, printable, printable_lines
 from eqxrl.experiments import distributed
@@ -32,8 +31,8 @@ from eqxrl.storage.records import COMMITTED, EXTENDED_FROM, PLAN, SUMMARY
 from eqxrl.storage.run_folder import can_go_on, read_record
 from eqxrl.storage.states import START
 
-CHANGEABLE = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache", LENGTH]
-_VOUCHED_FOR = ["env", "eval_env", "start_from"]  # they may be typed again, but not changed
+_CHANGEABLE = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache", LENGTH]
+_CONFIRMABLE = ["env", "eval_env", "start_from"]  # they may be typed again, but not changed
 
 
 def train_command(agent_class: type[AbstractAgent], words: list[str]) -> None:
@@ -41,16 +40,81 @@ def train_command(agent_class: type[AbstractAgent], words: list[str]) -> None:
     _train(agent_class, values)
 
 
+def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
+    """Resume a run from its last checkpoint, try again what failed, or extend a finished run.
+
+    total_timesteps=N extends a run that finished with keep_state=true to N steps in all.
+
+    The settings below keep the folder's values unless you give new ones, but those of Weights &
+    Biases count only if you type them. So do those for several machines.
+    """
+    if not words:
+        raise InputError("resume needs a run folder. See --help.")
+    folder = Path(words[0]).expanduser()
+    record, changes = read_record(folder), _changes(words[1:])
+    if record.get("extends") and folder.resolve().name == EXTENSION:  # it stands for its run
+        folder = folder.resolve().parent
+        record = read_record(folder)
+    source = folder / (PLAN if can_go_on(folder) else SUMMARY)
+    if any((folder / EXTENSION / name).exists() for name in (PLAN, SUMMARY)):
+        record, source = read_record(folder / EXTENSION), folder / EXTENSION / PLAN
+    if source.name == SUMMARY and LENGTH not in changes:
+        if (folder / COMMITTED).exists():
+            with unused(folder):
+                settle(folder)
+        print(printable(f"{folder} had finished, so nothing was trained."), file=sys.stderr)
+        return _report(load_runs(folder), folder)
+
+    settings = record["settings"]
+    agent_class = _agent_of(folder, settings, agents)
+    read_options(OutputOptions, changes)  # so that a fault in them is not put down to the plan
+    if LENGTH in changes:
+        changes |= parse_given(agent_class, {LENGTH: changes[LENGTH]})
+    if (folder / START).exists():  # which is read in place of that path
+        changes = {"start_from": settings.get("start_from")} | changes
+    with errors_about(source):
+        stored = entries_of(settings | record.get("output", {}))
+        values = from_file(settings["agent"], known_settings(agent_class), stored)
+        values = under_typed(values, changes, of_a_run=True)
+    own = {"out": str(folder), "resume": True, "recipe": None, EXTENDED_FROM: []}
+    return _train(agent_class, values | own, None if LENGTH in changes else source)
+
+
+def _agent_of(
+    folder: Path, settings: Values, agents: list[type[AbstractAgent]]
+) -> type[AbstractAgent]:
+    """The class that the run trains, if this program can build it from those settings."""
+    agent_class = next((x for x in agents if agent_name(x) == settings["agent"]), None)
+    if agent_class is None:
+        raise InputError(
+            f"{folder} trains the agent {settings['agent']}, which this program does not have. "
+            "Give `resume` to the script that began it."
+        )
+    if labels := re.findall(r"'(<[^']*>)'", repr(settings)):
+        raise InputError(
+            f"{folder} uses {labels[0]}, which only Python can supply. Call eqxrl.run as before, "
+            "with resume=True."
+        )
+    return agent_class
+
+
+def _changes(words: list[str]) -> Values:
+    try:
+        return canonical(parse_words(words), [*_CHANGEABLE, *_CONFIRMABLE])
+    except InputError as error:
+        raise InputError(f"A resumed run keeps all that decides its results. {error}") from None
+
+
 def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None = None) -> None:
     """`source` is the file that the values were stored in, if they were."""
     uses_cache = read_options(CommandOptions, values).compilation_cache
     join(read_options(HostOptions, values))
-    with _blaming(source):
+    with errors_about(source):
         request = configure(agent_class, values)
     if request.resume and not request.out:
         raise InputError("resume=true needs out, the folder of the run.")
-    if advice := unused_card():
-        print(advice, file=sys.stderr)
+    if notice := unused_gpu_notice():
+        print(notice, file=sys.stderr)
     use_compilation_cache(uses_cache)
     out = request.out or Path(distributed.lead_does(lambda: _new_folder(request.agent)))
     first, *later = in_stages(dataclasses.replace(request, out=out), values.get(EXTENDED_FROM, []))
@@ -74,77 +138,11 @@ def _run(request: Request) -> tuple[Runs, Path]:
             raise
         command = f"{program()} resume {shlex.quote(str(home.path))}"
         command = f"{command} {upload_words(values_of(request.output))}".strip()
-        advice = f"To go on from the last checkpoint: {command}"
+        advice = f"To resume from the last checkpoint: {command}"
         if isinstance(error, OSError):
             raise OSError(f"{error}. {advice}") from None
         raise KeyboardInterrupt(advice) from None
     return runs, (job.home or home).path
-
-
-@contextlib.contextmanager
-def _blaming(source: Path | None) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        if source is None:
-            raise
-        raise InputError(f"{source}: {error}") from None
-
-
-def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
-    """Go on with a run from its last checkpoint, try again what failed, or extend a finished run.
-
-    total_timesteps=N extends a run that finished with keep_state=true to N steps in all.
-
-    The settings below keep the folder's values unless you give new ones, but those of Weights &
-    Biases count only if you type them. So do those for several machines.
-    """
-    if not words:
-        raise InputError("resume needs a run folder. See --help.")
-    folder = Path(words[0]).expanduser()
-    record, changes = read_record(folder), _changes(words[1:])
-    if record.get("extends") and folder.resolve().name == EXTENSION:
-        folder = folder.resolve().parent
-        record = read_record(folder)
-    source = folder / (PLAN if can_go_on(folder) else SUMMARY)
-    if any((folder / EXTENSION / name).exists() for name in (PLAN, SUMMARY)):
-        record, source = read_record(folder / EXTENSION), folder / EXTENSION / PLAN
-    settings = record["settings"]
-    if source.name == SUMMARY and LENGTH not in changes:
-        if (folder / COMMITTED).exists():
-            with unused(folder):
-                settle(folder)
-        print(printable(f"{folder} had finished, so nothing was trained."), file=sys.stderr)
-        return _report(load_runs(folder), folder)
-    agent_class = next((x for x in agents if agent_name(x) == settings["agent"]), None)
-    if agent_class is None:
-        raise InputError(
-            f"{folder} trains the agent {settings['agent']}, which this program does not have. "
-            "Give `resume` to the script that began it."
-        )
-    if labels := re.findall(r"'(<[^']*>)'", repr(settings)):
-        raise InputError(
-            f"{folder} uses {labels[0]}, which only Python can supply. Call eqxrl.run as before, "
-            "with resume=True."
-        )
-    read_options(OutputOptions, changes)  # so that a fault in them is not put down to the plan
-    if LENGTH in changes:
-        changes |= given(agent_class, {LENGTH: changes[LENGTH]})
-    if (folder / START).exists():  # which is read in place of that path
-        changes = {"start_from": settings.get("start_from")} | changes
-    with _blaming(source):
-        stored = entries_of(settings | record.get("output", {}))
-        values = from_file(settings["agent"], known_settings(agent_class), stored)
-        values = under_typed(values, changes, of_a_run=True)
-    own = {"out": str(folder), "resume": True, "recipe": None, EXTENDED_FROM: []}
-    return _train(agent_class, values | own, None if LENGTH in changes else source)
-
-
-def _changes(words: list[str]) -> Values:
-    try:
-        return canonical(parse_words(words), [*CHANGEABLE, *_VOUCHED_FOR])
-    except InputError as error:
-        raise InputError(f"A resumed run keeps all that decides its results. {error}") from None
 
 
 def _new_folder(agent: AbstractAgent) -> str:

@@ -1,13 +1,15 @@
 """The config keys of PureJaxRL and its family, as eqxrl's settings."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from eqxrl.envs.registry import full_name
 from eqxrl.errors import InputError
 from eqxrl.purejaxrl import purejaxql
-from eqxrl.settings import choices_of, show, split_commas
+from eqxrl.settings import Pairs, choices_of, show, split_commas
+
+Values = dict[str, Any]
 
 _RENAMED = {
     "env_name": ["env"],
@@ -21,20 +23,21 @@ _RENAMED = {
 # A switch for its own printing, and values that its scripts derive.
 _IGNORED = ("debug", "num_updates", "minibatch_size", "obs_dim", "action_dim")
 _LOGGING = ("wandb_mode", "entity", "project")
+_BACKEND = "env_params.backend"
 
 
-def translate(pairs: Iterable[tuple[str, Any]], known: Collection[str]) -> list[tuple[str, Any]]:
+def translate(pairs: Pairs, known: Collection[str]) -> Pairs:
     """Rename PureJaxRL's keys and drop those without effect, unless `known` has such a setting."""
     pairs, ignored = purejaxql.translate(_with_env_params(pairs, known), known)
     translated = []
     for key, value in pairs:
-        name = str(key).lower()
-        idle = name in _IGNORED or (name in _LOGGING and "wandb_mode" not in known)
-        if name not in known and (idle or name.startswith("benchmark")):
+        name = key.lower()
+        is_unused = name in _IGNORED or (name in _LOGGING and "wandb_mode" not in known)
+        if name not in known and (is_unused or name.startswith("benchmark")):
             ignored.append(key)
         elif name not in _LOGGING or value != "":  # its scripts leave these blank
             names = [key] if name in known else _RENAMED.get(name, [key])
-            translated += [(str(each), value) for each in names]
+            translated += [(each, value) for each in names]
     if ignored:
         logging.getLogger("eqxrl").warning(
             "Ignored, having no effect here: %s.", ", ".join(ignored)
@@ -42,15 +45,35 @@ def translate(pairs: Iterable[tuple[str, Any]], known: Collection[str]) -> list[
     return translated
 
 
-def _with_env_params(
-    pairs: Iterable[tuple[str, Any]], known: Collection[str]
-) -> list[tuple[str, Any]]:
+def with_implied(values: Values, pairs: Pairs, known: Collection[str]) -> Values:
+    """`values`, translated from `pairs`, with what PureJaxRL's scripts do that no key says.
+
+    That follows from `ENV_NAME`, so it is added once a file and the command line are merged.
+    """
+    names = {name for name, _ in _entries(pairs)}
+    if "env_name" in known or "env_name" not in names:
+        return values
+    # Its DPO is a script of its own, so nothing else in that config names the objective.
+    if names & {"dpo_alpha", "dpo_beta"} and "objective" in known and "objective" not in names:
+        values = values | {"objective": "dpo"}
+    if {key.lower() for key in values} & {_BACKEND, f"sweep.{_BACKEND}", "env_params"}:
+        return values
+    return _with_backend(values, {full_name(x) for x in env_names(pairs) if _is_positional(x)})
+
+
+def env_names(pairs: Pairs) -> list[str]:
+    """Every env that is named, as it is written."""
+    named = [value for name, value in _entries(pairs) if name in ("env", "env_name")]
+    return [env for value in named for env in _each(value)]
+
+
+def _with_env_params(pairs: Pairs, known: Collection[str]) -> Pairs:
     """`ENV_KWARGS` as `env_params`."""
     result = []
     for key, value in pairs:
-        group, dot, name = str(key).partition(".")
+        group, dot, name = key.partition(".")
         if group.lower() != "env_kwargs" or group.lower() in known:
-            result.append((str(key), value))
+            result.append((key, value))
         elif dot or isinstance(value, Mapping):
             entries = {name: value} if dot else value
             result += [(f"env_params.{name}", each) for name, each in entries.items()]
@@ -59,42 +82,12 @@ def _with_env_params(
     return result
 
 
-# MERGED
-# What PureJaxRL's scripts do that no key of theirs says.
-#
-# It follows from `ENV_NAME`, so it is added last, once a file and the command line are merged.
-
-Pairs = list[tuple[str, Any]]
-Values = dict[str, Any]
-
-_BACKEND = "env_params.backend"
-
-
-def with_implied(values: Values, pairs: Pairs, known: Collection[str]) -> Values:
-    """`values`, which were translated from `pairs`, and what those imply."""
-    if "env_name" in known or "env_name" not in dict(_entries(pairs)):
-        return values
-    # Its DPO is a script of its own, so nothing else in that config names the objective.
-    names = {name for name, _ in _entries(pairs)}
-    if names & {"dpo_alpha", "dpo_beta"} and "objective" in known and "objective" not in names:
-        values = values | {"objective": "dpo"}
-    if {key.lower() for key in values} & {_BACKEND, f"sweep.{_BACKEND}", "env_params"}:
-        return values
-    return _with_backend(values, {full_name(x) for x in env_names(pairs) if _is_positional(x)})
-
-
 def _is_positional(env: str) -> bool:
     """Whether PureJaxRL runs this name on Brax's `positional` back end.
 
     Brax's own default is another simulator, with other returns. The swimmer has only that one.
     """
     return full_name(env) == f"brax/{env}" and env.lower() != "swimmer"
-
-
-def env_names(pairs: Pairs) -> list[str]:
-    """Every env that is named, as it is written."""
-    named = [value for name, value in _entries(pairs) if name in ("env", "env_name")]
-    return [env for value in named for env in _each(value)]
 
 
 def _with_backend(values: Values, positional: set[str]) -> Values:

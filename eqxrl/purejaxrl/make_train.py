@@ -9,9 +9,9 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.agent import Report
 from eqxrl.agents.dqn import DQN
-from eqxrl.agents.off_policy import VECTOR_STEPS
 from eqxrl.agents.ppo import PPO
-from eqxrl.blocks import Clock, Episodes
+from eqxrl.blocks import Episodes, close_envs
+from eqxrl.envs.host.calls import own_errors
 from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
@@ -24,6 +24,9 @@ from eqxrl.training import loop
 from eqxrl.training.train import check_invalid_steps, check_key, is_mostly_invalid, nan_weights_if
 
 Metrics = dict[str, Shaped[Array, "..."]]
+
+# The keys that are no agent's settings. Their scripts read the seeds outside `make_train`.
+_OTHER_KEYS = ("env", "env_params", "seed", "seeds")
 
 
 class RunnerState(NamedTuple):
@@ -47,19 +50,19 @@ def make_train(config: Mapping[str, Any]) -> Callable[[PRNGKeyArray], dict[str, 
 
     def train(rng: PRNGKeyArray) -> dict[str, Any]:
         check_key(rng)
-        outs = _train(agent, rng)
-        check_invalid_steps(agent, outs["metrics"][INVALID])
+        with own_errors():
+            outs = _train(agent, rng)
+            check_invalid_steps(agent, outs["metrics"][INVALID])
         return outs
 
     return train
 
 
 def agent_from_config(config: Mapping[str, Any]) -> PPO | DQN:
+    """The agent that `make_train` trains."""
     if not isinstance(config, Mapping):
         raise InputError(f"config must be a dict of settings, not a {type(config).__name__}.")
-    # Their scripts read the seeds themselves, outside `make_train`.
-    others = ["env", "env_params", "seed", "seeds"]
-    if keys := [key for key in config if str(key).lower() in (*purejaxql.SIGNS, "alg")]:
+    if keys := [key for key in config if str(key).lower() in (*purejaxql.DISTINCTIVE_KEYS, "alg")]:
         raise InputError(
             f"{keys[0]} is a key of purejaxql, and make_train trains only PPO and DQN. Use "
             "eqxrl.PQN, or the command `eqxrl pqn config=FILE`."
@@ -70,17 +73,17 @@ def agent_from_config(config: Mapping[str, Any]) -> PPO | DQN:
             pairs += [(f"{ENV_PARAMS}{name}", each) for name, each in value.items()]
         else:
             pairs.append((str(key), value))
-    either = [*settings_of(PPO), *settings_of(DQN), *others]
+    either = [*settings_of(PPO), *settings_of(DQN), *_OTHER_KEYS]
     translated = without_repeats(translate(pairs, either))
     params, given = split_env_params(with_implied(translated, pairs, either))
     only_dqn = settings_of(DQN).keys() - settings_of(PPO).keys()
     agent_class = DQN if only_dqn & {key.lower() for key in given} else PPO
-    known = [*settings_of(agent_class), *others]
+    known = [*settings_of(agent_class), *_OTHER_KEYS]
     values = without_repeats([(match_name("setting", key, known), given[key]) for key in given])
     if "env" not in values:
         raise InputError("The config names no env. Add one, as in 'ENV_NAME': 'CartPole-v1'.")
     env = make_env(values["env"], **(values.get("env_params") or {}), **params)
-    settings = {name: value for name, value in values.items() if name not in others}
+    settings = {name: value for name, value in values.items() if name not in _OTHER_KEYS}
     return agent_class(env, **{"bootstrap_truncation": False, **settings})
 
 
@@ -96,18 +99,19 @@ def _train(agent: PPO | DQN, rng: PRNGKeyArray) -> dict[str, Any]:
             return (state, latest), _dqn_metrics(agent, iteration, report, held)
         return (state, latest), _ppo_metrics(agent, iteration, held)
 
-    zeros = (jnp.zeros(agent.num_envs, dtype) for dtype in (bool, jnp.float32, jnp.int32))
-    start = (loop.initial_state(agent, keys.init), Episodes(*zeros))
+    no, zeros = jnp.zeros(agent.num_envs, bool), jnp.zeros(agent.num_envs, jnp.int32)
+    none_yet = Episodes(no, zeros.astype(jnp.float32), zeros, invalid=no)
+    start = (loop.initial_state(agent, keys.init), none_yet)
     (state, _), metrics = jax.lax.scan(iterate, start, jnp.arange(agent.iterations, dtype="int32"))
     if isinstance(agent, DQN):
         metrics = {name: values.ravel() for name, values in metrics.items()}
         metrics["updates"] = jnp.cumsum(metrics["updates"])
     # Scripts call this under `jit` and read only the returns, so those must show a failure too.
-    hopeless = is_mostly_invalid(agent, metrics[INVALID])
+    has_failed = is_mostly_invalid(agent, metrics[INVALID])
     returns = "returns" if isinstance(agent, DQN) else "returned_episode_returns"
-    metrics[returns] = jnp.where(hopeless, jnp.nan, metrics[returns])
-    policy = nan_weights_if(hopeless, loop.policy_of(agent, state))
-    return {"runner_state": RunnerState(policy, state), "metrics": metrics}
+    metrics[returns] = jnp.where(has_failed, jnp.nan, metrics[returns])
+    policy = nan_weights_if(has_failed, loop.policy_of(agent, state))
+    return {"runner_state": RunnerState(policy, close_envs(state)), "metrics": metrics}
 
 
 def _hold_latest(latest: Episodes, step: Episodes) -> tuple[Episodes, Episodes]:
@@ -130,10 +134,12 @@ def _ppo_metrics(agent: PPO, iteration: Int[Array, ""], held: Episodes) -> Metri
 
 
 def _dqn_metrics(agent: DQN, iteration: Int[Array, ""], report: Report, held: Episodes) -> Metrics:
-    clock = Clock(iteration, VECTOR_STEPS, agent.num_envs)
-    updates = clock.events(agent.training_interval, after=agent.learning_starts)
+    clock = agent.clock(iteration)
+    rounds = clock.events(agent.training_interval, after=agent.learning_starts)
+    updates = rounds * agent.updates_per_step
+    vector_step = iteration * clock.num_steps + jnp.arange(1, clock.num_steps + 1)
     return {
-        "timesteps": (iteration * VECTOR_STEPS + jnp.arange(1, VECTOR_STEPS + 1)) * agent.num_envs,
+        "timesteps": vector_step * agent.num_envs,
         "updates": updates,
         "loss": jnp.where(updates > 0, report.metrics["loss"], 0.0),
         "returns": held.returns.mean(axis=1),

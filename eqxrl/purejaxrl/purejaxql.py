@@ -1,18 +1,20 @@
-"""The keys of purejaxql, where PQN's authors keep it, as eqxrl's settings.
+"""The config keys of purejaxql, where PQN's authors keep it, as eqxrl's settings.
 
 A key that the agent has as a setting of its own is always left alone.
 """
 
+import logging
 from collections.abc import Collection
 from typing import Any
 
 from eqxrl.errors import InputError
-from eqxrl.settings import Description, Limits, make_setting, show, without_repeats
+from eqxrl.settings import Pairs, parse_value, plain, show, without_repeats
 
-Pairs = list[tuple[str, Any]]
+Values = dict[str, Any]
 
-SIGNS = ("total_timesteps_decay", "total_timesteps_real", "eps_decay", "lambda", "norm_type")
-"""Keys that tell its files from others."""
+# How many steps the schedules span. The second is the older name.
+_HORIZONS = ("total_timesteps_decay", "total_timesteps_real")
+DISTINCTIVE_KEYS = (*_HORIZONS, "eps_decay", "lambda", "norm_type")
 
 _RENAMED = {
     "eps_start": "epsilon_start",
@@ -23,7 +25,7 @@ _RENAMED = {
     "rew_scale": "reward_scale",
 }
 # For each: its type, the one value that asks for nothing more, and what any other runs into.
-LACKING = {
+_UNSUPPORTED = {
     "eps_test": (float, 0, "evaluates greedily"),
     "hyp_tune": (bool, False, "searches with trials=N and distributions instead"),
     "num_rnn_layers": (int, 1, "has one recurrent layer"),
@@ -31,12 +33,11 @@ LACKING = {
     "add_last_action": (bool, False, "adds the last action only in PQN"),
     "memory_window": (str, None, "has a window only in PQN"),
 }
-# The same, for an agent other than PQN.
+# The same, for an agent that has no setting `norm`.
 _NORMS = {
     "norm_input": (bool, False, "has batch norm on the input only in PQN"),
     "norm_type": (str, "layer_norm", "has a choice of norm only in PQN"),
 }
-LACKING |= _NORMS
 # Its logging, and a shortcut for resets that eqxrl does not need.
 _IGNORED = (
     *("alg_name", "save_path", "wandb_log_all_seeds", "wandb_log_interval", "log_achievements"),
@@ -44,33 +45,70 @@ _IGNORED = (
     "num_updates_decay",
 )
 _RECURRENT = {"memory_window", "num_rnn_layers"}
-HORIZONS = SIGNS[:2]  # the second is the older name
-SIZES = ("hidden_size", "num_layers")
+_SIZES = ("hidden_size", "num_layers")
 _TEST_LENGTHS = ("test_num_steps", "test_length")  # eqxrl evaluates whole episodes
-TESTS = (
-    *("test_during_training", "test_interval", "test_num_envs", "test_envs"),
-    *_TEST_LENGTHS,
-)
+_TESTS = ("test_during_training", "test_interval", "test_num_envs", "test_envs", *_TEST_LENGTHS)
+
+
+def translate(pairs: Pairs, known: Collection[str]) -> tuple[Pairs, list[str]]:
+    """The pairs with its keys translated, and the keys that have no effect here.
+
+    The horizon of the schedules is left out, for `with_horizon` to apply.
+    """
+    taken = {*_UNSUPPORTED, *_NORMS, *_IGNORED}
+    taken |= {name for name, setting in _RENAMED.items() if setting in known}
+    taken |= {*_HORIZONS, *_SIZES} if "q_lambda" in known else set()
+    taken |= set(_TESTS) if "eval_points" in known else set()
+    taken -= set(known)
+    if "lambda" in taken and "lambda" in _names(pairs):
+        pairs = _without_switch(pairs)
+    given = without_repeats([(key.lower(), x) for key, x in pairs if key.lower() in taken])
+    rest = [(key, x) for key, x in pairs if key.lower() not in taken]
+
+    unsupported = _UNSUPPORTED if "norm" in known else _UNSUPPORTED | _NORMS
+    for name, (kind, harmless, limitation) in unsupported.items():
+        if name in given and _read(name, given[name], kind) != harmless:
+            raise InputError(f"{name.upper()}={show(given[name])}: eqxrl {limitation}.")
+    settings = {setting: given[name] for name, setting in _RENAMED.items() if name in given}
+    settings |= _norms(given) if "norm" in known else {}
+    settings |= _sizes(given) | _evaluation(given, _by_name(rest).get("num_envs", 128))
+    ignored = [name.upper() for name in given if name in (*_IGNORED, *_TEST_LENGTHS)]
+    return [*rest, *settings.items()], ignored
 
 
 def unnested(pairs: Pairs) -> Pairs:
     """Hydra puts most keys under `alg`, and those win over the ones at the top."""
     inner = [(key[len("alg.") :], x) for key, x in pairs if key.lower().startswith("alg.")]
-    names = {key.lower() for key, _ in inner}
     outer = [(key, x) for key, x in pairs if not key.lower().startswith("alg.")]
-    return [*((key, x) for key, x in outer if key.lower() not in names), *inner]
+    return [*_without(outer, _names(inner)), *inner]
 
 
-def with_its_defaults(pairs: Pairs, agent: str, known: Collection[str], envs: list[str]) -> Pairs:
+def with_typed(in_file: Pairs, typed: Pairs, known: Collection[str]) -> tuple[Pairs, Pairs]:
+    """Move into the file the typed keys that are read along with others, such as `NUM_LAYERS`."""
+    names = {*_SIZES, *_TESTS, *_UNSUPPORTED, *_NORMS} - set(known)
+    moved = [(key, value) for key, value in typed if key.lower() in names]
+    return [*_without(in_file, _names(moved)), *moved], _without(typed, names)
+
+
+def refuse_swept(swept: Pairs, known: Collection[str]) -> None:
+    """A config of a sweep is translated alone, where these keys would lack their companions."""
+    for key, _ in swept:
+        if key.lower() in {*_SIZES, *_HORIZONS} - set(known):
+            setting = "hidden_sizes" if key.lower() in _SIZES else "epsilon_anneal_fraction"
+            raise InputError(f"{key} cannot be swept. Sweep {setting} instead.")
+
+
+def with_defaults(pairs: Pairs, agent: str, known: Collection[str], envs: list[str]) -> Pairs:
     """If this is a file of purejaxql, add what its scripts do about keys that are left out."""
-    values = {key.lower(): value for key, value in pairs}
+    values = _by_name(pairs)
     name = "" if "alg_name" in known else show(values.get("alg_name", "")).lower()
     if "vdn" in name:
         raise InputError(f"ALG_NAME={name}: eqxrl has no multi-agent PQN.")
     agents = ("ppo", "dqn", "pqn", "sac", "td3")
     if name[:3] in agents and agent in agents and name[:3] != agent:
         raise InputError(f"ALG_NAME={name}: its settings are not for {agent}.")
-    if not _is_its_file(pairs, known):
+    own_keys = {*DISTINCTIVE_KEYS, *_RENAMED, *_SIZES, "alg_name"} - set(known)
+    if "q_lambda" not in known or not values.keys() & own_keys:
         return pairs
     defaults = {}
     if ("rnn" in name or values.keys() & _RECURRENT) and "memory" not in values:
@@ -82,7 +120,7 @@ def with_its_defaults(pairs: Pairs, agent: str, known: Collection[str], envs: li
         defaults["reward_scale"] = 1
     if not values.keys() & {"lr_linear_decay", "anneal_lr"}:
         defaults["anneal_lr"] = False
-    if not values.keys() & {*SIZES, "hidden_sizes", "network"}:
+    if not values.keys() & {*_SIZES, "hidden_sizes", "network"}:
         # MinAtar has a script of its own, whose network takes no sizes.
         is_minatar = [env.lower().endswith("-minatar") for env in envs]
         if any(is_minatar) and not all(is_minatar):
@@ -91,29 +129,46 @@ def with_its_defaults(pairs: Pairs, agent: str, known: Collection[str], envs: li
     return [*pairs, *defaults.items()]
 
 
-def translate(pairs: Pairs, known: Collection[str]) -> tuple[Pairs, list[str]]:
-    """The pairs with its keys translated, and the keys that have no effect here."""
-    taken = {*LACKING, *_IGNORED}
-    taken |= {name for name, setting in _RENAMED.items() if setting in known}
-    taken |= {*HORIZONS, *SIZES} if "q_lambda" in known else set()
-    taken |= set(TESTS) if "eval_points" in known else set()
-    taken -= set(known)
-    if "lambda" in taken and "lambda" in (key.lower() for key, _ in pairs):
-        pairs = _without_switch(pairs)
-    given = without_repeats([(key.lower(), x) for key, x in pairs if key.lower() in taken])
-    rest = [(key, x) for key, x in pairs if key.lower() not in taken]
-    others = {key.lower(): x for key, x in rest}
-    norms = _norms(given) if "norm" in known else {}
-    for name, (kind, plain, lack) in LACKING.items():
-        if name in _NORMS and "norm" in known:
-            continue
-        if name in given and _read(name, given[name], kind) != plain:
-            raise InputError(f"{name.upper()}={show(given[name])}: eqxrl {lack}.")
-    settings = {setting: given[name] for name, setting in _RENAMED.items() if name in given}
-    settings |= norms | _sizes(given) | _decay(given, others) | _tests(given, others)
-    return [*rest, *settings.items()], [
-        name.upper() for name in given if name in (*_IGNORED, *_TEST_LENGTHS)
-    ]
+def with_horizon(values: Values, in_file: Pairs, typed: Pairs, known: Collection[str]) -> Values:
+    """Its schedules span a number of steps of their own, and eqxrl's span the run.
+
+    `values` are the file's settings and the typed ones, translated and merged.
+    """
+    given = [(key, x) for key, x in in_file + typed if key.lower() in set(_HORIZONS) - set(known)]
+    if not given:
+        return values
+    key, horizon = given[-1][0].upper(), _count(*given[-1])
+    if _equals(values.get("total_timesteps"), horizon):
+        return values
+    spans_the_file = _equals(_by_name(in_file).get("total_timesteps"), horizon)
+    if spans_the_file and key.lower() not in _names(typed):
+        logging.getLogger("eqxrl").warning(
+            f"The schedules stretch with total_timesteps. To hold them, give {key} too."
+        )
+        return values
+
+    def fixed(name: str) -> Any:
+        is_swept = f"sweep.{name}" in values or any(name in x for x in values.get("sweep", []))
+        if is_swept or "," in show(values.get(name)):
+            raise InputError(f"{name} must be one value while {key} is not the run's length.")
+        if name not in values:
+            raise InputError(f"{key} needs {name.upper()} beside it.")
+        return values[name]
+
+    total, num_envs, num_steps = (
+        _count(name, fixed(name)) for name in ("total_timesteps", "num_envs", "num_steps")
+    )
+    stretch = (horizon // (num_envs * num_steps)) / max(total // (num_envs * num_steps), 1)
+    if stretch != 1 and _read("lr_linear_decay", fixed("anneal_lr"), bool):
+        raise InputError(
+            f"{key}={horizon}: eqxrl decays the learning rate over the run, which is "
+            f"TOTAL_TIMESTEPS={total}. Make them equal, or set LR_LINEAR_DECAY to false."
+        )
+    names = _names(in_file + typed)
+    if "eps_decay" not in names or "epsilon_anneal_fraction" in names:
+        raise InputError(f"{key} needs EPS_DECAY beside it, and no epsilon_anneal_fraction.")
+    share = _read("eps_decay", fixed("epsilon_anneal_fraction"), float)
+    return values | {"epsilon_anneal_fraction": share * stretch}
 
 
 def _without_switch(pairs: Pairs) -> Pairs:
@@ -130,7 +185,7 @@ def _without_switch(pairs: Pairs) -> Pairs:
     return [(key, x) for key, x in pairs if key.lower() != "q_lambda" or not is_switch]
 
 
-def _norms(given: dict[str, Any]) -> dict[str, Any]:
+def _norms(given: Values) -> Values:
     settings = {}
     if "norm_input" in given:
         settings["normalize_input"] = _read("norm_input", given["norm_input"], bool)
@@ -140,66 +195,49 @@ def _norms(given: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _sizes(given: dict[str, Any]) -> dict[str, Any]:
-    if not given.keys() & SIZES:
+def _sizes(given: Values) -> Values:
+    if not given.keys() & _SIZES:
         return {}
-    width = read_count("hidden_size", given.get("hidden_size", 128))
-    depth = _read("num_layers", given.get("num_layers", 2), int, Limits(at_least=0, at_most=1000))
+    width = _count("hidden_size", given.get("hidden_size", 128))
+    depth = _read("num_layers", given.get("num_layers", 2), int, at_least=0, at_most=1000)
     return {"hidden_sizes": [width] * depth}
 
 
-def _decay(given: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
-    """Its schedules span a number of steps of their own, and eqxrl's span the run."""
-    name = next((name for name in HORIZONS if name in given), None)
-    if name is None:
-        return {}
-
-    def count(key: str, values: dict[str, Any]) -> int:
-        if key not in values:
-            raise InputError(f"{name.upper()} needs {key.upper()} beside it.")
-        return read_count(key, values[key])
-
-    horizon, total = count(name, given), count("total_timesteps", others)
-    if horizon == total:
-        return {}
-    batch = count("num_envs", others) * count("num_steps", others)
-    stretch = (horizon // batch) / max(total // batch, 1)
-    anneals = others.get("lr_linear_decay", others.get("anneal_lr", True))
-    if stretch != 1 and _read("lr_linear_decay", anneals, bool):
-        raise InputError(
-            f"{name.upper()}={horizon}: eqxrl decays the learning rate over the run, which is "
-            f"TOTAL_TIMESTEPS={total}. Make them equal, or set LR_LINEAR_DECAY to false."
-        )
-    if "eps_decay" not in given:
-        raise InputError(f"{name.upper()} needs EPS_DECAY beside it.")
-    share = float(str(_read("eps_decay", given["eps_decay"], float)))
-    return {"epsilon_anneal_fraction": share * stretch}
-
-
-def _tests(given: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+def _evaluation(given: Values, num_envs: Any) -> Values:
     settings = {}
     for name in given.keys() & {"test_num_envs", "test_envs"}:
         is_blank = show(given[name]).lower() in ("", "null", "~")
-        episodes = others.get("num_envs", 128) if is_blank else given[name]
-        settings["eval_episodes"] = read_count(name, episodes)
+        settings["eval_episodes"] = _count(name, num_envs if is_blank else given[name])
     if not _read("test_during_training", given.get("test_during_training", False), bool):
         return settings
     if "test_interval" not in given:
         raise InputError("TEST_DURING_TRAINING needs TEST_INTERVAL beside it.")
-    share = _read("test_interval", given["test_interval"], float, Limits(above=0, at_most=1))
-    return settings | {"eval_points": int(1 / float(str(share)) + 1e-6)}
+    share = _read("test_interval", given["test_interval"], float, above=0, at_most=1)
+    return settings | {"eval_points": int(1 / share + 1e-6)}
 
 
-def _is_its_file(pairs: Pairs, known: Collection[str]) -> bool:
-    own = {*SIGNS, *_RENAMED, *SIZES, "alg_name"} - set(known)
-    return "q_lambda" in known and any(key.lower() in own for key, _ in pairs)
+def _read(name: str, value: Any, kind: type, **limits: float) -> Any:
+    return plain(parse_value(name.upper(), show(value) if kind is str else value, kind, **limits))
 
 
-def read_count(name: str, value: Any) -> int:
-    return _read(name, value, int, Limits(at_least=1))
+def _count(name: str, value: Any) -> int:
+    return _read(name, value, int, at_least=1)
 
 
-def _read(name: str, value: Any, kind: type, limits: Limits = Limits()) -> Any:  # noqa: B008
-    setting = make_setting(name.upper(), kind, None, Description("", limits))
-    assert setting
-    return setting(show(value) if kind is str else value)
+def _equals(value: Any, count: int) -> bool:
+    try:
+        return _count("", value) == count
+    except InputError:  # it is swept, or is refused where it is used
+        return False
+
+
+def _by_name(pairs: Pairs) -> Values:
+    return {key.lower(): value for key, value in pairs}
+
+
+def _names(pairs: Pairs) -> set[str]:
+    return set(_by_name(pairs))
+
+
+def _without(pairs: Pairs, names: Collection[str]) -> Pairs:
+    return [(key, value) for key, value in pairs if key.lower() not in names]

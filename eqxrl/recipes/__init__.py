@@ -53,6 +53,7 @@ def recipes_of(agent: type[AbstractAgent]) -> dict[str, dict[str, Any]]:
 
 
 def read_recipes(agent: type[AbstractAgent]) -> dict[str, dict[str, Any]]:
+    """Every entry in the files of the agent, or of its nearest base class that has one."""
     return _read(agent, ".") | _read(agent, "published")
 
 

@@ -9,6 +9,8 @@ import pytest
 import eqxrl
 from algorithms.parity.cases import PUREJAXRL_CURVES
 from eqxrl.purejaxrl.make_train import agent_from_config
+from eqxrl.trees import leaves_by_path
+from tests import python_envs
 from tests.helpers import assert_identical, request
 from tests.toy_envs import Plateau
 
@@ -44,6 +46,31 @@ def test_dqn_metrics_have_their_layout_and_the_weights_are_those_of_train():
     assert list(metrics["loss"][47:52] > 0) == [False, False, True, False, True]
     assert list(metrics["returns"]) == [0, 0] + [2] * 98
     assert_identical(out["runner_state"].policy, eqxrl.train(agent_from_config(config), RNG).policy)
+
+
+def test_dqn_counts_every_update_of_a_round():
+    config = {**SMALL, "TOTAL_TIMESTEPS": 200, "LEARNING_STARTS": 96, "TRAINING_INTERVAL": 4}
+    out = eqxrl.make_train(config | {"UPDATES_PER_STEP": 3})(RNG)
+    assert out["metrics"]["updates"][47:52].tolist() == [0, 0, 3, 3, 6]
+    [adam_steps] = [
+        x
+        for path, x in leaves_by_path(out["runner_state"].state).items()
+        if path.endswith("/count") and "opt" in path
+    ]
+    assert out["metrics"]["updates"][-1] == adam_steps == 78
+
+
+def test_python_envs_are_closed_and_their_errors_arrive_as_raised(monkeypatch):
+    config = {**SMALL, "ENV_NAME": python_envs.Cue, "NUM_STEPS": 4, "TOTAL_TIMESTEPS": 16}
+    train, before = eqxrl.make_train(config), set(python_envs.LIVE)
+    assert train(RNG)["metrics"]["returned_episode"].sum() == 4
+    jax.effects_barrier()
+    assert before == python_envs.LIVE
+
+    monkeypatch.setitem(python_envs.FAULTS, python_envs.Counted.steps + 3, python_envs.give_up)
+    with pytest.raises(python_envs.SimulatorError):
+        train(RNG)
+    assert before == python_envs.LIVE
 
 
 def test_keys_are_renamed_and_time_limits_are_terminal():

@@ -102,28 +102,42 @@ def gathered(folder, settings, words="", agent=eqxrl.PPO):
 
 
 @pytest.mark.parametrize(
-    ("change", "fraction"),
-    [({"EPS_DECAY": 0.2}, 0.4), ({"TOTAL_TIMESTEPS": 10_000}, 0.5), ({"NUM_ENVS": 200}, 1.5)],
+    ("word", "fraction"),
+    [("EPS_DECAY=0.2", 0.4), ("TOTAL_TIMESTEPS=10000", 0.5), ("NUM_ENVS=200", 1.5)],
 )
-def test_a_horizon_holds_whether_a_key_is_typed_or_in_a_listed_config(change, fraction, tmp_path):
-    [(key, value)] = change.items()
-    typed = gathered(tmp_path, SHORT, f"{key}={value}", eqxrl.PQN)
-    [listed] = gathered(tmp_path, SHORT | {"sweep": [change]}, agent=eqxrl.PQN)["sweep"]
-    assert [float(x["epsilon_anneal_fraction"]) for x in (typed, listed)] == [fraction] * 2
+def test_a_horizon_holds_when_a_key_is_typed(word, fraction, tmp_path):
+    typed = gathered(tmp_path, SHORT, word, eqxrl.PQN)
+    assert float(typed["epsilon_anneal_fraction"]) == fraction
+
+
+def test_schedules_that_span_a_file_s_run_stretch_unless_their_horizon_is_typed(load, caplog):
+    assert load(LEAST, "total_timesteps=5000")["epsilon_anneal_fraction"] == 0.5
+    assert "To hold them, give TOTAL_TIMESTEPS_DECAY too" in caplog.text
+    held = load(LEAST, "total_timesteps=5000", "TOTAL_TIMESTEPS_DECAY=1e4")
+    assert held["epsilon_anneal_fraction"] == 1
 
 
 @pytest.mark.parametrize(
-    ("word", "message"),
-    [("anneal_lr=true", "Make them equal"), ("NUM_ENVS=16,32", "must be one value")],
+    ("sweep", "words", "message"),
+    [
+        (None, ["anneal_lr=true"], "Make them equal"),
+        (None, ["NUM_ENVS=16,32"], "num_envs must be one value"),
+        (None, ["epsilon_anneal_fraction=0.1"], "and no epsilon_anneal_fraction"),
+        ([{"EPS_DECAY": 0.2}], [], "epsilon_anneal_fraction must be one value"),
+        ([{"TOTAL_TIMESTEPS": 800}], [], "total_timesteps must be one value"),
+        ([{"TOTAL_TIMESTEPS_DECAY": 800}], [], "TOTAL_TIMESTEPS_DECAY cannot be swept"),
+        ({"TOTAL_TIMESTEPS_DECAY": [800, 900]}, [], "TOTAL_TIMESTEPS_DECAY cannot be swept"),
+        ([{"HIDDEN_SIZE": 8}], [], "HIDDEN_SIZE cannot be swept. Sweep hidden_sizes"),
+    ],
 )
-def test_what_a_horizon_rules_out_is_refused_when_typed(word, message, load):
+def test_what_a_horizon_or_a_sweep_rules_out_is_refused(sweep, words, message, load):
     with pytest.raises(eqxrl.InputError, match=message):
-        load(SHORT | {"LR_LINEAR_DECAY": False}, word)
+        load(SHORT | ({"sweep": sweep} if sweep else {}), *words)
 
 
 def test_sizes_and_defaults_follow_the_merged_keys(tmp_path):
-    file = FULL | {"sweep": [{"HIDDEN_SIZE": 8}]}
-    assert gathered(tmp_path, file, agent=eqxrl.PQN)["sweep"] == [{"hidden_sizes": [8, 8, 8]}]
+    minatar = gathered(tmp_path, LEAST, "env=Breakout-MinAtar HIDDEN_SIZE=8", eqxrl.PQN)
+    assert (minatar["hidden_sizes"], "network" in minatar) == ([8, 8], False)
     assert gathered(tmp_path, LEAST, "env=Breakout-MinAtar", eqxrl.PQN)["network"] == "conv"
     assert gathered(tmp_path, {"ENV_NAME": "CartPole-v1"}, "DPO_BETA=1")["objective"] == "dpo"
     file = {"objective": "clip", "DPO_BETA": 1}
