@@ -1,4 +1,4 @@
-"""Pytree helpers that keep compiled loops free of retracing."""
+"""Pytree helpers: what is traced and what is static, dtypes that stay fixed, and paths."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ from eqxrl._compat import dce_jaxpr
 
 Tree = TypeVar("Tree")
 
-_FEW = 8
+_MOST_UNROLLED_CHECKS = 8
 
 
 class Packed(eqx.Module, Generic[Tree]):
@@ -109,7 +109,8 @@ def all_finite(tree: PyTree, at_most: float = math.inf) -> Bool[Array, ""]:
         if jnp.issubdtype(dtype := jax.typeof(leaf).dtype, jnp.inexact):
             finite = (jnp.abs(leaf) <= min(at_most, float(jnp.finfo(dtype).max))).ravel()
             # A reduction is a kernel of its own, while a few ANDs fuse with their neighbours.
-            checks += jnp.unstack(finite) if 0 < finite.size <= _FEW else [finite.all()]
+            is_small = 0 < finite.size <= _MOST_UNROLLED_CHECKS
+            checks += jnp.unstack(finite) if is_small else [finite.all()]
     return functools.reduce(jnp.logical_and, checks)
 
 

@@ -16,12 +16,10 @@ import equinox as eqx
 import jax
 import jax.extend.core
 import jax.numpy as jnp
-from jax.core import eval_jaxpr
 from jax.custom_batching import custom_vmap
-from jax.experimental import scheduling_groups
-from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
 
+from eqxrl._compat import dce_jaxpr, eval_jaxpr, xla_metadata_call
 from eqxrl.blocks.loops import scan
 
 State = TypeVar("State")
@@ -75,23 +73,23 @@ def scan_envs(
     on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
     if not (most_seeds and on_one_cpu) or jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         return roll_out(jax.vmap)
-    kernel, operands, structure = _trace(lambda: roll_out(_in_turn))
+    kernel, operands, structure = _trace(lambda: roll_out(_sequential_vmap))
     if not _fits_one_kernel(kernel):
         return roll_out(jax.vmap)
-    usual, usual_operands, _ = _trace(lambda: roll_out(jax.vmap))
-    results = _kernel_or_usual(kernel, usual, most_seeds)(operands, usual_operands)
+    fallback, fallback_operands, _ = _trace(lambda: roll_out(jax.vmap))
+    results = _kernel_or_fallback(kernel, fallback, most_seeds)(operands, fallback_operands)
     return jax.tree.unflatten(structure, results)
 
 
-def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
+def _sequential_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *batches: jax.lax.map(lambda row: function(*row), batches)
 
 
-def _kernel_or_usual(kernel: Any, usual: Any, most_seeds: int) -> Callable[..., list[Array]]:
+def _kernel_or_fallback(kernel: Any, fallback: Any, most_seeds: int) -> Callable[..., list[Array]]:
     """A function of the operands of both jaxprs, which gives the results of whichever suits."""
 
-    def run_as_usual(_: list[Array], usual_operands: list[Array]) -> list[Array]:
-        return eval_jaxpr(usual, [], *usual_operands)
+    def run_fallback(_: list[Array], fallback_operands: list[Array]) -> list[Array]:
+        return eval_jaxpr(fallback, [], *fallback_operands)
 
     @custom_vmap
     def run(kernel_operands: list[Array], _: list[Array]) -> list[Array]:
@@ -101,15 +99,17 @@ def _kernel_or_usual(kernel: Any, usual: Any, most_seeds: int) -> Callable[..., 
     def run_seeds(seeds: int, batched: Any, *operands: list[Array]) -> Any:
         own, shared = eqx.partition(list(operands), batched)
         if 0 < seeds <= most_seeds:
-            run_seed = _kernel_or_usual(kernel, usual, most_seeds // seeds)  # for an outer `vmap`
+            run_seed = _kernel_or_fallback(
+                kernel, fallback, most_seeds // seeds
+            )  # for an outer `vmap`
             results = jax.lax.map(lambda own: run_seed(*eqx.combine(own, shared)), own)
         else:
-            results = jax.vmap(lambda own: run_as_usual(*eqx.combine(own, shared)))(own)
+            results = jax.vmap(lambda own: run_fallback(*eqx.combine(own, shared)))(own)
         return results, [True] * len(results)
 
     # Equinox's filters keep what has no tangent out of the derivative, as JAX itself would.
     differentiable = eqx.filter_custom_jvp(lambda *operands: run(*operands))
-    differentiable.def_jvp(functools.partial(eqx.filter_jvp, run_as_usual))
+    differentiable.def_jvp(functools.partial(eqx.filter_jvp, run_fallback))
     return differentiable
 
 
@@ -119,7 +119,7 @@ def _trace(work: Callable[[], Any]) -> tuple[Any, list[Array], Any]:
     # Traced again, so that what `work` closes over becomes arguments.
     operands = [jnp.asarray(const) for const in closed.consts]
     jaxpr = jax.make_jaxpr(functools.partial(eval_jaxpr, closed.jaxpr))(operands).jaxpr
-    jaxpr, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    jaxpr, is_read = dce_jaxpr(jaxpr)
     return jaxpr, list(itertools.compress(operands, is_read)), jax.tree.structure(shapes)
 
 
@@ -129,8 +129,7 @@ def _call_as_kernel(jaxpr: Any, operands: list[Array]) -> list[Array]:
         samples = [operand[(0,) * operand.ndim] for operand in operands]
         return eval_jaxpr(jaxpr, [], *operands), samples
 
-    tagged: Any = scheduling_groups.xla_metadata_call  # pyright: ignore[reportPrivateImportUsage]
-    return tagged(call, xla_cpu_small_call="true", inlineable="false")(operands)[0]
+    return xla_metadata_call(call, xla_cpu_small_call="true", inlineable="false")(operands)[0]
 
 
 def _fits_one_kernel(jaxpr: Any) -> bool:

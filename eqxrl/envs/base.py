@@ -1,4 +1,4 @@
-"""The one env interface that agents see."""
+"""The one env interface that agents see, and calls of it in dtypes that stay fixed."""
 
 import abc
 import dataclasses
@@ -49,9 +49,9 @@ class AbstractEnv(eqx.Module):
     are the env's parameters. So are those of an env in a field, as `FIELD.NAME`.
 
     Attributes:
-        costly_reset: Set it if `reset` is slow although its state is small. Starts are then made
-            only as they are needed, as large ones always are.
-        stacked_frames: Set it if the first axis of its screens holds so many of the latest frames,
+        costly_reset: Set it if `reset` is slow although its state is small. Reset states are
+            then made only as they are needed, as large ones always are.
+        stacked_frames: Set it if the first axis of its images holds so many of the latest frames,
             oldest first. Replay then keeps each frame once.
     """
 
@@ -93,7 +93,7 @@ class AbstractEnv(eqx.Module):
         return fresh
 
     def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
-        """A picture of a state, as RGB from 0 to 255, for `render`. It runs outside `jit`."""
+        """An image of a state, as RGB from 0 to 255, for `render`. It runs outside `jit`."""
         raise InputError(f"env={self.name}: it cannot be drawn.")
 
     @property
@@ -149,10 +149,6 @@ class AbstractEnv(eqx.Module):
         return {name: value for name, value in values.items() if isinstance(value, AbstractEnv)}
 
 
-# MERGED
-# An env's `reset` and `step`, in dtypes that stay fixed from one step to the next.
-
-
 def reset_env(env: AbstractEnv, key: PRNGKeyArray) -> tuple[PyTree[Array], PyTree[Array]]:
     """`env.reset`, widened: it often gives a Python 0 where `step` gives a float."""
     start = env.reset(key)
@@ -165,17 +161,6 @@ def reset_env(env: AbstractEnv, key: PRNGKeyArray) -> tuple[PyTree[Array], PyTre
         if before == after:
             return widened
         start = widened
-
-
-def _widen(env: AbstractEnv, start: tuple[PyTree, PyTree], key: PRNGKeyArray) -> Any:
-    step = jax.eval_shape(lambda: step_env(env, start[1], zeros_of(env.action_space), key))
-    first, later = {"obs": start[0], "state": start[1]}, {"obs": step.obs, "state": step.state}
-    mismatch = shape_mismatch(leaves_by_path(later), leaves_by_path(first))
-    if not mismatch and jax.tree.structure(later) != jax.tree.structure(first):
-        mismatch = f"it gives {jax.tree.structure(later)}, not {jax.tree.structure(first)}"
-    if mismatch:
-        raise InputError(f"env={env.name}: step must match reset, but {mismatch}.")
-    return cast_like(start, jax.tree.map(jnp.result_type, start, step[:2]))
 
 
 def step_env(
@@ -211,3 +196,15 @@ def step_env(
             if eqx.is_array_like(value) and not is_key(value) and not jnp.shape(value)
         },
     )
+
+
+def _widen(env: AbstractEnv, start: tuple[PyTree, PyTree], key: PRNGKeyArray) -> Any:
+    """`start` in dtypes that also hold what the first step gives."""
+    step = jax.eval_shape(lambda: step_env(env, start[1], zeros_of(env.action_space), key))
+    first, later = {"obs": start[0], "state": start[1]}, {"obs": step.obs, "state": step.state}
+    mismatch = shape_mismatch(leaves_by_path(later), leaves_by_path(first))
+    if not mismatch and jax.tree.structure(later) != jax.tree.structure(first):
+        mismatch = f"it gives {jax.tree.structure(later)}, not {jax.tree.structure(first)}"
+    if mismatch:
+        raise InputError(f"env={env.name}: step must match reset, but {mismatch}.")
+    return cast_like(start, jax.tree.map(jnp.result_type, start, step[:2]))

@@ -15,11 +15,18 @@ from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.actions import action_mask_of, random_action
 from eqxrl.envs.base import AbstractEnv, EnvStep, reset_env, step_env
-from eqxrl.envs.guard import LARGEST, or_stray, stray_categories
+from eqxrl.envs.guard import LARGEST, or_outside_space, outside_space
+from eqxrl.envs.host.autoreset import play_unguarded
 from eqxrl.envs.host.base import AbstractHostedEnv
-from eqxrl.envs.host.session import play_unguarded
 from eqxrl.envs.registry import EnvLike, make_env
-from eqxrl.envs.spaces import Box, Discrete, describe_space, spaces_by_path, start_of
+from eqxrl.envs.spaces import (
+    Box,
+    describe_entry,
+    describe_space,
+    sizes_of,
+    spaces_by_path,
+    start_of,
+)
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.trees import Packed, cast_like, for_jit, is_key, leaves_by_path, shape_mismatch
@@ -56,7 +63,7 @@ def check_env(env: EnvLike, *, max_steps: int = 10_000) -> list[str]:
     return list(findings)
 
 
-def refuse_stray_categories(*envs: AbstractEnv) -> None:
+def check_categories(*envs: AbstractEnv) -> None:
     """Refuse an env in JAX whose categories leave their space in random play.
 
     Compiled training can raise nothing, so what it meets beyond that is only left out.
@@ -66,40 +73,14 @@ def refuse_stray_categories(*envs: AbstractEnv) -> None:
     if isinstance(envs[0], AbstractHostedEnv) or all(isinstance(x, Box) for x in spaces.values()):
         return
     for env in envs:
-        leaves, strays = _first_strays(for_jit(env))
+        leaves, outside = _first_outside(for_jit(env))
         for (path, space), leaf in zip(spaces.items(), leaves, strict=False):
-            if path in strays and not isinstance(leaf, Tracer) and np.any(strays[path]):
-                value = np.asarray(leaf)[np.argmax(strays[path])]
+            if path in outside and not isinstance(leaf, Tracer) and np.any(outside[path]):
+                value = np.asarray(leaf)[np.argmax(outside[path])]
                 raise InputError(
-                    f"env={env.name}: {_name(path)} can be {show(value)}, which is not in its "
-                    f"space, {describe_space(space)}. Declare one that holds every category."
+                    f"env={env.name}: {describe_entry(path)} can be {show(value)}, which is not "
+                    f"in its space, {describe_space(space)}. Declare one that holds every category."
                 )
-
-
-@jax.jit
-def _first_strays(packed: Packed[AbstractEnv]) -> tuple[list[Array], dict[str, Array]]:
-    """Each episode's first observation with a stray category, or else its last, and which stray."""
-    env = packed.unpack()
-
-    def goes_on(now: tuple[Array, Any]) -> Bool[Array, ""]:
-        time, last = now
-        return ~or_stray(env, last.obs, last.terminated | last.truncated | (time >= _TRIAL_STEPS))
-
-    def play(key: PRNGKeyArray) -> Any:
-        def step(now: tuple[Array, EnvStep]) -> tuple[Array, EnvStep]:
-            time, last = now
-            action_key, step_key = jax.random.split(jax.random.fold_in(key, time))
-            action = random_action(env.action_space, last.obs, action_key)
-            return time + 1, cast_like(
-                EnvStep(*step_env(env, last.state, action, step_key)[:5]), last
-            )
-
-        start = EnvStep(*reset_env(env, key), jnp.float32(0), jnp.bool(False), jnp.bool(False))
-        last: Any = jax.lax.while_loop(goes_on, step, (jnp.int32(0), start))[1]
-        strays = stray_categories(env, last.obs)
-        return jax.tree.leaves(last.obs), {x: strays[x] & ~last.terminated for x in strays}
-
-    return jax.vmap(play)(jax.random.split(jax.random.key(0), _TRIAL_EPISODES))
 
 
 def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
@@ -121,38 +102,30 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
     actions = jax.jit(jax.vmap(functools.partial(random_action, env.action_space)))(obs, keys(1))
     step_all = jax.vmap(functools.partial(step_env, env))
     yield from _check_randomness("step", lambda: step_all(state, actions, keys(1)))
-    running, lengths = np.ones(_EPISODES, bool), np.zeros(_EPISODES, int)
-    yield from _check_observations(declared, obs, running, may_act=running)
-    start, changes = _numbers(state), _Changes()
-    changes.add(obs, running)
+    episodes, start = _Episodes(declared), _numbers(state)
+    yield from episodes.begin(obs)
     if all((rows == rows[0]).all() for rows in (start, _numbers(obs))):
         yield "Every episode starts alike. Unless that is meant, reset must use its key."
 
     # A clock is an entry of the state that all starts share, and no step within an episode has.
     clocks, rewound = (start == start[0]).all(axis=0), np.ones(start.shape[1], bool)
-    any_truncated = False
     for time in range(1, max_steps + 1):
         result = step(obs, state, keys(time))
-        obs, state, ended = result.obs, result.state, np.array(result.terminated | result.truncated)
+        obs, state, was_running = result.obs, result.state, episodes.running
         if time == 1:
             yield from _check_dtypes(seen, obs)
-        yield from _check_observations(declared, obs, running, may_act=running & ~ended)
-        changes.add(obs, running)
-        yield from _check_rewards(np.asarray(result.reward)[running])
+        yield from episodes.add(result)
         at_start = _numbers(state) == start
-        clocks &= ~at_start[running & ~ended].any(axis=0)
-        rewound &= at_start[running & ended].all(axis=0)
-        any_truncated |= np.array(result.truncated & ~result.terminated)[running].any()
-        lengths += running
-        if not (running := running & ~ended).any():
+        clocks &= ~at_start[episodes.running].any(axis=0)
+        rewound &= at_start[was_running & ~episodes.running].all(axis=0)
+        if not episodes.running.any():
             break
+    yield from episodes.end()
 
-    yield from _check_ends(running, lengths, any_truncated)
-    yield from changes.lost_in_float32()
     # An env may reset itself if its `restart` then takes over from that state.
     own_restart = type(env).restart is not AbstractEnv.restart
-    rewinds = not running.any() and lengths.max() > 1 and clocks.any() and rewound[clocks].all()
-    if rewinds and not own_restart:
+    all_ended = not episodes.running.any() and episodes.lengths.max() > 1
+    if all_ended and clocks.any() and rewound[clocks].all() and not own_restart:
         yield (
             "An episode's last step gives a state like a first one, so the final observation "
             "is lost. step must not reset: eqxrl does that."
@@ -167,28 +140,22 @@ def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
 
     # A first episode follows from its seed even in an env that draws all later ones at random.
     play = functools.partial(play_unguarded, env, [0], _EPISODES, choose, skip_first=True)
-    declared, early, changes = spaces_by_path(env.observation_space), [], _Changes()
-    running, lengths, any_truncated = np.ones(_EPISODES, bool), np.zeros(_EPISODES, int), False
+    episodes, early = _Episodes(spaces_by_path(env.observation_space)), []
     with contextlib.closing(play()) as steps:
-        for time, seen in enumerate(itertools.islice(steps, max_steps + 1)):
+        for time, step in enumerate(itertools.islice(steps, max_steps + 1)):
             if time <= _REPEATED_STEPS:
-                early.append(_numbers((seen.obs, seen.reward)))
-            ended = seen.terminated | seen.truncated
-            yield from _check_observations(declared, seen.obs, running, may_act=running & ~ended)
-            changes.add(seen.obs, running)
-            yield from _check_rewards(seen.reward[running])
-            any_truncated |= (seen.truncated & ~seen.terminated)[running].any()
-            lengths[running] = time
-            if not (running := running & ~ended).any():
+                early.append(_numbers((step.obs, step.reward)))
+            yield from episodes.add(step) if time else episodes.begin(step.obs)
+            if not episodes.running.any():
                 break
-    yield from _check_ends(running, lengths, any_truncated)
-    yield from changes.lost_in_float32()
+    yield from episodes.end()
     if (early[0] == early[0][0]).all():
         yield "Every episode starts alike. Unless that is meant, reset must use self.np_random."
+
     again, generators = [], [_global_generators()]
     with contextlib.closing(play()) as steps:
-        for seen in itertools.islice(steps, len(early)):
-            again.append(_numbers((seen.obs, seen.reward)))
+        for step in itertools.islice(steps, len(early)):
+            again.append(_numbers((step.obs, step.reward)))
             generators.append(_global_generators())
     if not np.array_equal(early, again, equal_nan=True):
         yield (
@@ -200,6 +167,45 @@ def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
             "It uses np.random or random, which all its copies share, so runs that train side by "
             "side disturb each other and will not repeat. Draw only from self.np_random."
         )
+
+
+class _Episodes:
+    """The checks that envs in JAX and in Python share. Each method gives its findings."""
+
+    def __init__(self, declared: dict[str, Any]) -> None:
+        self._declared, self._changes, self._any_truncated = declared, _Changes(), False
+        self.running, self.lengths = np.ones(_EPISODES, bool), np.zeros(_EPISODES, int)
+
+    def begin(self, obs: PyTree) -> Iterator[str]:
+        yield from _check_observations(self._declared, obs, self.running, may_act=self.running)
+        self._changes.add(obs, self.running)
+
+    def add(self, step: Any) -> Iterator[str]:
+        running, rewards = self.running, np.asarray(step.reward)[self.running]
+        self.running = running & ~np.asarray(step.terminated | step.truncated)
+        self.lengths += running
+        self._any_truncated |= np.asarray(step.truncated & ~step.terminated)[running].any()
+        yield from _check_observations(self._declared, step.obs, running, may_act=self.running)
+        self._changes.add(step.obs, running)
+        if not np.isfinite(rewards).all():
+            yield "A reward is NaN or infinite."
+        elif _is_huge(rewards):
+            yield f"A reward is beyond {LARGEST:g}, which counts as infinite."
+
+    def end(self) -> Iterator[str]:
+        longest = self.lengths.max()
+        many_are_longest = (self.lengths == longest).sum() >= _EPISODES // 4
+        if self.running.any():
+            yield (
+                f"{self.running.sum()} of {_EPISODES} episodes had not ended after {longest} "
+                "steps. Set truncated at a time limit."
+            )
+        elif longest > 1 and many_are_longest and not self._any_truncated:
+            yield (
+                f"Many episodes are terminated at step {longest}, and none lasts longer. If that "
+                "is a time limit, set truncated instead, so that learning bootstraps through it."
+            )
+        yield from self._changes.lost_in_float32()
 
 
 class _Changes:
@@ -239,33 +245,12 @@ class _Changes:
                 at = tuple(np.argwhere(lost)[0].tolist())
                 others = f", like {lost.sum() - 1} more of its entries," * int(lost.sum() > 1)
                 findings.append(
-                    f"{_name(path)}{f' at {list(at)}' if at else ''}{others} is about "
+                    f"{describe_entry(path)}{f' at {list(at)}' if at else ''}{others} is about "
                     f"{size[at]:.3g} and changes by at most {change[at]:.3g}. Networks read "
                     f"float32, whose values lie {gap[at]:.3g} apart there. Subtract its offset in "
                     "the env."
                 )
         return findings
-
-
-def _check_rewards(rewards: np.ndarray) -> Iterator[str]:
-    if not np.isfinite(rewards).all():
-        yield "A reward is NaN or infinite."
-    elif _is_huge(rewards):
-        yield f"A reward is beyond {LARGEST:g}, which counts as infinite."
-
-
-def _check_ends(running: np.ndarray, lengths: np.ndarray, any_truncated: Any) -> Iterator[str]:
-    longest = lengths.max()
-    if running.any():
-        yield (
-            f"{running.sum()} of {_EPISODES} episodes had not ended after {longest} steps. Set "
-            "truncated at a time limit."
-        )
-    elif longest > 1 and not any_truncated and (lengths == longest).sum() >= _EPISODES // 4:
-        yield (
-            f"Many episodes are terminated at step {longest}, and none lasts longer. If that "
-            "is a time limit, set truncated instead, so that learning bootstraps through it."
-        )
 
 
 def _check_randomness(name: str, call: Callable[[], PyTree]) -> Iterator[str]:
@@ -312,12 +297,12 @@ def _check_observations(
     may_act: Bool[np.ndarray, " episode"],
 ) -> Iterator[str]:
     for path, leaf in leaves_by_path(obs).items():
-        space, values, name = declared[path], np.asarray(leaf)[running], _name(path)
+        space, values, name = declared[path], np.asarray(leaf)[running], describe_entry(path)
         if isinstance(space, Box):
             low, high = space.low, space.high
         else:
             low = start_of(space)
-            high = low + (space.n if isinstance(space, Discrete) else space.nvec) - 1
+            high = low + sizes_of(space) - 1
         if not isinstance(space, Box) and values.dtype.kind == "f" and (values % 1).any():
             yield f"{name} is not whole, and its space is {describe_space(space)}."
         elif not np.isfinite(values).all():
@@ -340,11 +325,7 @@ def _check_dtypes(first: PyTree, later: PyTree) -> Iterator[str]:
         leaves_by_path(first).items(), jax.tree.leaves(later), strict=True
     ):
         if one.dtype != other.dtype:
-            yield f"{_name(path)} is {one.dtype} from reset, and {other.dtype} from step."
-
-
-def _name(path: str) -> str:
-    return f"The observation's {path}" if path else "The observation"
+            yield f"{describe_entry(path)} is {one.dtype} from reset, and {other.dtype} from step."
 
 
 def _numbers(batch: PyTree) -> np.ndarray:
@@ -352,3 +333,29 @@ def _numbers(batch: PyTree) -> np.ndarray:
     leaves = [leaf for leaf in jax.tree.leaves(batch) if not is_key(leaf)]
     rows = [np.asarray(x, np.float32).reshape(_EPISODES, x.size // _EPISODES) for x in leaves]
     return np.hstack([np.zeros((_EPISODES, 0), np.float32), *rows])
+
+
+@jax.jit
+def _first_outside(packed: Packed[AbstractEnv]) -> tuple[list[Array], dict[str, Array]]:
+    """Each episode's first observation outside its space, or else its last, and which are."""
+    env = packed.unpack()
+
+    def continues(now: tuple[Array, Any]) -> Bool[Array, ""]:
+        time, last = now
+        ended = last.terminated | last.truncated | (time >= _TRIAL_STEPS)
+        return ~or_outside_space(env, last.obs, ended)
+
+    def play(key: PRNGKeyArray) -> Any:
+        def step(now: tuple[Array, EnvStep]) -> tuple[Array, EnvStep]:
+            time, last = now
+            action_key, step_key = jax.random.split(jax.random.fold_in(key, time))
+            action = random_action(env.action_space, last.obs, action_key)
+            result = EnvStep(*step_env(env, last.state, action, step_key)[:5])
+            return time + 1, cast_like(result, last)
+
+        start = EnvStep(*reset_env(env, key), jnp.float32(0), jnp.bool(False), jnp.bool(False))
+        last: Any = jax.lax.while_loop(continues, step, (jnp.int32(0), start))[1]
+        outside = outside_space(env, last.obs)
+        return jax.tree.leaves(last.obs), {x: outside[x] & ~last.terminated for x in outside}
+
+    return jax.vmap(play)(jax.random.split(jax.random.key(0), _TRIAL_EPISODES))

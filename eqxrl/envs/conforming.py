@@ -15,11 +15,13 @@ from eqxrl.envs.spaces import (
     Box,
     MultiDiscrete,
     Space,
+    describe_entry,
     describe_space,
     is_category,
     is_needed,
     logits_shape,
     start_of,
+    unpadded,
 )
 from eqxrl.errors import InputError
 from eqxrl.settings import show
@@ -81,8 +83,8 @@ def _container(
     found = {
         name: read(child, name) if name in spaces else child for name, child in children.items()
     }
-    is_whole = [name for name in found if name in spaces] == list(spaces)
-    if is_whole and not (hosted and isinstance(given, Mapping)):
+    is_complete = [name for name in found if name in spaces] == list(spaces)
+    if is_complete and not (hosted and isinstance(given, Mapping)):
         return structure.unflatten(found.values())
 
     keys = {str(key): key for key in given} if isinstance(given, Mapping) else {}
@@ -95,7 +97,7 @@ def _container(
 
 
 def _mask(given: Any, actions: Any, shape: tuple[int, ...]) -> Any:
-    """An env may tell its flags in any shape, and leave out the padding of short rows."""
+    """An env may give its flags in any shape, and leave out the padding of short rows."""
     xp = _module_for(given)
     is_rows = isinstance(actions, MultiDiscrete) and isinstance(given, Sequence)
     flags = xp.hstack(given) if is_rows else xp.asarray(given)
@@ -104,13 +106,13 @@ def _mask(given: Any, actions: Any, shape: tuple[int, ...]) -> Any:
     if flags.size == np.prod(shape):
         return flags.reshape(shape)
     if isinstance(actions, MultiDiscrete) and flags.size == sum(actions.nvec):
-        legal = np.arange(max(actions.nvec)) < np.c_[list(actions.nvec)]
+        legal = unpadded(actions)
         return flags.ravel()[legal.cumsum().reshape(shape) - 1] * legal
     return flags
 
 
 def _array(path: str, given: Any, space: Space, hosted: bool) -> Shaped[ArrayLike, "..."]:
-    name = f"The observation's {path}" if path else "The observation"
+    name = describe_entry(path)
     try:
         array = _module_for(given).asarray(given)
     except (TypeError, ValueError):

@@ -10,7 +10,16 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import PyTree
 
-from eqxrl.envs.spaces import ActionLayout, Box, Discrete, MultiDiscrete, Part, Space, start_of
+from eqxrl.envs.spaces import (
+    ActionLayout,
+    Box,
+    Discrete,
+    MultiDiscrete,
+    Part,
+    Space,
+    sizes_of,
+    start_of,
+)
 from eqxrl.errors import InputError
 
 _MOST_CHOICES = 2**16
@@ -40,8 +49,8 @@ def read_actions(declared: Any) -> Actions:
     if boxes:
         return Actions(_joined_boxes(boxes), layout)
     spaces: list[Any] = [space for space, _ in read]
-    sizes = np.hstack([x.n if isinstance(x, Discrete) else x.nvec for x in spaces])
-    return Actions(MultiDiscrete(sizes, np.hstack([start_of(x) for x in spaces])), layout)
+    sizes, starts = np.hstack(list(map(sizes_of, spaces))), np.hstack(list(map(start_of, spaces)))
+    return Actions(MultiDiscrete(sizes, starts), layout)
 
 
 def hosted_layout(declared: Any) -> ActionLayout:
@@ -126,10 +135,8 @@ def _read(part: Any, role: str) -> tuple[Space, tuple[int, ...]]:
         return MultiDiscrete([2] * math.prod(shape)), shape
     sizes = getattr(part, "nvec", getattr(part, "num_categories", None))  # the second is JaxMARL's
     if kind == "MultiDiscrete" and sizes is not None:
-        sizes = np.asarray(sizes)
-        return MultiDiscrete(
-            sizes.ravel(), np.broadcast_to(start, sizes.shape).ravel()
-        ), sizes.shape
+        sizes, start = np.asarray(sizes), np.broadcast_to(start, np.shape(sizes))
+        return MultiDiscrete(sizes.ravel(), start.ravel()), sizes.shape
     if kind == "Box" and hasattr(part, "low"):
         shape, dtype = getattr(part, "shape", None), getattr(part, "dtype", np.float32)
         shape = None if shape is None else _as_shape(shape)

@@ -1,4 +1,7 @@
-"""Read and change the parameters of another package's env."""
+"""Env parameters: their names among other settings, their types, and whether the env reads them.
+
+A sweep over a parameter that is never read would look like robustness, so that is refused.
+"""
 
 import contextlib
 import dataclasses
@@ -62,15 +65,13 @@ def params_by_name(params: Any) -> dict[str, Any]:
     return params._asdict() if hasattr(params, "_asdict") else {}
 
 
-def change_params(params: Any, changes: dict[str, Any]) -> Any:
-    """`params` with `changes`, each checked against the value that it replaces."""
+def replaced(params: Any, changes: dict[str, Any]) -> Any:
+    """A dataclass, named tuple or dict of parameters, with `changes`."""
     if not changes:
         return params
-    current = params_by_name(params)
-    changes = {name: convert_like(name, value, current[name]) for name, value in changes.items()}
     if dataclasses.is_dataclass(params) and not isinstance(params, type):
         return dataclasses.replace(params, **changes)
-    return type(params)(**{**current, **changes})
+    return type(params)(**params_by_name(params) | changes)
 
 
 def with_traced_floats(params: Any) -> Any:
@@ -81,8 +82,8 @@ def with_traced_floats(params: Any) -> Any:
         for name, value in params_by_name(params).items()
         if type(value) is int and declared.get(name) in (float, "float")
     }
-    if floats and dataclasses.is_dataclass(params) and not isinstance(params, type):
-        params = dataclasses.replace(params, **floats)
+    if dataclasses.is_dataclass(params):
+        params = replaced(params, floats)
     return jax.tree.map(lambda leaf: np.float32(leaf) if type(leaf) is float else leaf, params)
 
 
@@ -116,8 +117,13 @@ def convert_like(name: str, value: Any, current: Any, *, is_size: bool = False) 
     return np.asarray(converted, current.dtype)[()]
 
 
-# MERGED
-# Whether an env in JAX reads a parameter. A sweep over an unread one looks like robustness.
+def refuse_traced(env: AbstractEnv, name: str, value: Any) -> None:
+    """For a parameter that goes to a constructor."""
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+        raise InputError(
+            f"env_params.{name}: {env.name} is built from it, so it cannot be traced or vmapped. "
+            "Loop over its values instead."
+        )
 
 
 def refuse_unread(before: AbstractEnv, after: AbstractEnv, names: Iterable[str]) -> None:

@@ -1,4 +1,8 @@
-"""The distributions that a search takes, drawn from inside a compiled program."""
+"""An env whose parameters are drawn anew for each episode.
+
+Its distributions are among its parameters, as `randomize.NAME`. Whatever records, sweeps or changes
+an env's parameters therefore does the same for them.
+"""
 
 import math
 import zlib
@@ -27,10 +31,13 @@ from eqxrl.settings import (
 )
 
 _QUANTILES = 1024
+_SHOWN = "privileged"  # the setting `randomize.privileged`
+_ENTRY = "randomized"  # where an observation that is a dict holds those values
 
 
 class Distribution(NamedTuple):
-    """
+    """One that a search takes too, but drawn from inside a compiled program.
+
     Attributes:
         text: What a run records. For one of `scipy.stats` it is a label in angle brackets.
         values: The bounds, or the choices.
@@ -71,43 +78,16 @@ class Distribution(NamedTuple):
         return jnp.clip(jnp.exp(power), *self.values)
 
 
-def _tabulated(name: str, frozen: Any) -> Distribution:
-    """JAX cannot call SciPy, so it chooses among evenly spaced quantiles."""
-    arguments = [*map(show, frozen.args), *(f"{x}={plain(y)}" for x, y in frozen.kwds.items())]
-    text = f"<{frozen.dist.name}({','.join(arguments)})>"
-    quantiles = frozen.ppf((np.arange(_QUANTILES) + 0.5) / _QUANTILES)
-    return Distribution(text, "choice", tuple(_numbers(name, text, quantiles)))
-
-
-def _numbers(name: str, text: str, entries: Any) -> list[float]:
-    try:
-        numbers = [float(entry) for entry in entries]
-    except ValueError:
-        numbers = [math.nan]
-    if not all(map(math.isfinite, numbers)):
-        raise InputError(f"{name}={text}: its values must be finite numbers.")
-    return numbers
-
-
-# MERGED
-# An env whose parameters are drawn anew for each episode.
-#
-# Its distributions are among its parameters, as `randomize.NAME`. Whatever records, sweeps or
-# changes an env's parameters therefore does the same for them.
-
-_SHOWN = "privileged"
-_ENTRY = "randomized"
-
-
 class _State(NamedTuple):
-    """The draw is part of a start, so it goes wherever that does, through a pool too."""
+    """The draw is part of a reset state, so it goes wherever that does, through a pool too."""
 
     drawn: dict[str, Array]
     inner: PyTree
 
 
 class Randomized(AbstractEnv):
-    """
+    """Draws the parameters in `reset`, and keeps them in its state.
+
     Attributes:
         inner: Each randomised parameter is at its largest there, which sets the spaces.
         shown: The parameters that the observation's `privileged_state` holds.
@@ -145,7 +125,8 @@ class Randomized(AbstractEnv):
     def __repr__(self) -> str:
         drawn = dict(self.distributions)
         given = [f"{name}={each.text!r}" for name, each in drawn.items()]
-        given += [f"{_SHOWN}={list(self.shown)}"] * bool(self.shown)
+        if self.shown:
+            given.append(f"{_SHOWN}={list(self.shown)}")
         return f"randomize({_at_defaults(self.inner, drawn)!r}, {', '.join(given)})"
 
     @property
@@ -208,18 +189,6 @@ class Randomized(AbstractEnv):
         return _joined(obs, jnp.concatenate(values))
 
 
-def _joined(obs: PyTree, values: Any) -> dict[str, Any]:
-    """An observation or its space, with `values` where only a critic reads them."""
-    if isinstance(obs, Mapping):
-        return {**obs, _ENTRY: {PRIVILEGED: values}}
-    mask = {MASK: obs.action_mask} if hasattr(obs, MASK) else {}
-    return {STATE: obs, PRIVILEGED: values, **mask}
-
-
-def _own_part(obs: dict[str, Any]) -> PyTree:
-    return {name: obs[name] for name in obs if name != _ENTRY} if _ENTRY in obs else obs[STATE]
-
-
 def with_randomness(env: AbstractEnv, changes: dict[str, Any]) -> AbstractEnv:
     """`with_params`, where some may be `randomize.NAME`. A value takes a distribution's place."""
     distributions, shown = {}, ()
@@ -228,6 +197,8 @@ def with_randomness(env: AbstractEnv, changes: dict[str, Any]) -> AbstractEnv:
     asked, fixed = split_env_params(changes, RANDOMIZE)
     to_show = asked.pop(_SHOWN, shown)
     known = env.params
+
+    # A value, or `null`, ends a parameter's randomisation.
     if fixed:
         env = env.with_params(**fixed)
     asked = {match_name("env parameter", name, known): asked[name] for name in asked}
@@ -240,6 +211,7 @@ def with_randomness(env: AbstractEnv, changes: dict[str, Any]) -> AbstractEnv:
             raise InputError(
                 f"env_params.{name} would have no effect beside {RANDOMIZE}{name}. Give only one."
             )
+
     for name, distribution in new.items():
         env = _at_largest(env, name, distribution)
     distributions = dict(sorted((distributions | new).items()))
@@ -249,6 +221,18 @@ def with_randomness(env: AbstractEnv, changes: dict[str, Any]) -> AbstractEnv:
     randomized = Randomized(env, tuple(distributions.items()), shown)
     _check_effects(randomized, list(new))
     return randomized
+
+
+def _joined(obs: PyTree, values: Any) -> dict[str, Any]:
+    """An observation or its space, with `values` where only a critic reads them."""
+    if isinstance(obs, Mapping):
+        return {**obs, _ENTRY: {PRIVILEGED: values}}
+    mask = {MASK: obs.action_mask} if hasattr(obs, MASK) else {}
+    return {STATE: obs, PRIVILEGED: values, **mask}
+
+
+def _own_part(obs: dict[str, Any]) -> PyTree:
+    return {name: obs[name] for name in obs if name != _ENTRY} if _ENTRY in obs else obs[STATE]
 
 
 def _at_defaults(env: AbstractEnv, names: Iterable[str]) -> AbstractEnv:
@@ -305,3 +289,21 @@ def _check_effects(env: Randomized, names: list[str]) -> None:
             ) from error
         if not has_effect:
             raise InputError(f"{given}: would have no effect, as {env.name} never reads {name}.")
+
+
+def _tabulated(name: str, frozen: Any) -> Distribution:
+    """JAX cannot call SciPy, so it chooses among evenly spaced quantiles."""
+    arguments = [*map(show, frozen.args), *(f"{x}={plain(y)}" for x, y in frozen.kwds.items())]
+    text = f"<{frozen.dist.name}({','.join(arguments)})>"
+    quantiles = frozen.ppf((np.arange(_QUANTILES) + 0.5) / _QUANTILES)
+    return Distribution(text, "choice", tuple(_numbers(name, text, quantiles)))
+
+
+def _numbers(name: str, text: str, entries: Any) -> list[float]:
+    try:
+        numbers = [float(entry) for entry in entries]
+    except ValueError:
+        numbers = [math.nan]
+    if not all(map(math.isfinite, numbers)):
+        raise InputError(f"{name}={text}: its values must be finite numbers.")
+    return numbers

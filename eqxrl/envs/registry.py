@@ -16,7 +16,7 @@ from eqxrl.envs.host.gymnasium import GymnasiumEnv
 from eqxrl.envs.params import RANDOMIZE, refuse_unread
 from eqxrl.envs.randomize import with_randomness
 from eqxrl.envs.spaces import Box, Space, describe_space, spaces_by_path
-from eqxrl.envs.suites import gymnax as gymnax
+from eqxrl.envs.suites import gymnax
 from eqxrl.envs.suites.base import AbstractSuiteEnv
 from eqxrl.envs.suites.brax import BraxEnv
 from eqxrl.envs.suites.craftax import CraftaxEnv
@@ -57,31 +57,10 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
             `gymnax.make` returns, or a callable that returns an env of Gymnasium.
         **params: New values. Floats may be traced. One that the env never reads is refused.
     """
-    if isinstance(env, str) and env.startswith("<"):
-        raise InputError(f"env={env}: is the label of an object, which only Python can supply.")
-    if isinstance(env, str):
-        env = full_name(env)
-    if isinstance(env, str) and "/" in env:
-        env = ALL_SUITES[match_name("suite", env.partition("/")[0], ALL_SUITES)].from_name(env)
-    elif isinstance(env, str):
-        env = _from_plain_name(env)
-    elif suite := _suite_of(env):
-        env = suite.from_object(env)
-    elif _is_gymnax_style(env):
-        env = gymnax.from_object(env)
-    elif isinstance(env, tuple) and len(env) == 2 and _is_gymnax_style(env[0]):
-        suite = _suite_of(env[0])
-        env = suite.from_pair(*env) if suite else gymnax.GymnaxEnv(*env)
-    elif "gymnasium" in _packages(type(env)):
-        raise InputError(
-            f"env=<{type(env).__name__}>: is one env of Gymnasium, and training needs many. Give "
-            "its name, as gymnasium/NAME, or its class, or a function that builds one."
-        )
-    elif _makes_envs(env):
-        env = GymnasiumEnv.from_callable(env)
+    env = _from_name(env) if isinstance(env, str) else _from_object(env)
     randomizes = any(name.startswith(RANDOMIZE) for name in params)
     if isinstance(env, AbstractHostedEnv) and not randomizes:
-        return env.with_params(**params)  # which builds a copy, and so checks it
+        return env.with_params(**params)  # which builds an instance, and so checks it
     if not isinstance(env, AbstractEnv):
         raise InputError(
             f"env={show(env)}: must be a name, or an instance of an eqxrl.AbstractEnv or of a "
@@ -133,6 +112,64 @@ def full_name(name: str) -> str:
     return name
 
 
+def _from_name(name: str) -> AbstractEnv:
+    if name.startswith("<"):
+        raise InputError(f"env={name}: is the label of an object, which only Python can supply.")
+    name = full_name(name)
+    if "/" in name:
+        return ALL_SUITES[match_name("suite", name.partition("/")[0], ALL_SUITES)].from_name(name)
+    try:
+        return gymnax.from_name(name)
+    except InputError as error:
+        prefixes = ", ".join(f"{suite}/" for suite in ALL_SUITES)
+        raise InputError(f"{error} Other suites' names begin with: {prefixes}.") from None
+
+
+def _from_object(env: Any) -> Any:
+    """The adapter that suits it, or else the object itself."""
+    if suite := _suite_of(env):
+        return suite.from_object(env)
+    if _is_gymnax_style(env):
+        return gymnax.from_object(env)
+    if isinstance(env, tuple) and len(env) == 2 and _is_gymnax_style(env[0]):
+        suite = _suite_of(env[0])
+        return suite.from_pair(*env) if suite else gymnax.GymnaxEnv(*env)
+    if "gymnasium" in _packages(type(env)):
+        raise InputError(
+            f"env=<{type(env).__name__}>: is one env of Gymnasium, and training needs many. Give "
+            "its name, as gymnasium/NAME, or its class, or a function that builds one."
+        )
+    return GymnasiumEnv.from_callable(env) if _makes_envs(env) else env
+
+
+def _suite_of(env: Any) -> type[AbstractSuiteEnv] | None:
+    """Found by the packages of its classes, so that no suite has to be imported."""
+    is_env = not isinstance(env, type) and hasattr(env, "reset")
+    for layer in (getattr(env, "unwrapped", env), env) if is_env else ():
+        for suite in SUITES.values():
+            if suite.package in _packages(type(layer)):
+                return suite
+    return None
+
+
+def _packages(cls: type) -> set[str]:
+    return {each.__module__.partition(".")[0] for each in inspect.getmro(cls)}
+
+
+def _makes_envs(env: Any) -> bool:
+    if isinstance(env, type):
+        return "gymnasium" in _packages(env)
+    return callable(env) and not isinstance(env, AbstractEnv)
+
+
+def _is_gymnax_style(env: Any) -> bool:
+    if isinstance(env, type | AbstractEnv):
+        return False
+    # An env of Gymnasium has the same names, but its space is no method, and it has no `step_env`.
+    needed = ("reset", "step", "step_env" if hasattr(env, "step_env") else "action_space")
+    return all(callable(getattr(env, method, None)) for method in needed)
+
+
 def _check_actions(env: AbstractEnv) -> None:
     space = env.action_space
     if not isinstance(space, Space) and kind_of(space):
@@ -168,39 +205,3 @@ def _refuse_foreign(env: AbstractEnv, name: str, space: Any, read: Callable[[], 
         f"env={env.name}: its {name} holds a {type(space).__name__} of {package}, and an "
         f"AbstractEnv must give eqxrl's own spaces. {advice}"
     )
-
-
-def _from_plain_name(name: str) -> AbstractEnv:
-    try:
-        return gymnax.from_name(name)
-    except InputError as error:
-        prefixes = ", ".join(f"{suite}/" for suite in ALL_SUITES)
-        raise InputError(f"{error} Other suites' names begin with: {prefixes}.") from None
-
-
-def _suite_of(env: Any) -> type[AbstractSuiteEnv] | None:
-    """Found by the packages of its classes, so that no suite has to be imported."""
-    is_env = not isinstance(env, type) and hasattr(env, "reset")
-    for layer in (getattr(env, "unwrapped", env), env) if is_env else ():
-        for suite in SUITES.values():
-            if suite.package in _packages(type(layer)):
-                return suite
-    return None
-
-
-def _packages(cls: type) -> set[str]:
-    return {each.__module__.partition(".")[0] for each in inspect.getmro(cls)}
-
-
-def _makes_envs(env: Any) -> bool:
-    if isinstance(env, type):
-        return "gymnasium" in _packages(env)
-    return callable(env) and not isinstance(env, AbstractEnv)
-
-
-def _is_gymnax_style(env: Any) -> bool:
-    if isinstance(env, type | AbstractEnv):
-        return False
-    # An env of Gymnasium has the same names, but its space is no method, and it has no `step_env`.
-    needed = ("reset", "step", "step_env" if hasattr(env, "step_env") else "action_space")
-    return all(callable(getattr(env, method, None)) for method in needed)

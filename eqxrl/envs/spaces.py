@@ -1,4 +1,7 @@
-"""Spaces. Shapes are static and bounds are leaves, so a sweep may change a bound."""
+"""Spaces, the layout of an env's actions, and the entries of an observation that a network reads.
+
+Shapes are static and bounds are leaves, so a sweep may change a bound.
+"""
 
 import copy
 import dataclasses
@@ -19,6 +22,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Shaped
 from eqxrl.errors import InputError, unknown_name
 from eqxrl.settings import show
 from eqxrl.trees import leaves_by_path
+
+ALL, STATE, PRIVILEGED, MASK = "all", "state", "privileged_state", "action_mask"
+
+Entries = tuple[str, ...] | str | None
+"""Names of entries of an observation, one such name, or `all`. A nested one is `outer/inner`."""
 
 _AS_GOOD_AS_INFINITE = 1e38  # the largest float32 is 3.4e38, which people round, and halve
 
@@ -70,7 +78,7 @@ class MultiDiscrete(eqx.Module):
         return np.dtype(np.int32)
 
 
-Bound: TypeAlias = "ArrayLike | Sequence[Bound]"
+_Bound: TypeAlias = "ArrayLike | Sequence[_Bound]"
 
 
 class Box(eqx.Module):
@@ -86,8 +94,8 @@ class Box(eqx.Module):
 
     def __init__(
         self,
-        low: Bound,
-        high: Bound,
+        low: _Bound,
+        high: _Bound,
         shape: Sequence[int] | None = None,
         dtype: DTypeLike = np.float32,
     ) -> None:
@@ -135,12 +143,17 @@ def start_of(space: Space) -> Int[np.ndarray, "..."]:
     return np.asarray(0 if isinstance(space, Box) else space.start, np.int32)
 
 
+def sizes_of(space: Discrete | MultiDiscrete) -> Int[np.ndarray, "..."]:
+    """How many values each entry has."""
+    return np.asarray(space.n if isinstance(space, Discrete) else space.nvec, np.int32)
+
+
 def is_category(
     space: Discrete | MultiDiscrete, values: Shaped[Array | np.ndarray, "*shape"]
 ) -> Bool[ArrayLike, "*shape"]:
     """Which values are among those of the space. One-hot, any other would be all zeros."""
     low: Any = start_of(space)
-    high = low + np.asarray(space.n if isinstance(space, Discrete) else space.nvec, np.int32)
+    high = low + sizes_of(space)
     return (low <= values) & (high > values) & (values == values.round())
 
 
@@ -151,6 +164,11 @@ def spaces_by_path(observation_space: PyTree[Space]) -> dict[str, Space]:
 
 def logits_shape(space: Discrete | MultiDiscrete) -> tuple[int, ...]:
     return (space.n,) if isinstance(space, Discrete) else (len(space.nvec), max(space.nvec))
+
+
+def unpadded(space: MultiDiscrete) -> Bool[np.ndarray, "entry action"]:
+    """Which logits stand for an action. Short rows are padded to the longest."""
+    return np.arange(max(space.nvec)) < sizes_of(space)[:, None]
 
 
 def zeros_of(space: PyTree[Space]) -> PyTree[Array]:
@@ -172,12 +190,9 @@ def describe_space(space: Space, *, bounds: bool = True) -> str:
     return f"Box({limits}shape={space.shape}, dtype={space.dtype})"
 
 
-def _is_space(node: Any) -> bool:
-    return isinstance(node, Space)
-
-
-# MERGED
-# From the one array that agents act in to an element of the space that an env declares.
+def describe_entry(path: str) -> str:
+    """The subject of a sentence about one leaf of an observation."""
+    return f"The observation's {path}" if path else "The observation"
 
 
 class Part(NamedTuple):
@@ -202,7 +217,7 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ActionLayout:
-    """Calling it cuts an agent's action into the env's parts.
+    """Calling it cuts the one array that an agent acts in into the parts that the env declares.
 
     Attributes:
         structure: The tuples and dicts that hold the parts.
@@ -234,15 +249,6 @@ class ActionLayout:
         """An action that is laid out, as Gymnasium's spaces contain it."""
         pairs = zip(self.parts, jax.tree.leaves(action), strict=True)
         return self.structure.unflatten([part.to_numpy(leaf) for part, leaf in pairs])
-
-
-# MERGED
-# Which entries of a dict observation an actor or a critic reads.
-
-ALL, STATE, PRIVILEGED, MASK = "all", "state", "privileged_state", "action_mask"
-
-Entries = tuple[str, ...] | str | None
-"""Names of entries of an observation, one such name, or `all`. A nested one is `outer/inner`."""
 
 
 def resolve(setting: str, entries: Any, space: PyTree[Space]) -> tuple[str, ...] | None:
@@ -304,3 +310,7 @@ def blanked(obs: PyTree[Array], entries: Sequence[str] | None) -> PyTree[Array]:
         for path, leaf in leaves_by_path(obs).items()
     ]
     return jax.tree.unflatten(jax.tree.structure(obs), leaves)
+
+
+def _is_space(node: Any) -> bool:
+    return isinstance(node, Space)

@@ -17,7 +17,7 @@ from tests.toy_envs import Aim, Lock, Match
 
 
 class Drift(eqxrl.AbstractEnv):
-    """A sound env, but for its `fault`."""
+    """A correct env, but for its `fault`."""
 
     fault: str = "none"
 
@@ -151,7 +151,7 @@ def test_a_wrong_action_space_is_named(space, phrase):
 class Informative(Drift):
     def step(self, state, action, key):
         step = super().step(state, action, key)
-        info = {"success": True, "clock": {"time": step.state[1]}, "picture": jnp.ones((2, 2))}
+        info = {"success": True, "clock": {"time": step.state[1]}, "image": jnp.ones((2, 2))}
         return step._replace(info=info)
 
 

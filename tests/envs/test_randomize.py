@@ -74,8 +74,8 @@ class ResetsItself:
 
 
 def rollout_of(env, steps=24):
-    def step(envs, chance):
-        return envs.step(env, jnp.zeros(8, int), chance)[:2]
+    def step(envs, randomness):
+        return envs.step(env, jnp.zeros(8, int), randomness)[:2]
 
     @jax.jit
     def play():

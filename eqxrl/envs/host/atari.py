@@ -6,21 +6,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from eqxrl.envs.host.base import AbstractCopies, AbstractHostedEnv, Outcome, Spaces
+from eqxrl.envs.host.base import AbstractHostedEnv, AbstractVectorEnv, Spaces, VectorStep
 from eqxrl.envs.suites.base import Held, Options
 from eqxrl.errors import match_name
 from eqxrl.settings import AbstractOptions, defaults_of, setting, settings_of
 
-_SCREEN = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
+_FULL_COLOUR = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
 _MOST_PRESSES = 20
 
 
 class AtariParams(AbstractOptions):
     sticky_actions: float = setting(
-        0.0, "Chance that a frame repeats the action before.", at_least=0, at_most=1
+        0.0, "Probability that a frame repeats the action before.", at_least=0, at_most=1
     )
     terminal_on_life_loss: bool = setting(
-        True, "Learning sees a lost life as terminal, while the game goes on."
+        True, "Learning sees a lost life as terminal, while the game continues."
     )
     clip_reward: bool = setting(True, "Learning sees only the sign of a reward.")
     press_fire: bool = setting(
@@ -64,12 +64,12 @@ class AtariEnv(AbstractHostedEnv):
         envs = self.vector_env(1)
         return Spaces(envs.single_observation_space, envs.single_action_space, stacked_frames=4)
 
-    def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
+    def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractVectorEnv:
         # The vector env shows only what it has processed. A twin plays the same game in colour.
-        twin = self.vector_env(len(seeds), **_SCREEN) if drawn else None
-        return _Games(self.vector_env(len(seeds)), twin, seeds, AtariParams(**self.params))
+        twin = self.vector_env(len(seeds), **_FULL_COLOUR) if drawn else None
+        return _AtariVectorEnv(self.vector_env(len(seeds)), twin, seeds, AtariParams(**self.params))
 
-    def vector_env(self, num_envs: int, **screen: Any) -> Any:
+    def vector_env(self, num_envs: int, **image_options: Any) -> Any:
         params = AtariParams(**self.params)
         return self.imported(".vector_env").AtariVectorEnv(
             self.source.raw,
@@ -86,8 +86,52 @@ class AtariEnv(AbstractHostedEnv):
             # Its own clipping hides the score, and its own episodic life restarts the game.
             reward_clipping=False,
             episodic_life=False,
-            **screen,
+            **image_options,
         )
+
+
+class _AtariVectorEnv(AbstractVectorEnv):
+    def __init__(self, envs: Any, twin: Any, seeds: Sequence[int], params: AtariParams) -> None:
+        self._envs, self._twin, self._seeds, self._params = envs, twin, np.array(seeds), params
+        actions = [action.name for action in envs.ale.get_action_set()]
+        self._fire = actions.index("FIRE") if params.press_fire and "FIRE" in actions else None
+        self._lives, self._steps_alive = np.zeros((2, len(seeds)), int)
+        self._presses = _presses_of_fire(params)
+        self._image: Any = None
+
+    def reset(self) -> Any:
+        return self._reset(seed=self._seeds)
+
+    def step(self, actions: np.ndarray) -> VectorStep:
+        if self._fire is not None:
+            actions = np.where(self._steps_alive < self._presses, self._fire, actions)
+        obs, reward, terminated, truncated, info = self._envs.step(actions)
+        if self._twin:
+            self._image = self._twin.step(actions)[0]
+        # Some games show no lives for a few frames before they end.
+        lost = (info["lives"] < self._lives) & (info["lives"] > 0)
+        self._steps_alive = np.where(lost, 0, self._steps_alive + 1)
+        life_lost = lost if self._params.terminal_on_life_loss else None
+        self._lives = info["lives"].copy()
+        learned = np.sign(reward) if self._params.clip_reward else reward
+        return VectorStep(obs, reward, terminated, truncated, None, learned, life_lost)
+
+    def reset_where(self, which: np.ndarray) -> tuple[Any, Any]:
+        self._steps_alive[which] = 0
+        return self._reset(options={"reset_mask": which}), which
+
+    def _reset(self, **how: Any) -> np.ndarray:
+        obs, info = self._envs.reset(**how)
+        if self._twin:
+            self._image = self._twin.reset(**how)[0]
+        self._lives = info["lives"].copy()
+        return obs
+
+    def draw(self) -> np.ndarray:
+        return self._image[0, -1]
+
+    def close(self) -> None:
+        del self._envs, self._twin  # its threads end when it is freed
 
 
 @functools.cache
@@ -102,47 +146,3 @@ def _presses_of_fire(params: AtariParams) -> int:
     """A sticky action may swallow a press, and an agent that never had to fire would then wait."""
     missed = params.sticky_actions**params.frame_skip
     return next((x for x in range(1, _MOST_PRESSES) if missed**x < 1e-6), _MOST_PRESSES)
-
-
-class _Games(AbstractCopies):
-    def __init__(self, envs: Any, twin: Any, seeds: Sequence[int], params: AtariParams) -> None:
-        self._envs, self._twin, self._seeds, self._params = envs, twin, np.array(seeds), params
-        actions = [action.name for action in envs.ale.get_action_set()]
-        self._fire = actions.index("FIRE") if params.press_fire and "FIRE" in actions else None
-        self._lives, self._steps_alive = np.zeros((2, len(seeds)), int)
-        self._presses = _presses_of_fire(params)
-        self._screen: Any = None
-
-    def start(self) -> Any:
-        return self._reset(seed=self._seeds)
-
-    def step(self, actions: np.ndarray) -> Outcome:
-        if self._fire is not None:
-            actions = np.where(self._steps_alive < self._presses, self._fire, actions)
-        obs, reward, terminated, truncated, info = self._envs.step(actions)
-        if self._twin:
-            self._screen = self._twin.step(actions)[0]
-        # Some games show no lives for a few frames before they end.
-        lost = (info["lives"] < self._lives) & (info["lives"] > 0)
-        self._steps_alive = np.where(lost, 0, self._steps_alive + 1)
-        life_lost = lost if self._params.terminal_on_life_loss else None
-        self._lives = info["lives"].copy()
-        learned = np.sign(reward) if self._params.clip_reward else reward
-        return Outcome(obs, reward, terminated, truncated, None, learned, life_lost)
-
-    def restart(self, which: np.ndarray) -> tuple[Any, Any]:
-        self._steps_alive[which] = 0
-        return self._reset(options={"reset_mask": which}), which
-
-    def _reset(self, **how: Any) -> np.ndarray:
-        obs, info = self._envs.reset(**how)
-        if self._twin:
-            self._screen = self._twin.reset(**how)[0]
-        self._lives = info["lives"].copy()
-        return obs
-
-    def draw(self) -> np.ndarray:
-        return self._screen[0, -1]
-
-    def close(self) -> None:
-        del self._envs, self._twin  # its threads end when it is freed

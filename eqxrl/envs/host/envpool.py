@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from eqxrl.envs.foreign_spaces import kind_of
 from eqxrl.envs.host import masks
-from eqxrl.envs.host.base import AbstractCopies, AbstractHostedEnv, Outcome, Spaces
+from eqxrl.envs.host.base import AbstractHostedEnv, AbstractVectorEnv, Spaces, VectorStep
 from eqxrl.envs.spaces import MASK
 from eqxrl.envs.suites.base import Held, Options, scalars
 from eqxrl.errors import InputError, match_name
@@ -49,10 +49,10 @@ class EnvPoolEnv(AbstractHostedEnv):
         spec = self._spec(**self.changes.values)
         if spec.config.max_num_players > 1:
             raise InputError("it has several players, and an agent plays alone.")
-        with _quietly():
+        with _without_precision_warning():
             observations, actions = spec.gymnasium_observation_space, spec.gymnasium_action_space
-        tells_mask = any(f"info:{name}" in spec.state_array_spec for name in _MASKS)
-        if tells_mask and masks.joins_mask(self.name, observations, actions):
+        gives_mask = any(f"info:{name}" in spec.state_array_spec for name in _MASKS)
+        if gives_mask and masks.joins_mask(self.name, observations, actions):
             return Spaces(masks.masked_space(observations, actions), actions, masked=True)
         if choices := masks.joint_choices(observations, actions):
             return Spaces(masks.with_flat_mask(observations), actions, choices=choices)
@@ -63,54 +63,30 @@ class EnvPoolEnv(AbstractHostedEnv):
         with contextlib.closing(self._pool([0])) as pool:
             return tuple(sorted(_scalars(pool.reset()[1], 0)))
 
-    def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
+    def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractVectorEnv:
         pool = self._pool(seeds, **({"render_mode": "rgb_array"} if drawn else {}))
-        return _Pool(pool, self.spaces)
+        return _EnvPoolVectorEnv(pool, self.spaces)
 
     def _pool(self, seeds: Sequence[int], **more: Any) -> Any:
         options = {"num_envs": len(seeds), "seed": list(seeds), **self.changes.values, **more}
-        with _quietly():
+        with _without_precision_warning():
             pool = self.imported().make(self.source.raw, "gymnasium", **options)
             _ = pool.observation_space, pool.action_space
         return pool
 
 
-@functools.cache
-def _task(name: str) -> Held:
-    return Held(name)
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """It gives float64 bounds to float32 boxes, and Gymnasium warns of that."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*precision lowered")
-        yield
-
-
-def _stacked_frames(spec: Any, observations: Any) -> int:
-    """In colour, the first axis of a screen holds channels and not frames."""
-    depth = getattr(spec.config, "stack_num", 1)
-    return depth if kind_of(observations) == "Box" and observations.shape[0] == depth else 1
-
-
-def _scalars(info: Any, index: int) -> dict[str, float]:
-    columns = leaves_by_path(info).items()
-    return {x: float(v[index]) for x, v in columns if v.ndim == 1 and x not in _BOOKKEEPING}
-
-
-class _Pool(AbstractCopies):
+class _EnvPoolVectorEnv(AbstractVectorEnv):
     def __init__(self, pool: Any, spaces: Spaces) -> None:
         self._pool, self._spaces = pool, spaces
 
-    def start(self) -> Any:
+    def reset(self) -> Any:
         return self._observe(*self._pool.reset())
 
-    def step(self, actions: PyTree[np.ndarray]) -> Outcome:
+    def step(self, actions: PyTree[np.ndarray]) -> VectorStep:
         obs, reward, terminated, truncated, info = self._pool.step(actions)
-        return Outcome(self._observe(obs, info), reward, terminated, truncated, info)
+        return VectorStep(self._observe(obs, info), reward, terminated, truncated, info)
 
-    def restart(self, which: np.ndarray) -> tuple[Any, Any]:
+    def reset_where(self, which: np.ndarray) -> tuple[Any, Any]:
         obs, info = self._pool.reset(np.flatnonzero(which).astype(np.int32))
         return self._observe(obs, info), np.argsort(info["env_id"])
 
@@ -130,3 +106,28 @@ class _Pool(AbstractCopies):
     def close(self) -> None:
         self._pool.close()
         del self._pool  # its threads end when it is freed
+
+
+@functools.cache
+def _task(name: str) -> Held:
+    """One object per name, since `Held` compares by identity."""
+    return Held(name)
+
+
+@contextlib.contextmanager
+def _without_precision_warning() -> Iterator[None]:
+    """EnvPool gives float64 bounds to float32 boxes, and Gymnasium warns of that."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered")
+        yield
+
+
+def _stacked_frames(spec: Any, observations: Any) -> int:
+    """In colour, the first axis of an image holds channels and not frames."""
+    depth = getattr(spec.config, "stack_num", 1)
+    return depth if kind_of(observations) == "Box" and observations.shape[0] == depth else 1
+
+
+def _scalars(info: Any, index: int) -> dict[str, float]:
+    columns = leaves_by_path(info).items()
+    return {x: float(v[index]) for x, v in columns if v.ndim == 1 and x not in _BOOKKEEPING}

@@ -3,23 +3,15 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 from jaxtyping import PyTree
 
 from eqxrl.envs.foreign_spaces import kind_of, read_observations
-from eqxrl.envs.host.base import (
-    AbstractCopies,
-    AbstractHostedEnv,
-    Outcome,
-    Spaces,
-    convert_keyword,
-    keyword_named,
-    parameters_of,
-    plain_defaults,
-)
+from eqxrl.envs.host.base import AbstractHostedEnv, AbstractVectorEnv, Spaces, VectorStep
+from eqxrl.envs.host.keywords import convert_keyword, keyword_named, parameters_of, plain_defaults
 from eqxrl.envs.suites.base import Held, Options
 from eqxrl.errors import InputError, is_installed, match_name
 from eqxrl.settings import Description, Limits, make_setting
@@ -98,98 +90,98 @@ class GymnasiumEnv(AbstractHostedEnv):
             return functools.partial(source, **given)
         return functools.partial(self.imported().make, source, disable_env_checker=True, **given)
 
-    @contextlib.contextmanager
-    def one_copy(self) -> Iterator[Any]:
+    def _one_env(self) -> contextlib.closing[Any]:
         """An env as its author made it."""
-        with contextlib.closing(_wrapper().checked(self._maker()())) as env:
-            yield env
+        return contextlib.closing(_wrappers().checked(self._maker()()))
 
     def _find_spaces(self) -> Spaces:
-        with self.one_copy() as other:
+        wrappers = _wrappers()
+        with self._one_env() as other:
             pass
-        with self.one_copy() as env:
+        with self._one_env() as env:
             if env.unwrapped is other.unwrapped:
                 raise InputError("returns the same env each time, and must build a new one.")
             start = env.reset(seed=0)
             if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
                 raise InputError("reset must return (observation, info).")
-            _wrapper().refuse_statistics(env)
-            masked = _wrapper().joins_mask(self.name, env, start[1])
+            obs, info = start
+            wrappers.refuse_statistics(env)
+            masked = wrappers.joins_mask(self.name, env, info)
             read_observations(env.observation_space)  # which refuses what has no shape
-            stacked_frames = _wrapper().stacked_frames_of(env, start[0])
+            stacked_frames = wrappers.stacked_frames_of(env, obs)
             if self.as_in_format_2:
                 was_maskable = kind_of(env.action_space) in ("Discrete", "MultiDiscrete")
                 masked, stacked_frames = masked if was_maskable else None, 1
-            conformed = _wrapper().Conformed(env, masked, stacked_frames)
+            conformed = wrappers.Conformed(env, masked, stacked_frames)
             conformed.reset(seed=0)
             return Spaces(conformed.observation_space, env.action_space, masked, stacked_frames)
 
     def _find_info_names(self) -> tuple[str, ...]:
-        """Those of one episode of random play, since many envs tell some only at its end."""
+        """Those of one episode of random play, since many envs give some only at its end."""
         if (chosen := self.params["info_keys"]) is not None:
             return (chosen,) if isinstance(chosen, str) else tuple(dict.fromkeys(chosen))
-        names = set()
+        wrappers, names = _wrappers(), set()
         # Training will meet any fault too, and can then write a checkpoint.
-        with contextlib.suppress(Exception), self.one_copy() as raw:
-            env = _wrapper().Conformed(_wrapper().Listening(raw, names), self.spaces.masked)
+        with contextlib.suppress(Exception), self._one_env() as raw:
+            env = wrappers.Conformed(wrappers.RecordInfoNames(raw, names), self.spaces.masked)
             obs, _ = env.reset(seed=0)
             env.action_space.seed(0)
             for _ in range(_TRIAL_STEPS):
-                action = _wrapper().sample(env.action_space, obs)
-                obs, _, terminated, truncated, _ = env.step(action)
+                obs, _, terminated, truncated, _ = env.step(wrappers.sample(env.action_space, obs))
                 if terminated or truncated:
                     break
         return tuple(sorted(names))
 
-    def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractCopies:
+    def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractVectorEnv:
         if self.params["subprocesses"] and not drawn:
-            from eqxrl.envs.host.subprocesses import Subprocesses
+            from eqxrl.envs.host.subprocesses import SubprocessVectorEnv
 
-            make = functools.partial(_wrapper().make_copy, self._maker(), self.spaces)
-            return Subprocesses(self.name, make, self.spaces, seeds)
-        with contextlib.ExitStack() as built:  # closes the others if one copy cannot be built
+            make = functools.partial(_wrappers().make_conformed, self._maker(), self.spaces)
+            return SubprocessVectorEnv(self.name, make, self.spaces, seeds)
+        with contextlib.ExitStack() as built:  # closes the others if one env cannot be built
 
             def make_one() -> Any:
-                copy = _wrapper().make_copy(self._maker(drawn=drawn), self.spaces)
-                return built.enter_context(contextlib.closing(copy))
+                env = _wrappers().make_conformed(self._maker(drawn=drawn), self.spaces)
+                return built.enter_context(contextlib.closing(env))
 
             envs = self.imported().vector.SyncVectorEnv(
                 [make_one] * len(seeds), copy=False, autoreset_mode="Disabled"
             )
             built.pop_all()
-        return _Copies(self.name, envs, seeds)
+        return _SyncVectorEnv(self.name, envs, seeds)
 
 
-class _Copies(AbstractCopies):
+class _SyncVectorEnv(AbstractVectorEnv):
     def __init__(self, name: str, envs: Any, seeds: Sequence[int]) -> None:
         self._name, self._envs, self._seeds = name, envs, list(seeds)
 
-    def start(self) -> Any:
+    def reset(self) -> Any:
         return self._envs.reset(seed=self._seeds)[0]
 
-    def step(self, actions: PyTree[np.ndarray]) -> Outcome:
-        return Outcome(*self._envs.step(actions))
+    def step(self, actions: PyTree[np.ndarray]) -> VectorStep:
+        return VectorStep(*self._envs.step(actions))
 
-    def restart(self, which: np.ndarray) -> tuple[Any, Any]:
+    def reset_where(self, which: np.ndarray) -> tuple[Any, Any]:
         return self._envs.reset(options={"reset_mask": which})[0], which
 
     def scalars(self, info: Any, index: int) -> dict[str, float]:
-        return dict(info[_wrapper().TOLD][index])
+        return dict(info[_wrappers().SCALARS][index])
 
     def draw(self) -> np.ndarray:
-        picture = self._envs.render()[0] if self._envs.render_mode == "rgb_array" else None
-        if picture is None:
+        image = self._envs.render()[0] if self._envs.render_mode == "rgb_array" else None
+        if image is None:
             raise InputError(
                 f"env={self._name}: it cannot be drawn. Its callable must take render_mode, or "
                 'return an env whose render_mode is "rgb_array".'
             )
-        return picture
+        return image
 
     def close(self) -> None:
         self._envs.close()
 
 
 @functools.cache
-def _wrapper() -> Any:
+def _wrappers() -> Any:
+    """That module imports Gymnasium."""
     GymnasiumEnv.imported()
-    return importlib.import_module("eqxrl.envs.host.wrapper")
+    return importlib.import_module("eqxrl.envs.host.wrappers")

@@ -1,4 +1,4 @@
-"""Move a mask that an env tells on the side into its observation, where it binds."""
+"""Move a mask that an env gives on the side into its observation, where it binds."""
 
 import logging
 import math
@@ -10,17 +10,17 @@ import numpy as np
 from jaxtyping import Int8
 
 from eqxrl.envs.foreign_spaces import kind_of, read_actions, unpacked
-from eqxrl.envs.spaces import MASK, Box, MultiDiscrete, logits_shape
+from eqxrl.envs.spaces import MASK, Box, MultiDiscrete, logits_shape, unpadded
 from eqxrl.errors import InputError
 
 
 def is_maskable(observations: Any, actions: Any) -> bool:
-    """Whether a mask that is told on the side would join the observation."""
+    """Whether a mask that is given on the side would join the observation."""
     return not (isinstance(read_actions(actions).space, Box) or _has_own(observations))
 
 
 def joins_mask(env: str, observations: Any, actions: Any) -> bool:
-    """`is_maskable`, for an env that tells a mask."""
+    """`is_maskable`, for an env that gives a mask."""
     if _has_own(observations):
         return False
     if not is_maskable(observations, actions):
@@ -31,7 +31,7 @@ def joins_mask(env: str, observations: Any, actions: Any) -> bool:
     paths = [path for path, _ in jax.tree.leaves_with_path(unpacked(actions))]
     if any(isinstance(key, jax.tree_util.DictKey) for path in paths for key in path):
         raise InputError(
-            "it tells a mask for a Dict of actions, whose flags could be in any order. Make the "
+            "it gives a mask for a Dict of actions, whose flags could be in any order. Make the "
             "actions a Tuple or a MultiDiscrete."
         )
     return True
@@ -68,14 +68,14 @@ def all_legal(actions: Any) -> Int8[np.ndarray, "*entry action"]:
     space: Any = read_actions(actions).space
     if not space.shape:
         return np.ones(space.n, np.int8)
-    return (np.arange(max(space.nvec)) < np.c_[list(space.nvec)]).astype(np.int8)
+    return unpadded(space).astype(np.int8)
 
 
 def read_mask(
-    told: Any, legal: Int8[np.ndarray, "*entry action"]
+    given: Any, legal: Int8[np.ndarray, "*entry action"]
 ) -> Int8[np.ndarray, "*entry action"]:
     """In the shape of `all_legal`, from that shape or from its rows without their padding."""
-    flags = np.hstack(told) if legal.ndim > 1 else np.ravel(told)
+    flags = np.hstack(given) if legal.ndim > 1 else np.ravel(given)
     if flags.size == legal.size:
         return legal * flags.astype(bool).reshape(legal.shape)
     if flags.size != legal.sum():

@@ -1,4 +1,4 @@
-"""Copies of a Gymnasium env, each in a process of its own. Only an env of that suite imports this.
+"""A vector env of Gymnasium with a process for each env. Only that suite imports this.
 
 Gymnasium's `AsyncVectorEnv` loses some exceptions, and cannot be interrupted while it waits.
 """
@@ -21,9 +21,9 @@ import psutil
 from gymnasium.vector import utils
 from jaxtyping import PyTree
 
-from eqxrl.envs.host import calls, reaper
-from eqxrl.envs.host.base import AbstractCopies, Outcome, Spaces
-from eqxrl.envs.host.wrapper import TOLD
+from eqxrl.envs.host import interrupts, reaper
+from eqxrl.envs.host.base import AbstractVectorEnv, Spaces, VectorStep
+from eqxrl.envs.host.wrappers import SCALARS
 from eqxrl.errors import InputError
 
 _SECONDS_BETWEEN_CHECKS = 1
@@ -31,13 +31,13 @@ _SECONDS_TO_CLOSE = 20
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
-class Subprocesses(AbstractCopies):
+class SubprocessVectorEnv(AbstractVectorEnv):
     def __init__(
         self, name: str, make: Callable[[], Any], spaces: Spaces, seeds: Sequence[int]
     ) -> None:
         self._name, self._make, self._spaces, self._seeds = name, make, spaces, seeds
         self._batched_actions = utils.batch_space(spaces.actions, len(seeds))
-        self._interrupt_mark = calls.mark()
+        self._opened_at = interrupts.now()
         self._processes: list[Any] = []
         self._pipes: list[Any] = []
         self._busy = set(range(len(seeds)))
@@ -62,26 +62,26 @@ class Subprocesses(AbstractCopies):
         self._processes.append(process)
         self._pipes.append(ours)
 
-    def start(self) -> Any:
+    def reset(self) -> Any:
         build = utils.CloudpickleWrapper(self._make)
         for spaces in self._ask(dict.fromkeys(range(len(self._seeds)), build)):
             if spaces != self._spaces[:2]:
                 raise InputError(f"env={self._name}: its copies must all have the same spaces.")
         return self._reset(dict(enumerate(self._seeds)))
 
-    def step(self, actions: PyTree[np.ndarray]) -> Outcome:
+    def step(self, actions: PyTree[np.ndarray]) -> VectorStep:
         each = enumerate(utils.iterate(self._batched_actions, actions))
         steps = self._ask({index: ("step", {"action": action}) for index, action in each})
         obs, reward, terminated, truncated, info = zip(*steps, strict=True)
-        return Outcome(
+        return VectorStep(
             self._stacked(obs), np.array(reward), np.array(terminated), np.array(truncated), info
         )
 
-    def restart(self, which: np.ndarray) -> tuple[Any, Any]:
+    def reset_where(self, which: np.ndarray) -> tuple[Any, Any]:
         return self._reset(dict.fromkeys(np.flatnonzero(which).tolist())), slice(None)
 
     def scalars(self, info: Any, index: int) -> dict[str, float]:
-        return dict(info[index][TOLD])
+        return dict(info[index][SCALARS])
 
     def _reset(self, seeds: Mapping[int, int | None]) -> Any:
         starts = self._ask({index: ("reset", {"seed": seed}) for index, seed in seeds.items()})
@@ -92,7 +92,7 @@ class Subprocesses(AbstractCopies):
         return utils.concatenate(space, obs, utils.create_empty_array(space, len(obs)))
 
     def _ask(self, requests: Mapping[int, Any]) -> list[Any]:
-        """Send each copy its request, and give their answers or raise the first of their errors."""
+        """Send each env its request, and give their answers or raise the first of their errors."""
         self._busy.update(requests)
         try:
             for index, request in requests.items():
@@ -111,7 +111,7 @@ class Subprocesses(AbstractCopies):
 
     def _answer(self, index: int) -> Any:
         while not self._pipes[index].poll(_SECONDS_BETWEEN_CHECKS):
-            calls.check(self._interrupt_mark)
+            interrupts.raise_if_any(since=self._opened_at)
         answer = self._pipes[index].recv()
         self._busy.remove(index)
         return answer

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
-import jax.core
 from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped, UInt32
 
+from eqxrl._compat import outside_any_trace
 from eqxrl.envs.base import AbstractEnv, EnvStep
-from eqxrl.envs.params import convert_like
+from eqxrl.envs.params import convert_like, refuse_traced
 from eqxrl.errors import InputError, import_extra, match_name
 from eqxrl.settings import plain, show
 
@@ -86,7 +86,7 @@ class AbstractSuiteEnv(AbstractEnv):
 
     @classmethod
     def imported(cls, module: str = "") -> Any:
-        with apart():
+        with isolated():
             return import_extra(f"{cls.package}{module}", cls.suite, f"An env of {cls.suite}")
 
     @classmethod
@@ -124,11 +124,7 @@ class AbstractSuiteEnv(AbstractEnv):
         options = dict(self.options)
         for given, value in changes.items():
             name = match_name("env parameter", given, options)
-            if isinstance(value, jax.core.Tracer):
-                raise InputError(
-                    f"env_params.{name}: {self.name} is built from it, so it cannot be traced or "
-                    "vmapped. Loop over its values instead."
-                )
+            refuse_traced(self, name, value)
             # Plain, since Playground refuses a float32. An equal default keeps all of its digits.
             if (new := convert_like(name, value, options[name], is_size=True)) != options[name]:
                 options[name] = plain(new)
@@ -172,7 +168,7 @@ def keyword_defaults(function: Any) -> Options:
 
 @functools.cache
 def _default_options(suite: type[AbstractSuiteEnv], name: str) -> tuple[tuple[str, Any], ...]:
-    with apart():
+    with isolated():
         return tuple(suite._defaults(name.partition("/")[2]).items())
 
 
@@ -183,12 +179,12 @@ def _build(suite: Any, name: str | None, options: tuple[tuple[str, Any], ...]) -
 # Cached, because a second instance would compile anew. Its arrays are as wide as they were then.
 @functools.cache
 def _build_once(suite: Any, name: str, options: tuple[tuple[str, Any], ...], _x64: bool) -> Any:
-    with apart():
+    with isolated():
         return suite(Held(suite._make(name.partition("/")[2], dict(options))), options, name)
 
 
 @contextlib.contextmanager
-def apart() -> Any:
+def isolated() -> Any:
     """Outside any trace, since what is built here is kept, and off standard output."""
-    with jax.core.eval_context(), contextlib.redirect_stdout(sys.stderr):
+    with outside_any_trace(), contextlib.redirect_stdout(sys.stderr):
         yield

@@ -1,4 +1,4 @@
-"""Craftax."""
+"""The adapter for Craftax."""
 
 import functools
 from typing import Any, Self
@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Int, PyTree, Shaped
 
 from eqxrl.envs.base import EnvStep
 from eqxrl.envs.spaces import Discrete
-from eqxrl.envs.suites.base import AbstractSuiteEnv, Held, Options, RawKey, apart, scalars
+from eqxrl.envs.suites.base import AbstractSuiteEnv, Held, Options, RawKey, isolated, scalars
 from eqxrl.settings import show
 
 
@@ -46,7 +46,7 @@ class CraftaxEnv(AbstractSuiteEnv):
 
     def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
         game = type(state).__module__.split(".")[1]  # craftax, or craftax_classic
-        return np.asarray(_painter(game)(state)).clip(0, 255)
+        return np.asarray(_renderer(game)(state)).clip(0, 255)
 
     @property
     def _raw_params(self) -> Any:
@@ -65,7 +65,7 @@ class CraftaxEnv(AbstractSuiteEnv):
 
 
 @functools.cache
-def _painter(game: str) -> Any:
+def _renderer(game: str) -> Any:
     renderer = CraftaxEnv.imported(f".{game}.renderer")
-    with apart():
+    with isolated():
         return jax.jit(renderer.make_craftax_pixel_renderer(renderer.BLOCK_PIXEL_SIZE_HUMAN))

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import importlib
 import inspect
-import os
 import sys
 import traceback
 import types
@@ -16,14 +15,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped, UInt8
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.envs.base import AbstractEnv, EnvStep
 from eqxrl.envs.foreign_spaces import Actions, kind_of, read_actions, read_observations, unpacked
-from eqxrl.envs.params import change_params, convert_like, params_by_name, with_traced_floats
+from eqxrl.envs.params import convert_like, params_by_name, replaced, with_traced_floats
 from eqxrl.envs.spaces import ActionLayout, Box, Space
 from eqxrl.envs.suites import gymnax_legacy
-from eqxrl.errors import InputError, import_extra, match_name
+from eqxrl.envs.suites.drawing import draw_gymnax
+from eqxrl.errors import InputError, match_name
 from eqxrl.trees import Packed, select
 
 _DOWNLOADS_DATA = ("MNISTBandit-bsuite",)
@@ -36,16 +36,6 @@ _FINITE_HORIZON = (
     "MetaMaze",
     "PointRobot",
 )
-
-
-@functools.cache
-def _gymnax() -> Any:
-    """Imported on first use, because that is slow and starts JAX's back end."""
-    # These take two seconds, and serve only the pictures of a few envs.
-    with deferred("seaborn"), deferred("matplotlib.pyplot"):
-        import gymnax
-
-    return gymnax
 
 
 def gymnax_names() -> list[str]:
@@ -63,35 +53,6 @@ def from_name(name: str, **options: Any) -> "GymnaxEnv":
     changed = tuple(item for item in sorted(options.items()) if item[1] != defaults[item[0]])
     raw = _build(name, changed)
     return GymnaxEnv(raw, raw.default_params, name, tuple({**defaults, **options}.items()))
-
-
-def _build(name: str, options: tuple[tuple[str, Any], ...]) -> Any:
-    return _build_once(name, options, jax.config.values["jax_enable_x64"])
-
-
-# Cached because gymnax envs compare by identity: a second instance would compile anew.
-@functools.cache
-def _build_once(name: str, options: tuple[tuple[str, Any], ...], _x64: bool) -> Any:
-    """An env holds arrays as wide as they were when it was built."""
-    gymnax = _gymnax()
-    try:
-        with jax.ensure_compile_time_eval():  # the cache outlives any trace around this call
-            raw, params = gymnax.make(name, **dict(options))
-        if options:  # a constructor takes sizes that only fail in use
-            key = jax.random.key(0)
-            action = raw.action_space(params).sample
-            jax.eval_shape(lambda: raw.step(key, raw.reset(key, params)[1], action(key), params))
-        return raw
-    except (AssertionError, LookupError, TypeError, ValueError) as error:
-        if not options:
-            raise
-        given = " ".join(f"env_params.{key}={value}" for key, value in options)
-        raise InputError(f"{given}: {name} cannot be built with that ({error!r}).") from error
-
-
-def _constructor_defaults(raw: Any) -> dict[str, Any]:
-    arguments = inspect.signature(type(raw)).parameters.values()
-    return {each.name: each.default for each in arguments if type(each.default) in (int, bool, str)}
 
 
 def from_object(raw: Any) -> "GymnaxEnv":
@@ -150,7 +111,7 @@ class GymnaxEnv(AbstractEnv):
     def with_params(self, **changes: Any) -> "GymnaxEnv":
         known, options = self.params, dict(self.options)
         changes = {match_name("env parameter", name, known): changes[name] for name in changes}
-        raw, params = self.raw, self._raw_params
+        raw = self.raw
         if self.registered_name and changes.keys() & options:
             for name in changes.keys() & options:
                 options[name] = convert_like(name, changes.pop(name), options[name], is_size=True)
@@ -163,7 +124,8 @@ class GymnaxEnv(AbstractEnv):
                 if not np.array_equal(old[name], new[name])
                 and np.array_equal(old[name], known[name])
             } | changes
-        params = change_params(params, changes)
+        changes = {name: convert_like(name, value, known[name]) for name, value in changes.items()}
+        params = replaced(self._raw_params, changes)
         return GymnaxEnv(raw, params, self.registered_name, tuple(options.items()))
 
     @property
@@ -185,22 +147,15 @@ class GymnaxEnv(AbstractEnv):
         return (obs, state) if self._inherits_step else (obs, (obs, state))
 
     def step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
-        step = self._step(state, action, key)
+        action, params = self._actions.convert(action), self._raw_params
+        with self._naming_what_is_missing():
+            if self._inherits_step:
+                step = self._inherited_step(state, action, key, params)
+            else:
+                step = self._own_step(state[1], action, key, params)
         if not self._has_finite_horizon:
             return step
         return step._replace(terminated=jnp.logical_or(step.terminated, step.truncated))
-
-    def _step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
-        raw_action, params = self._actions.convert(action), self._raw_params
-        with self._naming_what_is_missing():
-            if not self._inherits_step:
-                return self._own_step(state[1], raw_action, key, params)
-            # This skips the reset that gymnax's `step` computes every time. That `step` is jitted,
-            # so envs count on every parameter being an array.
-            params = jax.tree.map(jnp.asarray, params)
-            step = gymnax_legacy.step_without_reset(self.raw, key, state, raw_action, params)
-        obs, state, reward, terminated, truncated, info = step
-        return EnvStep(obs, state, reward, terminated, truncated, _worth_logging(info))
 
     def restart(self, state: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         # An env with its own `step` has reset already, and may have kept something on purpose.
@@ -208,8 +163,16 @@ class GymnaxEnv(AbstractEnv):
 
     def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
         raw_state = state if self._inherits_step else state[1]
-        picture = draw(self.raw, self._raw_params, raw_state)
-        return super().draw(state) if picture is None else picture
+        image = draw_gymnax(self.raw, self._raw_params, raw_state)
+        return super().draw(state) if image is None else image
+
+    def _inherited_step(
+        self, state: PyTree, action: Any, key: PRNGKeyArray, params: Any
+    ) -> EnvStep:
+        """Without the reset that gymnax's `step` computes every time."""
+        params = jax.tree.map(jnp.asarray, params)  # as that `step` would make them, being jitted
+        *step, info = gymnax_legacy.step_without_reset(self.raw, key, state, action, params)
+        return EnvStep(*step)._replace(info=_worth_logging(info))
 
     def _own_step(self, state: PyTree, action: Any, key: PRNGKeyArray, params: Any) -> EnvStep:
         step = gymnax_legacy.own_step(self.raw, key, state, action, params)
@@ -217,8 +180,8 @@ class GymnaxEnv(AbstractEnv):
         info = info or {}
         if len(flags) == 1:
             # Five values: an end is terminal, unless `info` says more, as gymnax's wrapper does.
-            tells_more = {"terminated", "truncated", "final_observation"} <= set(info)
-            flags = [info["terminated"], info["truncated"]] if tells_more else [flags[0], False]
+            has_both_flags = {"terminated", "truncated", "final_observation"} <= set(info)
+            flags = [info["terminated"], info["truncated"]] if has_both_flags else [flags[0], False]
         elif "final_observation" not in info:
             raise InputError(
                 f"env={self.name}: a six-valued step must put the observation from before the "
@@ -284,6 +247,35 @@ class GymnaxEnv(AbstractEnv):
         )
 
 
+def _build(name: str, options: tuple[tuple[str, Any], ...]) -> Any:
+    return _build_once(name, options, jax.config.values["jax_enable_x64"])
+
+
+# Cached because gymnax envs compare by identity: a second instance would compile anew.
+@functools.cache
+def _build_once(name: str, options: tuple[tuple[str, Any], ...], _x64: bool) -> Any:
+    """An env holds arrays as wide as they were when it was built."""
+    gymnax = _gymnax()
+    try:
+        with jax.ensure_compile_time_eval():  # the cache outlives any trace around this call
+            raw, params = gymnax.make(name, **dict(options))
+        if options:  # a constructor takes sizes that only fail in use
+            key = jax.random.key(0)
+            action = raw.action_space(params).sample
+            jax.eval_shape(lambda: raw.step(key, raw.reset(key, params)[1], action(key), params))
+        return raw
+    except (AssertionError, LookupError, TypeError, ValueError) as error:
+        if not options:
+            raise
+        given = " ".join(f"env_params.{key}={value}" for key, value in options)
+        raise InputError(f"{given}: {name} cannot be built with that ({error!r}).") from error
+
+
+def _constructor_defaults(raw: Any) -> dict[str, Any]:
+    arguments = inspect.signature(type(raw)).parameters.values()
+    return {each.name: each.default for each in arguments if type(each.default) in (int, bool, str)}
+
+
 def _worth_logging(info: Any) -> dict[str, Any]:
     return {name: value for name, value in (info or {}).items() if name not in _BOOKKEEPING}
 
@@ -306,12 +298,18 @@ def _mark_discrete(observed: PyTree[Space], declared: Any) -> PyTree[Space]:
     return jax.tree.map_with_path(mark, observed, is_leaf=lambda node: isinstance(node, Box))
 
 
-# MERGED
-# Put off a slow import that a dependency makes but rarely needs.
+@functools.cache
+def _gymnax() -> Any:
+    """Imported on first use, because that is slow and starts JAX's back end."""
+    # These take two seconds, and serve only the images of a few envs.
+    with _deferred("seaborn"), _deferred("matplotlib.pyplot"):
+        import gymnax
+
+    return gymnax
 
 
 @contextlib.contextmanager
-def deferred(name: str) -> Iterator[None]:
+def _deferred(name: str) -> Iterator[None]:
     """Within this block, `import name` gives a stand-in that imports the module on first use."""
     if name in sys.modules:
         yield
@@ -322,7 +320,7 @@ def deferred(name: str) -> Iterator[None]:
             del sys.modules[name]
 
     def forward(attribute: str) -> Any:
-        if attribute.startswith("__"):  # the import system's own probes
+        if attribute.startswith("__"):  # the import system's own look-ups
             raise AttributeError(attribute)
         withdraw()
         return getattr(importlib.import_module(name), attribute)
@@ -333,39 +331,3 @@ def deferred(name: str) -> Iterator[None]:
         yield
     finally:
         withdraw()
-
-
-# MERGED
-# Pictures of gymnax's envs, by its own visualisers.
-
-_DRAWN_BY_MATPLOTLIB = (
-    *("Catch-bsuite", "Pong-misc", "PointRobot-misc", "MetaMaze-misc", "FourRooms-misc"),
-    *("Asterix-MinAtar", "Breakout-MinAtar", "Freeway-MinAtar", "SpaceInvaders-MinAtar"),
-)
-
-
-def draw(raw: Any, params: Any, state: PyTree) -> UInt8[np.ndarray, "height width 3"] | None:
-    """`None` for an env that gymnax cannot draw."""
-    from unittest import mock
-
-    import matplotlib.pyplot as plt
-    from gymnax.visualize import Visualizer, vis_gym
-
-    name = getattr(raw, "name", None)
-    if name in vis_gym.SUPPORTED_GYM_ENVS:
-        import_extra("pygame", "render", f"Drawing {name}")
-        # With no screen or sound card, pygame would complain at every frame.
-        with mock.patch.dict(os.environ, SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy"):
-            return vis_gym.render_gym_frame(name, state, params)
-    if name not in _DRAWN_BY_MATPLOTLIB:
-        return None
-    visualizer: Any = Visualizer(raw, params, [state])
-    try:
-        visualizer.fig.set_dpi(60)
-        visualizer.init()
-        visualizer.update(0)
-        visualizer.ax.set_title(name)
-        visualizer.fig.canvas.draw()
-        return np.array(visualizer.fig.canvas.buffer_rgba())[..., :3]
-    finally:
-        plt.close(visualizer.fig)

@@ -1,9 +1,12 @@
 """Let envs and wrappers that were written for gymnax 0.0.x run on the gymnax of today.
 
-They are stepped through shallow copies, so neither gymnax nor the user's object is changed.
+Their `step` gives five values where today's gives six. They are stepped through patched shallow
+copies, so neither gymnax nor the user's object is changed.
+
+They have one flag for a time limit and for any other end, and may have no `time` or limit at all.
+`_transition` tells the two apart by asking whether the episode would have ended with more time.
 """
 
-import dataclasses
 import functools
 import inspect
 import re
@@ -15,37 +18,43 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree
 
-from eqxrl.envs.params import params_by_name
+from eqxrl._compat import dce_jaxpr
+from eqxrl.envs.params import params_by_name, replaced
 from eqxrl.envs.suites.base import Held
 from eqxrl.trees import select
 
-Mode = Literal["six values", "five values", "five values, no reset"]
+_Mode = Literal["six values", "five values", "five values, no reset"]
+
+_LIMIT = "max_steps_in_episode"
+_LIMITS = (
+    *(_LIMIT, "max_steps", "max_episode_steps", "max_episode_length"),
+    *("max_timesteps", "time_limit"),
+)
 
 
 def step_without_reset(
     raw: Any, key: PRNGKeyArray, state: PyTree, action: Any, params: Any
 ) -> tuple:
     """Six values, for an env that inherits gymnax's `step`."""
-    if _is_gymnax_s(raw):
+    if _is_built_in(raw):
         *step, info = raw.step_env(key, state, action, params)
         return *step, raw.is_truncated(step[1], params), info
-    return _transition(Held(_mended(raw, "six values")), key, state, action, params)
+    return _jitted_transition(Held(_patched(raw, "six values")), key, state, action, params)
 
 
 def own_step(raw: Any, *arguments: Any) -> tuple:
     """What the `step` of a wrapper, or of an env with its own, returns."""
     try:
-        return _mended(raw, "six values").step(*arguments)
+        return _patched(raw, "six values").step(*arguments)
     except ValueError as error:
         # Nothing but a trial tells how many values a wrapper expects from the env inside.
         if not re.match(r"(too many|not enough) values to unpack \(expected [56]", str(error)):
             raise
-    step = _mended(raw, "five values").step(*arguments)
+    step = _patched(raw, "five values").step(*arguments)
     # An old wrapper does not know of a final observation, and so would not transform it.
-    return _six(step, _mended(raw, "five values, no reset").step(*arguments)[0])
+    return _six(step, _patched(raw, "five values, no reset").step(*arguments)[0])
 
 
 def layers(raw: Any) -> Iterator[Any]:
@@ -56,36 +65,37 @@ def layers(raw: Any) -> Iterator[Any]:
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _transition(held: Held, *arguments: Any) -> tuple:
-    return transition(held.raw, *arguments)
+def _jitted_transition(held: Held, *arguments: Any) -> tuple:
+    return _transition(held.raw, *arguments)
 
 
-def _mended(raw: Any, mode: Mode) -> Any:
+def _patched(raw: Any, mode: _Mode) -> Any:
+    """A copy of an env and its wrappers, in which the innermost `step` is that of `mode`."""
     cores = [layer for layer in layers(raw) if isinstance(layer, _base())]
-    if not cores or (mode == "six values" and all(map(_is_gymnax_s, cores))):
+    if not cores or (mode == "six values" and all(map(_is_built_in, cores))):
         return raw
     attributes = dict(vars(raw))
     is_core = isinstance(raw, _base())
     # gymnax's own wrappers take and give six values, even in a stack of old ones.
-    needs_six = mode != "six values" and _is_gymnax_s(raw) and not is_core
+    needs_six = mode != "six values" and _is_built_in(raw) and not is_core
     if name := _inner_name(raw):
-        inner = _mended(attributes[name], mode)
-        attributes[name] = _built(_GivesSix, (("_env", Held(inner)),)) if needs_six else inner
+        inner = _patched(attributes[name], mode)
+        attributes[name] = _instance(_GivesSix, (("_env", Held(inner)),)) if needs_six else inner
     held = tuple((name, Held(value)) for name, value in attributes.items())
-    copy = _built(_with_old_base(type(raw), mode) if is_core else type(raw), held, Held(raw))
-    return _built(_GivesFive, (("_env", Held(copy)),)) if needs_six else copy
+    copy = _instance(_with_old_base(type(raw), mode) if is_core else type(raw), held, Held(raw))
+    return _instance(_GivesFive, (("_env", Held(copy)),)) if needs_six else copy
 
 
 # Cached, because jitted methods know their env by its identity.
 @functools.lru_cache(maxsize=256)
-def _built(cls: type, attributes: tuple[tuple[str, Held], ...], original: Any = None) -> Any:
+def _instance(cls: type, attributes: tuple[tuple[str, Held], ...], original: Any = None) -> Any:
     instance = object.__new__(cls)
     vars(instance).update({name: held.raw for name, held in attributes})
     return instance
 
 
 @functools.cache
-def _with_old_base(cls: Any, mode: Mode) -> type:
+def _with_old_base(cls: Any, mode: _Mode) -> type:
     """`cls`, with these methods between it and gymnax's base class: its own still win."""
 
     class Old(_base()):
@@ -96,7 +106,7 @@ def _with_old_base(cls: Any, mode: Mode) -> type:
         def step(self, key: PRNGKeyArray, state: PyTree, action: Any, params: Any = None) -> tuple:
             params = self.default_params if params is None else params
             step_key, reset_key = jax.random.split(key)
-            obs, state, reward, *flags, info = transition(self, step_key, state, action, params)
+            obs, state, reward, *flags, info = _transition(self, step_key, state, action, params)
             ends = {"terminated": flags[0], "truncated": flags[1], "final_observation": obs}
             if mode != "five values, no reset":
                 fresh = tuple(self.reset_env(reset_key, params))
@@ -145,7 +155,7 @@ def _inner_name(raw: Any) -> str | None:
     return names[0] if names else None
 
 
-def _is_gymnax_s(raw: Any) -> bool:
+def _is_built_in(raw: Any) -> bool:
     return type(raw).__module__.startswith("gymnax.")
 
 
@@ -153,19 +163,7 @@ def _base() -> Any:
     return sys.modules["gymnax.environments.environment"].Environment
 
 
-# MERGED
-# Tell a gymnax env's time limit from its other ends.
-#
-# Envs written for gymnax 0.0.x return one flag for both, and may have no `time` or limit at all.
-
-_LIMIT = "max_steps_in_episode"
-_LIMITS = (
-    *(_LIMIT, "max_steps", "max_episode_steps", "max_episode_length"),
-    *("max_timesteps", "time_limit"),
-)
-
-
-class Outcome(NamedTuple):
+class _Step(NamedTuple):
     """What `step_env` returns."""
 
     obs: PyTree
@@ -175,17 +173,17 @@ class Outcome(NamedTuple):
     info: Any
 
 
-def transition(raw: Any, key: PRNGKeyArray, state: PyTree, action: Any, params: Any) -> tuple:
+def _transition(raw: Any, key: PRNGKeyArray, state: PyTree, action: Any, params: Any) -> tuple:
     """`obs, state, reward, terminated, truncated, info`, with no reset."""
 
-    def with_more_time(extra: Int[ArrayLike, ""]) -> Outcome:
+    def with_more_time(extra: Int[ArrayLike, ""]) -> _Step:
         twin = object.__new__(type(raw))
         vars(twin).update(vars(raw) | {name: x + extra for name, x in own.items()})
-        later = _replaced(params, {name: x + extra for name, x in given.items()})
+        later = replaced(params, {name: x + extra for name, x in given.items()})
         return _step_env(twin if own else raw, key, state, action, later)
 
     def done_at(time: Int[ArrayLike, ""]) -> Any:
-        return raw.step_env(key, _replaced(state, {"time": time}), action, params)[3]
+        return raw.step_env(key, replaced(state, {"time": time}), action, params)[3]
 
     def can_end() -> bool:
         return _reads(lambda *inputs: raw.step_env(*inputs, params)[3], key, state, action)[0]
@@ -216,19 +214,19 @@ def transition(raw: Any, key: PRNGKeyArray, state: PyTree, action: Any, params: 
     return *step[:4], is_truncated(step.state), step.info
 
 
-def _step_env(raw: Any, *arguments: Any) -> Outcome:
-    step = Outcome(*raw.step_env(*arguments))
+def _step_env(raw: Any, *arguments: Any) -> _Step:
+    step = _Step(*raw.step_env(*arguments))
     return step._replace(info=eqx.filter(step.info, eqx.is_array_like))
 
 
-def _role_of_limit(with_more_time: Callable[[Any], Outcome]) -> tuple[bool, bool]:
+def _role_of_limit(with_more_time: Callable[[Any], _Step]) -> tuple[bool, bool]:
     """Whether the flag includes a limit, and whether that is one the agent cannot see coming."""
 
-    def probe(extra: Int[Array, ""]) -> Any:
+    def done_and_obs(extra: Int[Array, ""]) -> Any:
         step = with_more_time(extra)
         return step.done, step.obs
 
-    ends, *observed = _reads(probe, 0)
+    ends, *observed = _reads(done_and_obs, 0)
     return ends, ends and not any(observed)
 
 
@@ -260,14 +258,6 @@ def _reads(function: Callable[..., Any], *inputs: Any) -> list[bool]:
 def _limits(values: dict[str, Any]) -> dict[str, Any]:
     numbers = {name: values[name] for name in _LIMITS if eqx.is_array_like(values.get(name))}
     return {name: value for name, value in numbers.items() if not np.ndim(value)}
-
-
-def _replaced(params: Any, changes: dict[str, Any]) -> Any:
-    if not changes:
-        return params
-    if dataclasses.is_dataclass(params) and not isinstance(params, type):
-        return dataclasses.replace(params, **changes)
-    return type(params)(**params_by_name(params) | changes)
 
 
 def _own_classes(value: Any) -> list[type]:

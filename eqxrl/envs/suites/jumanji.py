@@ -1,15 +1,15 @@
-"""Jumanji. One policy chooses for all the agents of an env, and gets the sum of their rewards."""
+"""The adapter for Jumanji. One policy acts for all of an env's agents, and sums their rewards."""
 
 import functools
 import math
 from typing import Any, Self
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PyTree, Shaped, UInt8
+from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
+from eqxrl._compat import jumanji_entry, outside_any_trace
 from eqxrl.envs.base import EnvStep
 from eqxrl.envs.spaces import ActionLayout, Box, Discrete, MultiDiscrete, Part, Space
 from eqxrl.envs.suites.base import (
@@ -21,10 +21,10 @@ from eqxrl.envs.suites.base import (
     keyword_defaults,
     scalars,
 )
+from eqxrl.envs.suites.drawing import draw_jumanji
 from eqxrl.errors import InputError
 
 _TRAINING_WRAPPERS = ("AutoResetWrapper", "VmapAutoResetWrapper", "VmapWrapper")
-_PICTURE_WIDTH = 600
 
 
 class JumanjiEnv(AbstractSuiteEnv):
@@ -47,7 +47,7 @@ class JumanjiEnv(AbstractSuiteEnv):
                 "the object."
             )
         registration = cls.imported(".registration")
-        entry, raw = registration._REGISTRY[name], cls._make(name, {})
+        entry, raw = jumanji_entry(registration, name), cls._make(name, {})
         options = keyword_defaults(registration.load(entry.entry_point)) | scalars(entry.kwargs)
         return options | scalars({"time_limit": getattr(raw, "time_limit", None)})
 
@@ -77,7 +77,7 @@ class JumanjiEnv(AbstractSuiteEnv):
     def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
         kind = self.imported(".viewer").MatplotlibViewer
         viewers = [each for each in vars(self.raw.unwrapped).values() if isinstance(each, kind)]
-        return _picture(self.raw, viewers[0], state) if viewers else super().draw(state)
+        return draw_jumanji(self.raw, viewers[0], state) if viewers else super().draw(state)
 
     def _reset(self, key: RawKey) -> tuple[PyTree, PyTree]:
         state, timestep = self.raw.reset(key)
@@ -90,8 +90,8 @@ class JumanjiEnv(AbstractSuiteEnv):
         next_state, timestep = self.raw.step(_copied(state), action)
         # Most envs call their time limit terminal, so ask a twin that has one step more.
         twin = _with_more_time(self.raw)
-        unhurried = timestep if twin is self.raw else twin.step(_copied(state), action)[1]
-        terminated = unhurried.last() & jnp.all(unhurried.discount == 0)
+        with_more_time = timestep if twin is self.raw else twin.step(_copied(state), action)[1]
+        terminated = with_more_time.last() & jnp.all(with_more_time.discount == 0)
         obs, reward = self._observe(timestep), timestep.reward.sum()
         truncated = timestep.last() & ~terminated
         return EnvStep(obs, next_state, reward, terminated, truncated, timestep.extras)
@@ -107,7 +107,7 @@ def _actions(held: Held) -> tuple[Space, MultiDiscrete | None]:
 
     They are where the mask bars combinations, as in Sudoku, rather than each entry's values.
     """
-    with jax.core.eval_context():
+    with outside_any_trace():
         spec = held.raw.action_spec
         low, high = np.asarray(spec.minimum), np.asarray(spec.maximum)
     if jnp.issubdtype(spec.dtype, jnp.floating):
@@ -121,24 +121,6 @@ def _actions(held: Held) -> tuple[Space, MultiDiscrete | None]:
         return Discrete(math.prod(sizes)), MultiDiscrete(sizes, low)
     # MultiCVRP declares one action more than it has.
     return MultiDiscrete(sizes if mask is None else np.minimum(sizes, mask.shape[-1]), low), None
-
-
-def _picture(raw: Any, viewer: Any, state: PyTree) -> UInt8[np.ndarray, "height width 3"]:
-    """What the env would show in a window. Not every `render` hands on its viewer's array."""
-    from unittest import mock
-
-    import matplotlib.pyplot as plt
-
-    shown, unshown = [], functools.partial(viewer._get_fig_ax, show=False)
-    with plt.ioff(), mock.patch.multiple(viewer, _display=shown.append, _get_fig_ax=unshown):
-        raw.render(jax.tree.map(jnp.asarray, state))
-    [figure] = shown
-    try:
-        figure.set_dpi(_PICTURE_WIDTH / figure.get_figwidth())
-        figure.canvas.draw()
-        return np.array(figure.canvas.buffer_rgba())[..., :3]
-    finally:
-        plt.close(figure)
 
 
 def _with_more_time(raw: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Navix."""
+"""The adapter for Navix."""
 
 import sys
 from typing import Any, Self
@@ -51,27 +51,29 @@ class NavixEnv(AbstractSuiteEnv):
         return Discrete(len(self.raw.action_set))
 
     def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
-        return np.asarray(self.imported().observations.rgb(self._whole(state).state))
+        return np.asarray(self.imported().observations.rgb(self._with_cache(state).state))
 
     def _reset(self, key: RawKey) -> tuple[PyTree, PyTree]:
         timestep = self.raw.reset(key)
-        return timestep.observation, self._light(timestep)
+        return timestep.observation, self._without_cache(timestep)
 
     def _step(self, state: PyTree, action: Int[Array, ""], key: RawKey) -> EnvStep:
-        timestep = self.raw.replace(disable_autoreset=True).step(self._whole(state), action)
+        timestep = self.raw.replace(disable_autoreset=True).step(self._with_cache(state), action)
         flags = (timestep.is_termination(), timestep.is_truncation())
         info = {"success": timestep.is_termination() & (timestep.reward > 0)}
-        return EnvStep(timestep.observation, self._light(timestep), timestep.reward, *flags, info)
+        return EnvStep(
+            timestep.observation, self._without_cache(timestep), timestep.reward, *flags, info
+        )
 
-    # A state holds a picture of the grid, which is most of its size. Unless the agent sees it, it
+    # A state holds an image of the grid, which is most of its size. Unless the agent sees it, it
     # is left out and made anew, which costs nothing where nothing reads it.
 
-    def _light(self, timestep: Any) -> Any:
+    def _without_cache(self, timestep: Any) -> Any:
         if "rgb" in getattr(self.raw.observation_fn, "__name__", ""):
             return timestep
         return timestep.replace(state=timestep.state.replace(cache=None))
 
-    def _whole(self, timestep: Any) -> Any:
+    def _with_cache(self, timestep: Any) -> Any:
         if timestep.state.cache is not None:
             return timestep
         cache = self.imported(".rendering.cache").RenderingCache.init(timestep.state.grid)

@@ -2,38 +2,30 @@
 
 Their training wrappers replay one cached start and lose the final observation, so the raw env is
 used, and its steps are counted here.
+
+Their `randomization_fn` is called for each episode. It is `fn(model, rng)` with a key per env, and
+gives a model whose randomised fields have an env axis, with the `in_axes` that say which those are.
 """
 
 import contextlib
-import copy
 import dataclasses
 import functools
-import importlib
-import os
-import sys
 import threading
-import types
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt8, UInt32
+from jaxtyping import Array, Float, Int, PyTree, UInt32
 
+from eqxrl._compat import batch_of_models, playground_config
 from eqxrl.envs.base import EnvStep
 from eqxrl.envs.spaces import Box
-from eqxrl.envs.suites.base import (
-    AbstractSuiteEnv,
-    Held,
-    Options,
-    RawKey,
-    buried_wrapper,
-)
+from eqxrl.envs.suites.base import AbstractSuiteEnv, Held, Options, RawKey, buried_wrapper
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import Description, make_setting, show
-from eqxrl.trees import Packed, cast_like, inputs_read, leaves_by_path
+from eqxrl.trees import cast_like, inputs_read, leaves_by_path
 
 # A GPU multiplies in TF32 by default, whose three digits are too few for a constraint solver.
 _PRECISION = "highest"
@@ -52,15 +44,6 @@ Randomizer = Callable[..., tuple[Any, Any]]
 Fields = dict[str, Array]
 
 
-def allow_former_clip(module: Any) -> None:
-    """For a suite's module that calls `jp.clip` with `a_min` or `a_max`, which JAX has dropped."""
-
-    def clip(x: Array, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Array:
-        return jnp.clip(x, **{"min": a_min, "max": a_max, **bounds})
-
-    module.jp = types.SimpleNamespace(**vars(jnp) | {"clip": clip})
-
-
 class _State(NamedTuple):
     raw: Any
     steps: Int[Array, ""]
@@ -70,7 +53,8 @@ class _State(NamedTuple):
 
 
 class AbstractPhysicsEnv(AbstractSuiteEnv):
-    """
+    """An env of either suite, with its time limit, action repeat and domain randomisation.
+
     Attributes:
         model_attribute: Where the suite's env keeps its model.
         randomizer: A `randomization_fn`, or `True` for the one that the suite has for this env.
@@ -88,13 +72,13 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
         training = [layer for layer in layers if type(layer).__name__ in _TRAINING_WRAPPERS]
         if training != layers[: len(training)]:
             raise buried_wrapper(raw, training[-1])
-        sources = [TIMING, getattr(raw, "_config", {}), *map(vars, training)]
+        sources = [TIMING, playground_config(raw), *map(vars, training)]
         timing = {x: each[x] for each in sources for x in TIMING if x in each}
         env = cls(Held(layers[len(training)]), tuple(timing.items()))
         for layer in training:
             if type(layer).__name__ in _RANDOMIZING_WRAPPERS:
-                batch = getattr(layer, f"_{cls.model_attribute.lstrip('_')}_v")
-                env = dataclasses.replace(env, randomizer=OneOfBatch(batch, layer._in_axes))
+                randomizer = OneOfBatch(*batch_of_models(layer, cls.model_attribute))
+                env = dataclasses.replace(env, randomizer=randomizer)
         return env
 
     @property
@@ -144,7 +128,7 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
     def _check_its_effect(self) -> None:
         randomizer = self._randomization_fn
         given, key = f"env_params.{_RANDOMIZATION}={show(randomizer)}", jnp.zeros(2, jnp.uint32)
-        draw = functools.partial(draw_fields, randomizer, self._model)
+        draw = functools.partial(_draw_fields, randomizer, self._model)
         if not any(inputs_read(draw, key)):
             raise InputError(
                 f"{given}: must draw from rng, since it is called with one key for each episode."
@@ -174,7 +158,7 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
                 # No copy of the env would do: its attributes may be methods of the original.
                 place = (self.raw.unwrapped, self.model_attribute)
                 stack.callback(setattr, *place, self._model)
-                setattr(*place, with_fields(self._randomization_fn, self._model, drawn))
+                setattr(*place, _with_fields(self._randomization_fn, self._model, drawn))
             yield
 
     def _stored(self, raw: Any) -> Any:
@@ -193,7 +177,7 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
         drawn = None
         if self.randomizer:
             key, model_key = jax.random.split(key)
-            drawn = draw_fields(self._randomization_fn, self._model, model_key)
+            drawn = _draw_fields(self._randomization_fn, self._model, model_key)
         with self._simulating(drawn):
             raw = self._stored(self.raw.reset(key))
         totals = {name: jnp.zeros(jnp.shape(x), jnp.float32) for name, x in raw.metrics.items()}
@@ -215,32 +199,6 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
         return EnvStep(raw.obs, state, rewards.sum(), raw.done > 0, truncated, totals)
 
 
-# MERGED
-# The `randomization_fn` of Brax and Playground, called for each episode.
-#
-# It is `fn(model, rng)` with a key per env, and gives a model whose randomised fields have an env
-# axis, with the `in_axes` that say which those are.
-
-
-def draw_fields(randomizer: Randomizer, model: Any, key: RawKey) -> Fields:
-    """The fields that vary, for one episode. The rest of a model is too large to keep per env."""
-    models, in_axes = randomizer(model, rng=key[None])
-    leaves = leaves_by_path(models)
-    return {path: jnp.squeeze(leaves[path], axis) for path, axis in _axes(models, in_axes).items()}
-
-
-def with_fields(randomizer: Randomizer, model: Any, fields: Fields) -> Any:
-    """An episode's model. The call only gives what it changes for all envs: its draws go unused."""
-    models, _ = randomizer(model, rng=jax.random.key_data(jax.random.key(0))[None])
-    return jax.tree.unflatten(
-        jax.tree.structure(models), (leaves_by_path(models) | fields).values()
-    )
-
-
-def _axes(models: Any, in_axes: Any) -> dict[str, int]:
-    return leaves_by_path(jax.tree.broadcast(in_axes, models, is_leaf=lambda axis: axis is None))
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class OneOfBatch:
     """The randomiser of an env in the suite's own wrapper, which keeps only a batch of models."""
@@ -256,82 +214,19 @@ class OneOfBatch:
         return jax.tree.unflatten(jax.tree.structure(self.models), leaves.values()), self.in_axes
 
 
-# MERGED
-# Pictures of a MuJoCo model, with no display.
-
-_WIDTH, _HEIGHT = 480, 360
-_MOST_GEOMS = 10_000
-_NEEDS = {
-    "egl": "libEGL.so.1 and a driver for it: apt install libegl1 libopengl0 libgl1-mesa-dri",
-    "osmesa": "libOSMesa.so: apt install libosmesa6",
-}
+def _draw_fields(randomizer: Randomizer, model: Any, key: RawKey) -> Fields:
+    """The fields that vary, for one episode. The rest of a model is too large to keep per env."""
+    models, in_axes = randomizer(model, rng=key[None])
+    leaves = leaves_by_path(models)
+    return {path: jnp.squeeze(leaves[path], axis) for path, axis in _axes(models, in_axes).items()}
 
 
-def draw(model: Any, **pose: ArrayLike) -> UInt8[np.ndarray, "height width 3"]:
-    """The view of the model's camera `track`, or else of its first. `pose` has `qpos` and such."""
-    mujoco: Any = importlib.import_module("mujoco")
-    model = copy.copy(model)
-    model.vis.global_.offwidth, model.vis.global_.offheight = _WIDTH, _HEIGHT
-    model.vis.quality.shadowsize = min(model.vis.quality.shadowsize, 1024)  # slow without a card
-    data = mujoco.MjData(model)
-    for name, value in pose.items():
-        setattr(data, name, value)
-    mujoco.mj_forward(model, data)
-
-    camera, scene = mujoco.MjvCamera(), mujoco.MjvScene(model, _MOST_GEOMS)
-    mujoco.mjv_defaultFreeCamera(model, camera)
-    if names := [model.camera(number).name for number in range(model.ncam)]:
-        camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
-        camera.fixedcamid = names.index("track") if "track" in names else 0
-    everything = mujoco.mjtCatBit.mjCAT_ALL
-    mujoco.mjv_updateScene(model, data, mujoco.MjvOption(), None, camera, everything, scene)
-
-    picture, view = np.empty((_HEIGHT, _WIDTH, 3), np.uint8), mujoco.MjrRect(0, 0, _WIDTH, _HEIGHT)
-    with _offscreen(mujoco, model) as context:
-        mujoco.mjr_render(view, scene, context)
-        mujoco.mjr_readPixels(picture, None, view, context)
-    return picture[::-1]
+def _with_fields(randomizer: Randomizer, model: Any, fields: Fields) -> Any:
+    """An episode's model. The call only gives what it changes for all envs: its draws go unused."""
+    models, _ = randomizer(model, rng=jax.random.key_data(jax.random.key(0))[None])
+    leaves = leaves_by_path(models) | fields
+    return jax.tree.unflatten(jax.tree.structure(models), leaves.values())
 
 
-@contextlib.contextmanager
-def _offscreen(mujoco: Any, model: Any) -> Iterator[Any]:
-    """Not `mujoco.Renderer`, which wants a display unless MUJOCO_GL was set before its import."""
-    backend = os.environ.get("MUJOCO_GL", "").lower() or ("egl" if sys.platform == "linux" else "")
-    with contextlib.ExitStack() as stack:
-        try:
-            source = importlib.import_module(f"mujoco.{backend}") if backend in _NEEDS else mujoco
-            opengl = source.GLContext(_WIDTH, _HEIGHT)
-            stack.callback(opengl.free)
-            opengl.make_current()
-            context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
-        except Exception as error:  # without its library, PyOpenGL fails in all sorts of ways
-            needs = _NEEDS.get(backend, "a display. On Linux, MUJOCO_GL=egl needs none")
-            raise InputError(
-                f"MuJoCo cannot draw here ({error!r}). With MUJOCO_GL={backend} it needs {needs}"
-            ) from error
-        stack.callback(context.free)
-        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
-        yield context
-
-
-# MERGED
-# States of MuJoCo Warp, in which every array has an axis for the envs.
-#
-# Warp keeps the contacts of all its worlds in one list, which cannot be restarted env by env. Each
-# step finds them anew, so they are left out between steps.
-
-SIZES = ("naconmax", "naccdmax", "njmax")
-"""The entries of a config that only Warp reads."""
-
-
-def without_shared(state: Any) -> Any:
-    types, inside = importlib.import_module("mujoco.mjx.warp.types"), state.data._impl
-    own = {x: value for x, value in vars(inside).items() if x not in types.DATA_NON_VMAP}
-    sizes = {name: int(getattr(inside, name)) for name in (*SIZES, "nvmax")}
-    return state.replace(data=state.data.replace(_impl=(own, Packed(sizes))))
-
-
-def with_shared(state: Any, mj_model: Any) -> Any:
-    own, sizes = state.data._impl
-    blank = importlib.import_module("mujoco.mjx").make_data(mj_model, impl="warp", **sizes.unpack())
-    return state.replace(data=state.data.replace(_impl=blank._impl.replace(**own)))
+def _axes(models: Any, in_axes: Any) -> dict[str, int]:
+    return leaves_by_path(jax.tree.broadcast(in_axes, models, is_leaf=lambda axis: axis is None))

@@ -1,24 +1,25 @@
-"""MuJoCo Playground."""
+"""The adapter for MuJoCo Playground, on MJX in JAX or on MuJoCo Warp."""
 
 import contextlib
+import importlib
 import sys
 from typing import Any, Self
 
 from jaxtyping import ArrayLike, PyTree, Shaped
 
-from eqxrl.envs.suites import physics
-from eqxrl.envs.suites.base import (
-    Options,
-    scalars,
-)
-from eqxrl.envs.suites.physics import AbstractPhysicsEnv, allow_former_clip
+from eqxrl import _compat
+from eqxrl.envs.suites.base import Options, scalars
+from eqxrl.envs.suites.drawing import draw_mujoco
+from eqxrl.envs.suites.physics import AbstractPhysicsEnv, Randomizer
 from eqxrl.errors import InputError, match_name
-from eqxrl.trees import leaves_by_path
+from eqxrl.trees import Packed, leaves_by_path
+
+_WARP_SIZES = ("naconmax", "naccdmax", "njmax")  # the entries of a config that only Warp reads
 
 
 class PlaygroundEnv(AbstractPhysicsEnv):
     suite, package = "playground", "mujoco_playground"
-    model_attribute = "_mjx_model"
+    model_attribute = _compat.PLAYGROUND_MODEL
     bare_names = (
         "(Acrobot|Cartpole|Pendulum)(Balance|Swingup)(Sparse)?|BallInCup|PointMass|SwimmerSwimmer6"
         "|(Cheetah|Finger|Fish|Hopper|Humanoid|Reacher|Walker)"
@@ -50,33 +51,25 @@ class PlaygroundEnv(AbstractPhysicsEnv):
         playground = cls.imported()
         if "impl" in options:
             options["impl"] = match_name("back end", options["impl"], ["jax", "warp"])
-        has_models = cls.imported("._src.mjx_env").MENAGERIE_PATH.exists()
+        has_models = _compat.playground_has_robot_models()
         if name not in playground.dm_control_suite.ALL_ENVS and not has_models:
             raise InputError(
                 f"env=playground/{name}: it needs robot models, which Playground downloads. To "
                 f'allow that, run once: {sys.executable} -c "from mujoco_playground import '
                 f"registry; registry.load('{name}')\""
             )
-        # Its reachers compare versions as text, and so call a method that MuJoCo has renamed.
-        spec = sys.modules["mujoco"].MjSpec
-        spec.find_body = getattr(spec, "find_body", spec.body)
-        cls._mend_clips()
+        _compat.patch_playground()
         return playground.registry.load(name, config_overrides=options)
 
     @classmethod
     def from_object(cls, raw: Any) -> Self:
-        cls._mend_clips()
+        _compat.patch_playground()
         return super().from_object(raw)
-
-    @classmethod
-    def _mend_clips(cls) -> None:
-        for module in ("leap_hand.reorient", "franka_emika_panda_robotiq.push_cube"):
-            allow_former_clip(cls.imported(f"._src.manipulation.{module}"))
 
     @property
     def params(self) -> Options:
-        idle = () if self._uses_warp else ("impl", *physics.SIZES)
-        return {name: value for name, value in super().params.items() if name not in idle}
+        unused = () if self._uses_warp else ("impl", *_WARP_SIZES)
+        return {name: value for name, value in super().params.items() if name not in unused}
 
     @property
     def _uses_warp(self) -> bool:
@@ -84,15 +77,29 @@ class PlaygroundEnv(AbstractPhysicsEnv):
 
     def draw(self, state: PyTree) -> Shaped[ArrayLike, "height width 3"]:
         pose = {name: getattr(state.raw.data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
-        return physics.draw(self.raw.mj_model, **pose)
+        return draw_mujoco(self.raw.mj_model, **pose)
 
-    def _own_randomizer(self) -> physics.Randomizer | None:
+    def _own_randomizer(self) -> Randomizer | None:
         name = (self.registered_name or "").partition("/")[2]
         with contextlib.redirect_stdout(None):  # where it has none, it prints so
             return self.imported().registry.get_domain_randomizer(name)
 
+    # Warp keeps the contacts of all its worlds in one list, which cannot be reset env by env. Each
+    # step finds them anew, so they are left out between steps, and every array has an env axis.
+
     def _stored(self, raw: Any) -> Any:
-        return physics.without_shared(raw) if self._uses_warp else raw
+        if not self._uses_warp:
+            return raw
+        warp, shared = _compat.mjx_backend_data(raw.data), _compat.warp_shared_fields()
+        own = {name: value for name, value in vars(warp).items() if name not in shared}
+        sizes = {name: int(getattr(warp, name)) for name in (*_WARP_SIZES, "nvmax")}
+        return raw.replace(data=_compat.with_mjx_backend_data(raw.data, (own, Packed(sizes))))
 
     def _restored(self, stored: Any) -> Any:
-        return physics.with_shared(stored, self.raw.mj_model) if self._uses_warp else stored
+        if not self._uses_warp:
+            return stored
+        own, sizes = _compat.mjx_backend_data(stored.data)
+        mjx = importlib.import_module("mujoco.mjx")
+        blank = mjx.make_data(self.raw.mj_model, impl="warp", **sizes.unpack())
+        warp = _compat.mjx_backend_data(blank).replace(**own)
+        return stored.replace(data=_compat.with_mjx_backend_data(stored.data, warp))

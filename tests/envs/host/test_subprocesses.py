@@ -13,7 +13,7 @@ import pytest
 
 import eqxrl
 from eqxrl.envs.host import subprocesses
-from tests.envs.host.test_python_envs import by_env, play
+from tests.envs.host.helpers import by_env, play
 from tests.helpers import ROOT
 from tests.python_envs import Stuck
 

@@ -142,11 +142,19 @@ def test_navix_s_objects_views_and_pictures():
     ("words", "message"),
     [
         ("env=bax/ant", "Unknown suite 'bax'. Did you mean 'brax'?"),
-        ("env=brax/hoper", "Did you mean 'brax/hopper'?"),
-        ("env=hoper", "Other suites' names begin with: brax/"),
+        pytest.param("env=brax/hoper", "Did you mean 'brax/hopper'?", marks=pytest.mark.slow),
+        pytest.param("env=hoper", "Other suites' names begin with: brax/", marks=pytest.mark.slow),
         ("env=jumanji/Sokoban-v0", "it downloads its levels"),
-        ("env=brax/reacher env_params.backend=none", "brax/reacher cannot be built with that"),
-        ("env=brax/fast env_params.action_repeat=0", "env_params.action_repeat=0: must be"),
+        pytest.param(
+            "env=brax/reacher env_params.backend=none",
+            "brax/reacher cannot be built with that",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "env=brax/fast env_params.action_repeat=0",
+            "env_params.action_repeat=0: must be",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_bad_input_is_named(command, words, message):

@@ -100,10 +100,18 @@ class Case(NamedTuple):
 
 CASES = [
     Case("CartPole-v1", "max_steps_in_episode", 20, gymnax_raw),
-    Case("brax/inverted_pendulum", "episode_length", 7, brax_raw),
-    Case("playground/CartpoleBalance", "episode_length", 7, playground_raw, terminates=False),
+    pytest.param(
+        Case("brax/inverted_pendulum", "episode_length", 7, brax_raw), marks=pytest.mark.slow
+    ),
+    pytest.param(
+        Case("playground/CartpoleBalance", "episode_length", 7, playground_raw, terminates=False),
+        marks=pytest.mark.slow,
+    ),
     pytest.param(Case("navix/Navix-LavaGapS5-v0", "max_steps", 20, navix_raw), marks=needs_navix),
-    Case("craftax/Craftax-Classic-Symbolic-v1", "max_timesteps", 150, craftax_raw),
+    pytest.param(
+        Case("craftax/Craftax-Classic-Symbolic-v1", "max_timesteps", 150, craftax_raw),
+        marks=pytest.mark.slow,
+    ),
     Case("jumanji/Snake-v1", "time_limit", 12, jumanji_raw),
 ]
 
@@ -130,9 +138,9 @@ def played(case, env):
     @jax.jit
     def play():
         envs, steps = blocks.EnvBatch.reset(env, KEY, ENVS), 2 * case.limit + 1
-        chance = envs.draw_randomness(env, jax.random.key(1), steps)
+        randomness = envs.draw_randomness(env, jax.random.key(1), steps)
         keys = jax.random.split(jax.random.key(2), (steps, ENVS))
-        return *jax.lax.scan(step, envs, (keys, chance))[1], chance.step_keys
+        return *jax.lax.scan(step, envs, (keys, randomness))[1], randomness.step_keys
 
     return play()
 

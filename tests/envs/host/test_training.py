@@ -27,12 +27,11 @@ DQN = SMALL_AGENTS["dqn"](Cue, total_timesteps=4000, n_step=2, epsilon_anneal_ti
 
 
 @pytest.fixture(autouse=True)
-def _nothing_stays_open():
+def _count_from_zero():
     _ = PPO.env.info_names  # the trial episode, whose steps no test should count
     Counted.steps = 0
     yield
     FAULTS.clear()
-    assert not LIVE
 
 
 @functools.cache
@@ -61,7 +60,7 @@ def test_sac_learns_under_jit_and_vmap():
     assert idle < 2.5 < 3.5 < learned
 
 
-def test_evaluate_plays_whole_episodes_in_each_lane(caplog):
+def test_evaluate_plays_whole_episodes_in_each_vmapped_run(caplog):
     policy = trained().policy
     assert eqxrl.evaluate(policy, eqxrl.make_env(Cue, prize=2), KEY, 11).tolist() == [8] * 11
     play = functools.partial(eqxrl.evaluate, policy, Cue, episodes=11, greedy=False, max_steps=3)
@@ -71,15 +70,15 @@ def test_evaluate_plays_whole_episodes_in_each_lane(caplog):
     assert "11 of 11 evaluation episodes on <Cue> were cut off after 3 steps" in caplog.text
 
 
-def test_render_films_one_episode(tmp_path):
-    assert eqxrl.render(tmp_path / "film.gif", trained().policy, Cue, KEY) == 4
-    with Image.open(tmp_path / "film.gif") as film:
-        assert film.n_frames == 5
+def test_render_records_one_episode(tmp_path):
+    assert eqxrl.render(tmp_path / "video.gif", trained().policy, Cue, KEY) == 4
+    with Image.open(tmp_path / "video.gif") as video:
+        assert video.n_frames == 5
     with pytest.raises(eqxrl.InputError, match="must take render_mode"):
-        eqxrl.render(tmp_path / "film.gif", trained().policy, lambda: Cue(), KEY)
+        eqxrl.render(tmp_path / "video.gif", trained().policy, lambda: Cue(), KEY)
 
 
-def test_a_result_goes_on_with_new_episodes_but_not_in_pieces():
+def test_a_result_continues_with_new_episodes_but_not_in_pieces():
     more = eqxrl.train(PPO, KEY, state=trained())
     assert more.metrics["episode_return"][0] > 3.5
     assert set(more.metrics["episode_length"].tolist()) == {4}

@@ -32,8 +32,8 @@ def _registered(monkeypatch, tmp_path):
 def pushed(env, key=KEY, envs=4, steps=9):
     """A rollout at full force."""
 
-    def step(batch, chance):
-        return batch.step(env, jnp.ones((envs, *env.action_space.shape)), chance)[:2]
+    def step(batch, randomness):
+        return batch.step(env, jnp.ones((envs, *env.action_space.shape)), randomness)[:2]
 
     batch = blocks.EnvBatch.reset(env, key, envs)
     return jax.lax.scan(

@@ -1,3 +1,5 @@
+"""The adapter for gymnax's envs, and for objects in their style."""
+
 import collections
 import dataclasses
 
@@ -15,9 +17,9 @@ from gymnax.wrappers.purerl import FlattenObservationWrapper, LogWrapper
 import eqxrl
 from eqxrl import blocks
 from eqxrl.envs.spaces import zeros_of
+from eqxrl.envs.suites.gymnax import gymnax_names
 from tests.blocks.test_blocks import roll_out
 from tests.helpers import KEY
-from tests.toy_envs import Match
 
 
 def test_names_match_in_any_case_and_share_one_instance():
@@ -31,11 +33,11 @@ def test_floats_are_leaves_and_integers_are_static():
 
 
 def test_a_traced_parameter_reaches_the_dynamics_and_the_bounds():
-    def probe(max_torque):
+    def speed_and_bound(max_torque):
         env = eqxrl.make_env("Pendulum-v1", max_torque=max_torque)
         return env.step(env.reset(KEY)[1], jnp.array([9.0]), KEY).obs[2], env.action_space.high
 
-    speeds, bounds = jax.vmap(probe)(jnp.array([1.0, 3.0]))
+    speeds, bounds = jax.vmap(speed_and_bound)(jnp.array([1.0, 3.0]))
     assert list(bounds) == [1, 3]
     assert speeds[1] - speeds[0] == pytest.approx(2 * 3 * 0.05, rel=1e-4)
 
@@ -51,7 +53,7 @@ def test_constructor_arguments_and_arrays_are_parameters_too():
 
 
 def test_every_env_accepts_the_parameters_that_a_run_folder_records():
-    for name in eqxrl.envs.suites.gymnax.adapter.gymnax_names():
+    for name in gymnax_names():
         env = eqxrl.make_env(name)
         recorded = eqxrl.settings.plain(env.params)
         again = eqxrl.make_env(name, **recorded)
@@ -175,37 +177,6 @@ def test_a_tuple_of_discrete_spaces_is_multi_discrete():
     assert env.step(env.reset(KEY)[1], jnp.array([1, 4]), KEY).reward == 4
 
 
-def test_a_state_that_starts_as_an_integer_is_not_rounded():
-    class Creep(Match):
-        def reset(self, key):
-            return jnp.zeros(1), 0
-
-        def step(self, state, action, key):
-            return eqxrl.EnvStep(jnp.zeros(1), state + 0.25, state, False, False)
-
-    assert list(roll_out(Creep(), 3)[0].reward[:, 0]) == [0, 0.25, 0.5]
-
-
-def test_a_wrapper_shows_the_env_inside_and_its_parameters():
-    class Wrapper(Match):
-        inner: eqxrl.AbstractEnv = None
-
-        def reset(self, key):
-            return super().reset(key)[0] * self.inner.params["g"], 0
-
-    env = eqxrl.make_env(Wrapper(inner=eqxrl.make_env("Pendulum-v1")), prize=2, **{"INNER.g": 5})
-    assert env.name == "<Wrapper(Pendulum-v1)>"
-    assert (env.prize, env.params["inner.g"], env.inner.params["g"]) == (2, 5, 5)
-
-
-def test_own_env_fields_are_parameters():
-    assert eqxrl.make_env(Match(), PRIZE="3").params == {"offset": 0, "prize": 3}
-    with pytest.raises(eqxrl.InputError, match="Did you mean 'prize'"):
-        eqxrl.make_env(Match(), price=3)
-    with pytest.raises(eqxrl.InputError, match="must be a name, or an instance"):
-        eqxrl.make_env(Match)
-
-
 @pytest.mark.parametrize(
     ("name", "is_terminal"),
     [
@@ -218,7 +189,8 @@ def test_own_env_fields_are_parameters():
 )
 def test_nothing_is_bootstrapped_past_the_end_of_a_finite_horizon(name, is_terminal):
     env = eqxrl.make_env(name, max_steps_in_episode=2)
-    wrapped = eqxrl.make_env((FlattenObservationWrapper(env.raw), env._raw_params))
+    params = env.raw.default_params.replace(max_steps_in_episode=2)
+    wrapped = eqxrl.make_env((FlattenObservationWrapper(env.raw), params))
     for each in (env, wrapped):
         step, action = eqx.filter_jit(each.step), zeros_of(env.action_space)
         first = step(each.reset(KEY)[1], action, KEY)

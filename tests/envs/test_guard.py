@@ -48,13 +48,13 @@ def test_a_terminal_observation_may_be_anything_since_nothing_reads_it():
     assert not result.metrics["invalid_steps"].any()
 
 
-def test_compiled_training_leaves_out_the_steps_and_starts_that_stray():
+def test_compiled_training_leaves_out_the_steps_and_starts_outside_the_space():
     def train(other):
         agent = PPO(Count(other=other), total_timesteps=1280)
         return eqxrl.train(agent, KEY, log_points=1).metrics
 
     metrics = jax.jit(jax.vmap(train))(jnp.array([1.0, 0.0, 2.0]))
-    sound, bad_start, bad_end = metrics["invalid_steps"][:, 0] / 1280
+    valid, bad_start, bad_end = metrics["invalid_steps"][:, 0] / 1280
     # Half of the starts cost one step, against three of a whole episode; or one in six steps does.
-    assert (sound, bad_start, bad_end) == pytest.approx((0, 1 / 4, 1 / 6), abs=0.04)
+    assert (valid, bad_start, bad_end) == pytest.approx((0, 1 / 4, 1 / 6), abs=0.04)
     np.testing.assert_allclose(metrics["episode_return"][:, 0], [3, 3, 2.5], atol=0.1)

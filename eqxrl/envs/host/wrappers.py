@@ -1,4 +1,4 @@
-"""What goes around each copy of a Gymnasium env. Only an env of that suite imports this."""
+"""Wrappers that bring a Gymnasium env to eqxrl's contract. Only that suite imports this."""
 
 import numbers
 from collections.abc import Callable, Iterator, Mapping
@@ -16,10 +16,11 @@ from eqxrl.envs.host.base import Spaces
 from eqxrl.envs.spaces import MASK, start_of
 from eqxrl.errors import InputError
 
-TOLD = "told"
+SCALARS = "scalars"
+"""The entry of `info` that holds the scalars of an episode's last step."""
 
 # Their `step` takes one step of the env, and hands its observation on.
-_PASSING = (
+_TRANSPARENT_WRAPPERS = (
     gymnasium.Wrapper,
     gymnasium.ActionWrapper,
     gymnasium.RewardWrapper,
@@ -34,7 +35,7 @@ class Conformed(gymnasium.Wrapper):
     """Copies observations, moves a mask into them, and keeps only the last step's `info`.
 
     Args:
-        masked: Whether the env tells its legal actions by `info` or by `action_masks()`. With
+        masked: Whether the env gives its legal actions by `info` or by `action_masks()`. With
             `None`, it may or may not.
         stacked_frames: Replay keeps only the newest of these at each step, so the others are
             checked to be those of the step before.
@@ -66,8 +67,8 @@ class Conformed(gymnasium.Wrapper):
             reward = np.asarray(reward, float).item()
         terminated, truncated = bool(terminated), bool(truncated)
         is_last = terminated or truncated
-        told = {TOLD: tuple(scalars_in(info))} if is_last else {}
-        return self._observe(obs, info, is_last), reward, terminated, truncated, told
+        scalars = {SCALARS: tuple(_scalars_in(info))} if is_last else {}
+        return self._observe(obs, info, is_last), reward, terminated, truncated, scalars
 
     def _observe(self, obs: Any, info: dict[str, Any], is_last: bool) -> Any:
         obs = _copied(obs, self._declared)
@@ -82,10 +83,10 @@ class Conformed(gymnasium.Wrapper):
     def _check_stacks(self, obs: Any) -> None:
         stacks = [x for x in jax.tree.leaves(obs) if x.dtype == np.uint8 and x.ndim > 2]
         pairs = zip(self._stacks, stacks, strict=False)
-        moved_on = all(np.array_equal(old[1:], new[:-1]) for old, new in pairs)
-        if not moved_on or any(len(stack) != self._stacked_frames for stack in stacks):
+        shifted = all(np.array_equal(old[1:], new[:-1]) for old, new in pairs)
+        if not shifted or any(len(stack) != self._stacked_frames for stack in stacks):
             raise InputError(
-                f"The first axis of a screen must hold the latest {self._stacked_frames} frames, "
+                f"The first axis of an image must hold the latest {self._stacked_frames} frames, "
                 "oldest first, and does not. Set stacked_frames = 1 on the outermost wrapper."
             )
         self._stacks = stacks
@@ -100,7 +101,7 @@ class Conformed(gymnasium.Wrapper):
         return self._legal
 
 
-class Listening(gymnasium.Wrapper):
+class RecordInfoNames(gymnasium.Wrapper):
     """Adds the names of the scalars in each step's `info` to a set."""
 
     def __init__(self, env: gymnasium.Env, names: set[str]) -> None:
@@ -109,7 +110,7 @@ class Listening(gymnasium.Wrapper):
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self._names.update(name for name, _ in scalars_in(result[4]))
+        self._names.update(name for name, _ in _scalars_in(result[4]))
         return result
 
 
@@ -122,7 +123,7 @@ def sample(space: Any, obs: Any) -> Any:
     return layout.to_numpy(layout(scores.argmax(axis=-1) + start_of(own)))
 
 
-def make_copy(make: Callable[[], Any], spaces: Spaces) -> gymnasium.Env:
+def make_conformed(make: Callable[[], Any], spaces: Spaces) -> gymnasium.Env:
     return Conformed(checked(make()), spaces.masked, spaces.stacked_frames)
 
 
@@ -133,8 +134,8 @@ def checked(env: Any) -> gymnasium.Env:
 
 
 def joins_mask(name: str, env: gymnasium.Env, first_info: dict[str, Any]) -> bool:
-    tells_mask = MASK in first_info or env.has_wrapper_attr("action_masks")
-    return tells_mask and masks.joins_mask(name, env.observation_space, env.action_space)
+    gives_mask = MASK in first_info or env.has_wrapper_attr("action_masks")
+    return gives_mask and masks.joins_mask(name, env.observation_space, env.action_space)
 
 
 def refuse_statistics(env: gymnasium.Env) -> None:
@@ -167,7 +168,9 @@ def stacked_frames_of(env: gymnasium.Env, first_obs: Any) -> int:
 def _may_change_stack(wrapper: gymnasium.Wrapper) -> bool:
     """Any other `step` may repeat an action or alter the observation."""
     has_own_space = wrapper.observation_space is not wrapper.env.observation_space
-    return has_own_space or all(type(wrapper).step is not each.step for each in _PASSING)
+    return has_own_space or all(
+        type(wrapper).step is not each.step for each in _TRANSPARENT_WRAPPERS
+    )
 
 
 def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
@@ -177,10 +180,10 @@ def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
         yield from _layers(env.env)
 
 
-def scalars_in(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+def _scalars_in(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for name, value in info.items():
         if isinstance(value, Mapping):
-            yield from scalars_in(value, f"{prefix}{name}/")
+            yield from _scalars_in(value, f"{prefix}{name}/")
         elif isinstance(value, numbers.Real | np.bool_) or _is_scalar_array(value):
             yield f"{prefix}{name}", float(value)
 
