@@ -57,7 +57,7 @@ from eqxrl.blocks.returns import (
 )
 from eqxrl.blocks.rollout import Collector, EnvBatch, Episodes, Transition, map_in_chunks
 from eqxrl.blocks.schedules import Clock, Schedule, learning_rate
-from eqxrl.envs.host.calls import close_envs
+from eqxrl.envs.host.callbacks import close_envs
 
 __all__ = [
     "AbstractReplay",

@@ -22,9 +22,14 @@ from eqxrl.blocks.minibatches import flatten, take, with_stand_ins
 from eqxrl.blocks.normalizers import ObservationNormalizer
 from eqxrl.blocks.one_kernel import scan_envs
 from eqxrl.envs.base import AbstractEnv, reset_env
-from eqxrl.envs.guard import call_with_doubts, guarded_step_in_rollout, is_sound, or_stray
+from eqxrl.envs.guard import (
+    call_tracking_floats,
+    guarded_step_in_rollout,
+    is_finite,
+    or_outside_space,
+)
 from eqxrl.envs.host.base import AbstractHostedEnv
-from eqxrl.envs.host.calls import draw_entropy, open_envs, step_envs
+from eqxrl.envs.host.callbacks import draw_seed, open_envs, step_envs
 from eqxrl.envs.spaces import zeros_of
 from eqxrl.trees import cast_like, select
 
@@ -267,7 +272,7 @@ class EnvBatch(eqx.Module):
             costly = env.costly_reset or start_size > _LARGEST_RESET_DRAWN_AHEAD
             pool = ResetPool.empty((obs, state)) if costly else None
             bad, marks = jax.vmap(is_marked)(obs), jnp.zeros(num_envs, jnp.uint32)
-            bad = jax.vmap(functools.partial(or_stray, env))(obs, bad)
+            bad = jax.vmap(functools.partial(or_outside_space, env))(obs, bad)
         obs = jax.vmap(select)(bad, jax.tree.map(jnp.zeros_like, obs), obs)
         obs = take(obs, with_stand_ins(jnp.arange(num_envs), bad))
         returns, lengths = jnp.zeros(num_envs, jnp.float32), -bad.astype(jnp.int32)
@@ -292,7 +297,7 @@ class EnvBatch(eqx.Module):
         On a CPU each draw is a loop of tiny operations, so the sequential loop is spared them.
         """
         if isinstance(env, AbstractHostedEnv):
-            return draw_entropy(key, num_steps)
+            return draw_seed(key, num_steps)
         num_envs = len(self.returns)
         step_keys, reset_keys = draw(jax.random.split, key, (2, num_steps, num_envs))
         if self.pool is not None:
@@ -308,7 +313,7 @@ class EnvBatch(eqx.Module):
         if isinstance(env, AbstractHostedEnv):
             return self._step_on_host(env, action, randomness)
         step_env = functools.partial(guarded_step_in_rollout, env)
-        stepped, sound = jax.vmap(step_env)(
+        stepped, reset_is_finite = jax.vmap(step_env)(
             self.state, action, randomness.step_keys, self.bad_start
         )
         reached = cast_like((stepped.obs, stepped.state), (self.obs, self.state))
@@ -320,7 +325,7 @@ class EnvBatch(eqx.Module):
         if pool is not None:
             pool, starts = pool.hand_out(env, ended, randomness.resets_or_key)
         after_reset = jax.vmap(functools.partial(_after_reset, env))
-        (obs, state), bad = after_reset(reached, starts, stepped.invalid, sound)
+        (obs, state), bad = after_reset(reached, starts, stepped.invalid, reset_is_finite)
         obs = jax.vmap(select)(bad, self.obs, obs)
         obs, state = jax.vmap(select)(ended, (obs, state), reached)
 
@@ -335,11 +340,11 @@ class EnvBatch(eqx.Module):
         return EnvBatch(obs, state, returns, lengths, pool, self._env_marks), transition, episodes
 
     def _step_on_host(
-        self, env: AbstractHostedEnv, action: Shaped[Array, "env ..."], entropy: Array
+        self, env: AbstractHostedEnv, action: Shaped[Array, "env ..."], seed: Array
     ) -> tuple["EnvBatch", Transition, Episodes]:
         """Nothing is learned from a skipped step either, but it is no fault and ends no episode."""
-        ticket, step = step_envs(env, self.state, action, entropy)
-        outcome = (step.reward, step.reached, step.terminated, step.truncated)
+        handle, step = step_envs(env, self.state, action, seed)
+        outcome = (step.reward, step.next_obs, step.terminated, step.truncated)
         transition = Transition(self.obs, action, *outcome, invalid=step.invalid | step.skipped)
         totals = (self.returns + step.score, self.lengths + 1)
         ended = step.over & ~step.skipped & ~self.bad_start
@@ -347,7 +352,7 @@ class EnvBatch(eqx.Module):
         obs = jax.vmap(select)(step.bad_start, self.obs, step.obs)
         returns = jnp.where(step.over, 0, totals[0])
         lengths = jnp.where(step.over, -step.bad_start.astype(jnp.int32), totals[1])
-        return EnvBatch(obs, ticket, returns, lengths, None), transition, episodes
+        return EnvBatch(obs, handle, returns, lengths, None), transition, episodes
 
 
 def _after_reset(
@@ -355,15 +360,15 @@ def _after_reset(
     reached: PyTree[Array],
     fresh: PyTree[Array],
     invalid: Bool[Array, ""],
-    held_is_finite: Bool[Array, ""] | None,
+    reset_is_finite: Bool[Array, ""] | None,
 ) -> tuple[PyTree[Array], Bool[Array, ""]]:
     """What would follow one env's episode, and whether that is a bad start."""
     restarted = env.restart(reached[1], fresh)
     start = select(invalid, cast_like(fresh, reached), cast_like(restarted, reached))
     if restarted[0] is fresh[0]:
-        return start, or_stray(env, start[0], is_marked(fresh[0]))
-    sound = is_sound(restarted[0]) if held_is_finite is None else held_is_finite
-    return start, or_stray(env, start[0], jnp.where(invalid, is_marked(fresh[0]), ~sound))
+        return start, or_outside_space(env, start[0], is_marked(fresh[0]))
+    finite = is_finite(restarted[0]) if reset_is_finite is None else reset_is_finite
+    return start, or_outside_space(env, start[0], jnp.where(invalid, is_marked(fresh[0]), ~finite))
 
 
 def marked_resets(reset: Callable[[PRNGKeyArray], Any], keys: Array) -> PyTree[Array]:
@@ -371,13 +376,13 @@ def marked_resets(reset: Callable[[PRNGKeyArray], Any], keys: Array) -> PyTree[A
 
     A step then tells a bad start by a single number, where reading them all would cost a kernel.
     """
-    (obs, state), pick_doubtful = call_with_doubts(lambda keys: jax.vmap(reset)(keys), keys)
-    if not pick_doubtful(obs):
+    (obs, state), float_leaves = call_tracking_floats(lambda keys: jax.vmap(reset)(keys), keys)
+    if not float_leaves(obs):
         return obs, state
 
     def mark(obs: PyTree[Array]) -> PyTree[Array]:
         nans = jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) if _has_floats(x) else x, obs)
-        return select(is_sound(pick_doubtful(obs)), obs, nans)
+        return select(is_finite(float_leaves(obs)), obs, nans)
 
     return jax.vmap(mark)(obs), state
 

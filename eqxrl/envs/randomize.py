@@ -21,10 +21,9 @@ from eqxrl.envs.spaces import MASK, PRIVILEGED, STATE, ActionLayout, Box, Space
 from eqxrl.envs.suites.gymnax import GymnaxEnv
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import (
-    Description,
     choices_of,
     is_distribution,
-    make_setting,
+    parse_value,
     plain,
     range_of,
     show,
@@ -269,8 +268,8 @@ def _at_largest(env: AbstractEnv, name: str, distribution: Distribution) -> Abst
 
 def _names_to_show(env: AbstractEnv, given: Any, drawn: Iterable[str]) -> tuple[str, ...]:
     setting = RANDOMIZE + _SHOWN
-    read: Any = make_setting(setting, bool | tuple[str, ...] | None, False, Description())
-    if (names := read(given)) is True and not (names := tuple(drawn)):
+    names = parse_value(setting, given, bool | tuple[str, ...] | None)
+    if names is True and not (names := tuple(drawn)):
         raise InputError(f"{setting}=true: no parameter is randomised, so none can be shown.")
     able = [name for name, value in env.params.items() if _is_traced(value)]
     return tuple(match_name("parameter to show", name, able) for name in names or ())

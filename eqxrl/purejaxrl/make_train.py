@@ -11,7 +11,7 @@ from eqxrl.agent import Report
 from eqxrl.agents.dqn import DQN
 from eqxrl.agents.ppo import PPO
 from eqxrl.blocks import Episodes, close_envs
-from eqxrl.envs.host.calls import own_errors
+from eqxrl.envs.host.callbacks import raising_env_errors
 from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
@@ -50,7 +50,7 @@ def make_train(config: Mapping[str, Any]) -> Callable[[PRNGKeyArray], dict[str, 
 
     def train(rng: PRNGKeyArray) -> dict[str, Any]:
         check_key(rng)
-        with own_errors():
+        with raising_env_errors():
             outs = _train(agent, rng)
             check_invalid_steps(agent, outs["metrics"][INVALID])
         return outs

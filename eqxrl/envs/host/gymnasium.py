@@ -14,7 +14,7 @@ from eqxrl.envs.host.base import AbstractHostedEnv, AbstractVectorEnv, Spaces, V
 from eqxrl.envs.host.keywords import convert_keyword, keyword_named, parameters_of, plain_defaults
 from eqxrl.envs.suites.base import Held, Options
 from eqxrl.errors import InputError, is_installed, match_name
-from eqxrl.settings import Description, Limits, make_setting
+from eqxrl.settings import parse_value
 
 _OWN_PARAMS = {"subprocesses": False, "info_keys": None}
 _ANNOTATIONS = {"info_keys": tuple[str, ...] | str | None, "max_episode_steps": int | None}
@@ -65,9 +65,8 @@ class GymnasiumEnv(AbstractHostedEnv):
             return super()._convert(name, value, default)
         if name not in _ANNOTATIONS:
             return convert_keyword(self._constructor(), name, value, default)
-        described = Description("", Limits(at_least=1))
-        convert: Any = make_setting(f"env_params.{name}", _ANNOTATIONS[name], None, described)
-        return default if (converted := convert(value)) is None else converted
+        parsed = parse_value(f"env_params.{name}", value, _ANNOTATIONS[name], at_least=1)
+        return default if parsed is None else parsed
 
     def _constructor(self) -> Any:
         entry_point = self.source.raw.entry_point if self.registered_name else self.source.raw

@@ -24,7 +24,7 @@ from eqxrl.envs.base import EnvStep
 from eqxrl.envs.spaces import Box
 from eqxrl.envs.suites.base import AbstractSuiteEnv, Held, Options, RawKey, buried_wrapper
 from eqxrl.errors import InputError, match_name
-from eqxrl.settings import Description, make_setting, show
+from eqxrl.settings import parse_value, show
 from eqxrl.trees import cast_like, inputs_read, leaves_by_path
 
 # A GPU multiplies in TF32 by default, whose three digits are too few for a constraint solver.
@@ -92,9 +92,9 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
     def with_params(self, **changes: Any) -> Self:
         known = [*dict(self.options), _RANDOMIZATION]
         changes = {match_name("env parameter", name, known): changes[name] for name in changes}
+        given = changes.pop(_RANDOMIZATION, self.randomizer)
         allowed = bool | Callable[..., Any] | None
-        read: Any = make_setting(f"env_params.{_RANDOMIZATION}", allowed, False, Description())
-        randomizer = read(changes.pop(_RANDOMIZATION, self.randomizer)) or False
+        randomizer = parse_value(f"env_params.{_RANDOMIZATION}", given, allowed) or False
         env = super().with_params(**changes) if changes else self
         env = dataclasses.replace(env, randomizer=randomizer)
         if randomizer:
