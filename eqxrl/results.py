@@ -1,4 +1,7 @@
-"""Runs, whether just trained or read from a folder."""
+"""What training gives: a `TrainResult` from `train`, and `Runs` from `run` or from a folder.
+
+While runs train, callbacks and loggers get a `Chunk` of each at a time.
+"""
 
 import collections
 import dataclasses
@@ -30,7 +33,7 @@ COUNTS = ("episodes", INVALID)
 """The metrics that are whole numbers."""
 EVAL_RETURN = "eval_return"
 BEST = "best"
-"""The label of the best policy, among those that a run keeps on its way."""
+"""The label of the best policy, among the snapshots of a run."""
 TUNED, COPIED = "pbt/", "pbt_copied"
 """Metrics of a population's member: each setting, after a prefix, and the config that it copied."""
 SELECTION_RETURN = "pbt_selection_return"
@@ -47,28 +50,28 @@ class TrainResult(eqx.Module):
             `episode_return` and `episode_length` are their means, NaN where none did.
             `invalid_steps` counts the steps in which the env gave NaN or infinity.
         policy: The final policy.
-        state: The agent's whole state. `train(agent, key, state=...)` goes on from it, or from
-            this result.
+        state: The agent's whole state. `train(agent, key, state=...)` continues from it, or
+            from this result.
     """
 
     metrics: dict[str, Shaped[Array, "*batch point"]]
     policy: Policy
     state: PyTree
     _piece: Int[Array, "*batch"] | None
-    _cut: "Pieces" = eqx.field(static=True)
+    _pieces: "Pieces" = eqx.field(static=True)
     _steps_per_iteration: int = eqx.field(static=True)
 
     @property
     def steps(self) -> Int[np.ndarray, "*batch point"]:
         """The env steps taken at each point. A piece counts from the start of its run."""
         piece = 0 if self._piece is None else self._piece
-        return self._cut.ends_of(piece) * self._steps_per_iteration
+        return self._pieces.ends_of(piece) * self._steps_per_iteration
 
     def __repr__(self) -> str:
-        steps = self._cut.iterations * self._steps_per_iteration
+        steps = self._pieces.iterations * self._steps_per_iteration
         batch = getattr(self.metrics.get("episodes"), "shape", ())[:-1]
         sizes = f"steps={steps}, batch={batch}" if batch else f"steps={steps}"
-        sizes += "" if self._piece is None else f", pieces={self._cut.number}"
+        sizes += "" if self._piece is None else f", pieces={self._pieces.number}"
         return f"TrainResult({sizes}, metrics={list(self.metrics)})"
 
 
@@ -172,22 +175,22 @@ class Run:
         """A metric's mean in the last tenth of training, which spans at least a point.
 
         It is not finite if a return there is not, or if most steps there were invalid. Only where
-        a sound run had nothing to measure, as when no episode ended, does an earlier one stand in.
-        An unfinished run has no last tenth, and gives NaN.
+        a finished run had nothing to measure, as when no episode ended, does an earlier one stand
+        in. An unfinished run has no last tenth, and gives NaN.
         """
         if self.status == "unfinished":
             return np.nan
         means, edges = self.pooled(10, metric)[1], _edges(self.steps, 10)
-        telling = _sums(self._weights(metric), edges) > 0
+        measured = _sums(self._weights(metric), edges) > 0
         if INVALID in self.metrics:
             steps = np.diff(self.steps, prepend=0)
             if is_hopeless(_sums(self.metrics[INVALID], edges)[-1], _sums(steps, edges)[-1]):
                 return np.nan
         if metric == "eval_return" and np.isnan(self.metrics[metric][-1]):
             return np.nan  # the last point is always scored, so this is no gap
-        if self.status != "finished" or not telling.any():
+        if self.status != "finished" or not measured.any():
             return float(means[-1])
-        return float(means[telling][-1])
+        return float(means[measured][-1])
 
     def _weights(self, metric: str) -> Float[np.ndarray, " point"]:
         if metric.startswith(INFO):  # an invalid step's is left out
@@ -197,87 +200,6 @@ class Run:
         if metric in ("episode_return", "episode_length"):
             return self.metrics["episodes"].astype(float)
         return (~np.isnan(self.metrics[metric])).astype(float)
-
-
-class _Snapshots(Mapping[int, Policy]):
-    def __init__(self, getters: dict[int, Callable[[], Policy]]) -> None:
-        self._getters = getters
-
-    def __getitem__(self, step: int) -> Policy:
-        return self._getters[step]()
-
-    def __contains__(self, step: object) -> bool:
-        return step in self._getters
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(sorted(self._getters))
-
-    def __len__(self) -> int:
-        return len(self._getters)
-
-    def __repr__(self) -> str:
-        return f"Snapshots(steps={reprlib.repr(list(self))})"
-
-
-def continued(
-    earlier_steps: Int[np.ndarray, " earlier"],
-    earlier: dict[str, Shaped[np.ndarray, "*run earlier"]],
-    steps: Int[np.ndarray, " point"],
-    metrics: dict[str, Shaped[np.ndarray, "*run point"]],
-) -> tuple[Int[np.ndarray, " joined"], dict[str, Shaped[np.ndarray, "*run joined"]]]:
-    """The points of a finished run, and then those of its extension that lie beyond them."""
-
-    def curve(name: str, among: dict[str, np.ndarray]) -> np.ndarray:
-        return among.get(name, np.full(among["episodes"].shape, np.nan, np.float32))
-
-    later, joined = steps > earlier_steps[-1], {}
-    for name in metrics | earlier:
-        parts = [curve(name, earlier), curve(name, metrics)[..., later]]
-        joined[name] = np.concatenate(parts, axis=-1) if later.any() else parts[0]
-    return np.concatenate([earlier_steps, steps[later]]), joined
-
-
-def trained_part(run: Run) -> Run:
-    """An unfinished run without the points that it has yet to reach. Any other run as it is."""
-    if run.status != "unfinished":
-        return run
-    points = 0
-    for name, curve in run.metrics.items():
-        logged = curve > 0 if name in COUNTS else ~np.isnan(curve)
-        points = max(points, len(np.trim_zeros(logged, "b")))
-    metrics = {name: curve[:points] for name, curve in run.metrics.items()}
-    return dataclasses.replace(run, steps=run.steps[:points], metrics=metrics)
-
-
-def share_a_source(runs: Iterable[Run]) -> bool:
-    """Whether some seeds began from the same weights, whose luck their spread does not show."""
-    origins = [run._origin for run in runs if run._origin is not None]
-    return len(set(origins)) < len(origins)
-
-
-def setting_of(run: Run, name: str) -> Any:
-    """A setting by the name that a sweep gives it, or `None` where the run has no such."""
-    if name.startswith(ENV_PARAMS):
-        return plain(run.settings["env_params"].get(name.removeprefix(ENV_PARAMS)))
-    return plain(run.settings.get(name))
-
-
-def _edges(steps: Int[np.ndarray, " point"], parts: int) -> Int[np.ndarray, " edge"]:
-    """Parts of as many points, or of as many steps where an extension has spaced them anew."""
-    points, parts = len(steps), min(parts, len(steps))
-    if points:
-        units = steps // np.gcd.reduce(steps.astype(np.int64))
-        if (units != np.arange(1, points + 1) * units[-1] // points).any():
-            return np.unique(
-                np.searchsorted(units * parts, np.arange(parts + 1) * units[-1], "right")
-            )
-    return np.arange(parts + 1) * points // max(parts, 1)
-
-
-def _sums(
-    curve: Shaped[np.ndarray, " point"], edges: Int[np.ndarray, " edge"]
-) -> Shaped[np.ndarray, " part"]:
-    return np.add.reduceat(curve, edges[:-1])
 
 
 class Runs:
@@ -368,47 +290,9 @@ class Runs:
         columns: dict[str, Any] = {x: pandas.Series(by_run[x]).array.take(rows) for x in by_run}
         columns["step"] = np.concatenate([run.steps for run in runs])
         for name in metrics:
-            curves = [run.metrics.get(name, _gaps(len(run.steps))) for run in runs]
+            curves = [x.metrics.get(name, np.full(len(x.steps), np.nan, np.float32)) for x in runs]
             columns[f"metric/{name}" if name in own else name] = np.concatenate(curves)
         return pandas.DataFrame(columns)
-
-
-def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value
-
-
-def _gaps(points: int) -> Float[np.ndarray, " point"]:
-    return np.full(points, np.nan, np.float32)
-
-
-def describe_config(config: dict[str, Any]) -> str:
-    return " ".join(f"{name}={show(value)}" for name, value in config.items())
-
-
-def config_labels(configs: list[dict[str, Any]]) -> list[str]:
-    """What tells each config from the others."""
-    labels = [describe_config(config) for config in differences(configs)]
-    counts = collections.Counter(labels)  # two functions may have one name
-    return [f"{x} #{index}".strip() if counts[x] > 1 else x for index, x in enumerate(labels)]
-
-
-def differences(configs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Leave out what all configs share, or what follows from the env, as a recipe does.
-
-    A lone config keeps all its entries.
-    """
-    if len(configs) == 1:
-        return configs
-    firsts: dict[Any, dict[str, Any]] = {}
-    varying = {"env"} if len({config.get("env") for config in configs}) > 1 else set()
-    for config in configs:
-        first = firsts.setdefault(config.get("env"), config)
-        varying |= {x for x in config | first if config.get(x, ...) != first.get(x, ...)}
-    return [{x: value for x, value in config.items() if x in varying} for config in configs]
-
-
-# MERGED
-# What callbacks and loggers are told while runs train.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -445,13 +329,13 @@ class BlockChunk:
     """The chunks of all the runs in a block, as arrays. Iterating gives each run's `Chunk`.
 
     Attributes:
-        name: The block's.
-        width: Its lanes, of which the last block may not need all.
+        name: The block's name.
+        width: The size of its `vmap`, which the last block may not fill.
         runs: The config and seed of each row of `metrics`.
         labels: The label of every config in the sweep.
         settings: Their settings.
         statuses: How each run ended, in the last chunk.
-        resumed_finished: Whether the block had finished before a resume, which tells of it again.
+        resumed_finished: Whether the block had finished before a resume, which reports it again.
     """
 
     name: str
@@ -474,3 +358,114 @@ class BlockChunk:
             yield Chunk(
                 config, seed, label, settings, self.step, self.last, self.steps, metrics, status
             )
+
+
+def continued(
+    earlier_steps: Int[np.ndarray, " earlier"],
+    earlier: dict[str, Shaped[np.ndarray, "*run earlier"]],
+    steps: Int[np.ndarray, " point"],
+    metrics: dict[str, Shaped[np.ndarray, "*run point"]],
+) -> tuple[Int[np.ndarray, " joined"], dict[str, Shaped[np.ndarray, "*run joined"]]]:
+    """The points of a finished run, and then those of its extension that lie beyond them."""
+
+    def curve(name: str, among: dict[str, np.ndarray]) -> np.ndarray:
+        return among.get(name, np.full(among["episodes"].shape, np.nan, np.float32))
+
+    later, joined = steps > earlier_steps[-1], {}
+    for name in metrics | earlier:
+        parts = [curve(name, earlier), curve(name, metrics)[..., later]]
+        joined[name] = np.concatenate(parts, axis=-1) if later.any() else parts[0]
+    return np.concatenate([earlier_steps, steps[later]]), joined
+
+
+def trained_part(run: Run) -> Run:
+    """An unfinished run without the points that it has yet to reach. Any other run as it is."""
+    if run.status != "unfinished":
+        return run
+    points = 0
+    for name, curve in run.metrics.items():
+        logged = curve > 0 if name in COUNTS else ~np.isnan(curve)
+        points = max(points, len(np.trim_zeros(logged, "b")))
+    metrics = {name: curve[:points] for name, curve in run.metrics.items()}
+    return dataclasses.replace(run, steps=run.steps[:points], metrics=metrics)
+
+
+def share_a_source(runs: Iterable[Run]) -> bool:
+    """Whether some seeds began from the same weights, whose luck their spread does not show."""
+    origins = [run._origin for run in runs if run._origin is not None]
+    return len(set(origins)) < len(origins)
+
+
+def setting_of(run: Run, name: str) -> Any:
+    """A setting by the name that a sweep gives it, or `None` where the run has no such."""
+    if name.startswith(ENV_PARAMS):
+        return plain(run.settings["env_params"].get(name.removeprefix(ENV_PARAMS)))
+    return plain(run.settings.get(name))
+
+
+def describe_config(config: dict[str, Any]) -> str:
+    return " ".join(f"{name}={show(value)}" for name, value in config.items())
+
+
+def config_labels(configs: list[dict[str, Any]]) -> list[str]:
+    """What tells each config from the others."""
+    labels = [describe_config(config) for config in differences(configs)]
+    counts = collections.Counter(labels)  # two functions may have one name
+    return [f"{x} #{index}".strip() if counts[x] > 1 else x for index, x in enumerate(labels)]
+
+
+def differences(configs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Leave out what all configs share, or what follows from the env, as a recipe does.
+
+    A lone config keeps all its entries.
+    """
+    if len(configs) == 1:
+        return configs
+    firsts: dict[Any, dict[str, Any]] = {}
+    varying = {"env"} if len({config.get("env") for config in configs}) > 1 else set()
+    for config in configs:
+        first = firsts.setdefault(config.get("env"), config)
+        varying |= {x for x in config | first if config.get(x, ...) != first.get(x, ...)}
+    return [{x: value for x, value in config.items() if x in varying} for config in configs]
+
+
+class _Snapshots(Mapping[int, Policy]):
+    def __init__(self, getters: dict[int, Callable[[], Policy]]) -> None:
+        self._getters = getters
+
+    def __getitem__(self, step: int) -> Policy:
+        return self._getters[step]()
+
+    def __contains__(self, step: object) -> bool:
+        return step in self._getters
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted(self._getters))
+
+    def __len__(self) -> int:
+        return len(self._getters)
+
+    def __repr__(self) -> str:
+        return f"Snapshots(steps={reprlib.repr(list(self))})"
+
+
+def _edges(steps: Int[np.ndarray, " point"], parts: int) -> Int[np.ndarray, " edge"]:
+    """Parts of as many points, or of as many steps where an extension has spaced them anew."""
+    points, parts = len(steps), min(parts, len(steps))
+    if points:
+        units = steps // np.gcd.reduce(steps.astype(np.int64))
+        if (units != np.arange(1, points + 1) * units[-1] // points).any():
+            return np.unique(
+                np.searchsorted(units * parts, np.arange(parts + 1) * units[-1], "right")
+            )
+    return np.arange(parts + 1) * points // max(parts, 1)
+
+
+def _sums(
+    curve: Shaped[np.ndarray, " point"], edges: Int[np.ndarray, " edge"]
+) -> Shaped[np.ndarray, " part"]:
+    return np.add.reduceat(curve, edges[:-1])
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value

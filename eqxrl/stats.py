@@ -91,6 +91,48 @@ def performance_profile(
     return _bootstrap([each.astype(float) for each in above], _mean_over_envs, confidence)
 
 
+def probability_of_improvement(
+    scores: Scores, baseline: Scores, *, confidence: float = 0.95
+) -> Estimate:
+    """P(a seed beats a seed of the baseline), averaged over envs. A tie is half a win.
+
+    The interval is Wilson's for a proportion, with a trial for each seed of the smaller side. That
+    bounds the variance whatever the scores' shapes, so it errs on the wide side. A bootstrap would
+    claim certainty whenever a few seeds all win.
+    """
+    ours, theirs = _by_env(scores, confidence), _by_env(baseline, confidence)
+    if ours.keys() != theirs.keys():
+        raise InputError(f"The scores are for {list(ours)}, and the baseline's for {list(theirs)}.")
+    pairs = [(ours[env], theirs[env]) for env in ours]
+    wins = [scipy.stats.mannwhitneyu(x, y, method="asymptotic").statistic for x, y in pairs]
+    m, n = np.array([(len(x), len(y)) for x, y in pairs]).T
+    value = np.mean(wins / (m * n))
+    if min(*m, *n) < FEWEST_SEEDS:
+        return Estimate(np.asarray(value), None, None)
+    trials = len(pairs) ** 2 / np.sum(1 / np.minimum(m, n))
+
+    def distance_from_bound(p: float) -> float:
+        deviation = math.sqrt(p * (1 - p) / trials)
+        return abs(value - p) - scipy.stats.norm.ppf((1 + confidence) / 2) * deviation
+
+    inside = float(np.clip(value, 1e-9, 1 - 1e-9))
+    low, high = (scipy.optimize.brentq(distance_from_bound, inside, edge) for edge in (0.0, 1.0))
+    return Estimate(*map(np.asarray, (value, low, high)))
+
+
+def normalize(
+    scores: Mapping[Any, ArrayLike], references: Mapping[Any, Sequence[float]]
+) -> dict[Any, Float[np.ndarray, " seed"]]:
+    """Scale each env's scores so that its two `references`, a poor and a good one, are 0 and 1."""
+    normalized = {}
+    for env, values in scores.items():
+        poor, good = references.get(env, (0, 0))
+        if not -math.inf < poor < good < math.inf:
+            raise InputError(f"{env} needs two reference scores, the poor one first.")
+        normalized[env] = (np.asarray(values, float) - poor) / (good - poor)
+    return normalized
+
+
 def _mean_over_envs(strata: Strata, axis: int) -> Float[np.ndarray, "..."]:
     return np.asarray(np.mean([each.mean(axis) for each in strata], axis=0))
 
@@ -115,48 +157,6 @@ def _bootstrap(
     )
     low, high = (np.where(np.isnan(value), np.nan, x) for x in result.confidence_interval)
     return Estimate(value, low, high)
-
-
-def normalize(
-    scores: Mapping[Any, ArrayLike], references: Mapping[Any, Sequence[float]]
-) -> dict[Any, Float[np.ndarray, " seed"]]:
-    """Scale each env's scores so that its two `references`, a poor and a good one, are 0 and 1."""
-    normalized = {}
-    for env, values in scores.items():
-        poor, good = references.get(env, (0, 0))
-        if not -math.inf < poor < good < math.inf:
-            raise InputError(f"{env} needs two reference scores, the poor one first.")
-        normalized[env] = (np.asarray(values, float) - poor) / (good - poor)
-    return normalized
-
-
-def probability_of_improvement(
-    scores: Scores, baseline: Scores, *, confidence: float = 0.95
-) -> Estimate:
-    """The chance that a seed beats a seed of the baseline, averaged over envs. A tie is half a win.
-
-    The interval is Wilson's for a proportion, with a trial for each seed of the smaller side. That
-    bounds the variance whatever the scores' shapes, so it errs on the wide side. A bootstrap would
-    claim certainty whenever a few seeds all win.
-    """
-    ours, theirs = _by_env(scores, confidence), _by_env(baseline, confidence)
-    if ours.keys() != theirs.keys():
-        raise InputError(f"The scores are for {list(ours)}, and the baseline's for {list(theirs)}.")
-    pairs = [(ours[env], theirs[env]) for env in ours]
-    wins = [scipy.stats.mannwhitneyu(x, y, method="asymptotic").statistic for x, y in pairs]
-    m, n = np.array([(len(x), len(y)) for x, y in pairs]).T
-    value = np.mean(wins / (m * n))
-    if min(*m, *n) < FEWEST_SEEDS:
-        return Estimate(np.asarray(value), None, None)
-    trials = len(pairs) ** 2 / np.sum(1 / np.minimum(m, n))
-
-    def surprise(p: float) -> float:
-        deviation = math.sqrt(p * (1 - p) / trials)
-        return abs(value - p) - scipy.stats.norm.ppf((1 + confidence) / 2) * deviation
-
-    inside = float(np.clip(value, 1e-9, 1 - 1e-9))
-    low, high = (scipy.optimize.brentq(surprise, inside, edge) for edge in (0.0, 1.0))
-    return Estimate(*map(np.asarray, (value, low, high)))
 
 
 def _by_env(

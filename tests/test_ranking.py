@@ -10,6 +10,7 @@ from eqxrl.ranking import rank
 from eqxrl.report.findings import Findings
 from eqxrl.report.methods import Measure
 from eqxrl.report.plots import curves_of
+from eqxrl.report.tables import print_findings
 
 nan, inf = np.nan, np.inf
 
@@ -30,7 +31,7 @@ def test_late_returns_that_are_not_finite_have_no_stand_in_and_rank_last(late):
     assert list(curves_of([broken])[0]) == [1, 2]
 
 
-def test_an_earlier_tenth_stands_in_only_where_a_sound_run_had_nothing_to_measure():
+def test_an_earlier_tenth_stands_in_only_where_a_finished_run_had_nothing_to_measure():
     quiet = ([3, 7, nan], [1, 1, 0])
     assert run(*quiet, invalid_steps=[1, 0, 0]).last_tenth() == 7
     assert np.isnan(run([-9, -5, 0], invalid_steps=[0, 0, 1]).last_tenth())
@@ -46,12 +47,12 @@ def test_an_earlier_tenth_stands_in_only_where_a_sound_run_had_nothing_to_measur
 def test_an_env_on_which_every_seed_did_alike_is_left_out_of_the_aggregate(alike, capsys):
     hard = {"slow": [run([alike])], "fast": [run([alike])]}
     easy = {"slow": [run([10])], "fast": [run([20])]}
-    Findings({"hard": hard, "easy": easy}, Measure()).print()
+    print_findings(Findings({"hard": hard, "easy": easy}, Measure()))
     before, aggregate = capsys.readouterr().out.split("over 1 env")
     assert "gives no scale: hard." in before
     assert re.findall(r"^(slow|fast) +(\d\.\d\d) +\d\.\d\d *$", aggregate, re.MULTILINE) == [
         ("slow", "0.00"),
         ("fast", "1.00"),
     ]
-    Findings({"hard": hard, "harder": hard}, Measure()).print()
+    print_findings(Findings({"hard": hard, "harder": hard}, Measure()))
     assert not re.search(r"over \d", capsys.readouterr().out)

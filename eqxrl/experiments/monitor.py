@@ -160,11 +160,11 @@ def _loggers(
 ) -> Iterator[contextlib.AbstractContextManager[Logger]]:
     output, home = request.output, folder and folder.home
     if output.tensorboard and home:
-        yield tensorboard_logger(home)
+        yield tensorboard_logger(lambda: home.path)
     if output.wandb_mode != "disabled":
         names = {"project": output.wandb_project, "entity": output.wandb_entity}
         run_id = folder.record["id"] if folder else secrets.token_hex(4)
-        yield wandb_logger(home, run_id, mode=output.wandb_mode, **names)
+        yield wandb_logger(home and (lambda: home.path), run_id, mode=output.wandb_mode, **names)
 
 
 def _title(request: Request) -> str:

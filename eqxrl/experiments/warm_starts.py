@@ -1,4 +1,4 @@
-"""Give each seed of a request the leaves that it takes from `start_from`."""
+"""Warm starts in `run`: a source for each seed, and a copy of them in the run folder."""
 
 import dataclasses
 import os
@@ -15,18 +15,20 @@ from eqxrl.storage.fingerprints import digest_of
 from eqxrl.storage.loading import ORIGINS
 from eqxrl.storage.run_folder import read_record
 from eqxrl.storage.states import START, read_start
-from eqxrl.training.warm_start import StateLayout, sources_of, warmed
+from eqxrl.training.warm_start import StateLayout, read_sources, warm_start
 from eqxrl.trees import leaves_by_path
+
+_warm_start_all = jax.jit(jax.vmap(warm_start), donate_argnums=0)
 
 
 def with_start(request: Request) -> Request:
-    """A folder has its own copy of them, so a resume does not need the source."""
+    """The request with the arrays that its seeds start from. A resume reads the folder's copy."""
     start, folder = request.start_from, request.out
     if start is None or request.start is not None:
         return request
     is_path = isinstance(start, str | os.PathLike)
     if not (is_path and request.resume and folder and (folder / START).exists()):
-        return dataclasses.replace(request, start=_from_source(request))
+        return dataclasses.replace(request, start=_start_arrays(request))
     arrays = read_start(folder)
     if digest_of(arrays) != read_record(folder).get("fields", {}).get("start_from"):
         raise InputError(
@@ -35,16 +37,16 @@ def with_start(request: Request) -> Request:
     return dataclasses.replace(request, start=arrays)
 
 
-def _from_source(request: Request) -> dict[str, np.ndarray]:
+def _start_arrays(request: Request) -> dict[str, np.ndarray]:
     """Each array has a row for each source. Every config must fit."""
     assert request.start_from is not None
     seeds, arrays = len(request.options.seed_list), {}
     agents = {program_of(variant.agent): variant.agent for variant in request.variants}
-    places = {program: StateLayout(agent) for program, agent in agents.items()}
+    layouts = {program: StateLayout(agent) for program, agent in agents.items()}
     first = next(iter(agents))
-    sources = sources_of(request.start_from, agents[first], places[first], seeds)
-    for each in places.values():
-        rows = [each.take(source) for source in sources]
+    sources = read_sources(request.start_from, agents[first], layouts[first], seeds)
+    for layout in layouts.values():
+        rows = [layout.take(source) for source in sources]
         most = max(rows, key=len)
         for source, row in zip(sources, rows, strict=True):
             if row.keys() != most.keys():
@@ -59,10 +61,7 @@ def warm_start_block(request: Request, runs: RunNames, fresh: PyTree) -> PyTree:
     """A block's first state. A winner's seeds may be more than the sources, and take turns."""
     assert request.start is not None
     leaves, seeds = leaves_by_path(fresh), request.options.seed_list
-    lanes = len(next(iter(leaves.values())))
-    places = np.resize([seeds.index(seed) for _, seed in runs], lanes)
-    taken = {path: x[places % len(x)] for path, x in request.start.items() if path in leaves}
-    return _warmed(fresh, taken)
-
-
-_warmed = jax.jit(jax.vmap(warmed), donate_argnums=0)
+    width = len(next(iter(leaves.values())))
+    rows = np.resize([seeds.index(seed) for _, seed in runs], width)
+    taken = {path: x[rows % len(x)] for path, x in request.start.items() if path in leaves}
+    return _warm_start_all(fresh, taken)

@@ -1,4 +1,4 @@
-"""Hold what ONNX Runtime makes of a model against the policy itself."""
+"""Check that ONNX Runtime gives what the policy itself gives."""
 
 import contextlib
 import itertools
@@ -13,6 +13,7 @@ from eqxrl.blocks.apply import initial_memory
 from eqxrl.blocks.normalizers import RunningMoments
 from eqxrl.envs.spaces import MASK, Discrete, MultiDiscrete, Space, start_of
 from eqxrl.exporting.interface import ExportError, Interface, narrow
+from eqxrl.nn.base import is_default
 from eqxrl.policy import Policy, trained_spaces
 
 Arrays = list[np.ndarray]
@@ -20,7 +21,10 @@ Arrays = list[np.ndarray]
 _BATCH_SIZES = (1, 2, 29)
 _ROWS = sum(_BATCH_SIZES)
 _FEW_STEPS, _MANY_STEPS = 4, 256
-_NUDGES, _NUDGE = 128, 1e-5  # so many that each of several tied actions has its turn
+_PERTURBATIONS, _RELATIVE_NOISE = (
+    128,
+    1e-5,
+)  # so many that each of several tied actions has its turn
 
 
 def check(model: bytes, interface: Interface) -> None:
@@ -31,7 +35,7 @@ def check(model: bytes, interface: Interface) -> None:
     for _ in range(_steps_to_play(interface.policy)):
         inputs = _observations(interface, random) + memory
         found, expected = run(inputs), jax.device_get(act(interface.policy, *inputs))
-        others = (act(each, *inputs) for each in _nudged(interface.policy))
+        others = (act(each, *inputs) for each in _perturbed(interface.policy))
         _compare(interface.output_names, found, expected, map(jax.device_get, others))
         any_finite |= np.isfinite(expected[0]).any()
         memory = [leaf.astype(narrow(leaf.dtype)) for leaf in expected[1:]]
@@ -41,7 +45,7 @@ def check(model: bytes, interface: Interface) -> None:
 
 def _steps_to_play(policy: Policy) -> int:
     """A memory of your own may count steps, and so go wrong only late, as when a buffer wraps."""
-    is_own = not type(policy.network).__module__.startswith("eqxrl.nn.")
+    is_own = not is_default(policy.network)
     return _MANY_STEPS if is_own and initial_memory(policy.network) is not None else _FEW_STEPS
 
 
@@ -106,21 +110,23 @@ def _agree(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return np.isclose(found, expected, rtol=1e-5, atol=1e-6 + 1e-4 * spread) | np.isnan(expected)
 
 
-def _nudged(policy: Policy) -> Iterator[Policy]:
+def _perturbed(policy: Policy) -> Iterator[Policy]:
     """The policy with its weights changed about as much as rounding changes a sum.
 
     Where two actions all but tie, some of these take the one, and some the other.
     """
     random = np.random.default_rng(0)
 
-    def nudge(leaf: np.ndarray) -> np.ndarray:
+    def perturb(leaf: np.ndarray) -> np.ndarray:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
-        return (leaf * random.uniform(1 - _NUDGE, 1 + _NUDGE, leaf.shape)).astype(leaf.dtype)
+        return (leaf * random.uniform(1 - _RELATIVE_NOISE, 1 + _RELATIVE_NOISE, leaf.shape)).astype(
+            leaf.dtype
+        )
 
     network = jax.device_get(policy._network)
-    for _ in range(_NUDGES):
-        yield eqx.tree_at(lambda x: x._network, policy, jax.tree.map(nudge, network))
+    for _ in range(_PERTURBATIONS):
+        yield eqx.tree_at(lambda x: x._network, policy, jax.tree.map(perturb, network))
 
 
 def _observations(interface: Interface, random: np.random.Generator) -> Arrays:
@@ -147,7 +153,7 @@ def _samples(
     is_integer = jnp.issubdtype(space.dtype, jnp.integer)
     if moments is not None:
         values = random.normal(moments.mean, np.sqrt(np.asarray(moments.variance)), shape)
-    elif is_integer:  # a screen, or else perhaps indices
+    elif is_integer:  # an image, or else perhaps indices
         values = random.integers(256 if space.dtype == np.uint8 else 4, size=shape)
     else:  # large and small, since a network may saturate on the one and ignore the other
         sizes = np.geomspace(3, 0.03, _ROWS).reshape(-1, *[1] * len(space.shape))

@@ -18,15 +18,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
-from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array
 
+from eqxrl._compat import dce_jaxpr
 from eqxrl.exporting.interface import ExportError, Interface, narrowed
 
-OPSET = 21
+_OPSET = 21
 
 _MEMORY_NOTE = "Each memory is zeros at an episode's start, and after that the next_memory before."
 _ONE_AT_A_TIME = threading.Lock()
+
+# Primitives that only call a function, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+# Those that treat a real part and an imaginary one alike.
+_PART_BY_PART = {
+    *["add", "sub", "neg", "reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "transpose"],
+    *["slice", "split", "unstack", "concatenate", "stack"],
+}
 
 
 def convert(interface: Interface) -> bytes:
@@ -39,10 +52,12 @@ def convert(interface: Interface) -> bytes:
         try:
             act = _traced(functools.partial(interface.act, narrowed(interface.policy)), shapes)
             model = jax2onnx.to_onnx(
-                act, shapes, model_name="policy", opset=OPSET, input_names=interface.input_names
+                act, shapes, model_name="policy", opset=_OPSET, input_names=interface.input_names
             )
         except Exception as error:
-            raise ExportError(f"{_culprit(error)} could not be converted", error) from error
+            raise ExportError(
+                f"{_failed_operation(error)} could not be converted", error
+            ) from error
     # Outputs get nodes of their own, because one array may be two of them, or also an input.
     for output, name in zip(model.graph.output, interface.output_names, strict=True):
         model.graph.node.append(onnx.helper.make_node("Identity", [output.name], [name]))
@@ -57,12 +72,12 @@ def convert(interface: Interface) -> bytes:
 def _traced(function: Callable[..., Any], shapes: list[Any]) -> Callable[..., Any]:
     whole = jax.make_jaxpr(function)(*shapes)
     # A critic need not be one that converts, and its weights stay out of the file.
-    needed, _ = dce_jaxpr(whole.jaxpr, [True] * len(whole.out_avals), instantiate=True)
-    simple = jax.make_jaxpr(functools.partial(simplified, needed, whole.consts))(*shapes)
+    needed, _ = dce_jaxpr(whole.jaxpr, keep_inputs=True)
+    simple = jax.make_jaxpr(functools.partial(_simplified, needed, whole.consts))(*shapes)
     return jaxpr_as_fun(simple)
 
 
-def _culprit(error: Exception) -> str:
+def _failed_operation(error: Exception) -> str:
     """Few of the converter's errors say which operation it was at."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     equations = [x for frame in frames for x in frame.f_locals.values() if isinstance(x, JaxprEqn)]
@@ -85,21 +100,7 @@ def _leaving_no_trace() -> Iterator[None]:
         jnp.__dict__.update(functions)
 
 
-# MERGED
-# Restate a traced policy in operations that jax2onnx and ONNX Runtime both have.
-
-# Primitives that only call a function, and the parameter that holds it.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
-# Those that treat a real part and an imaginary one alike.
-_PART_BY_PART = {
-    *["add", "sub", "neg", "reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "transpose"],
-    *["slice", "split", "unstack", "concatenate", "stack"],
-}
+# Restate a traced policy in operations that jax2onnx and ONNX Runtime both have
 
 
 class _Complex(NamedTuple):
@@ -109,7 +110,7 @@ class _Complex(NamedTuple):
     imag: Array
 
 
-def simplified(jaxpr: Any, consts: Sequence[Any], *inputs: Any) -> list[Any]:
+def _simplified(jaxpr: Any, consts: Sequence[Any], *inputs: Any) -> list[Any]:
     """Evaluate a jaxpr. All that depends on no input is worked out now, and becomes a constant."""
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
 
@@ -126,7 +127,7 @@ def _evaluate(equation: JaxprEqn, inputs: list[Any]) -> Any:
     primitive, params = equation.primitive, equation.params
     if primitive.name in _CALLS:
         called = params[_CALLS[primitive.name]]
-        return simplified(getattr(called, "jaxpr", called), getattr(called, "consts", ()), *inputs)
+        return _simplified(getattr(called, "jaxpr", called), getattr(called, "consts", ()), *inputs)
 
     def bind(*inputs: Any, **changes: Any) -> Any:
         return primitive.bind(*inputs, **primitive.get_bind_params(params | changes))

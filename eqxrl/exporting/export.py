@@ -1,4 +1,4 @@
-"""Convert, check, and only then write."""
+"""`export_policy`: convert a policy, check the model, and only then write it."""
 
 import os
 from pathlib import Path

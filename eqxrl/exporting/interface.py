@@ -15,7 +15,7 @@ from eqxrl.errors import InputError
 from eqxrl.policy import Policy, _forward, flat_action
 from eqxrl.trees import is_key, select
 
-OBS, ACTION, MEMORY, RAW = "obs", "action", "memory", "network_output"
+_OBS, _ACTION, _MEMORY, _RAW = "obs", "action", "memory", "network_output"
 
 
 class ExportError(InputError):
@@ -50,11 +50,11 @@ class Interface:
         first += [np.False_] * self._has_flag
         self.first_memory = [np.zeros(leaf.shape, narrow(leaf.dtype)) for leaf in first]
 
-        memories = [MEMORY] if len(first) == 1 else [f"{MEMORY}_{i}" for i in range(len(first))]
-        self.output_names = [RAW if raw else ACTION, *(f"next_{name}" for name in memories)]
-        names = [path or OBS for path in self.spaces]
+        memories = [_MEMORY] if len(first) == 1 else [f"{_MEMORY}_{i}" for i in range(len(first))]
+        self.output_names = [_RAW if raw else _ACTION, *(f"next_{name}" for name in memories)]
+        names = [path or _OBS for path in self.spaces]
         if set(names) & {*memories, *self.output_names}:
-            names = [f"{OBS}/{name}" for name in names]
+            names = [f"{_OBS}/{name}" for name in names]
         self.input_names = names + memories
 
     def input_shapes(self, batch: Any) -> list[jax.ShapeDtypeStruct]:

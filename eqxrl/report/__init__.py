@@ -1,1 +1,1 @@
-"""What people look at: progress, tables and plots."""
+"""Show results: comparisons, tables, plots, loggers, progress and videos."""

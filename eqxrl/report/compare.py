@@ -1,43 +1,71 @@
-"""Hold methods against one another, on each task and over all of them."""
+"""`compare`: methods against one another, on each task and over all of them."""
 
 import os
-from collections.abc import Mapping
+import re
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from eqxrl.errors import InputError
 from eqxrl.ranking import is_evaluated
-from eqxrl.report import table_files
+from eqxrl.report import tables
 from eqxrl.report.findings import Findings, Scales
+from eqxrl.report.formatting import CREATOR
 from eqxrl.report.methods import (
     RETURN,
     ByTask,
     Measure,
     Named,
-    Sources,
     by_task,
     check_one_eval_env,
     describe_choice,
     match_metric,
-    name_sources,
-    with_names,
 )
 from eqxrl.report.references import Reference, read_references
-from eqxrl.report.table_files import TABLES, check_output, write_output
 from eqxrl.results import EVAL_RETURN, Runs
 from eqxrl.settings import AbstractOptions, setting
+from eqxrl.storage.files import read_bytes, write_atomically
 from eqxrl.storage.loading import load_runs
 
 if TYPE_CHECKING:
     import pandas
 
+Source = Runs | str | os.PathLike[str]
+Sources = Source | Sequence[Source]
 Plot = Literal["curves", "profiles", "settings"]
 
-_WRITERS = {
-    ".tex": table_files.as_latex,
-    ".csv": table_files.as_csv,
-    ".md": table_files.as_markdown,
+_TABLE_WRITERS = {".tex": tables.as_latex, ".csv": tables.as_csv, ".md": tables.as_markdown}
+# Where each format of figure names its creator. A paper that includes the figure has it elsewhere.
+_FIGURE_MARKS = {
+    ".png": rb"\A\x89PNG.{0,200}tEXtSoftware\0%s",
+    ".pdf": rb"/Creator \(%s\)[^>]*>>\s*endobj\s*xref[^>]*>>[^>]*\Z",
+    ".svg": rb"\A.{0,1500}<dc:title>%s</dc:title>",
 }
+# People edit these by hand, which a checksum in the last line tells.
+_SIGNATURES = {".tex": "% Written by eqxrl, {:08x}\n", ".md": "<!-- Written by eqxrl, {:08x} -->\n"}
+
+
+def compare(
+    methods: Sources | Mapping[str, Sources],
+    *,
+    metric: str = RETURN,
+    score: Literal["greedy", "training"] = "greedy",
+    better: Literal["higher", "lower"] = "higher",
+    reference: Reference | None = None,
+) -> "Comparison":
+    """Compare runs as the command `eqxrl compare` does.
+
+    Args:
+        methods: A run folder or `Runs`, a list of them, or a dict from a method's name to either.
+            The first is the baseline. A search is represented by its winner's fresh seeds.
+        metric: The curve to draw. A run's score is its mean in the last tenth of training.
+        score: With `greedy`, a return is that of the final policy, if every run was evaluated.
+        better: Which way the metric improves.
+        reference: The poor and the good score of each env, which count as 0 and 1: a CSV, YAML or
+            JSON file, or a dict of pairs.
+    """
+    return Comparison(_name_sources(methods), MeasureOptions(metric, score, better), reference)
 
 
 class MeasureOptions(AbstractOptions):
@@ -69,7 +97,7 @@ class Comparison:
     def __init__(
         self, sources: Named, options: MeasureOptions, reference: Reference | None
     ) -> None:
-        sources = with_names(sources)
+        sources = _with_names(sources)
         self._sweeps = [(name, x if isinstance(x, Runs) else load_runs(x)) for name, x in sources]
         tasks = by_task(self._sweeps)
         measure = _measure(tasks, options)
@@ -85,14 +113,14 @@ class Comparison:
 
     def print(self) -> None:
         """Print the tables that the command prints."""
-        self._findings.print()
+        tables.print_findings(self._findings)
 
     def to_frame(self) -> "pandas.DataFrame":
         """The rows of the CSV file, as a pandas frame."""
         import pandas
 
-        rows = table_files.records(self._findings)
-        return pandas.DataFrame(rows, columns=pandas.Index(table_files.COLUMNS))
+        rows = tables.records(self._findings)
+        return pandas.DataFrame(rows, columns=pandas.Index(tables.COLUMNS))
 
     def save(
         self, path: str | os.PathLike[str], *, plot: Plot = "curves", width: float | None = None
@@ -108,21 +136,24 @@ class Comparison:
         path, options = Path(path).expanduser(), FigureOptions(plot, width)
         check_destination(path, options)
         suffix = path.suffix.lower()
-        if suffix in TABLES:
-            write_output(path, _WRITERS[suffix](self._findings))
+        if suffix in _TABLE_WRITERS:
+            content = _signed(_TABLE_WRITERS[suffix](self._findings), suffix).encode()
         else:
-            write_output(path, self._draw(suffix[1:], options))
+            content = self._draw(suffix[1:], options)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
 
     def _draw(self, file_format: str, options: FigureOptions) -> bytes:
-        from eqxrl.report import plots
+        from eqxrl.report import plots  # matplotlib is slow to import
 
-        measure, width = self._findings.measure, _inches(options)
+        findings, measure = self._findings, self._findings.measure
+        width = None if options.width is None else round(float(options.width), 4)  # a float32
         if options.plot == "profiles":
-            return plots.draw_profiles(self._findings, file_format, width)
+            return plots.draw_profiles(findings, file_format, width)
         if options.plot == "settings":
             return plots.draw_settings(self._sweeps, file_format, measure, width)
-        panels = plots.best_first(self._findings.tasks, measure)
-        return plots.draw_curves(panels, file_format, measure, width, self._findings.choices)
+        panels = plots.best_first(findings.tasks, measure)
+        return plots.draw_curves(panels, file_format, measure, width, findings.choices)
 
 
 def _scales(reference: Reference, tasks: ByTask, measure: Measure) -> Scales:
@@ -136,16 +167,6 @@ def _scales(reference: Reference, tasks: ByTask, measure: Measure) -> Scales:
     return scales
 
 
-def _inches(options: FigureOptions) -> float | None:
-    return None if options.width is None else round(float(options.width), 4)
-
-
-def check_destination(path: Path, options: FigureOptions) -> None:
-    check_output(path)
-    if path.suffix.lower() in TABLES and (options.plot != "curves" or options.width is not None):
-        raise InputError(f"plot and width are for a figure, and {path} is a table.")
-
-
 def _measure(tasks: ByTask, options: MeasureOptions) -> Measure:
     metric = match_metric(options.metric, tasks)
     evaluated = all(is_evaluated(runs) for methods in tasks.values() for runs in methods.values())
@@ -153,23 +174,69 @@ def _measure(tasks: ByTask, options: MeasureOptions) -> Measure:
     return Measure(metric, greedy, 1 if options.better == "higher" else -1)
 
 
-def compare(
-    methods: Sources | Mapping[str, Sources],
-    *,
-    metric: str = RETURN,
-    score: Literal["greedy", "training"] = "greedy",
-    better: Literal["higher", "lower"] = "higher",
-    reference: Reference | None = None,
-) -> Comparison:
-    """Compare runs as the command `eqxrl compare` does.
+def _name_sources(methods: Sources | Mapping[str, Sources]) -> Named:
+    """Each folder or `Runs` with the name that it was given, if any."""
+    by_name = methods if isinstance(methods, Mapping) else {"": methods}
+    named: Named = []
+    for name, sources in by_name.items():
+        for source in sources if isinstance(sources, list | tuple) else [sources]:
+            if isinstance(source, Runs):
+                named.append((str(name), source))
+            elif isinstance(source, str | os.PathLike):
+                named.append((str(name), Path(source).expanduser()))
+            else:
+                raise InputError(f"compare takes run folders and Runs, not {source!r:.60}.")
+    return named
 
-    Args:
-        methods: A run folder or `Runs`, a list of them, or a dict from a method's name to either.
-            The first is the baseline. A search is represented by its winner's fresh seeds.
-        metric: The curve to draw. A run's score is its mean in the last tenth of training.
-        score: With `greedy`, a return is that of the final policy, if every run was evaluated.
-        better: Which way the metric improves.
-        reference: The poor and the good score of each env, which count as 0 and 1: a CSV, YAML or
-            JSON file, or a dict of pairs.
-    """
-    return Comparison(name_sources(methods), MeasureOptions(metric, score, better), reference)
+
+def _with_names(given: Named) -> Named:
+    """A folder with no name goes by its own, and `Runs` by their agent's, where that is enough."""
+    if not given:
+        raise InputError("compare needs one run folder or more.")
+    if len({x.resolve() if isinstance(x, Path) else id(x) for _, x in given}) < len(given):
+        raise InputError("compare was given the same folder or Runs twice.")
+
+    def own_name(source: Runs | Path) -> str:
+        return source.resolve().name if isinstance(source, Path) else source.agent
+
+    own = [own_name(source) for name, source in given if not name]
+    named: Named = []
+    for place, (name, source) in enumerate(given):
+        if not name and len(set(own)) < len(own):
+            name = str(source) if isinstance(source, Path) else f"{source.agent} #{place}"
+        named.append((name or own_name(source), source))
+    return named
+
+
+# Files. An earlier table or figure is replaced, but never any other file.
+
+
+def check_destination(path: Path, options: FigureOptions) -> None:
+    suffix = path.suffix.lower()
+    if suffix not in _FIGURE_MARKS | _TABLE_WRITERS:
+        raise InputError(
+            f"out={path}: must end in .png, .pdf or .svg for a figure, or in .tex, .csv or .md "
+            "for the table."
+        )
+    if path.exists() and not _is_replaceable(read_bytes(path), suffix):
+        raise InputError(
+            f"{path} was not written by this eqxrl's compare, or has been changed since, so it is "
+            "left as it is. Delete it, or choose another name."
+        )
+    if suffix in _TABLE_WRITERS and (options.plot != "curves" or options.width is not None):
+        raise InputError(f"plot and width are for a figure, and {path} is a table.")
+
+
+def _is_replaceable(content: bytes, suffix: str) -> bool:
+    if not content:
+        return True
+    if suffix in _FIGURE_MARKS:
+        return bool(re.search(_FIGURE_MARKS[suffix] % CREATOR.encode(), content, re.DOTALL))
+    lines = content.decode("utf-8-sig", "replace").replace("\r\n", "\n").splitlines(keepends=True)
+    if suffix == ".csv":
+        return "".join(lines[:1]).removesuffix("\n") in tables.CSV_HEADERS
+    return "".join(lines) == _signed("".join(lines[:-1]), suffix)
+
+
+def _signed(text: str, suffix: str) -> str:
+    return text + _SIGNATURES.get(suffix, "").format(zlib.crc32(text.encode()))

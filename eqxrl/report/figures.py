@@ -16,7 +16,7 @@ from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
 from eqxrl.errors import printable
-from eqxrl.report.table_files import CREATOR
+from eqxrl.report.formatting import CREATOR
 
 COLUMN, PAGE = 3.25, 6.75
 """The widths of a paper in two columns, in inches."""
@@ -62,40 +62,20 @@ _METADATA: dict[str, dict[str, Any]] = {
     "svg": {"Creator": CREATOR, "Date": None},
 }
 
-Look = dict[str, Any]
-"""Arguments of a line."""
-BACKDROP: Look = {"color": GREY, "linewidth": 0.5, "zorder": 0.9}
-UNFINISHED: Look = {"marker": "o", "markerfacecolor": "white", "linestyle": "", "zorder": 3}
+LineStyle = dict[str, Any]
+"""Keyword arguments of `Axes.plot`."""
+BACKGROUND: LineStyle = {"color": GREY, "linewidth": 0.5, "zorder": 0.9}
+UNFINISHED: LineStyle = {"marker": "o", "markerfacecolor": "white", "linestyle": "", "zorder": 3}
 
 
-def looks_of(panels: Sequence[Sequence[str]]) -> dict[str, Look]:
-    """One look for each label, in every panel. Of too many to tell apart, the first get one."""
-    labels = list(dict.fromkeys(itertools.chain(*panels)))
-    if max(map(len, panels)) > len(COLOURS):
-        in_turn = itertools.chain(*itertools.zip_longest(*panels))
-        labels = list(dict.fromkeys(label for label in in_turn if label is not None))
-        del labels[max(len(COLOURS), len(panels)) :]
-    looks = [{"color": colour, "linestyle": dashes} for dashes in _DASHES for colour in COLOURS]
-    return dict(zip(labels, looks, strict=False))
-
-
-def grid_of(panels: int, width: float) -> tuple[int, int]:
-    """The rows and columns, with as few gaps as panels of a readable width allow."""
-    most = max(1, int(width // _NARROWEST_PANEL))
-    if most < panels <= 3:
-        return panels, 1
-    rows = math.ceil(panels / most)
-    return rows, math.ceil(panels / rows)
-
-
-class Sheet(NamedTuple):
-    """A figure that is being drawn, with the looks that its legend is to explain."""
+class PanelGrid(NamedTuple):
+    """A figure that is being drawn, with the styles that its legend is to explain."""
 
     figure: Figure
     panels: list[Axes]
     columns: int
     panel_height: float
-    legend: list[tuple[str, Look]]
+    legend: list[tuple[str, LineStyle]]
 
     def fit(self, text: str) -> str:
         """Wrapped to a panel's width."""
@@ -125,7 +105,7 @@ class Sheet(NamedTuple):
 
     def _add_legend(self, note: str) -> Legend:
         width = self.figure.get_figwidth()
-        lines = [Line2D([], [], **look) for _, look in self.legend]
+        lines = [Line2D([], [], **style) for _, style in self.legend]
         # The space, or a leading underscore would hide the label.
         texts = [_wrapped(label, width - 0.5, _SMALL_TEXT) for label, _ in self.legend]
         labels = [textwrap.indent(text, " ") for text in texts]
@@ -142,7 +122,7 @@ class Sheet(NamedTuple):
 
 
 @contextlib.contextmanager
-def sheet_of(panels: int, width: float | None) -> Iterator[Sheet]:
+def panel_grid(panels: int, width: float | None) -> Iterator[PanelGrid]:
     """By default one panel is a column wide, and several a page."""
     width = width or (COLUMN if panels == 1 else PAGE)
     rows, columns = grid_of(panels, width)
@@ -151,7 +131,27 @@ def sheet_of(panels: int, width: float | None) -> Iterator[Sheet]:
         figure = Figure(figsize=(width, rows * (panel_height + 1)), layout="constrained")
         FigureCanvasAgg(figure)
         axes = [figure.add_subplot(rows, columns, place + 1) for place in range(panels)]
-        yield Sheet(figure, axes, columns, panel_height, [])
+        yield PanelGrid(figure, axes, columns, panel_height, [])
+
+
+def line_styles(panels: Sequence[Sequence[str]]) -> dict[str, LineStyle]:
+    """One style for each label, in every panel. Of too many to tell apart, the first get one."""
+    labels = list(dict.fromkeys(itertools.chain(*panels)))
+    if max(map(len, panels)) > len(COLOURS):
+        in_turn = itertools.chain(*itertools.zip_longest(*panels))
+        labels = list(dict.fromkeys(label for label in in_turn if label is not None))
+        del labels[max(len(COLOURS), len(panels)) :]
+    styles = [{"color": colour, "linestyle": dashes} for dashes in _DASHES for colour in COLOURS]
+    return dict(zip(labels, styles, strict=False))
+
+
+def grid_of(panels: int, width: float) -> tuple[int, int]:
+    """The rows and columns, with as few gaps as panels of a readable width allow."""
+    most = max(1, int(width // _NARROWEST_PANEL))
+    if most < panels <= 3:
+        return panels, 1
+    rows = math.ceil(panels / most)
+    return rows, math.ceil(panels / rows)
 
 
 def _text_height(axes: Axes) -> float:

@@ -1,4 +1,4 @@
-"""Statistics of each method over all tasks."""
+"""The statistics of a comparison, worked out once for the terminal and for every kind of file."""
 
 import functools
 import math
@@ -10,25 +10,21 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from eqxrl import stats
-from eqxrl.errors import printable
-from eqxrl.report.formatting import counted, share
 from eqxrl.report.methods import (
     ONE_SOURCE,
-    RETURN,
     TOO_FEW,
     ByTask,
     Measure,
     describe_conditions,
     if_independent,
 )
-from eqxrl.report.tables import print_groups, print_table, show_estimate
 from eqxrl.results import Run, share_a_source
 
 Scales = dict[str, tuple[float, float]]
 ByMethod = dict[str, dict[str, list[float]]]
 
 IQM, GAP = "normalised IQM", "optimality gap"
-THRESHOLDS = (0, 0.25, 0.5, 0.75, 1)
+_THRESHOLDS = (0, 0.25, 0.5, 0.75, 1)
 """Where tables give the performance profile."""
 
 
@@ -39,108 +35,22 @@ class Normalised(NamedTuple):
         scores: By method and task.
         scale: What the scores are, as the end of a sentence.
         left_out: A sentence for each reason that a method or a task is missing.
-        is_telling: A scale that comes from the runs themselves says nothing about one alone.
+        is_informative: A scale that comes from the runs themselves says nothing about one alone.
     """
 
     scores: dict[str, dict[str, Float[np.ndarray, " seed"]]]
     scale: str
     left_out: list[str]
-    is_telling: bool
+    is_informative: bool
 
 
 class Improvement(NamedTuple):
+    """The probability that `method` beats `baseline`, over the tasks that they share."""
+
     method: str
     baseline: str
     tasks: list[str]
-    chance: stats.Estimate
-
-
-def merits_by_method(tasks: ByTask, measure: Measure) -> ByMethod:
-    """A task on which all of a method's seeds are unfinished is missing from it."""
-    by_method: ByMethod = {method: {} for methods in tasks.values() for method in methods}
-    for task, methods in tasks.items():
-        for method, runs in methods.items():
-            if merits := measure.merits(runs):
-                by_method[method][task] = merits
-    return {method: found for method, found in by_method.items() if found}
-
-
-def normalise(tasks: ByTask, measure: Measure, references: Scales | None) -> Normalised:
-    by_method = merits_by_method(tasks, measure)
-    complete = {method: found for method, found in by_method.items() if len(found) == len(tasks)}
-    left_out = _methods_left_out(tasks, list(complete))
-    is_telling = bool(references) or (len(tasks) > 1 and len(complete) > 1)
-    everyone = {task: [x for found in complete.values() for x in found[task]] for task in tasks}
-    scales = references or {x: scale for x in tasks if (scale := _own_scale(everyone[x]))}
-    if is_telling and (alike := [task for task in tasks if task not in scales]):
-        left_out.append(
-            "Not in the normalised IQM, because every seed did alike there or has no score, which "
-            f"gives no scale: {', '.join(alike)}."
-        )
-    # A lost seed must beat no other, even where those are below the poor reference.
-    floors = {x: min([scales[x][0], *filter(np.isfinite, everyone[x])]) for x in scales}
-    scores = {
-        method: stats.normalize({x: np.maximum(found[x], floors[x]) for x in scales}, scales)
-        for method, found in complete.items()
-        if scales
-    }
-    if references:
-        scale = (
-            "each env's poor reference is 0 and its good one is 1. A seed that diverged or failed "
-            "is 0, or the env's worst score if that is less"
-        )
-    else:
-        scale = (
-            "each env's worst seed here is 0 and its best is 1. A seed that diverged or failed is 0"
-        )
-    scale = f"the {measure.basis}, scaled so that {scale}."
-    return Normalised(scores, scale, left_out, is_telling and bool(scores))
-
-
-def _methods_left_out(tasks: ByTask, complete: list[str]) -> list[str]:
-    others = dict.fromkeys(x for methods in tasks.values() for x in methods if x not in complete)
-    waiting = [x for x in others if all(x in methods for methods in tasks.values())]
-    notes = []
-    if partial := [method for method in others if method not in waiting]:
-        notes.append(
-            f"Not in the normalised IQM, which needs every env: {', '.join(partial)}. To make one "
-            "method of several folders, write NAME=FOLDER,FOLDER."
-        )
-    if waiting:
-        notes.append(
-            f"Not in the statistics over envs until a seed has ended on each: {', '.join(waiting)}."
-        )
-    return notes
-
-
-def _own_scale(merits: list[float]) -> tuple[float, float] | None:
-    """The scores that count as 0 and 1. Where all are equal, nothing says if they are any good."""
-    finite = {each for each in merits if np.isfinite(each)}
-    return (min(finite), max(finite)) if len(finite) > 1 else None
-
-
-def improvements(by_method: ByMethod) -> list[Improvement]:
-    """Against the first method. Those that share no task with it have a baseline of their own."""
-    if not by_method:
-        return []
-    (first, baseline), *others = by_method.items()
-    found, apart = [], {}
-    for method, merits in others:
-        if shared := [task for task in merits if task in baseline]:
-            ours, theirs = ({task: side[task] for task in shared} for side in (merits, baseline))
-            chance = stats.probability_of_improvement(ours, theirs)
-            found.append(Improvement(method, first, shared, chance))
-        else:
-            apart[method] = merits
-    return found + improvements(apart)
-
-
-# MERGED
-# The figures of a comparison, worked out once for the terminal and for every kind of file.
-
-_OVERALL_NOTE = (
-    "The gap is the mean shortfall from 1. The 95% intervals resample seeds within each env."
-)
+    probability: stats.Estimate
 
 
 class Entry(NamedTuple):
@@ -160,7 +70,8 @@ class Entry(NamedTuple):
 
 
 class Findings:
-    """
+    """Each method's statistics on each task, and over all tasks.
+
     Attributes:
         choices: A sentence for each method that was chosen by its score.
     """
@@ -175,7 +86,7 @@ class Findings:
         self.tasks, self.measure, self.has_references = tasks, measure, bool(references)
         self.choices = choices
         self.methods = list(dict.fromkeys(x for methods in tasks.values() for x in methods))
-        self.normalised = normalise(tasks, measure, references)
+        self.normalised = _normalise(tasks, measure, references)
 
     def runs_of(self, method: str) -> list[Run]:
         return [run for methods in self.tasks.values() for run in methods.get(method, [])]
@@ -202,7 +113,7 @@ class Findings:
     @functools.cached_property
     def overall(self) -> dict[str, dict[str, stats.Estimate]]:
         """By method and statistic."""
-        scores = self.normalised.scores if self.normalised.is_telling else {}
+        scores = self.normalised.scores if self.normalised.is_informative else {}
         return {
             method: {
                 name: if_independent(statistic(found), self.groups_of(method, found))
@@ -216,7 +127,8 @@ class Findings:
         """By method and threshold. Only references make a threshold worth quoting."""
         scores = self.normalised.scores if self.has_references else {}
         return {
-            method: {f"above {x}": self.profile(method, x) for x in THRESHOLDS} for method in scores
+            method: {f"above {x}": self.profile(method, x) for x in _THRESHOLDS}
+            for method in scores
         }
 
     def profile(self, method: str, thresholds: ArrayLike) -> stats.Estimate:
@@ -227,9 +139,9 @@ class Findings:
     @functools.cached_property
     def improvements(self) -> list[Improvement]:
         found = []
-        for each in improvements(merits_by_method(self.tasks, self.measure)):
+        for each in _improvements(_scores_by_method(self.tasks, self.measure)):
             ours, theirs = (self.groups_of(x, each.tasks) for x in (each.method, each.baseline))
-            found.append(each._replace(chance=if_independent(each.chance, ours + theirs)))
+            found.append(each._replace(probability=if_independent(each.probability, ours + theirs)))
         return found
 
     def entries(self, *, profiles: bool) -> Iterator[Entry]:
@@ -241,8 +153,8 @@ class Findings:
         for method, estimates in self.overall.items():
             for statistic, estimate in estimates.items():
                 yield self._over(self.normalised.scores[method], method, statistic, estimate)
-        for method, baseline, shared, chance in self.improvements:
-            yield self._over(shared, method, f"P(better than {baseline})", chance)
+        for method, baseline, shared, probability in self.improvements:
+            yield self._over(shared, method, f"P(better than {baseline})", probability)
         for method, estimates in self.profiles.items() if profiles else ():
             for above, estimate in estimates.items():
                 yield self._over(self.tasks, method, f"share of runs {above}", estimate)
@@ -253,44 +165,82 @@ class Findings:
         runs = [run for group in self.groups_of(method, tasks) for run in group]
         return Entry(method, "", statistic, estimate, runs, len(tasks))
 
-    def print(self) -> None:
-        metric = RETURN if self.measure.greedy else self.measure.metric
-        for task, methods in self.tasks.items():
-            print_groups(task, list(methods.items()), metric=metric)
-            print()
-        for note in [" ".join(self.conditions), *self.normalised.left_out]:
-            print(f"{printable(note)}\n")
-        if self.overall:
-            tasks = next(iter(self.normalised.scores.values()))
-            note = f"Scores are {self.normalised.scale} {_OVERALL_NOTE}"
-            self._print_estimates(f"over {counted(len(tasks), 'env')}", self.overall, note)
-        if self.profiles:
-            note = "The share of runs whose normalised score is above each threshold."
-            self._print_estimates("performance profile", self.profiles, note)
-        for baseline in dict.fromkeys(each.baseline for each in self.improvements):
-            self._print_improvements(baseline)
 
-    def _print_improvements(self, baseline: str) -> None:
-        found = [each for each in self.improvements if each.baseline == baseline]
-        rows = [[x.method, str(len(x.tasks)), show_estimate(x.chance, share)] for x in found]
-        note = (
-            f"The chance that a seed has a {'higher' if self.measure.sign > 0 else 'lower'} "
-            f"{self.measure.basis} than a seed of {baseline}, with its 95% interval. One that "
-            "holds 0.5 does not establish a difference."
+def _scores_by_method(tasks: ByTask, measure: Measure) -> ByMethod:
+    """A task on which all of a method's seeds are unfinished is missing from it."""
+    by_method: ByMethod = {method: {} for methods in tasks.values() for method in methods}
+    for task, methods in tasks.items():
+        for method, runs in methods.items():
+            if scores := measure.signed_scores(runs):
+                by_method[method][task] = scores
+    return {method: found for method, found in by_method.items() if found}
+
+
+def _normalise(tasks: ByTask, measure: Measure, references: Scales | None) -> Normalised:
+    by_method = _scores_by_method(tasks, measure)
+    complete = {method: found for method, found in by_method.items() if len(found) == len(tasks)}
+    left_out = _methods_left_out(tasks, list(complete))
+    is_informative = bool(references) or (len(tasks) > 1 and len(complete) > 1)
+    everyone = {task: [x for found in complete.values() for x in found[task]] for task in tasks}
+    scales = references or {x: scale for x in tasks if (scale := _own_scale(everyone[x]))}
+    if is_informative and (alike := [task for task in tasks if task not in scales]):
+        left_out.append(
+            "Not in the normalised IQM, because every seed did alike there or has no score, which "
+            f"gives no scale: {', '.join(alike)}."
         )
-        header = [f"against {baseline}", "envs", "probability of improvement"]
-        print_table(header, rows, self._noted(note, [each.chance for each in found]))
-        print()
+    # A failed seed must beat no other, even where those are below the poor reference.
+    floors = {x: min([scales[x][0], *filter(np.isfinite, everyone[x])]) for x in scales}
+    scores = {
+        method: stats.normalize({x: np.maximum(found[x], floors[x]) for x in scales}, scales)
+        for method, found in complete.items()
+        if scales
+    }
+    if references:
+        scale = (
+            "each env's poor reference is 0 and its good one is 1. A seed that diverged or failed "
+            "is 0, or the env's worst score if that is less"
+        )
+    else:
+        scale = (
+            "each env's worst seed here is 0 and its best is 1. A seed that diverged or failed is 0"
+        )
+    scale = f"the {measure.basis}, scaled so that {scale}."
+    return Normalised(scores, scale, left_out, is_informative and bool(scores))
 
-    def _print_estimates(
-        self, heading: str, by_method: dict[str, dict[str, stats.Estimate]], note: str
-    ) -> None:
-        rows, shown = [], []
-        for method, estimates in by_method.items():
-            rows.append([method, *(show_estimate(each, share) for each in estimates.values())])
-            shown += estimates.values()
-        print_table([heading, *next(iter(by_method.values()))], rows, self._noted(note, shown))
-        print()
 
-    def _noted(self, note: str, estimates: list[stats.Estimate]) -> str:
-        return printable(" ".join([note, *self.why_no_interval(estimates)]))
+def _methods_left_out(tasks: ByTask, complete: list[str]) -> list[str]:
+    others = dict.fromkeys(x for methods in tasks.values() for x in methods if x not in complete)
+    waiting = [x for x in others if all(x in methods for methods in tasks.values())]
+    notes = []
+    if partial := [method for method in others if method not in waiting]:
+        notes.append(
+            f"Not in the normalised IQM, which needs every env: {', '.join(partial)}. To make one "
+            "method of several folders, write NAME=FOLDER,FOLDER."
+        )
+    if waiting:
+        notes.append(
+            f"Not in the statistics over envs until a seed has ended on each: {', '.join(waiting)}."
+        )
+    return notes
+
+
+def _own_scale(scores: list[float]) -> tuple[float, float] | None:
+    """The scores that count as 0 and 1. Where all are equal, nothing says if they are any good."""
+    finite = {each for each in scores if np.isfinite(each)}
+    return (min(finite), max(finite)) if len(finite) > 1 else None
+
+
+def _improvements(by_method: ByMethod) -> list[Improvement]:
+    """Against the first method. Those that share no task with it have a baseline of their own."""
+    if not by_method:
+        return []
+    (first, baseline), *others = by_method.items()
+    found, apart = [], {}
+    for method, scores in others:
+        if shared := [task for task in scores if task in baseline]:
+            ours, theirs = ({task: side[task] for task in shared} for side in (scores, baseline))
+            probability = stats.probability_of_improvement(ours, theirs)
+            found.append(Improvement(method, first, shared, probability))
+        else:
+            apart[method] = scores
+    return found + _improvements(apart)

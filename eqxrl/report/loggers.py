@@ -1,4 +1,4 @@
-"""What the loggers share. Each hears from a whole block at once."""
+"""Log curves to TensorBoard and to Weights & Biases, a whole block of runs at a time."""
 
 import contextlib
 import functools
@@ -23,10 +23,20 @@ from eqxrl.errors import InputError, import_extra
 from eqxrl.report.formatting import counted
 from eqxrl.results import BlockChunk, Chunk
 from eqxrl.storage.extensions import EXTENSION
-from eqxrl.storage.home import Home
 from eqxrl.storage.records import WINNER
 
 Logger = Callable[[BlockChunk], None]
+Folder = Callable[[], Path]
+"""Gives the run folder's path, or raises if the folder is no longer this run's."""
+
+_FLUSH_SECONDS = 10
+# Every open run of wandb's has threads and files of its own, and is slow to start and to finish.
+_MOST_OPEN_RUNS = 32
+_BY_CONFIG = ("episode_return", "eval_return")
+_LONGEST_GROUP = 128
+
+_used_trials: set[str] = set()
+"""The ids that a sweep of wandb's gave this process, and that one of our runs has taken."""
 
 
 def check_loggers(tensorboard: bool, wandb_mode: str, wandb_project: str | None = None) -> None:
@@ -43,27 +53,12 @@ def check_loggers(tensorboard: bool, wandb_mode: str, wandb_project: str | None 
             ) from None
 
 
-def points_of(
-    steps: Int[np.ndarray, " point"], curves: dict[str, Shaped[np.ndarray, " point"]]
-) -> Iterator[tuple[int, dict[str, float]]]:
-    """Each step, with the values that are known there."""
-    rows = np.array(list(curves.values()), float).T.tolist()
-    for step, row in zip(steps.tolist(), rows, strict=True):
-        yield step, {name: x for name, x in zip(curves, row, strict=True) if not math.isnan(x)}
-
-
-# MERGED
-# TensorBoard's event files, one for each run.
-#
-# TensorBoard's own writer takes a thread for each file and works out checksums in Python, which a
-# block of a thousand runs cannot afford. So events wait here, and are appended now and then.
-
-_FLUSH_SECONDS = 10
+# TensorBoard
 
 
 @contextlib.contextmanager
-def tensorboard_logger(home: Home) -> Iterator[Logger]:
-    files = _EventFiles(home)
+def tensorboard_logger(folder: Folder) -> Iterator[Logger]:
+    files = _EventFiles(folder)
     try:
         yield files.log
     finally:
@@ -71,11 +66,17 @@ def tensorboard_logger(home: Home) -> Iterator[Logger]:
 
 
 class _EventFiles:
-    def __init__(self, home: Home) -> None:
+    """An event file for each run.
+
+    TensorBoard's own writer takes a thread for each file and works out checksums in Python, which a
+    block of a thousand runs cannot afford. So events wait here, and are appended now and then.
+    """
+
+    def __init__(self, folder: Folder) -> None:
         import google_crc32c
         from tensorboard.compat.proto import event_pb2
 
-        self._home, self._crc32c = home, google_crc32c.value
+        self._folder, self._crc32c = folder, google_crc32c.value
         self._event: Any = vars(event_pb2)["Event"]  # built at import, unseen by a type checker
         self._paths: dict[tuple[int, int], Path] = {}
         self._waiting: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
@@ -90,7 +91,7 @@ class _EventFiles:
 
     def flush(self) -> None:
         if self._waiting:
-            self._home.write(self._append)
+            self._append(self._folder())
         self._flushed = time.monotonic()
 
     def _append(self, folder: Path) -> None:
@@ -108,7 +109,7 @@ class _EventFiles:
         run, now = (chunk.config, chunk.seed), time.time()
         if run not in self._paths:
             self._paths[run] = _folder_of(chunk) / f"events.out.tfevents.{now:.6f}.eqxrl"
-        points = list(points_of(chunk.steps, chunk.metrics))
+        points = list(_points_of(chunk.steps, chunk.metrics))
         if chunk.status in ("diverged", "failed"):
             points.append((chunk.step, {chunk.status: 1}))
         for step, values in points:
@@ -135,16 +136,7 @@ def _folder_of(chunk: Chunk) -> Path:
     return Path("tensorboard", label[:150], f"seed{chunk.seed}")
 
 
-# MERGED
-# Weights & Biases: a run there for each of ours, or one for the whole of a wide block.
-
-# Every open run of wandb's has threads and files of its own, and is slow to start and to finish.
-MOST_OPEN_RUNS = 32
-_BY_CONFIG = ("episode_return", "eval_return")
-_LONGEST_GROUP = 128
-
-_used_trials: set[str] = set()
-"""The ids that a sweep of wandb's gave this process, and that one of our runs has taken."""
+# Weights & Biases: a run there for each of ours, or one for the whole of a wide block
 
 
 class _Series(NamedTuple):
@@ -159,14 +151,14 @@ class _Series(NamedTuple):
 
 
 @contextlib.contextmanager
-def wandb_logger(home: Home | None, run_id: str, **options: Any) -> Iterator[Logger]:
-    """`run_id` stays the same when a run is resumed, so that online each series goes on."""
+def wandb_logger(folder: Folder | None, run_id: str, **options: Any) -> Iterator[Logger]:
+    """`run_id` stays the same when a run is resumed, so that online each series continues."""
     import wandb
 
     open_runs: dict[str, Any] = {}
-    group = _group_of(home.path) if home else run_id
+    group = _group_of(folder()) if folder else run_id
     online = options["mode"] == "online"
-    # An offline run cannot go on, and syncing a second with the same id would replace the first.
+    # An offline run cannot continue, and syncing another with its id would replace it.
     suffix = "" if online else f"-{secrets.token_hex(4)}"
 
     def start(series: _Series) -> Any:
@@ -175,7 +167,7 @@ def wandb_logger(home: Home | None, run_id: str, **options: Any) -> Iterator[Log
             name=f"{series.label} {series.name}".strip(),
             group=_shortened(f"{group} {series.label}".strip()),
             config=series.config,
-            dir=home and home.path,
+            dir=folder and folder(),
             reinit="create_new",
             resume="allow" if online else None,
             settings=wandb.Settings(quiet=True, console="off"),
@@ -184,21 +176,21 @@ def wandb_logger(home: Home | None, run_id: str, **options: Any) -> Iterator[Log
 
     def is_logged_offline(series: _Series) -> bool:
         pattern = f"wandb/offline-run-*-{run_id}-{series.id}-*"
-        return not online and home is not None and any(home.path.glob(pattern))
+        return not online and folder is not None and any(folder().glob(pattern))
 
     @functools.cache
     def announce_pooling() -> None:
         logging.getLogger("eqxrl").warning(
-            f"Weights & Biases gets one run for each block, since a block of over {MOST_OPEN_RUNS} "
-            "would have to wait for it. The results keep every seed's curves."
+            "Weights & Biases gets one run for each block, since a block of over "
+            f"{_MOST_OPEN_RUNS} would have to wait for it. The results keep every seed's curves."
         )
 
     def log(chunks: BlockChunk) -> None:
-        if wide := chunks.width > MOST_OPEN_RUNS:
+        if wide := chunks.width > _MOST_OPEN_RUNS:
             announce_pooling()
         if not (chunks.steps.size or chunks.last):
             return
-        for series in [_pooled(chunks)] if wide else _apart(chunks):
+        for series in [_pooled(chunks)] if wide else _per_run(chunks):
             if chunks.resumed_finished and is_logged_offline(series):
                 continue
             if series.id not in open_runs:
@@ -249,7 +241,7 @@ def _shortened(group: str) -> str:
 
 def _log_points(run: Any, steps: Int[np.ndarray, " point"], series: _Series) -> None:
     logged = run.step
-    for step, values in points_of(steps, series.curves):
+    for step, values in _points_of(steps, series.curves):
         if step >= logged:
             run.log(values, step=step, commit=True)
 
@@ -263,7 +255,7 @@ def _finish(run: Any, statuses: Sequence[str]) -> None:
     run.finish(exit_code=0 if "finished" in statuses else 1)
 
 
-def _apart(chunks: BlockChunk) -> Iterator[_Series]:
+def _per_run(chunks: BlockChunk) -> Iterator[_Series]:
     for chunk in chunks:
         key, config = f"{chunk.config}-{chunk.seed}", {**chunk.settings, "seed": chunk.seed}
         yield _Series(key, f"seed={chunk.seed}", chunk.label, config, chunk.metrics, [chunk.status])
@@ -298,3 +290,12 @@ def _means(
     with np.errstate(invalid="ignore"):  # where none is known, NaN is right
         totals = np.add.reduceat(np.where(known, values, 0), firsts, dtype=float)
         return totals / np.add.reduceat(known, firsts, dtype=int)
+
+
+def _points_of(
+    steps: Int[np.ndarray, " point"], curves: dict[str, Shaped[np.ndarray, " point"]]
+) -> Iterator[tuple[int, dict[str, float]]]:
+    """Each step, with the values that are known there."""
+    rows = np.array(list(curves.values()), float).T.tolist()
+    for step, row in zip(steps.tolist(), rows, strict=True):
+        yield step, {name: x for name, x in zip(curves, row, strict=True) if not math.isnan(x)}

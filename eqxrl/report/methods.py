@@ -1,4 +1,4 @@
-"""Sort runs into methods and tasks.
+"""What is compared: runs sorted into methods and tasks, how each is scored, and how it was trained.
 
 A method is a folder, or several under one name, with the settings that a sweep varied. A task is an
 env with its parameters.
@@ -6,8 +6,7 @@ env with its parameters.
 
 import collections
 import math
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.envs.spaces import ALL
 from eqxrl.errors import InputError, match_name
-from eqxrl.ranking import best_of_each_seed, has_bred, is_evaluated
+from eqxrl.ranking import best_of_each_seed, is_evaluated, is_finished_population
 from eqxrl.report.formatting import counted
 from eqxrl.results import (
     EVAL_RETURN,
@@ -34,44 +33,15 @@ from eqxrl.settings import defaults_of, plain, show
 from eqxrl.storage.fingerprints import hide
 from eqxrl.storage.records import FORMERLY
 
-Source = Runs | str | os.PathLike[str]
-Sources = Source | Sequence[Source]
 Named = list[tuple[str, Runs | Path]]
 ByTask = dict[str, dict[str, list[Run]]]
 
 
-def name_sources(methods: Sources | Mapping[str, Sources]) -> Named:
-    """Each folder or `Runs` with the name that it was given, if any."""
-    by_name = methods if isinstance(methods, Mapping) else {"": methods}
-    named: Named = []
-    for name, sources in by_name.items():
-        for source in sources if isinstance(sources, list | tuple) else [sources]:
-            if isinstance(source, Runs):
-                named.append((str(name), source))
-            elif isinstance(source, str | os.PathLike):
-                named.append((str(name), Path(source).expanduser()))
-            else:
-                raise InputError(f"compare takes run folders and Runs, not {source!r:.60}.")
-    return named
-
-
-def with_names(given: Named) -> Named:
-    """A folder with no name goes by its own, and `Runs` by their agent's, where that is enough."""
-    if not given:
-        raise InputError("compare needs one run folder or more.")
-    if len({x.resolve() if isinstance(x, Path) else id(x) for _, x in given}) < len(given):
-        raise InputError("compare was given the same folder or Runs twice.")
-
-    def own_name(source: Runs | Path) -> str:
-        return source.resolve().name if isinstance(source, Path) else source.agent
-
-    own = [own_name(source) for name, source in given if not name]
-    named: Named = []
-    for place, (name, source) in enumerate(given):
-        if not name and len(set(own)) < len(own):
-            name = str(source) if isinstance(source, Path) else f"{source.agent} #{place}"
-        named.append((name or own_name(source), source))
-    return named
+RETURN = "episode_return"
+_TITLES = {RETURN: "Episode return", EVAL_RETURN: "Greedy return"}
+_LONGEST_VALUE = 40
+TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
+ONE_SOURCE = "Seeds that began from one source are not independent, and get no interval."
 
 
 def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
@@ -81,7 +51,7 @@ def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
     """
     groups = []
     for name, found in folders:
-        if has_bred(found):
+        if is_finished_population(found):
             groups.append((f"{name} best member".strip(), best_of_each_seed(found), found.agent))
             continue
         runs = found.winner or found
@@ -93,15 +63,17 @@ def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
     tasks: ByTask = {}
     for index, (method, runs, agent) in enumerate(groups):
         methods = tasks.setdefault(task_label(runs[0], [each[0] for _, each, _ in groups]), {})
-        if method in methods and _in_full(methods[method][0], agent) == _in_full(runs[0], agent):
-            methods[method] = _joined(method, methods[method], runs)
+        if method in methods and _full_settings(methods[method][0], agent) == _full_settings(
+            runs[0], agent
+        ):
+            methods[method] = _join_seeds(method, methods[method], runs)
         else:
             methods[f"{method} #{index}" if method in methods else method] = runs
     return tasks
 
 
-def _in_full(run: Run, agent: str) -> dict[str, Any]:
-    """Its settings, with each that its version did not have yet as that version behaved."""
+def _full_settings(run: Run, agent: str) -> dict[str, Any]:
+    """A run's settings. One that its version lacked gets the value that it then had in effect."""
     classes = [each for each in built_in_agents() if agent_name(each) == agent]
     defaults = plain(defaults_of(classes[0])) if classes else {}
     settings = {name: FORMERLY.get(name, defaults[name]) for name in defaults} | run.settings
@@ -111,7 +83,7 @@ def _in_full(run: Run, agent: str) -> dict[str, Any]:
     return settings | {x: None for x in ("actor_obs", "critic_obs") if settings.get(x) == ALL}
 
 
-def _joined(method: str, runs: list[Run], more: list[Run]) -> list[Run]:
+def _join_seeds(method: str, runs: list[Run], more: list[Run]) -> list[Run]:
     if twice := {run.seed for run in runs} & {run.seed for run in more}:
         raise InputError(f"{method} has seed {min(twice)} in two folders with the same settings.")
     if len({tuple(run.steps) for run in runs + more if run.status != "unfinished"}) > 1:
@@ -129,11 +101,11 @@ def task_label(run: Run, everyone: list[Run]) -> str:
     """The env, with the parameters in which any run on it differs."""
     rivals = [each for each in everyone if each.settings["env"] == run.settings["env"]]
     pairs = [(each.settings["env_params"], each._hidden_params) for each in [*rivals, run]]
-    *_, own = differences(_comparable(pairs))
+    *_, own = differences(_comparable_params(pairs))
     return f"{run.settings['env']} {describe_config(own)}".strip()
 
 
-def _comparable(pairs: list[tuple[dict[str, Any], dict[str, str]]]) -> list[dict[str, Any]]:
+def _comparable_params(pairs: list[tuple[dict[str, Any], dict[str, str]]]) -> list[dict[str, Any]]:
     """Each env's recorded and hidden parameters as one dict, all in the same order.
 
     A keyword that one run hides, another may have recorded, as those of formats 1 and 2 did.
@@ -151,7 +123,7 @@ def _comparable(pairs: list[tuple[dict[str, Any], dict[str, str]]]) -> list[dict
 
 def check_one_eval_env(sweeps: list[tuple[str, Runs]]) -> None:
     first, runs = sweeps[0]
-    params = _comparable(
+    params = _comparable_params(
         [(x.eval_env_params, next(iter(x))._hidden_eval_params) for _, x in sweeps]
     )
     for (name, other), own in zip(sweeps, params, strict=True):
@@ -163,11 +135,7 @@ def check_one_eval_env(sweeps: list[tuple[str, Runs]]) -> None:
             )
 
 
-# MERGED
-# What runs are compared by.
-
-RETURN = "episode_return"
-_TITLES = {RETURN: "Episode return", EVAL_RETURN: "Greedy return"}
+# Scores
 
 
 class Measure(NamedTuple):
@@ -204,8 +172,8 @@ class Measure(NamedTuple):
         score = run.eval_return if self.greedy else run.last_tenth(self.metric)
         return score if score is not None and math.isfinite(score) else math.nan
 
-    def merits(self, runs: Sequence[Run]) -> list[float]:
-        """Scores turned so that higher is better. A lost run has the worst, an unfinished none."""
+    def signed_scores(self, runs: Sequence[Run]) -> list[float]:
+        """Scores where higher is better. A failure has the worst, an unfinished run none."""
         scores = [self.score(run) for run in runs if run.status != "unfinished"]
         return [-math.inf if math.isnan(score) else self.sign * score for score in scores]
 
@@ -222,12 +190,12 @@ def match_metric(name: str, tasks: ByTask) -> str:
     metric = match_name("metric", name, known)
     for task, methods in tasks.items():
         for method, seeds in methods.items():
-            if metric != RETURN and _lacks(seeds, metric):
+            if metric != RETURN and _lacks_metric(seeds, metric):
                 raise InputError(f"metric={metric}: {method} did not log it on {task}.")
     return metric
 
 
-def _lacks(runs: list[Run], metric: str) -> bool:
+def _lacks_metric(runs: list[Run], metric: str) -> bool:
     """In a folder, a config that lacks a metric of another has an empty column."""
     curves = [run.metrics.get(metric) for run in runs if run.status == "finished"]
     if any(curve is None for curve in curves):
@@ -235,26 +203,18 @@ def _lacks(runs: list[Run], metric: str) -> bool:
     return bool(curves) and all(np.isnan(np.asarray(curve)).all() for curve in curves)
 
 
-# MERGED
-# What a table or a figure must say of its runs: the env that scored them, steps and recipes.
+def if_independent(estimate: stats.Estimate, groups: Iterable[Sequence[Run]]) -> stats.Estimate:
+    """The estimate, with its interval only if no group's seeds share a source."""
+    return estimate._replace(low=None, high=None) if any(map(share_a_source, groups)) else estimate
 
-_LONGEST_VALUE = 40
+
+# Captions: the env that scored the runs, their steps and their recipes
 
 
 def env_label(env: AbstractEnv, recorded: dict[str, Any]) -> str:
     """Its name, and those of its `recorded` parameters that are not at their defaults."""
     changed = _differing(env.params, env._default_params())
     return _label(env.name, {name: value for name, value in recorded.items() if name in changed})
-
-
-def _differing(params: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
-    return {x: value for x, value in params.items() if show(value) != show(usual.get(x, ...))}
-
-
-def _label(env: str, params: dict[str, Any]) -> str:
-    texts = {name: show(value) for name, value in params.items()}
-    cut = {x: f"{text[:_LONGEST_VALUE]}…" for x, text in texts.items() if text[_LONGEST_VALUE:]}
-    return f"{env} {describe_config(texts | cut)}".strip()
 
 
 def trained_on(run: Run) -> str:
@@ -297,7 +257,7 @@ def _describe_training(tasks: ByTask) -> str:
     by_method = collections.defaultdict(dict)
     for task, methods in tasks.items():
         for method, runs in methods.items():
-            by_method[method].setdefault(_training(runs), []).append(task)
+            by_method[method].setdefault(_steps_and_recipe(runs), []).append(task)
     alike = collections.defaultdict(list)
     for method, found in by_method.items():
         parts = [f"{x} on {', '.join(on)}" if len(found) > 1 else x for x, on in found.items()]
@@ -307,7 +267,7 @@ def _describe_training(tasks: ByTask) -> str:
     return " ".join(f"{', '.join(methods)}: {text}." for text, methods in alike.items())
 
 
-def _training(runs: Sequence[Run]) -> str:
+def _steps_and_recipe(runs: Sequence[Run]) -> str:
     ended = [steps_taken(run) for run in runs if run.status != "unfinished"]
     steps = ended or [max(map(steps_taken, runs))]
     text = counted(max(steps), "step") + ("" if ended else " so far")
@@ -322,7 +282,7 @@ def _training(runs: Sequence[Run]) -> str:
 
 def describe_choice(name: str, runs: Runs) -> str:
     """The further training that went into a method which was chosen by its score."""
-    if has_bred(runs):
+    if is_finished_population(runs):
         return f"The best member of {name} is one of {len(runs.configs):,}, all trained as long."
     if runs.winner:
         configs = counted(len(runs.configs), "config")
@@ -330,13 +290,11 @@ def describe_choice(name: str, runs: Runs) -> str:
     return ""
 
 
-# MERGED
-# Which estimates get an interval, and why the others do not.
-
-TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
-ONE_SOURCE = "Seeds that began from one source are not independent, and get no interval."
+def _differing(params: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
+    return {x: value for x, value in params.items() if show(value) != show(usual.get(x, ...))}
 
 
-def if_independent(estimate: stats.Estimate, groups: Iterable[Sequence[Run]]) -> stats.Estimate:
-    """The estimate, with its interval only if no group's seeds share a source."""
-    return estimate._replace(low=None, high=None) if any(map(share_a_source, groups)) else estimate
+def _label(env: str, params: dict[str, Any]) -> str:
+    texts = {name: show(value) for name, value in params.items()}
+    cut = {x: f"{text[:_LONGEST_VALUE]}…" for x, text in texts.items() if text[_LONGEST_VALUE:]}
+    return f"{env} {describe_config(texts | cut)}".strip()

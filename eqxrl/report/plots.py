@@ -1,4 +1,4 @@
-"""Learning curves."""
+"""The figures: learning curves, performance profiles, a sweep's scores, and populations."""
 
 import collections
 import dataclasses
@@ -14,8 +14,17 @@ from matplotlib.ticker import NullFormatter
 
 from eqxrl import stats
 from eqxrl.errors import InputError, printable
-from eqxrl.ranking import best_of_each_seed, has_bred, is_evaluated, rank, task_of
-from eqxrl.report.figures import BACKDROP, COLOURS, GREY, PAGE, UNFINISHED, Look, looks_of, sheet_of
+from eqxrl.ranking import best_of_each_seed, is_evaluated, is_finished_population, rank, task_of
+from eqxrl.report.figures import (
+    BACKGROUND,
+    COLOURS,
+    GREY,
+    PAGE,
+    UNFINISHED,
+    LineStyle,
+    line_styles,
+    panel_grid,
+)
 from eqxrl.report.findings import Findings
 from eqxrl.report.formatting import compact, counted
 from eqxrl.report.methods import (
@@ -47,20 +56,82 @@ _MOST_POINTS = 50
 _MOST_GROUPS_WITH_SEEDS = 4  # among more, the lines of single seeds only clutter
 _LONGEST_LABEL_IN_A_COLUMN = 45
 _RETURNS = Measure()
+_MOST_MEMBER_POINTS = 40
+_LOG_SCALE_FROM = 20  # times the lowest value
+_COPY_MARKER: LineStyle = {"marker": "o", "markersize": 3, "linestyle": "", "zorder": 3}
+_MOST_THRESHOLDS = 200
+_MARKERS: dict[str, LineStyle] = {
+    "config": {"marker": "o", "markersize": 3.5, "markeredgewidth": 0, "alpha": 0.75},
+    "winner": {
+        "marker": "*",
+        "markersize": 9,
+        "markerfacecolor": "#F0E442",
+        "markeredgewidth": 0.7,
+    },
+    "diverged or failed": {"marker": "x"},
+    "unfinished": UNFINISHED,
+}
+_SCORED = ("config", "winner")
+_MOST_TASKS = 12
+_LONGEST_TICK = 16
+_MOST_NAMED_VALUES = 5  # so few numbers, as in a grid, each get a tick
 
 
 def folder_figures(name: str, runs: Runs) -> dict[str, bytes]:
     """The figures of a run folder, by the names of their files."""
-    figures = {CURVES: draw_curves(panels_of(name, runs))}
-    if runs.winner and has_settings_to_draw(runs):
+    figures = {CURVES: draw_curves(_panels_by_env(name, runs))}
+    if runs.winner and _has_varied_settings(runs):
         measure = Measure(greedy=is_evaluated(list(runs)))
         figures[SETTINGS_PLOT] = draw_settings([(name, runs)], "png", measure)
-    if has_bred(runs):
-        figures[POPULATION_PLOT] = draw_populations(name, runs)
+    if is_finished_population(runs):
+        figures[POPULATION_PLOT] = _draw_populations(name, runs)
     return figures
 
 
-def panels_of(name: str, runs: Runs) -> ByTask:
+# Learning curves
+
+
+def draw_curves(
+    panels: ByTask,
+    file_format: str = "png",
+    measure: Measure = _RETURNS,
+    width: float | None = None,
+    notes: Sequence[str] = (),
+) -> bytes:
+    """Titled panels, each with a curve per labelled group of seeds. `notes` end the caption."""
+    styles = line_styles([list(groups) for groups in panels.values()])
+    by_label: dict[str, list[Run]] = collections.defaultdict(list)
+    with_seeds = max(map(len, panels.values())) <= _MOST_GROUPS_WITH_SEEDS
+    if width is None and max(map(len, styles)) > _LONGEST_LABEL_IN_A_COLUMN:
+        width = PAGE
+    with panel_grid(len(panels), width) as grid:
+        for axes, (title, groups) in zip(grid.panels, panels.items(), strict=True):
+            for label, runs in groups.items():
+                by_label[label] += runs
+                style = styles.get(label, BACKGROUND)
+                _draw_finished(axes, runs, measure.metric, style, with_seeds=with_seeds)
+                _draw_unfinished(axes, runs, measure.metric, style)
+            _set_steps_axis(axes, max(steps_taken(run) for x in groups.values() for run in x))
+            if not axes.lines:
+                axes.text(0.5, 0.5, "nothing to show", ha="center", transform=axes.transAxes)
+                axes.set_yticks([])
+            axes.set_title(grid.fit(title))
+        grid.label_axes("Environment steps", measure.title)
+        for label, style in styles.items():
+            if text := _legend_label(label, by_label[label], measure.metric):
+                grid.legend.append((text, style))
+        if rest := [label for label in by_label if label not in styles]:
+            runs = [run for label in rest for run in by_label[label]]
+            grid.legend.append((_legend_label(f"{len(rest)} more", runs), {"color": GREY}))
+        if any(run.status == "unfinished" for runs in by_label.values() for run in runs):
+            grid.legend.append(("unfinished, so far", {"color": "black", **UNFINISHED}))
+        shown = {title: {x: y[x] for x in y if x in styles} for title, y in panels.items()}
+        seeds = _seeds_note([x for y in shown.values() for x in y.values()], with_seeds=with_seeds)
+        conditions = describe_conditions(shown, evaluated=measure.metric == EVAL_RETURN)
+        return grid.finish([f"{seeds}.", *conditions, *notes], file_format)
+
+
+def _panels_by_env(name: str, runs: Runs) -> ByTask:
     """A panel per env, with a curve per config. Where they are many, the best come first."""
     order = range(len(runs.configs))
     if len(order) > len(COLOURS):
@@ -78,66 +149,29 @@ def panels_of(name: str, runs: Runs) -> ByTask:
 def best_first(tasks: ByTask, measure: Measure) -> ByTask:
     """Where there are more methods than colours, keep the first in place and rank the others."""
 
-    def merit(runs: list[Run]) -> tuple[float, ...]:
+    def sort_key(runs: list[Run]) -> tuple[float, ...]:
         ended = all(run.status != "unfinished" for run in runs)
-        return (float(stats.iqm(measure.merits(runs))),) if ended else ()
+        return (float(stats.iqm(measure.signed_scores(runs))),) if ended else ()
 
     ordered = {}
     for task, methods in tasks.items():
         first, *others = methods.items()
         if len(methods) > len(COLOURS):
-            others.sort(key=lambda method: merit(method[1]), reverse=True)
+            others.sort(key=lambda method: sort_key(method[1]), reverse=True)
         ordered[task] = dict([first, *others])
     return ordered
 
 
-def draw_curves(
-    panels: ByTask,
-    file_format: str = "png",
-    measure: Measure = _RETURNS,
-    width: float | None = None,
-    notes: Sequence[str] = (),
-) -> bytes:
-    """Titled panels, each with a curve per labelled group of seeds. `notes` end the caption."""
-    looks = looks_of([list(groups) for groups in panels.values()])
-    by_label: dict[str, list[Run]] = collections.defaultdict(list)
-    with_seeds = max(map(len, panels.values())) <= _MOST_GROUPS_WITH_SEEDS
-    if width is None and max(map(len, looks)) > _LONGEST_LABEL_IN_A_COLUMN:
-        width = PAGE
-    with sheet_of(len(panels), width) as sheet:
-        for axes, (title, groups) in zip(sheet.panels, panels.items(), strict=True):
-            for label, runs in groups.items():
-                by_label[label] += runs
-                look = looks.get(label, BACKDROP)
-                _draw_finished(axes, runs, measure.metric, look, with_seeds=with_seeds)
-                _draw_unfinished(axes, runs, measure.metric, look)
-            _frame(axes, [run for runs in groups.values() for run in runs])
-            axes.set_title(sheet.fit(title))
-        sheet.label_axes("Environment steps", measure.title)
-        for label, look in looks.items():
-            if text := marked(label, by_label[label], measure.metric):
-                sheet.legend.append((text, look))
-        if rest := [label for label in by_label if label not in looks]:
-            runs = [run for label in rest for run in by_label[label]]
-            sheet.legend.append((marked(f"{len(rest)} more", runs), {"color": GREY}))
-        if any(run.status == "unfinished" for runs in by_label.values() for run in runs):
-            sheet.legend.append(("unfinished, so far", {"color": "black", **UNFINISHED}))
-        shown = {title: {x: y[x] for x in y if x in looks} for title, y in panels.items()}
-        seeds = _note([x for y in shown.values() for x in y.values()], with_seeds=with_seeds)
-        conditions = describe_conditions(shown, evaluated=measure.metric == EVAL_RETURN)
-        return sheet.finish([f"{seeds}.", *conditions, *notes], file_format)
-
-
-def marked(label: str, runs: list[Run], metric: str = RETURN) -> str:
+def _legend_label(label: str, runs: list[Run], metric: str = RETURN) -> str:
     """A label, and what became of the seeds that its curve lacks."""
     marks = [describe_failures(runs)]
-    if broken := sum(run.status == "finished" and _is_broken(run, metric) for run in runs):
-        marks.append(f"{broken} with values that are not finite")
+    if non_finite := sum(run.status == "finished" and _has_non_finite(run, metric) for run in runs):
+        marks.append(f"{non_finite} with values that are not finite")
     text = ", ".join(filter(None, marks))
     return f"{label} ({text})" if label and text else label or text
 
 
-def _note(groups: list[list[Run]], *, with_seeds: bool) -> str:
+def _seeds_note(groups: list[list[Run]], *, with_seeds: bool) -> str:
     finished = [[run for run in runs if run.status == "finished"] for runs in groups]
     if not (sizes := set(map(len, finished)) - {0}):
         return "No seed has finished"
@@ -157,34 +191,31 @@ def _note(groups: list[list[Run]], *, with_seeds: bool) -> str:
     return "; ".join(parts)
 
 
-def _frame(axes: Axes, runs: list[Run]) -> None:
-    axes.set_xlim(0, 1.03 * max(1, *map(steps_taken, runs)))
+def _set_steps_axis(axes: Axes, last_step: int) -> None:
+    axes.set_xlim(0, 1.03 * max(1, last_step))
     axes.xaxis.set_major_formatter(lambda steps, _: compact(steps))
     axes.locator_params("x", nbins=4)
-    if not axes.lines:
-        axes.text(0.5, 0.5, "nothing to show", ha="center", transform=axes.transAxes)
-        axes.set_yticks([])
 
 
 def _draw_finished(
-    axes: Axes, runs: list[Run], metric: str, look: Look, *, with_seeds: bool
+    axes: Axes, runs: list[Run], metric: str, style: LineStyle, *, with_seeds: bool
 ) -> None:
     finished = [run for run in runs if run.status == "finished"]
     steps, curves = curves_of(finished, metric)
     if not len(steps):
         return
-    axes.plot(steps, stats.iqm(curves), marker="o" if len(steps) == 1 else None, **look)
-    if look is BACKDROP:
+    axes.plot(steps, stats.iqm(curves), marker="o" if len(steps) == 1 else None, **style)
+    if style is BACKGROUND:
         return
     _, low, high = if_independent(stats.iqm_interval(curves), [finished])
     if low is not None and high is not None:
-        axes.fill_between(steps, low, high, color=look["color"], alpha=0.2, linewidth=0)
+        axes.fill_between(steps, low, high, color=style["color"], alpha=0.2, linewidth=0)
     elif with_seeds and len(curves) > 1:
-        axes.plot(steps, curves.T, color=look["color"], alpha=0.3, linewidth=0.5, zorder=1)
+        axes.plot(steps, curves.T, color=style["color"], alpha=0.3, linewidth=0.5, zorder=1)
 
 
-def _draw_unfinished(axes: Axes, runs: list[Run], metric: str, look: Look) -> None:
-    """They never join the finished. Those that have come equally far share a line."""
+def _draw_unfinished(axes: Axes, runs: list[Run], metric: str, style: LineStyle) -> None:
+    """Unfinished runs never join the finished. Those that have come equally far share a line."""
     by_reach = collections.defaultdict(list)
     for run in (trained_part(run) for run in runs if run.status == "unfinished"):
         by_reach[tuple(run.steps)].append(run)
@@ -192,9 +223,9 @@ def _draw_unfinished(axes: Axes, runs: list[Run], metric: str, look: Look) -> No
         steps, curves = curves_of(alike, metric)
         if len(steps):
             value = stats.iqm(curves)
-            thin: Look = {"linewidth": 0.8} | look
+            thin: LineStyle = {"linewidth": 0.8} | style
             axes.plot(steps, value, **thin)
-            axes.plot(steps[-1], value[-1], color=look["color"], **UNFINISHED)
+            axes.plot(steps[-1], value[-1], color=style["color"], **UNFINISHED)
 
 
 def curves_of(
@@ -206,137 +237,61 @@ def curves_of(
     # Evaluations are few, and pooling would move each to a later step.
     parts = len(runs[0].steps) if metric == EVAL_RETURN else _MOST_POINTS
     steps = runs[0].pooled(parts, metric)[0]
-    curves = np.array([_held(run, parts, metric) for run in runs])
+    curves = np.array([_forward_filled(run, parts, metric) for run in runs])
     known = np.isfinite(curves).all(axis=0)
     return steps[known], curves[:, known]
 
 
-def _is_of_episodes(metric: str) -> bool:
-    return metric in (RETURN, "episode_length") or metric.startswith(INFO)
-
-
-def _is_broken(run: Run, metric: str) -> bool:
+def _has_non_finite(run: Run, metric: str) -> bool:
     if metric == RETURN:
         return not np.isfinite(run.metrics[metric][run.metrics["episodes"] > 0]).all()
     return bool(np.isinf(run.metrics[metric]).any())
 
 
-def _held(run: Run, parts: int, metric: str) -> Float[np.ndarray, " point"]:
+def _forward_filled(run: Run, parts: int, metric: str) -> Float[np.ndarray, " point"]:
     """Where no episode ended, keep the last value that was seen. A NaN return is no such gap."""
     curve = run.pooled(parts, metric)[1]
-    if not _is_of_episodes(metric):
+    if metric not in (RETURN, "episode_length") and not metric.startswith(INFO):
         return curve
     ended = run.pooled(parts, "episodes")[1] > 0
     return curve[np.maximum.accumulate(np.where(ended, np.arange(len(curve)), 0))]
 
 
-# MERGED
-# The figure of population-based training.
-
-_MOST_MEMBER_POINTS = 40
-_LOG_SCALE_FROM = 20  # times the lowest value
-_HANDOVER: Look = {"marker": "o", "markersize": 3, "linestyle": "", "zorder": 3}
-
-
-def draw_populations(
-    name: str, runs: Runs, file_format: str = "png", width: float | None = None
-) -> bytes:
-    """The return and each tuned setting, for every member and along each best one's lineage."""
-    best = best_of_each_seed(runs)[: len(COLOURS)]
-    shown = [run for run in runs if run.seed in {each.seed for each in best}]
-    names = list(runs.schedule(best[0]))
-    with sheet_of(1 + len(names), width) as sheet:
-        returns, *settings = sheet.panels
-        for run in shown:
-            returns.plot(*_returns([run], np.zeros(len(run.steps), int)), **BACKDROP)
-            for axes, setting in zip(settings, names, strict=True):
-                _draw_setting(axes, run.steps, run.metrics[TUNED + setting], BACKDROP)
-        for run, colour in zip(best, COLOURS, strict=False):
-            lineage, look = runs.lineage(run), Look(color=colour)
-            population = [each for each in shown if each.seed == run.seed]
-            returns.plot(*_returns(population, lineage), **look)
-            handovers = np.flatnonzero(np.diff(lineage))
-            for axes, values in zip(settings, runs.schedule(run).values(), strict=True):
-                _draw_setting(axes, run.steps, values, look)
-                axes.plot(run.steps[handovers], values[handovers + 1], **look, **_HANDOVER)
-            sheet.legend.append((f"seed {run.seed}: config {run.config}", look))
-        for axes, label in zip(sheet.panels, ["Episode return", *names], strict=True):
-            axes.set(xlim=(0, 1.03 * best[0].steps[-1]), xlabel="Environment steps")
-            axes.set_ylabel(sheet.fit(label))
-            axes.xaxis.set_major_formatter(lambda steps, _: compact(steps))
-            axes.locator_params("x", nbins=4)
-        for axes in settings:
-            low, high = axes.dataLim.intervaly
-            if 0 < _LOG_SCALE_FROM * low < high:
-                axes.set_yscale("log")
-                axes.yaxis.set_major_formatter("{x:.0e}")
-                axes.yaxis.set_minor_formatter("")
-        returns.set_title(sheet.fit(f"{name} on {best[0].settings['env']}"))
-        sheet.legend.append(("copied by another member", {"color": "black", **_HANDOVER}))
-        sheet.legend.append(("all members", {"color": GREY}))
-        seeds = counted(len(runs.seeds), "seed")
-        among = f"{len(best)} of {seeds}" if len(best) < len(runs.seeds) else seeds
-        note = f"The lineage of the best of {len(runs.configs)} members; {among}."
-        conditions = describe_conditions({"": {name: shown}}, evaluated=False)
-        return sheet.finish([note, *conditions], file_format)
-
-
-def _returns(
-    population: list[Run], lineage: Int[np.ndarray, " point"]
-) -> tuple[Int[np.ndarray, " known"], Float[np.ndarray, " known"]]:
-    """At each point, those of the member that `lineage` names."""
-    points, metrics = np.arange(len(lineage)), {}
-    for name in ("episodes", "episode_return"):
-        metrics[name] = np.stack([run.metrics[name] for run in population])[lineage, points]
-    steps, returns = dataclasses.replace(population[0], metrics=metrics).pooled(_MOST_MEMBER_POINTS)
-    return steps[np.isfinite(returns)], returns[np.isfinite(returns)]
-
-
-def _draw_setting(
-    axes: Axes, steps: Int[np.ndarray, " point"], values: Float[np.ndarray, " point"], look: Look
-) -> None:
-    """A point's value holds for the steps before it."""
-    axes.plot([0, *steps], [values[0], *values], drawstyle="steps-pre", **look)
-
-
-# MERGED
-# Performance profiles: the share of runs above each normalised score.
-
-_MOST_STEPS = 200
+# Performance profiles: the share of runs above each normalised score
 
 
 def draw_profiles(findings: Findings, file_format: str, width: float | None) -> bytes:
-    """Each method has the look of its learning curves."""
+    """Each method has the style of its learning curves."""
     by_method = findings.normalised.scores
     if not by_method:
         reasons = findings.normalised.left_out or ["Every seed did alike, so give a reference."]
         raise InputError(f"plot=profiles: no method has normalised scores. {' '.join(reasons)}")
-    looks = looks_of([list(x) for x in best_first(findings.tasks, findings.measure).values()])
+    styles = line_styles([list(x) for x in best_first(findings.tasks, findings.measure).values()])
     everyone = np.concatenate([x for scores in by_method.values() for x in scores.values()])
     # A few runs far beyond a reference would squeeze all the others into a corner.
     lowest = min(0, np.quantile(everyone, 0.05, method="lower"))
     highest = max(1, np.quantile(everyone, 0.95, method="higher"))
     margin = 0.03 * (highest - lowest)
-    steps = np.quantile(everyone, np.linspace(0, 1, _MOST_STEPS), method="nearest")
+    steps = np.quantile(everyone, np.linspace(0, 1, _MOST_THRESHOLDS), method="nearest")
     ends = lowest - margin, highest + margin
     thresholds = np.union1d(np.clip(steps, *ends), ends)
 
-    with sheet_of(1, width) as sheet:
-        [axes], banded = sheet.panels, False
+    with panel_grid(1, width) as grid:
+        [axes], banded = grid.panels, False
         profiles = {method: findings.profile(method, thresholds) for method in by_method}
         for method, (value, low, high) in profiles.items():
-            look = looks.get(method, BACKDROP)
-            axes.step(thresholds, value, where="post", **look)
-            if method in looks:
-                sheet.legend.append((marked(method, findings.runs_of(method)), look))
-            if method in looks and low is not None and high is not None:
-                band = {"color": look["color"], "alpha": 0.2, "linewidth": 0}
+            style = styles.get(method, BACKGROUND)
+            axes.step(thresholds, value, where="post", **style)
+            if method in styles:
+                grid.legend.append((_legend_label(method, findings.runs_of(method)), style))
+            if method in styles and low is not None and high is not None:
+                band = {"color": style["color"], "alpha": 0.2, "linewidth": 0}
                 axes.fill_between(thresholds, low, high, step="post", **band)
                 banded = True
-        if rest := len(by_method.keys() - looks.keys()):
-            sheet.legend.append((f"{rest} more", {"color": GREY}))
+        if rest := len(by_method.keys() - styles.keys()):
+            grid.legend.append((f"{rest} more", {"color": GREY}))
         axes.set(xlim=ends, ylim=(-0.02, 1.02))
-        sheet.label_axes(f"Normalised {findings.measure.basis}", "Share of runs above it")
+        grid.label_axes(f"Normalised {findings.measure.basis}", "Share of runs above it")
 
         notes = [f"Over {counted(len(next(iter(by_method.values()))), 'env')}"]
         if not findings.has_references:
@@ -346,27 +301,10 @@ def draw_profiles(findings: Findings, file_format: str, width: float | None) -> 
         if missing := [method for method in findings.methods if method not in by_method]:
             notes.append(f"{counted(len(missing), 'method')} left out, with no score on some env")
         reasons = findings.why_no_interval(list(profiles.values()))
-        return sheet.finish([f"{'; '.join(notes)}.", *reasons, *findings.conditions], file_format)
+        return grid.finish([f"{'; '.join(notes)}.", *reasons, *findings.conditions], file_format)
 
 
-# MERGED
-# A sweep's scores against each setting that it varied.
-
-_MARKS: dict[str, Look] = {
-    "config": {"marker": "o", "markersize": 3.5, "markeredgewidth": 0, "alpha": 0.75},
-    "winner": {
-        "marker": "*",
-        "markersize": 9,
-        "markerfacecolor": "#F0E442",
-        "markeredgewidth": 0.7,
-    },
-    "diverged or failed": {"marker": "x"},
-    "unfinished": UNFINISHED,
-}
-_SCORED = ("config", "winner")
-_MOST_TASKS = 12
-_LONGEST_TICK = 16
-_MOST_NAMED_VALUES = 5  # so few numbers, as in a grid, each get a tick
+# A sweep's scores against each setting that it varied
 
 
 class _Point(NamedTuple):
@@ -382,34 +320,34 @@ def draw_settings(
     sweeps: list[tuple[str, Runs]], file_format: str, measure: Measure, width: float | None = None
 ) -> bytes:
     """A panel for each task and setting, with a point for each config."""
-    panels = _panels(sweeps, measure)
+    panels = _points_by_panel(sweeps, measure)
     if not panels:
         raise InputError("plot=settings needs a search or a grid that varied a setting.")
     names = list(dict.fromkeys(point.name for points in panels.values() for point in points))
-    colours = {name: look["color"] for name, look in looks_of([names]).items()}
+    colours = {name: style["color"] for name, style in line_styles([names]).items()}
     tasks = list(dict.fromkeys(task for task, _ in panels))
-    with sheet_of(len(panels), width) as sheet:
+    with panel_grid(len(panels), width) as grid:
         firsts: dict[str, Axes] = {}
-        for axes, ((task, setting), points) in zip(sheet.panels, panels.items(), strict=True):
+        for axes, ((task, setting), points) in zip(grid.panels, panels.items(), strict=True):
             if firsts.setdefault(task, axes) is not axes:
                 axes.sharey(firsts[task])
             _draw_points(axes, points, colours)
-            axes.set_xlabel(sheet.fit(setting))
+            axes.set_xlabel(grid.fit(setting))
             if len(tasks) > 1:
-                axes.set_title(sheet.fit(task))
-        sheet.label_axes(None, measure.basis[0].upper() + measure.basis[1:])
+                axes.set_title(grid.fit(task))
+        grid.label_axes(None, measure.basis[0].upper() + measure.basis[1:])
 
         kinds = {point.kind for points in panels.values() for point in points}
         neutral = "black" if len(names) > 1 else colours[names[0]]
         for name, colour in colours.items() if len(names) > 1 else ():
-            sheet.legend.append((name, _look("config", colour)))
-        sheet.legend.extend((x, _look(x, neutral)) for x in list(_MARKS)[1:] if x in kinds)
+            grid.legend.append((name, _marker_style("config", colour)))
+        grid.legend.extend((x, _marker_style(x, neutral)) for x in list(_MARKERS)[1:] if x in kinds)
         sizes = sorted({len(runs.seeds) for _, runs in sweeps})
         seeds = "its seeds" if len(sizes) > 1 else counted(sizes[0], "seed")
         note = f"A point is a config's {'score on' if sizes == [1] else 'IQM over'} {seeds}."
-        drawn = [(name, runs) for name, runs in sweeps if has_settings_to_draw(runs)]
+        drawn = [(name, runs) for name, runs in sweeps if _has_varied_settings(runs)]
         conditions = describe_conditions(_runs_by_task(drawn), evaluated=measure.is_of_evaluations)
-        return sheet.finish([note, *conditions, *_fresh_scores(drawn, measure)], file_format)
+        return grid.finish([note, *conditions, *_fresh_scores(drawn, measure)], file_format)
 
 
 def _runs_by_task(sweeps: list[tuple[str, Runs]]) -> ByTask:
@@ -432,20 +370,20 @@ def _fresh_scores(sweeps: list[tuple[str, Runs]], measure: Measure) -> Iterator[
             yield f"On fresh seeds, the winner of {name} scores {', '.join(scores)}."
 
 
-def has_settings_to_draw(runs: Runs) -> bool:
+def _has_varied_settings(runs: Runs) -> bool:
     return any(_varied(runs, configs) for configs in _configs_by_task(runs).values())
 
 
-def _panels(
+def _points_by_panel(
     sweeps: list[tuple[str, Runs]], measure: Measure
 ) -> dict[tuple[str, str], list[_Point]]:
     panels: dict[tuple[str, str], list[_Point]] = {}
     for name, runs in sweeps:
         for task, configs in _configs_by_task(runs).items():
-            judged = [_judge(runs, config, measure) for config in configs]
+            scored = [_score_and_kind(runs, config, measure) for config in configs]
             for setting, values in _varied(runs, configs).items():
                 points = panels.setdefault((task, setting), [])
-                points += [_Point(name, x, *y) for x, y in zip(values, judged, strict=True)]
+                points += [_Point(name, x, *y) for x, y in zip(values, scored, strict=True)]
     return panels
 
 
@@ -468,11 +406,11 @@ def _varied(runs: Runs, configs: list[int]) -> dict[str, list[Any]]:
     return {name: each for name, each in values.items() if len(set(map(show, each))) > 1}
 
 
-def _judge(runs: Runs, config: int, measure: Measure) -> tuple[float, str]:
+def _score_and_kind(runs: Runs, config: int, measure: Measure) -> tuple[float, str]:
     """The IQM by which a config ranks, and its kind of mark."""
     if any(run.status == "unfinished" for run in runs[config, :]):
         return math.nan, "unfinished"
-    score = measure.sign * float(stats.iqm(measure.merits(runs[config, :])))
+    score = measure.sign * float(stats.iqm(measure.signed_scores(runs[config, :])))
     if not math.isfinite(score):
         return math.nan, "diverged or failed"
     won = runs.winner is not None and runs.configs[config] in runs.winner.configs
@@ -480,32 +418,24 @@ def _judge(runs: Runs, config: int, measure: Measure) -> tuple[float, str]:
 
 
 def _draw_points(axes: Axes, points: list[_Point], colours: dict[str, str]) -> None:
-    places = _lay_out(axes, [point.value for point in points])
-    for name, kind, at in _groups(points):
-        look = _look(kind, colours.get(name, GREY))
-        if kind in _SCORED:
-            axes.plot(places[at], [points[index].score for index in at], **look)
-        else:  # on the axis itself, where none can be read as a score
-            on_axis = {"transform": axes.get_xaxis_transform(), "clip_on": False, "zorder": 3}
-            axes.plot(places[at], np.zeros(len(at)), **look | on_axis)
+    places = _set_value_axis(axes, [point.value for point in points])
+    for kind in _MARKERS:
+        for name in dict.fromkeys(point.name for point in points if point.kind == kind):
+            at = [i for i, point in enumerate(points) if (point.name, point.kind) == (name, kind)]
+            style = _marker_style(kind, colours.get(name, GREY))
+            if kind in _SCORED:
+                axes.plot(places[at], [points[i].score for i in at], **style)
+            else:  # on the axis itself, where none can be read as a score
+                on_axis = {"transform": axes.get_xaxis_transform(), "clip_on": False, "zorder": 3}
+                axes.plot(places[at], np.zeros(len(at)), **style | on_axis)
     axes.margins(0.07, 0.1)
 
 
-def _groups(points: list[_Point]) -> Iterator[tuple[str, str, list[int]]]:
-    for kind in _MARKS:
-        for name in dict.fromkeys(point.name for point in points if point.kind == kind):
-            yield (
-                name,
-                kind,
-                [at for at, x in enumerate(points) if (x.name, x.kind) == (name, kind)],
-            )
+def _marker_style(kind: str, colour: str) -> LineStyle:
+    return {"color": colour, "linestyle": ""} | _MARKERS[kind]
 
 
-def _look(kind: str, colour: str) -> Look:
-    return {"color": colour, "linestyle": ""} | _MARKS[kind]
-
-
-def _lay_out(axes: Axes, values: list[Any]) -> np.ndarray:
+def _set_value_axis(axes: Axes, values: list[Any]) -> np.ndarray:
     """Give the axis a scale that suits these values, and each value its place on it."""
     are_numbers = all(type(value) in (int, float) and math.isfinite(value) for value in values)
     if are_numbers and len(set(values)) > _MOST_NAMED_VALUES:
@@ -537,3 +467,66 @@ def _power_of_ten(value: float) -> str:
     """As it is typed, since the style draws no maths."""
     power = round(math.log10(value))
     return f"{value:g}" if 0 <= power <= 3 else f"1e{power}"
+
+
+# Population-based training
+
+
+def _draw_populations(name: str, runs: Runs) -> bytes:
+    """The return and each tuned setting, for every member and along each best one's lineage."""
+    best = best_of_each_seed(runs)[: len(COLOURS)]
+    shown = [run for run in runs if run.seed in {each.seed for each in best}]
+    names = list(runs.schedule(best[0]))
+    with panel_grid(1 + len(names), None) as grid:
+        returns, *settings = grid.panels
+        for run in shown:
+            returns.plot(*_lineage_returns([run], np.zeros(len(run.steps), int)), **BACKGROUND)
+            for axes, setting in zip(settings, names, strict=True):
+                _draw_setting(axes, run.steps, run.metrics[TUNED + setting], BACKGROUND)
+        for run, colour in zip(best, COLOURS, strict=False):
+            lineage, style = runs.lineage(run), LineStyle(color=colour)
+            population = [each for each in shown if each.seed == run.seed]
+            returns.plot(*_lineage_returns(population, lineage), **style)
+            copies = np.flatnonzero(np.diff(lineage))
+            for axes, values in zip(settings, runs.schedule(run).values(), strict=True):
+                _draw_setting(axes, run.steps, values, style)
+                axes.plot(run.steps[copies], values[copies + 1], **style, **_COPY_MARKER)
+            grid.legend.append((f"seed {run.seed}: config {run.config}", style))
+        for axes, label in zip(grid.panels, ["Episode return", *names], strict=True):
+            axes.set(xlabel="Environment steps", ylabel=grid.fit(label))
+            _set_steps_axis(axes, best[0].steps[-1])
+        for axes in settings:
+            low, high = axes.dataLim.intervaly
+            if 0 < _LOG_SCALE_FROM * low < high:
+                axes.set_yscale("log")
+                axes.yaxis.set_major_formatter("{x:.0e}")
+                axes.yaxis.set_minor_formatter("")
+        returns.set_title(grid.fit(f"{name} on {best[0].settings['env']}"))
+        grid.legend.append(("copied by another member", {"color": "black", **_COPY_MARKER}))
+        grid.legend.append(("all members", {"color": GREY}))
+        seeds = counted(len(runs.seeds), "seed")
+        among = f"{len(best)} of {seeds}" if len(best) < len(runs.seeds) else seeds
+        note = f"The lineage of the best of {len(runs.configs)} members; {among}."
+        conditions = describe_conditions({"": {name: shown}}, evaluated=False)
+        return grid.finish([note, *conditions], "png")
+
+
+def _lineage_returns(
+    population: list[Run], lineage: Int[np.ndarray, " point"]
+) -> tuple[Int[np.ndarray, " known"], Float[np.ndarray, " known"]]:
+    """At each point, those of the member that `lineage` names."""
+    points, metrics = np.arange(len(lineage)), {}
+    for name in ("episodes", "episode_return"):
+        metrics[name] = np.stack([run.metrics[name] for run in population])[lineage, points]
+    steps, returns = dataclasses.replace(population[0], metrics=metrics).pooled(_MOST_MEMBER_POINTS)
+    return steps[np.isfinite(returns)], returns[np.isfinite(returns)]
+
+
+def _draw_setting(
+    axes: Axes,
+    steps: Int[np.ndarray, " point"],
+    values: Float[np.ndarray, " point"],
+    style: LineStyle,
+) -> None:
+    """A point's value holds for the steps before it."""
+    axes.plot([0, *steps], [values[0], *values], drawstyle="steps-pre", **style)

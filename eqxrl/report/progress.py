@@ -14,6 +14,7 @@ from eqxrl.report.formatting import compact, score
 from eqxrl.settings import show
 
 _LONGEST_SILENCE_SECONDS = 60
+_MOST_NETWORKS_LISTED = 3
 
 
 class Progress:
@@ -80,21 +81,15 @@ class Progress:
         )
 
 
-# MERGED
-# Say which network is about to train. A settings file need not show it.
-
-_MOST_LISTED = 3
-
-
 def describe_networks(configs: list[dict[str, Any]]) -> str:
-    """One line for the networks that the settings of these configs ask for."""
-    networks = list(dict.fromkeys(map(_describe, configs)))
-    if len(networks) > _MOST_LISTED:
-        networks[_MOST_LISTED:] = [f"and {len(networks) - _MOST_LISTED} more"]
+    """One line for the networks that these configs ask for, which a settings file need not show."""
+    networks = list(dict.fromkeys(map(_describe_network, configs)))
+    if len(networks) > _MOST_NETWORKS_LISTED:
+        networks[_MOST_NETWORKS_LISTED:] = [f"and {len(networks) - _MOST_NETWORKS_LISTED} more"]
     return f"Network{'s' if len(networks) > 1 else ''}: {'; '.join(networks)}"
 
 
-def _describe(settings: dict[str, Any]) -> str:
+def _describe_network(settings: dict[str, Any]) -> str:
     kind, memory, size = (settings.get(name) for name in ("network", "memory", "memory_size"))
     parts = [show(kind) if kind else "the agent's own"]
     if memory:

@@ -9,10 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import json5
-import yaml
-
 from eqxrl.errors import InputError
+from eqxrl.storage.documents import LARGEST_FILE, Entries, parse_document
 from eqxrl.storage.files import read_bytes
 from eqxrl.storage.metrics import read_table
 
@@ -21,7 +19,6 @@ Reference = str | os.PathLike[str] | Mapping[str, Any]
 _ENV = ("env", "environment", "task", "game", "name")
 _POOR = ("poor", "random", "min", "low", "worst")
 _GOOD = ("good", "human", "expert", "max", "high", "best")
-_LARGEST_FILE = 2**20
 _MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -60,37 +57,21 @@ def read_references(reference: Reference) -> References:
         return References(str(path), _by_env(_entries(path)))
     except InputError:
         raise
-    except (ValueError, RecursionError, csv.Error, yaml.YAMLError) as error:
-        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise InputError(f"{path} cannot be read as reference scores: {cause}.") from None
+    except (ValueError, csv.Error) as error:
+        raise InputError(f"{path} cannot be read as reference scores: {error}.") from None
 
 
 def _entries(path: Path) -> Any:
-    if path.is_file() and path.stat().st_size > _LARGEST_FILE:
-        raise ValueError(f"it has over {_LARGEST_FILE:,} bytes")
-    content = read_bytes(path)
+    content = read_bytes(path, LARGEST_FILE)
     # Excel's plain CSV is in a local code page, which changes no number and no env's name.
     text = content.decode(json.detect_encoding(content), "replace").replace("−", "-")
     if "\0" in text:
         raise ValueError("it is not text. Save a workbook as CSV")
-    if path.suffix.lower() in (".json", ".json5"):
-        entries = json5.loads(text, object_pairs_hook=_Entries)
-    elif path.suffix.lower() in (".yaml", ".yml"):
-        entries = yaml.load(text.expandtabs(4), _TextLoader)
-    else:
+    if path.suffix.lower() not in (".json", ".json5", ".yaml", ".yml"):
         return _rows(text)
-    if not isinstance(entries, _Entries):
+    if not isinstance(entries := parse_document(text, path), Entries):
         raise ValueError("it must map each env to two scores, as in `Pong: [-20.7, 14.6]`")
     return entries
-
-
-class _Entries(tuple[tuple[Any, Any], ...]):
-    """A mapping that keeps repeated keys, so that they can be refused."""
-
-
-class _TextLoader(yaml.BaseLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        return _Entries(self.construct_pairs(node, deep))
 
 
 def _rows(text: str) -> list[tuple[str, Any]]:
@@ -133,7 +114,7 @@ def _by_env(entries: Any) -> dict[str, tuple[float, float]]:
 
 
 def _pair(given: Any) -> tuple[float, float]:
-    if isinstance(given, _Entries | Mapping):
+    if isinstance(given, Entries | Mapping):
         named = dict(given)
         given = [named[_spelling(synonyms, list(named))] for synonyms in (_POOR, _GOOD)]
     poor, good = [given] if isinstance(given, str) else given

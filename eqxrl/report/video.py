@@ -1,4 +1,4 @@
-"""Film a policy."""
+"""`render`: a video of one episode of a policy, as a GIF or an MP4."""
 
 import contextlib
 import io
@@ -23,10 +23,13 @@ from eqxrl.errors import InputError, import_extra
 from eqxrl.policy import Policy
 from eqxrl.settings import AbstractOptions, setting
 from eqxrl.storage.files import write_atomically
-from eqxrl.training.evaluate import Playing, act, blank_memory, checked_env, play_step
+from eqxrl.training.evaluate import EpisodeState, act_in_batch, blank_memory, checked_env, play_step
 
-Frames = Generator[tuple[Any, float], None, None]
-"""An episode's pictures, each with the return so far."""
+Frames = Iterable[UInt8[np.ndarray, "height width 3"]]
+Episode = Generator[tuple[Any, float], None, None]
+"""An episode's frames, each with the return so far."""
+
+_FASTEST_GIF = 50  # viewers slow down one that is faster
 
 
 class RenderOptions(AbstractOptions):
@@ -46,7 +49,7 @@ def render(
     max_steps: int = 500,
     fps: int = 25,
 ) -> float:
-    """Film one episode, and give its return. An env of your own needs a `draw` method.
+    """Record one episode, and give its return. An env of your own needs a `draw` method.
 
     Args:
         path: Where to write it: a `.gif`, or with the extra `video` an `.mp4`.
@@ -58,24 +61,24 @@ def render(
         fps: Frames, which are steps, per second. A GIF can have at most 50.
     """
     env, options = checked_env(policy, env, key), RenderOptions(max_steps, fps)
-    encode, totals = encoder_for(path := Path(path), options.fps), []
-    film: Any = _hosted_frames if isinstance(env, AbstractHostedEnv) else _frames
+    encode, totals = _encoder_for(path := Path(path), options.fps), []
+    play: Any = _play_hosted if isinstance(env, AbstractHostedEnv) else _play
 
-    def pictures(episode: Frames) -> Pictures:
-        for picture, total in itertools.islice(episode, options.max_steps + 1):
+    def frames(episode: Episode) -> Frames:
+        for image, total in itertools.islice(episode, options.max_steps + 1):
             totals.append(total)
-            yield np.asarray(picture, np.uint8)
+            yield np.asarray(image, np.uint8)
 
-    with contextlib.closing(film(policy, env, key, greedy)) as episode:
-        content = encode(pictures(episode), options.fps)
+    with contextlib.closing(play(policy, env, key, greedy)) as episode:
+        content = encode(frames(episode), options.fps)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content)
     return totals[-1]
 
 
-def _frames(policy: Policy, env: AbstractEnv, key: PRNGKeyArray, greedy: bool) -> Frames:
+def _play(policy: Policy, env: AbstractEnv, key: PRNGKeyArray, greedy: bool) -> Episode:
     reset_key, play_key = jax.random.split(key)
-    now = eqx.filter_jit(Playing.start)(policy, env, reset_key)
+    now = eqx.filter_jit(EpisodeState.start)(policy, env, reset_key)
     step = eqx.filter_jit(play_step)
     while True:
         yield env.draw(jax.device_get(now.state)), float(now.total)
@@ -86,66 +89,58 @@ def _frames(policy: Policy, env: AbstractEnv, key: PRNGKeyArray, greedy: bool) -
             return
 
 
-def _hosted_frames(
+def _play_hosted(
     policy: Policy, env: AbstractHostedEnv, key: PRNGKeyArray, greedy: bool
-) -> Frames:
+) -> Episode:
     reset_key, play_key = jax.random.split(key)
     memory, total = blank_memory(policy, 1), 0.0
 
     def choose(obs: Any, time: int) -> Any:
         nonlocal memory
         key = None if greedy else jax.random.fold_in(play_key, time)
-        action, memory = eqx.filter_jit(act)(policy, env, obs, memory, key)
+        action, memory = eqx.filter_jit(act_in_batch)(policy, env, obs, memory, key)
         return action
 
-    entropy = draw_entropy(reset_key).tolist()
-    with contextlib.closing(play_unguarded(env, entropy, 1, choose, drawn=True)) as steps:
+    seed = draw_entropy(reset_key).tolist()
+    with contextlib.closing(play_unguarded(env, seed, 1, choose, drawn=True)) as steps:
         for seen in steps:
-            sound = bool(is_sound((seen.obs, seen.reward)))
-            total += seen.reward.item() if sound else 0
+            finite = bool(is_sound((seen.obs, seen.reward)))
+            total += seen.reward.item() if finite else 0
             yield seen.draw(), total
-            if seen.terminated or seen.truncated or not sound:
+            if seen.terminated or seen.truncated or not finite:
                 return
             if seen.life_lost:
                 memory = blank_memory(policy, 1)
 
 
-# MERGED
-# Pictures as the bytes of a GIF or an MP4.
-
-Pictures = Iterable[UInt8[np.ndarray, "height width 3"]]
-
-_FASTEST_GIF = 50  # viewers slow down one that is faster
-
-
-def encoder_for(path: Path, fps: int) -> Callable[[Pictures, int], bytes]:
+def _encoder_for(path: Path, fps: int) -> Callable[[Frames, int], bytes]:
     if (suffix := path.suffix.lower()) not in (".gif", ".mp4"):
-        raise InputError(f"{path}: a film's name must end in .gif or .mp4.")
+        raise InputError(f"{path}: a video's name must end in .gif or .mp4.")
     if suffix == ".gif" and fps > _FASTEST_GIF:
         raise InputError(f"fps={fps}: a GIF can have at most {_FASTEST_GIF}. An MP4 can have more.")
     return _gif if suffix == ".gif" else _mp4
 
 
-def _gif(pictures: Pictures, fps: int) -> bytes:
+def _gif(frames: Frames, fps: int) -> bytes:
     from PIL import Image
 
-    first, *rest = (Image.fromarray(picture).convert("RGB").quantize() for picture in pictures)
+    first, *rest = (Image.fromarray(image).convert("RGB").quantize() for image in frames)
     content = io.BytesIO()
     first.save(content, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
     return content.getvalue()
 
 
-def _mp4(pictures: Pictures, fps: int) -> bytes:
+def _mp4(frames: Frames, fps: int) -> bytes:
     from PIL import Image
 
     av, content = import_extra("av", "video", "Writing an MP4"), io.BytesIO()
-    with av.open(content, "w", format="mp4") as film:
-        stream = film.add_stream("h264", rate=fps)
+    with av.open(content, "w", format="mp4") as video:
+        stream = video.add_stream("h264", rate=fps)
         codec = stream.codec_context
-        for number, picture in enumerate(pictures):
-            frame = av.VideoFrame.from_image(Image.fromarray(picture).convert("RGB"))
+        for number, image in enumerate(frames):
+            frame = av.VideoFrame.from_image(Image.fromarray(image).convert("RGB"))
             if not number:  # the colour format that every player takes needs even sides
                 codec.width, codec.height = (x + x % 2 for x in (frame.width, frame.height))
-            film.mux(stream.encode(frame))
-        film.mux(stream.encode())
+            video.mux(stream.encode(frame))
+        video.mux(stream.encode())
     return content.getvalue()

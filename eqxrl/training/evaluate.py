@@ -1,4 +1,4 @@
-"""Score a policy."""
+"""`evaluate`: the returns of whole episodes of a policy, on an env in JAX or in Python."""
 
 import functools
 import logging
@@ -23,6 +23,10 @@ from eqxrl.policy import Policy, check_observation, flat_action, with_entries
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
 from eqxrl.training.train import check_key
 from eqxrl.trees import Packed, cast_like, for_jit, select
+
+# A copy of a Python env is costly, so each plays several episodes in turn.
+_HOSTED_COPIES = 8
+_MOST_BAD_STARTS_IN_A_ROW = 100
 
 
 class EvaluationOptions(AbstractOptions):
@@ -58,54 +62,9 @@ def evaluate(
     with own_errors():
         played = play(policy, for_jit(env), key, options.episodes, greedy, options.max_steps)
         if not isinstance(played.returns, Tracer):
-            for line in jax.device_get(played.mishaps).describe(env.name).values():
+            for line in jax.device_get(played.faults).describe(env.name).values():
                 logging.getLogger("eqxrl").warning(line)
     return played.returns
-
-
-class EvaluationFaults(NamedTuple):
-    """What kept an evaluation's episodes from being played whole.
-
-    Attributes:
-        cut: Episodes that had not ended at the limit of steps.
-        invalid: Episodes that an invalid step ended.
-        replaced: Episodes whose start was not finite, and which took another's.
-    """
-
-    cut: Int[Array, "*lane"]
-    invalid: Int[Array, "*lane"]
-    replaced: Int[Array, "*lane"]
-    episodes: Int[Array, "*lane"]
-    longest: Int[Array, "*lane"]
-
-    def counts(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("episodes", "cut", "invalid", "replaced")}
-
-    def describe(self, env: str) -> dict[str, str]:
-        """A sentence for each kind, over all lanes."""
-        cut, invalid, replaced, episodes = (float(each.sum()) for each in self[:4])
-        among = f"of {episodes:,.0f} evaluation episodes on {env}"
-        lines = {}
-        if cut:
-            lines["cut"] = (
-                f"{cut:,.0f} {among} were cut off after {self.longest.max():,} steps, so their "
-                "returns are partial. `evaluate` with a higher max_steps plays on."
-            )
-        if invalid:
-            lines["invalid"] = (
-                f"{invalid:,.0f} {among} ended where it gave NaN or infinity, so their returns "
-                "are partial. A policy with more than half of such episodes has no score."
-            )
-        if replaced:
-            lines["replaced"] = (
-                f"{replaced:,.0f} {among} began with NaN or infinity, and took another's start."
-            )
-        return lines
-
-
-class Played(NamedTuple):
-    returns: Float[Array, " episode"]
-    mishaps: EvaluationFaults
 
 
 def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
@@ -136,36 +95,49 @@ def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
     return env
 
 
-class Playing(NamedTuple):
-    """An episode on its way."""
+class EvaluationFaults(NamedTuple):
+    """What kept an evaluation's episodes from being played whole.
 
-    time: Int[Array, ""]
-    obs: PyTree[Array]
-    state: PyTree[Array]
-    memory: PyTree[Array]
-    total: Float[Array, ""]
-    ended: Bool[Array, ""]
-    invalid: Bool[Array, ""]
+    Attributes:
+        cut: Episodes that had not ended at the limit of steps.
+        invalid: Episodes that an invalid step ended.
+        replaced: Episodes whose start was not finite, and which took another's.
+    """
 
-    @staticmethod
-    def start(policy: Policy, env: AbstractEnv, key: PRNGKeyArray) -> "Playing":
-        obs, state = reset_env(env, key)
-        memory, invalid = policy.initial_memory(), or_stray(env, obs, ~is_sound(obs))
-        total = jnp.where(invalid, jnp.nan, jnp.float32(0))  # a bad start has no return
-        return Playing(jnp.int32(0), obs, state, memory, total, invalid, invalid)
+    cut: Int[Array, "*batch"]
+    invalid: Int[Array, "*batch"]
+    replaced: Int[Array, "*batch"]
+    episodes: Int[Array, "*batch"]
+    longest: Int[Array, "*batch"]
+
+    def counts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("episodes", "cut", "invalid", "replaced")}
+
+    def describe(self, env: str) -> dict[str, str]:
+        """A sentence for each kind, over all the runs of a batch."""
+        cut, invalid, replaced, episodes = (float(each.sum()) for each in self[:4])
+        among = f"of {episodes:,.0f} evaluation episodes on {env}"
+        lines = {}
+        if cut:
+            lines["cut"] = (
+                f"{cut:,.0f} {among} were cut off after {self.longest.max():,} steps, so their "
+                "returns are partial. `evaluate` with a higher max_steps plays on."
+            )
+        if invalid:
+            lines["invalid"] = (
+                f"{invalid:,.0f} {among} ended where it gave NaN or infinity, so their returns "
+                "are partial. A policy with more than half of such episodes has no score."
+            )
+        if replaced:
+            lines["replaced"] = (
+                f"{replaced:,.0f} {among} began with NaN or infinity, and took another's start."
+            )
+        return lines
 
 
-def play_step(
-    policy: Policy, env: AbstractEnv, now: Playing, key: PRNGKeyArray, greedy: bool
-) -> Playing:
-    action_key, step_key = jax.random.split(jax.random.fold_in(key, now.time))
-    action, memory = flat_action(policy, now.obs, now.memory, None if greedy else action_key)
-    if isinstance(space := env.action_space, Box):
-        action = jnp.clip(action, space.low, space.high)
-    step = guarded_step(env, now.state, action, step_key)
-    total, ended = now.total + step.reward, step.terminated | step.truncated
-    after = Playing(now.time + 1, step.obs, step.state, memory, total, ended, step.invalid)
-    return cast_like(after, now)
+class Played(NamedTuple):
+    returns: Float[Array, " episode"]
+    faults: EvaluationFaults
 
 
 @functools.partial(jax.jit, static_argnames=("episodes", "greedy", "max_steps"))
@@ -177,15 +149,12 @@ def play(
     greedy: bool,
     max_steps: int,
 ) -> Played:
+    """`evaluate` without its checks and warnings."""
     env = packed_env.unpack()
     if isinstance(env, AbstractHostedEnv):
-        record = play_hosted(policy, env, key, episodes, greedy, max_steps)
-        counts = (record.cut.sum(), record.invalid.sum(), record.replaced.sum())
-        return _judged(
-            record.returns, EvaluationFaults(*counts, jnp.int32(episodes), record.lengths.max())
-        )
+        return _play_hosted(policy, env, key, episodes, greedy, max_steps)
 
-    def play_episode(start: Playing, key: PRNGKeyArray) -> Playing:
+    def play_episode(start: EpisodeState, key: PRNGKeyArray) -> EpisodeState:
         return jax.lax.while_loop(
             lambda now: ~now.ended & (now.time < max_steps),
             lambda now: play_step(policy, env, now, key, greedy),
@@ -193,35 +162,68 @@ def play(
         )
 
     reset_keys, play_keys = jax.vmap(jax.random.split, out_axes=1)(jax.random.split(key, episodes))
-    drawn = jax.vmap(lambda key: Playing.start(policy, env, key))(reset_keys)
-    starts = take(drawn, _sound_in_turn(drawn.invalid))
+    drawn = jax.vmap(lambda key: EpisodeState.start(policy, env, key))(reset_keys)
+    starts = take(drawn, _finite_starts(drawn.invalid))
     last = jax.vmap(play_episode)(starts, play_keys)
     invalid, replaced = last.invalid.sum(), drawn.invalid.sum() - starts.invalid.sum()
-    mishaps = EvaluationFaults(
-        jnp.sum(~last.ended), invalid, replaced, jnp.int32(episodes), last.time.max()
-    )
-    return _judged(last.total, mishaps)
+    cut = jnp.sum(~last.ended)
+    faults = EvaluationFaults(cut, invalid, replaced, jnp.int32(episodes), last.time.max())
+    return _played(last.total, faults)
 
 
-def _judged(returns: Float[Array, " episode"], mishaps: EvaluationFaults) -> Played:
-    return Played(jnp.where(is_hopeless(mishaps.invalid, len(returns)), jnp.nan, returns), mishaps)
+class EpisodeState(NamedTuple):
+    """An episode in progress. `total` is its return so far."""
+
+    time: Int[Array, ""]
+    obs: PyTree[Array]
+    state: PyTree[Array]
+    memory: PyTree[Array]
+    total: Float[Array, ""]
+    ended: Bool[Array, ""]
+    invalid: Bool[Array, ""]
+
+    @staticmethod
+    def start(policy: Policy, env: AbstractEnv, key: PRNGKeyArray) -> "EpisodeState":
+        obs, state = reset_env(env, key)
+        memory, invalid = policy.initial_memory(), or_stray(env, obs, ~is_sound(obs))
+        total = jnp.where(invalid, jnp.nan, jnp.float32(0))  # a bad start has no return
+        return EpisodeState(jnp.int32(0), obs, state, memory, total, invalid, invalid)
 
 
-def _sound_in_turn(bad: Bool[Array, " episode"]) -> Int[Array, " episode"]:
-    """Each episode's own index, or for the bad ones those of the others, one after another."""
-    sound = jnp.flatnonzero(~bad, size=len(bad))
+def play_step(
+    policy: Policy, env: AbstractEnv, now: EpisodeState, key: PRNGKeyArray, greedy: bool
+) -> EpisodeState:
+    action_key, step_key = jax.random.split(jax.random.fold_in(key, now.time))
+    action, memory = flat_action(policy, now.obs, now.memory, None if greedy else action_key)
+    step = guarded_step(env, now.state, _within_bounds(env, action), step_key)
+    total, ended = now.total + step.reward, step.terminated | step.truncated
+    after = EpisodeState(now.time + 1, step.obs, step.state, memory, total, ended, step.invalid)
+    return cast_like(after, now)
+
+
+def _played(returns: Float[Array, " episode"], faults: EvaluationFaults) -> Played:
+    """If most episodes ended in an invalid step, the policy has no score."""
+    has_no_score = is_hopeless(faults.invalid, len(returns))
+    return Played(jnp.where(has_no_score, jnp.nan, returns), faults)
+
+
+def _finite_starts(bad: Bool[Array, " episode"]) -> Int[Array, " episode"]:
+    """The index of the start that each episode takes. Bad starts take the finite ones in turn."""
+    finite = jnp.flatnonzero(~bad, size=len(bad))
     turn = jnp.cumsum(bad) % jnp.maximum(jnp.sum(~bad), 1)
-    return jnp.where(bad, sound[turn], jnp.arange(len(bad)))
+    return jnp.where(bad, finite[turn], jnp.arange(len(bad)))
 
 
-# MERGED
-# Score a policy on a Python env. A copy is costly, so each plays several episodes in turn.
+def _within_bounds(env: AbstractEnv, action: Array) -> Array:
+    """The env's bounds may be narrower than those that the policy was trained with."""
+    space = env.action_space
+    return jnp.clip(action, space.low, space.high) if isinstance(space, Box) else action
 
-_COPIES = 8
-_MOST_BAD_STARTS_IN_A_ROW = 100
+
+# Python envs
 
 
-class Record(NamedTuple):
+class _Outcomes(NamedTuple):
     """How each episode went."""
 
     returns: Float[Array, " episode"]
@@ -231,11 +233,17 @@ class Record(NamedTuple):
     replaced: Bool[Array, " episode"]
 
 
-class _Table(NamedTuple):
-    """A copy's episodes are fixed ahead, or short ones would be favoured."""
+class _HostedCarry(NamedTuple):
+    """The loop over a Python env's copies.
+
+    Attributes:
+        episode: Which one each copy is playing. A copy's episodes are fixed ahead, or short ones
+            would be favoured.
+        tries: The bad starts that this episode has had.
+    """
 
     time: Int[Array, ""]
-    ticket: Ticket
+    handle: Ticket
     obs: PyTree[Array]
     memory: PyTree[Array]
     episode: Int[Array, " env"]
@@ -243,49 +251,34 @@ class _Table(NamedTuple):
     length: Int[Array, " env"]
     bad_start: Bool[Array, " env"]
     tries: Int[Array, " env"]
-    record: Record
+    outcomes: _Outcomes
 
 
-def act(
-    policy: Policy, env: AbstractHostedEnv, obs: PyTree, memory: PyTree, key: PRNGKeyArray | None
-) -> tuple[Array, PyTree[Array]]:
-    """An action for each copy, within this env's bounds. Without a key, the greedy one."""
-    keys = None if key is None else jax.random.split(key, len(jax.tree.leaves(obs)[0]))
-    action, memory = jax.vmap(flat_action, (None, 0, 0, 0))(policy, obs, memory, keys)
-    if isinstance(space := env.action_space, Box):
-        action = jnp.clip(action, space.low, space.high)
-    return action, memory
-
-
-def blank_memory(policy: Policy, copies: int) -> PyTree[Array]:
-    return jax.tree.map(lambda x: jnp.repeat(x[None], copies, 0), policy.initial_memory())
-
-
-def play_hosted(
+def _play_hosted(
     policy: Policy,
     env: AbstractHostedEnv,
     key: PRNGKeyArray,
     episodes: int,
     greedy: bool,
     max_steps: int,
-) -> Record:
-    copies = min(episodes, _COPIES)
+) -> Played:
+    copies = min(episodes, _HOSTED_COPIES)
     env_key, play_key = jax.random.split(key)
-    blank, entropy = blank_memory(policy, copies), draw_entropy(env_key)
+    blank, seed = blank_memory(policy, copies), draw_entropy(env_key)
 
-    def step(now: _Table) -> _Table:
+    def step(now: _HostedCarry) -> _HostedCarry:
         key = None if greedy else jax.random.fold_in(play_key, now.time)
-        action, memory = act(policy, env, now.obs, now.memory, key)
+        action, memory = act_in_batch(policy, env, now.obs, now.memory, key)
         cut = now.length + 1 >= max_steps
-        ticket, step = step_envs(env, now.ticket, action, entropy, logged=False, cut=cut)
+        handle, step = step_envs(env, now.handle, action, seed, logged=False, cut=cut)
         again = step.skipped | now.bad_start & (now.tries < _MOST_BAD_STARTS_IN_A_ROW)
         finished = step.over & ~again
         total, length = jnp.where(now.bad_start, jnp.nan, now.total + step.score), now.length + 1
-        entry = Record(total, length, step.cut, step.invalid, (now.tries > 0) & ~now.bad_start)
+        entry = _Outcomes(total, length, step.cut, step.invalid, (now.tries > 0) & ~now.bad_start)
         place = jnp.where(finished, now.episode, episodes)
-        after = _Table(
+        after = _HostedCarry(
             time=now.time + 1,
-            ticket=ticket,
+            handle=handle,
             obs=step.obs,
             memory=jax.vmap(select)(step.terminated | step.truncated, blank, memory),
             episode=jnp.minimum(now.episode + copies * finished, episodes),
@@ -293,18 +286,34 @@ def play_hosted(
             length=jnp.where(step.over, 0, length),
             bad_start=step.bad_start,
             tries=jnp.where(finished, 0, now.tries + now.bad_start),
-            record=jax.tree.map(
-                lambda all, x: all.at[place].set(x, mode="drop"), now.record, entry
+            outcomes=jax.tree.map(
+                lambda all, x: all.at[place].set(x, mode="drop"), now.outcomes, entry
             ),
         )
         return cast_like(after, now)
 
-    ticket, obs, bad_start = open_envs(env, env_key, copies, logged=False)
+    handle, obs, bad_start = open_envs(env, env_key, copies, logged=False)
     counts, flags = jnp.zeros(copies, jnp.int32), jnp.zeros(episodes, bool)
-    record = Record(flags.astype(jnp.float32), flags.astype(jnp.int32), flags, flags, flags)
+    outcomes = _Outcomes(flags.astype(jnp.float32), flags.astype(jnp.int32), flags, flags, flags)
     progress = (jnp.arange(copies), counts.astype(jnp.float32), counts, bad_start, counts)
-    start = _Table(jnp.int32(0), ticket, obs, blank, *progress, record)
-    # Under `vmap` all lanes go on together, since a step of the envs cannot be taken back.
+    start = _HostedCarry(jnp.int32(0), handle, obs, blank, *progress, outcomes)
+    # Under `vmap` all runs step together, since a step of the envs cannot be taken back.
     last = jax.lax.while_loop(lambda now: in_any_run((now.episode < episodes).any()), step, start)
-    close_envs(last.ticket)
-    return last.record
+    close_envs(last.handle)
+
+    returns, lengths, cut, invalid, replaced = last.outcomes
+    sums = (cut.sum(), invalid.sum(), replaced.sum())
+    return _played(returns, EvaluationFaults(*sums, jnp.int32(episodes), lengths.max()))
+
+
+def act_in_batch(
+    policy: Policy, env: AbstractHostedEnv, obs: PyTree, memory: PyTree, key: PRNGKeyArray | None
+) -> tuple[Array, PyTree[Array]]:
+    """An action for each copy, within this env's bounds. Without a key, the greedy one."""
+    keys = None if key is None else jax.random.split(key, len(jax.tree.leaves(obs)[0]))
+    action, memory = jax.vmap(flat_action, (None, 0, 0, 0))(policy, obs, memory, keys)
+    return _within_bounds(env, action), memory
+
+
+def blank_memory(policy: Policy, copies: int) -> PyTree[Array]:
+    return jax.tree.map(lambda x: jnp.repeat(x[None], copies, 0), policy.initial_memory())

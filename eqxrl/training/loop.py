@@ -1,4 +1,4 @@
-"""The one inner loop. `train` calls it once, and `run` once per stride."""
+"""The one inner loop. `train` calls it once, and `run` for a few iterations at a time."""
 
 from typing import Any, NamedTuple
 
@@ -29,51 +29,10 @@ class Keys(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """Everything that changes as a run goes on."""
+    """Everything that changes during training."""
 
     state: PyTree
     curves: Curves
-
-
-def step(
-    agent: AbstractAgent, state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
-) -> tuple[PyTree, Report]:
-    new_state, report = _step(for_jit(agent), state, iteration, key)
-    return cast_like(new_state, state), report
-
-
-# This and `_initial_state` are jitted so that all their callers share one trace.
-@jax.jit
-def _step(
-    packed: Packed[AbstractAgent], state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
-) -> tuple[PyTree, Report]:
-    agent = packed.unpack()
-    new_state, report = agent.step(state, iteration, jax.random.fold_in(key, iteration))
-    _check_report(agent, report)
-    return new_state, report
-
-
-def _check_report(agent: AbstractAgent, report: Any) -> None:
-    name = type(agent).__name__
-    if not isinstance(report, Report) or not all(map(eqx.is_array_like, report.metrics.values())):
-        raise InputError(
-            f"{name}.step must return (state, eqxrl.Report(episodes, metrics)), where the metrics "
-            "are a flat dict of arrays."
-        )
-    if (steps := report.episodes.ended.size) != agent.steps_per_iteration:
-        raise InputError(
-            f"{name}.steps_per_iteration is {agent.steps_per_iteration}, but step reports {steps} "
-            "env steps, summed over envs."
-        )
-
-
-def policy_of(agent: AbstractAgent, state: PyTree) -> Policy:
-    if not isinstance(policy := agent.policy(state), Policy):
-        raise InputError(
-            f"{type(agent).__name__}.policy must return eqxrl.Policy(network, observation_space, "
-            "action_space)."
-        )
-    return for_env(policy, agent.env)
 
 
 def initial_state(agent: AbstractAgent, key: PRNGKeyArray) -> PyTree:
@@ -83,6 +42,7 @@ def initial_state(agent: AbstractAgent, key: PRNGKeyArray) -> PyTree:
     return widened(state, lambda state: _step.eval_shape(packed, state, jnp.int32(0), key)[0])
 
 
+# This and `_step` are jitted so that all their callers share one trace.
 @jax.jit
 def _initial_state(packed: Packed[AbstractAgent], key: PRNGKeyArray) -> PyTree:
     agent = packed.unpack()
@@ -97,6 +57,7 @@ def _initial_state(packed: Packed[AbstractAgent], key: PRNGKeyArray) -> PyTree:
 
 
 def start(agent: AbstractAgent, state: PyTree, key: PRNGKeyArray, log_points: int) -> Carry:
+    """`state`, with empty curves for the metrics that the agent reports."""
     _, report = _step.eval_shape(for_jit(agent), state, jnp.int32(0), key)
     return Carry(state, Curves.empty(agent.iterations, log_points, report))
 
@@ -113,7 +74,7 @@ def advance(
 ) -> Carry:
     """Run the iterations from `first` up to `last`. How a run is cut up changes no result.
 
-    A piece of a run counts those from its `offset`, and has points with `ends` of its own.
+    A piece of a run counts its iterations from `offset`, and gives the `ends` of its log points.
     """
     if ends is None:
         ends = jnp.asarray(point_ends(agent.iterations, len(carry.curves.means)), jnp.int32)
@@ -125,3 +86,44 @@ def advance(
         return Carry(state, curves.add(point, report)), point + (iteration + 1 >= ends[point])
 
     return jax.lax.fori_loop(first, last, iterate, (carry, jnp.sum(first >= ends)))[0]
+
+
+def step(
+    agent: AbstractAgent, state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
+) -> tuple[PyTree, Report]:
+    """One iteration, with a key of its own that is folded in from the run's `key`."""
+    new_state, report = _step(for_jit(agent), state, iteration, key)
+    return cast_like(new_state, state), report
+
+
+@jax.jit
+def _step(
+    packed: Packed[AbstractAgent], state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
+) -> tuple[PyTree, Report]:
+    agent = packed.unpack()
+    new_state, report = agent.step(state, iteration, jax.random.fold_in(key, iteration))
+    _check_report(agent, report)
+    return new_state, report
+
+
+def policy_of(agent: AbstractAgent, state: PyTree) -> Policy:
+    if not isinstance(policy := agent.policy(state), Policy):
+        raise InputError(
+            f"{type(agent).__name__}.policy must return eqxrl.Policy(network, observation_space, "
+            "action_space)."
+        )
+    return for_env(policy, agent.env)
+
+
+def _check_report(agent: AbstractAgent, report: Any) -> None:
+    name = type(agent).__name__
+    if not isinstance(report, Report) or not all(map(eqx.is_array_like, report.metrics.values())):
+        raise InputError(
+            f"{name}.step must return (state, eqxrl.Report(episodes, metrics)), where the metrics "
+            "are a flat dict of arrays."
+        )
+    if (steps := report.episodes.ended.size) != agent.steps_per_iteration:
+        raise InputError(
+            f"{name}.steps_per_iteration is {agent.steps_per_iteration}, but step reports {steps} "
+            "env steps, summed over envs."
+        )

@@ -1,4 +1,4 @@
-"""Train one seed, as a pure function."""
+"""`train`: one seed of an agent, as a pure function."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ from eqxrl.results import INVALID, TrainResult
 from eqxrl.settings import AbstractOptions, setting, show
 from eqxrl.training import loop
 from eqxrl.training.metrics import log_points_setting, point_ends
-from eqxrl.training.warm_start import Arrays, StartLike, StateLayout, sources_of, warmed
+from eqxrl.training.warm_start import Arrays, StartLike, StateLayout, read_sources, warm_start
 from eqxrl.trees import (
     Packed,
     cast_like,
@@ -41,13 +41,99 @@ from eqxrl.trees import (
 )
 
 
-class _Options(AbstractOptions):
-    log_points: int = log_points_setting()
-    pieces: int | None = setting(None, "How many pieces the run is cut into.", at_least=1)
+def train(
+    agent: AbstractAgent,
+    key: PRNGKeyArray,
+    *,
+    state: PyTree = None,
+    log_points: int = 200,
+    start_from: StartLike | None = None,
+    piece: Int[ArrayLike, ""] | int | None = None,
+    pieces: int | None = None,
+) -> TrainResult:
+    """Train `agent` from `key`. Pure: use it under `jax.jit`, and `jax.vmap` keys or floats.
+
+    Args:
+        agent: The algorithm, its env and its settings.
+        key: The source of all randomness. Give every piece of a run the same.
+        state: An earlier result, or its state, to continue from. Schedules, and replay, start anew
+            unless this is a `piece`. On another env than its own, episodes start anew too.
+        log_points: The most points on each curve.
+        start_from: A policy, a result, a policy file or a run folder, whose networks and
+            statistics a new run begins with. Of a folder's runs it takes the best.
+        piece: Train only this piece of the run, counted from 0. It may be traced, as in a `scan`.
+        pieces: How many pieces the run is cut into.
+
+    Raises:
+        InputError: Most of the env's steps were invalid. Under a transformation nothing can be
+            raised, so the policy's weights are NaN instead.
+    """
+    check_agent(agent)
+    check_key(key)
+    options = _Options(log_points=log_points, pieces=pieces)
+    if state is not None and start_from is not None:
+        raise InputError("Give state to continue, or start_from to begin a new run, but not both.")
+    index = _checked_piece(agent, piece, options.pieces, has_state=state is not None)
+    split = Pieces(agent.iterations, options.pieces or 1, options.log_points)
+    refuse_stray_categories(agent.env)
+
+    if isinstance(state, TrainResult):
+        state = state.state
+    pretrained = None
+    if start_from is not None:
+        layout = StateLayout(agent)
+        [source] = read_sources(start_from, agent, layout, seeds=None)
+        pretrained = layout.take(source)
+
+    with own_errors():
+        result = _train(for_jit(agent), key, state, pretrained, index, split)
+        if isinstance(result.metrics[INVALID], Tracer):
+            return result
+        iterations = np.diff(split.edges)[index or 0]
+        check_invalid_steps(agent, result.metrics[INVALID], int(iterations))
+    for line in agent.warnings_for(result.metrics):
+        logging.getLogger("eqxrl").warning(line)
+    return result
+
+
+@functools.partial(jax.jit, static_argnames="split")
+def _train(
+    packed: Packed[AbstractAgent],
+    key: PRNGKeyArray,
+    earlier: PyTree,
+    pretrained: Arrays | None,
+    piece: Int[Array, ""] | None,
+    split: "Pieces",
+) -> TrainResult:
+    agent, keys = packed.unpack(), loop.Keys.of(key)
+
+    # Start from scratch, from pretrained networks, or from an earlier state.
+    state = fresh = loop.initial_state(agent, keys.init)
+    checksum = _env_checksum(agent.env)
+    if pretrained is not None:
+        state = warm_start(fresh, pretrained)
+    elif earlier is not None:
+        state = _reset_if_env_changed(_fit_to_agent(earlier, fresh), fresh, checksum)
+        if piece is None:
+            state = _with_fresh_replay(state, fresh)
+
+    # Train.
+    if piece is None:
+        carry, iterations = loop.start(agent, state, keys.train, split.log_points), agent.iterations
+        state, curves = loop.advance(agent, carry, keys.train, 0, iterations)
+    else:
+        piece = jax.lax.convert_element_type(piece, jnp.int32)
+        (state, curves), iterations = split.train(agent, state, keys.train, piece)
+
+    # Gather the result.
+    metrics, policy = curves.metrics(), loop.policy_of(agent, state)
+    policy = nan_weights_if(is_mostly_invalid(agent, metrics[INVALID], iterations), policy)
+    state = _with_env_checksum(close_envs(state), checksum)
+    return TrainResult(metrics, policy, state, piece, split, agent.steps_per_iteration)
 
 
 class Pieces(NamedTuple):
-    """A run's iterations, cut as evenly as they can be. Every piece has as many points."""
+    """A run's iterations, cut as evenly as they can be. Every piece has as many log points."""
 
     iterations: int
     number: int
@@ -59,10 +145,11 @@ class Pieces(NamedTuple):
 
     @property
     def ends(self) -> Int[np.ndarray, " point"]:
-        """Those of the points of a short piece. A long one's last point has one more iteration."""
+        """Where a short piece's points end. A long piece's last point has one more iteration."""
         return point_ends(self.iterations // self.number, self.log_points)
 
     def ends_of(self, piece: ArrayLike) -> Int[np.ndarray, "*batch point"]:
+        """The iterations done at each point of a piece, counted from the start of the run."""
         piece = np.asarray(piece)
         ends = self.edges[piece][..., None] + self.ends
         ends[..., -1] = self.edges[piece + 1]
@@ -71,7 +158,7 @@ class Pieces(NamedTuple):
     def train(
         self, agent: AbstractAgent, state: PyTree, key: PRNGKeyArray, piece: Int[Array, ""]
     ) -> tuple[loop.Carry, Any]:
-        """The piece's end, and how many iterations it has."""
+        """Run one piece. Gives the final carry, and the number of iterations."""
         edges = jnp.asarray(self.edges, jnp.int32)
         length, uneven = divmod(self.iterations, self.number)
         if uneven:  # only a loop of a known length can be differentiated
@@ -81,73 +168,82 @@ class Pieces(NamedTuple):
         return loop.advance(agent, carry, key, 0, length, ends=ends, offset=edges[piece]), length
 
 
-def train_from(
-    agent: AbstractAgent,
-    key: PRNGKeyArray,
-    state: PyTree,
-    taken: Arrays | None,
-    log_points: int,
-    piece: Any,
-    pieces: int | None,
-) -> TrainResult:
-    """`eqxrl.train`, once its `start_from` has become the leaves that are `taken` from there."""
-    check_key(key)
-    options = _Options(log_points=log_points, pieces=pieces)
-    if state is not None and taken is not None:
-        raise InputError("Give state to go on, or start_from to begin a new run, but not both.")
-    if (piece is None) != (pieces is None):
-        raise InputError("piece and pieces go together, as in piece=0, pieces=10.")
-    if options.pieces:
-        check_piece(agent, piece, options.pieces, has_state=state is not None)
-        piece = piece if isinstance(piece, Tracer) else np.int32(piece)
-    state = state.state if isinstance(state, TrainResult) else state
-    cut = Pieces(agent.iterations, options.pieces or 1, options.log_points)
-    refuse_stray_categories(agent.env)
-    with own_errors():
-        result = _train(for_jit(agent), key, state, taken, piece, cut)
-        if isinstance(result.metrics[INVALID], Tracer):
-            return result
-        iterations = np.diff(cut.edges)[piece or 0]
-        check_invalid_steps(agent, result.metrics[INVALID], int(iterations))
-    for line in agent.warnings_for(result.metrics):
-        logging.getLogger("eqxrl").warning(line)
-    return result
+# Continuing from an earlier state
 
 
-@functools.partial(jax.jit, static_argnames="cut")
-def _train(
-    packed: Packed[AbstractAgent],
-    key: PRNGKeyArray,
-    earlier: PyTree,
-    taken: Arrays | None,
-    piece: Int[Array, ""] | None,
-    cut: Pieces,
-) -> TrainResult:
-    agent, keys = packed.unpack(), loop.Keys.of(key)
-    state = fresh = loop.initial_state(agent, keys.init)
-    mark = env_mark(agent.env)
-    if taken is not None:
-        state = warmed(fresh, taken)
-    elif earlier is not None:
-        state = on_env(mark, _adopt(earlier, fresh), fresh)
-        state = with_fresh_replay(state, fresh) if piece is None else state
+def _fit_to_agent(state: PyTree, fresh: PyTree) -> PyTree:
+    """The arrays of `state` with the static parts of `fresh`, which follow this agent."""
+    if mismatch := shape_mismatch(leaves_by_path(state), leaves_by_path(fresh)):
+        raise InputError(f"state does not suit this agent: {mismatch}.")
+    return cast_like(jax.tree.unflatten(jax.tree.structure(fresh), jax.tree.leaves(state)), fresh)
 
-    if piece is None:
-        carry, iterations = loop.start(agent, state, keys.train, cut.log_points), agent.iterations
-        state, curves = loop.advance(agent, carry, keys.train, 0, iterations)
-    else:
-        piece = jax.lax.convert_element_type(piece, jnp.int32)
-        (state, curves), iterations = cut.train(agent, state, keys.train, piece)
-    metrics, policy = curves.metrics(), loop.policy_of(agent, state)
-    policy = nan_weights_if(is_mostly_invalid(agent, metrics[INVALID], iterations), policy)
-    state = with_env_mark(close_envs(state), mark)
-    return TrainResult(metrics, policy, state, piece, cut, agent.steps_per_iteration)
+
+def _with_fresh_replay(state: PyTree, fresh: PyTree) -> PyTree:
+    """Replay starts anew with the schedules, so that a warm-up is on this run's own steps."""
+    return jax.tree.map(
+        lambda node, new: new if isinstance(node, AbstractReplay) else node,
+        state,
+        fresh,
+        is_leaf=lambda node: isinstance(node, AbstractReplay),
+    )
+
+
+def _reset_if_env_changed(state: PyTree, fresh: PyTree, checksum: UInt[Array, ""]) -> PyTree:
+    """If `state` was left in another env, drop its episodes and all that is remembered of them."""
+    batches = nodes_by_path(state, EnvBatch).values()
+    stored = [envs._env_marks.ravel() for envs in batches if envs._env_marks is not None]
+    if not stored:
+        return state
+    earlier = jnp.concatenate(stored)
+    changed = ((earlier != 0) & (earlier != checksum)).any()
+
+    def reset(node: Any, new: Any) -> Any:
+        if isinstance(node, Collector):
+            return select(changed, dataclasses.replace(new, normalizer=node.normalizer), node)
+        if isinstance(node, RewardNormalizer):
+            returns = jnp.where(changed, new.discounted_return, node.discounted_return)
+            return dataclasses.replace(node, discounted_return=returns)
+        return select(changed, new, node) if isinstance(node, EnvBatch) else node
+
+    kinds = (Collector, RewardNormalizer, EnvBatch)
+    return jax.tree.map(reset, state, fresh, is_leaf=lambda node: isinstance(node, kinds))
+
+
+def _env_checksum(env: AbstractEnv) -> UInt[Array, ""]:
+    """A number above 0 that tells envs apart, though their parameters are traced.
+
+    The state keeps it, because `state=` takes a bare state as well as a result. Keeping the env
+    itself would copy its arrays for every seed of a `vmap`.
+    """
+    fixed = {name: show(x) for name, x in env.params.items() if not isinstance(x, Tracer)}
+    checksum = jnp.uint32(zlib.crc32(f"{env.name} {fixed}".encode()))
+    for leaf in jax.tree.leaves(for_jit(env)):
+        values = jax.random.key_data(leaf) if is_key(leaf) else jnp.real(leaf)
+        values = jax.lax.stop_gradient(jnp.ravel(values).astype(jnp.float32))
+        bits = jax.lax.bitcast_convert_type(values, jnp.uint32)
+        odd = 2 * jnp.arange(bits.size, dtype=jnp.uint32) + 1
+        checksum *= jnp.uint32(16_777_619)  # FNV's prime
+        checksum += ((bits ^ bits >> 16) * odd).sum(dtype=jnp.uint32)
+    return jnp.maximum(checksum, 1)
+
+
+def _with_env_checksum(state: PyTree, checksum: UInt[Array, ""]) -> PyTree:
+    def store(node: Any) -> Any:
+        # A batch of Python envs has no place for one, since its episodes always start anew.
+        if not isinstance(node, EnvBatch) or node._env_marks is None:
+            return node
+        return dataclasses.replace(node, _env_marks=jnp.full_like(node._env_marks, checksum))
+
+    return jax.tree.map(store, state, is_leaf=lambda node: isinstance(node, EnvBatch))
+
+
+# Steps in which the env gave NaN or infinity
 
 
 def check_invalid_steps(
     agent: AbstractAgent, counts: Shaped[Array, "..."], iterations: int | None = None
 ) -> None:
-    """Warn of a run's invalid steps, or fail if most were. Traced counts tell nothing."""
+    """Warn of a run's invalid steps, or fail if most were. Traced counts cannot be checked."""
     if isinstance(counts, Tracer):
         return
     invalid = jax.device_get(counts).sum(dtype=float)
@@ -167,17 +263,18 @@ def is_mostly_invalid(
 
 
 def nan_weights_if(condition: Bool[Array, ""], policy: Policy) -> Policy:
-    def spoil(leaf: Array) -> Array:
+    def to_nan(leaf: Array) -> Array:
         return jnp.where(condition, jnp.nan, leaf) if eqx.is_inexact_array(leaf) else leaf
 
-    return eqx.tree_at(lambda x: x._network, policy, jax.tree.map(spoil, policy._network))
+    return eqx.tree_at(lambda x: x._network, policy, jax.tree.map(to_nan, policy._network))
 
 
-def _adopt(state: PyTree, fresh: PyTree) -> PyTree:
-    """The arrays of `state` with the static parts of `fresh`, which follow this agent."""
-    if mismatch := shape_mismatch(leaves_by_path(state), leaves_by_path(fresh)):
-        raise InputError(f"state does not suit this agent: {mismatch}.")
-    return cast_like(jax.tree.unflatten(jax.tree.structure(fresh), jax.tree.leaves(state)), fresh)
+# Checks of the arguments
+
+
+class _Options(AbstractOptions):
+    log_points: int = log_points_setting()
+    pieces: int | None = setting(None, "How many pieces the run is cut into.", at_least=1)
 
 
 def check_agent(agent: Any) -> None:
@@ -195,11 +292,12 @@ def check_key(key: Any) -> None:
         )
 
 
-# MERGED
-# Go on from a state: in the next piece of a run, or on another env.
-
-
-def check_piece(agent: AbstractAgent, piece: Any, pieces: int, *, has_state: bool) -> None:
+def _checked_piece(agent: AbstractAgent, piece: Any, pieces: int | None, *, has_state: bool) -> Any:
+    """`piece` as an array, or `None` for a whole run."""
+    if (piece is None) != (pieces is None):
+        raise InputError("piece and pieces go together, as in piece=0, pieces=10.")
+    if pieces is None:
+        return None
     if isinstance(agent.env, AbstractHostedEnv):
         raise InputError(
             f"pieces={pieces}: {agent.env.name} runs in Python, so no result can hold its episodes "
@@ -207,112 +305,17 @@ def check_piece(agent: AbstractAgent, piece: Any, pieces: int, *, has_state: boo
         )
     if pieces > agent.iterations:
         raise InputError(f"pieces={pieces}: the run has only {agent.iterations} iterations.")
+    is_traced = isinstance(piece, Tracer)
     is_whole = isinstance(piece, int | np.integer | np.ndarray | jax.Array)
     is_whole = is_whole and np.shape(piece) == () and jnp.result_type(piece).kind in "iu"
-    if not is_whole or not (isinstance(piece, Tracer) or 0 <= piece < pieces):
+    if not is_whole or not (is_traced or 0 <= piece < pieces):
         raise InputError(
             f"piece={show(piece)}: must be a whole number from 0 to {pieces - 1}, since "
             f"pieces={pieces}."
         )
-    if not has_state and (isinstance(piece, Tracer) or piece > 0):
+    if not has_state and (is_traced or piece > 0):
         raise InputError(
             f"piece={show(piece)}: needs state, the result of the piece before. Only a piece=0 "
             "that is not traced begins without one."
         )
-
-
-def env_mark(env: AbstractEnv) -> UInt[Array, ""]:
-    """A number above 0 that tells envs apart, though their parameters are traced."""
-    fixed = {name: show(x) for name, x in env.params.items() if not isinstance(x, Tracer)}
-    mark = jnp.uint32(zlib.crc32(f"{env.name} {fixed}".encode()))
-    for leaf in jax.tree.leaves(for_jit(env)):
-        values = jax.random.key_data(leaf) if is_key(leaf) else jnp.real(leaf)
-        values = jax.lax.stop_gradient(jnp.ravel(values).astype(jnp.float32))
-        bits = jax.lax.bitcast_convert_type(values, jnp.uint32)
-        odd = 2 * jnp.arange(bits.size, dtype=jnp.uint32) + 1
-        mark = mark * jnp.uint32(16_777_619) + ((bits ^ bits >> 16) * odd).sum(dtype=jnp.uint32)
-    return jnp.maximum(mark, 1)
-
-
-def with_env_mark(state: PyTree, mark: UInt[Array, ""]) -> PyTree:
-    def stamp(envs: EnvBatch) -> EnvBatch:
-        if envs._env_marks is None:  # the episodes of a Python env always start anew
-            return envs
-        return dataclasses.replace(envs, _env_marks=jnp.full_like(envs._env_marks, mark))
-
-    return jax.tree.map(
-        lambda node: stamp(node) if isinstance(node, EnvBatch) else node,
-        state,
-        is_leaf=lambda node: isinstance(node, EnvBatch),
-    )
-
-
-def on_env(mark: UInt[Array, ""], state: PyTree, fresh: PyTree) -> PyTree:
-    """If `state` was left in another env, drop its episodes and all that is remembered of them."""
-    batches = nodes_by_path(state, EnvBatch).values()
-    if not (marks := [x._env_marks.ravel() for x in batches if x._env_marks is not None]):
-        return state
-    earlier = jnp.concatenate(marks)
-    changed = ((earlier != 0) & (earlier != mark)).any()
-
-    def restart(node: Any, new: Any) -> Any:
-        if isinstance(node, Collector):
-            restarted = dataclasses.replace(new, normalizer=node.normalizer)
-            return select(changed, restarted, node)
-        if isinstance(node, RewardNormalizer):
-            returns = jnp.where(changed, new.discounted_return, node.discounted_return)
-            return dataclasses.replace(node, discounted_return=returns)
-        return select(changed, new, node) if isinstance(node, EnvBatch) else node
-
-    kinds = (Collector, RewardNormalizer, EnvBatch)
-    return jax.tree.map(restart, state, fresh, is_leaf=lambda node: isinstance(node, kinds))
-
-
-def with_fresh_replay(state: PyTree, fresh: PyTree) -> PyTree:
-    """Replay starts anew with the schedules, so that a warm-up is on this run's own steps."""
-    return jax.tree.map(
-        lambda node, new: new if isinstance(node, AbstractReplay) else node,
-        state,
-        fresh,
-        is_leaf=lambda node: isinstance(node, AbstractReplay),
-    )
-
-
-# MERGED
-# `eqxrl.train`. It reads the files of a `start_from`, and the pure driver does the rest.
-
-
-def train(
-    agent: AbstractAgent,
-    key: PRNGKeyArray,
-    *,
-    state: PyTree = None,
-    log_points: int = 200,
-    start_from: StartLike | None = None,
-    piece: Int[ArrayLike, ""] | int | None = None,
-    pieces: int | None = None,
-) -> TrainResult:
-    """Train `agent` from `key`. Pure: use it under `jax.jit`, and `jax.vmap` keys or floats.
-
-    Args:
-        agent: The algorithm, its env and its settings.
-        key: The source of all randomness. Give every piece of a run the same.
-        state: An earlier result, or its state, to go on from. Schedules, and replay, start anew
-            unless this is a `piece`. On another env than its own, episodes start anew too.
-        log_points: The most points on each curve.
-        start_from: A policy, a result, a policy file or a run folder, whose networks and
-            statistics a new run begins with. Of a folder's runs it takes the best.
-        piece: Train only this piece of the run, counted from 0. It may be traced, as in a `scan`.
-        pieces: How many pieces the run is cut into.
-
-    Raises:
-        InputError: Most of the env's steps were invalid. Under a transformation nothing can be
-            raised, so the policy's weights are NaN instead.
-    """
-    check_agent(agent)
-    taken = None
-    if start_from is not None:
-        places = StateLayout(agent)
-        [source] = sources_of(start_from, agent, places, seeds=None)
-        taken = places.take(source)
-    return train_from(agent, key, state, taken, log_points, piece, pieces)
+    return piece if is_traced else np.int32(piece)

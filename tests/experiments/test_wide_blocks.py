@@ -117,7 +117,7 @@ def chunks(runs, returns):
 
 def test_tensorboard_s_events_wait_only_so_long(tmp_path, monkeypatch):
     monkeypatch.setattr(loggers, "_FLUSH_SECONDS", np.inf)
-    with loggers.tensorboard_logger(Home(tmp_path)) as log:
+    with loggers.tensorboard_logger(lambda: tmp_path) as log:
         log(chunks([(0, 0)], [[5]]))
         assert not list(tmp_path.rglob("events.*"))
         monkeypatch.setattr(loggers, "_FLUSH_SECONDS", 0)

@@ -59,7 +59,9 @@ def test_every_agent_has_a_case():
     assert {agent_name(each) for each in AGENTS} <= {case[0] for case in CASES.values()}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [x if x in ("ppo", "dqn") else pytest.param(x, marks=pytest.mark.slow) for x in CASES]
+)
 def test_an_agent_s_file_plays_as_its_policy(case, tmp_path):
     name, space, actions, settings = CASES[case]
     agent = (SMALL_AGENTS | MORE_AGENTS)[name](Still((space, actions)), **settings)

@@ -17,8 +17,8 @@ class Drawn(Match):
 
 
 def frames_of(path):
-    with av.open(path) as film:
-        return [frame.to_ndarray(format="rgb24").astype(int) for frame in film.decode(video=0)]
+    with av.open(path) as video:
+        return [frame.to_ndarray(format="rgb24").astype(int) for frame in video.decode(video=0)]
 
 
 def matching():
@@ -35,14 +35,14 @@ def test_render_writes_a_frame_per_step(name, command, tmp_path):
     )
     status, out, err = command(f"render {tmp_path / 'p'} env={name} max_steps=4 fps=10")
     assert (status, out.endswith("p.gif\n")) == (0, True), err
-    with Image.open(tmp_path / "p.gif") as film:
-        assert film.n_frames >= 4
+    with Image.open(tmp_path / "p.gif") as video:
+        assert video.n_frames >= 4
 
 
 def test_an_own_env_draws_if_it_can(tmp_path):
     assert eqxrl.render(tmp_path / "a.gif", matching(), Drawn(), KEY) == 1
-    with Image.open(tmp_path / "a.gif") as film:
-        assert film.size == (21, 15)
+    with Image.open(tmp_path / "a.gif") as video:
+        assert video.size == (21, 15)
     with pytest.raises(eqxrl.InputError, match="<Match>: it cannot be drawn"):
         eqxrl.render(tmp_path / "b.gif", matching(), Match(), KEY)
 
@@ -52,15 +52,15 @@ def test_an_mp4_keeps_colours_and_rate_and_has_even_sides(tmp_path):
     frames = frames_of(tmp_path / "a.MP4")
     assert [frame.shape for frame in frames] == [(16, 22, 3)] * 2
     np.testing.assert_allclose(frames[1].mean((0, 1)), [200, 40, 40], atol=5)
-    with av.open(tmp_path / "a.MP4") as film:
-        assert film.streams.video[0].average_rate == 100
+    with av.open(tmp_path / "a.MP4") as video:
+        assert video.streams.video[0].average_rate == 100
 
 
 @pytest.mark.parametrize(
     ("name", "fps", "message"),
     [("a.avi", 25, r"must end in \.gif or \.mp4"), ("a.gif", 51, "a GIF can have at most 50")],
 )
-def test_a_film_that_cannot_be_written_is_refused(name, fps, message, tmp_path):
+def test_a_video_that_cannot_be_written_is_refused(name, fps, message, tmp_path):
     with pytest.raises(eqxrl.InputError, match=message):
         eqxrl.render(tmp_path / name, matching(), Drawn(), KEY, fps=fps)
     assert not any(tmp_path.iterdir())
@@ -77,7 +77,7 @@ def test_a_film_that_cannot_be_written_is_refused(name, fps, message, tmp_path):
         "jumanji/Snake-v1",
     ],
 )
-def test_each_suite_is_filmed_with_no_display(name, tmp_path, monkeypatch):
+def test_each_suite_is_rendered_with_no_display(name, tmp_path, monkeypatch):
     for variable in ("DISPLAY", "MUJOCO_GL"):
         monkeypatch.delenv(variable, raising=False)
     agent = eqxrl.PPO(name, hidden_sizes=[])

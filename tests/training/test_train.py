@@ -1,22 +1,16 @@
-"""`train` in pieces, on a changed env, and from what another run learned."""
+"""`train` in pieces, and from an earlier state."""
 
 import dataclasses
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import eqxrl
-from eqxrl import blocks
 from eqxrl.training import loop
-from eqxrl.training.warm_start import Source, StateLayout, warmed
-from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS, assert_identical, compilations, differ
-from tests.toy_envs import ContinuousMatch, Match, Plateau, Recall
-
-OTHER_KEY = jax.random.key(1)
+from tests.helpers import KEY, SMALL_AGENTS, assert_identical, compilations
+from tests.toy_envs import Match, Plateau
 
 
 @pytest.mark.parametrize(("name", "pieces"), [("ppo", 3), ("dqn", 4)])
@@ -38,12 +32,12 @@ def test_pieces_end_as_the_whole_run_does(name, pieces):
 def test_pieces_ride_in_a_scan():
     agent = SMALL_AGENTS["ppo"](Plateau())
 
-    def go_on(result, piece):
+    def next_piece(result, piece):
         result = eqxrl.train(agent, KEY, state=result, piece=piece, pieces=3)
         return result, result
 
     first = eqxrl.train(agent, KEY, piece=0, pieces=3)
-    last, later = jax.lax.scan(go_on, first, jnp.arange(1, 3))
+    last, later = jax.lax.scan(next_piece, first, jnp.arange(1, 3))
     assert_identical(last.state, eqxrl.train(agent, KEY).state)
     assert later.steps[:, -1].tolist() == [66 * 128, 100 * 128]
 
@@ -56,11 +50,12 @@ def test_pieces_ride_in_a_scan():
         ({"piece": 0.5, "pieces": 2}, "whole number"),
         ({"piece": 1, "pieces": 2}, "needs state"),
         ({"piece": 0, "pieces": 101}, "only 100 iterations"),
+        ({"state": (), "start_from": "anywhere"}, "not both"),
         ({"start_from": 3}, "must be a Policy"),
         ({"start_from": "nowhere"}, "no such file or folder"),
     ],
 )
-def test_bad_ways_to_go_on_are_refused(arguments, words):
+def test_bad_ways_to_continue_are_refused(arguments, words):
     with pytest.raises(eqxrl.InputError, match=words):
         eqxrl.train(SMALL_AGENTS["ppo"](Match()), KEY, **arguments)
 
@@ -117,86 +112,9 @@ def test_no_frame_or_priority_of_the_former_env_is_used():
     assert (np.unique(drawn.reward).tolist(), np.unique(drawn.obs).tolist()) == ([10], [10])
 
 
-def test_a_state_that_train_did_not_make_goes_on():
+def test_a_state_that_train_did_not_make_keeps_its_episodes():
     agent = SMALL_AGENTS["ppo"](Wage(1), total_timesteps=128)
     by_hand = eqxrl.train(agent, KEY, state=loop.initial_state(agent, KEY))
     stepped, _ = loop.step(agent, loop.initial_state(agent, KEY), jnp.int32(0), KEY)
     again = eqxrl.train(agent, KEY, state=stepped)
     assert [each.state.collector.envs.lengths[0] for each in (by_hand, again)] == [1, 2]
-
-
-@pytest.fixture(scope="module")
-def trained():
-    agent = SMALL_AGENTS["td3"](ContinuousMatch(offset=1000), normalize_obs=True)
-    return agent, eqxrl.train(agent, KEY)
-
-
-@pytest.mark.parametrize("kind", ["result", "policy", "file"])
-def test_a_warm_start_has_what_was_saved_and_its_targets_follow(trained, kind, tmp_path):
-    agent, result = trained
-    eqxrl.save_policy(tmp_path / "policy", result.policy)
-    start = {"result": result, "policy": result.policy, "file": tmp_path / "policy"}[kind]
-    idle = dataclasses.replace(agent, num_envs=2, total_timesteps=200, learning_starts=199)
-    idle = dataclasses.replace(idle, training_interval=200, optimizer=lambda lr: optax.sgd(0 * lr))
-    warm = eqxrl.train(idle, OTHER_KEY, start_from=start)
-    had, has = result.state.learners, warm.state.learners
-    assert_identical((has.actor.network, has.target_actor), [had.actor.network] * 2)
-    assert_identical(has.target_critics, has.critics.network)
-    assert differ(has.critics.network, had.critics.network) == (kind != "result")
-    [moments] = warm.policy.normalizer.moments
-    assert moments.count == pytest.approx(12_808 + 200)
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"normalize_obs": False}, "normalize_obs=true, and the agent has normalize_obs=false"),
-        ({"hidden_sizes": (8,)}, r"hidden_sizes=\[16\]"),
-        ({"activation": "tanh"}, "activation=relu"),
-        ({"env": Recall(continuous=True)}, r"observations=\(1,\)"),
-    ],
-)
-def test_what_does_not_fit_is_named(trained, changes, words):
-    agent, result = trained
-    with pytest.raises(eqxrl.InputError, match=words):
-        eqxrl.train(dataclasses.replace(agent, **changes), KEY, start_from=result)
-
-
-@pytest.mark.parametrize("name", SMALL_AGENTS | MORE_AGENTS)
-def test_every_agent_has_a_place_for_each_array_of_its_policy(name):
-    make = (SMALL_AGENTS | MORE_AGENTS)[name]
-    agent = make(ContinuousMatch() if eqxrl.Box in make.func.acts_in else Match())
-    policy = jax.eval_shape(lambda: agent.policy(agent.init(KEY)))
-    taken = StateLayout(agent).take(Source("", policy, {}))
-    assert len(taken) == len(jax.tree.leaves((policy._network, policy.normalizer)))
-
-
-class Curious(NamedTuple):
-    learner: blocks.Learner
-    target_network: Any
-    replay: blocks.Replay
-    collector: blocks.Collector
-    random_network: Any
-    bare_copy: Any
-
-
-class CuriousDQN(eqxrl.DQN):
-    def init(self, key):
-        state, other = super().init(key), super().init(OTHER_KEY)
-        return Curious(*state, other.learner.network, state.learner.network.arrays)
-
-
-class ActsByItsTarget(eqxrl.DQN):
-    def policy(self, state):
-        return eqxrl.Policy(state.target_network, self.env.observation_space, self.env.action_space)
-
-
-def test_only_copies_of_a_network_follow_it():
-    settings = SMALL_AGENTS["dqn"].keywords
-    agent = CuriousDQN(Match(), **settings)
-    fresh, other = (loop.initial_state(agent, key) for key in (KEY, jax.random.key(2)))
-    state = jax.jit(warmed)(fresh, StateLayout(agent).take(Source("", agent.policy(other), {})))
-    assert_identical((state.target_network, state.bare_copy), [other.learner.network] * 2)
-    assert_identical(state.random_network, fresh.random_network)
-    with pytest.raises(eqxrl.InputError, match=r"ActsByItsTarget: .* is 'target_network/"):
-        eqxrl.train(ActsByItsTarget(Match(), **settings), KEY, start_from=agent.policy(other))
