@@ -16,6 +16,7 @@ from eqxrl.envs.randomize import with_randomness
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError
 from eqxrl.exporting.export import export_policy
+from eqxrl.nn.base import is_default
 from eqxrl.policy import Policy
 from eqxrl.ranking import best_run
 from eqxrl.report.formatting import counted, score
@@ -129,8 +130,8 @@ def export_command(agents: Agents, words: list[str]) -> None:
     options, out = source.options, source.destination(".onnx")
     policy, trained = source.one_policy(agents, "Exporting")
     # A default network is exported without its env, whose suite need not even be installed.
-    is_own = not type(policy.network).__module__.startswith("eqxrl.nn.")
-    export_policy(out, policy, env=source.env(trained) if options.env or is_own else None)
+    needs_env = options.env or not is_default(policy.network)
+    export_policy(out, policy, env=source.env(trained) if needs_env else None)
     print(f"Saved in {out}")
 
 
