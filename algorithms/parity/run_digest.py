@@ -21,9 +21,9 @@ def request_digest(request: Request) -> str:
     """Of one config's programs, their arguments, its blocks, and the threads that train them."""
     plan = Plan(request)
     blocks, workers = plan.blocks(), plan.workers()
-    lanes = plan.lanes(blocks[0].runs, workers[0])
-    programs = [stage.lower() for stage in plan.trace(lanes)]
+    inputs = plan.inputs(blocks[0].runs, workers[0])
+    programs = [stage.lower() for stage in plan.trace(inputs)]
     # Rates and the like are arguments, so the programs' text does not hold them.
-    arguments = jax.tree.leaves(lanes)
+    arguments = jax.tree.leaves(inputs)
     runs = [block.runs for block in blocks]
     return digest(programs, arguments, runs, request.options.seed_list, len(workers))

@@ -20,10 +20,9 @@ from eqxrl.errors import InputError, match_name
 from eqxrl.purejaxrl import purejaxql
 from eqxrl.purejaxrl.keys import env_names, translate, with_implied
 from eqxrl.settings import Pairs, settings_of, show, split_commas, without_repeats
-from eqxrl.storage.differences import LENGTH
 from eqxrl.storage.documents import Entries
 from eqxrl.storage.files import refuse_links
-from eqxrl.storage.records import EXTENDED_FROM, PLAN, SUMMARY
+from eqxrl.storage.records import EXTENDED_FROM, LENGTH, PLAN, SUMMARY
 from eqxrl.storage.run_folder import CONFIG, UPLOADS
 
 SWEEP = "sweep"

@@ -16,20 +16,26 @@ from eqxrl.cli.devices import HostOptions, join, unused_gpu_notice, use_compilat
 from eqxrl.cli.gather import Values, canonical, from_file, gather, under_typed, upload_words
 from eqxrl.errors import InputError, printable, printable_lines
 from eqxrl.experiments import distributed
-from eqxrl.experiments.job import Job
 from eqxrl.experiments.request import OutputOptions, Request
 from eqxrl.experiments.resume import in_stages
+from eqxrl.experiments.run import Job
 from eqxrl.report.formatting import counted
 from eqxrl.report.tables import print_results
 from eqxrl.results import Runs, config_labels
 from eqxrl.settings import settings_of, values_of
-from eqxrl.storage.differences import LENGTH
+from eqxrl.storage.checkpoints import START
 from eqxrl.storage.extensions import EXTENSION, settle
 from eqxrl.storage.loading import load_runs
 from eqxrl.storage.locks import unused
-from eqxrl.storage.records import COMMITTED, EXTENDED_FROM, PLAN, SUMMARY
-from eqxrl.storage.run_folder import can_go_on, read_record
-from eqxrl.storage.states import START
+from eqxrl.storage.records import (
+    COMMITTED,
+    EXTENDED_FROM,
+    LENGTH,
+    PLAN,
+    SUMMARY,
+    is_resumable,
+    read_record,
+)
 
 _CHANGEABLE = [*settings_of(OutputOptions), *settings_of(HostOptions), "compilation_cache", LENGTH]
 _CONFIRMABLE = ["env", "eval_env", "start_from"]  # they may be typed again, but not changed
@@ -55,7 +61,7 @@ def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
     if record.get("extends") and folder.resolve().name == EXTENSION:  # it stands for its run
         folder = folder.resolve().parent
         record = read_record(folder)
-    source = folder / (PLAN if can_go_on(folder) else SUMMARY)
+    source = folder / (PLAN if is_resumable(folder) else SUMMARY)
     if any((folder / EXTENSION / name).exists() for name in (PLAN, SUMMARY)):
         record, source = read_record(folder / EXTENSION), folder / EXTENSION / PLAN
     if source.name == SUMMARY and LENGTH not in changes:
@@ -127,22 +133,22 @@ def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None
 
 
 def _run(request: Request) -> tuple[Runs, Path]:
-    """With the folder, which may have been moved meanwhile."""
+    """With the folder that has the results."""
     job = Job(request)
-    home = job.home
-    assert home
+    out = request.out
+    assert out
     try:
         runs = job.run()
     except (KeyboardInterrupt, OSError) as error:
-        if not any((home.path / part / PLAN).exists() for part in ("", EXTENSION)):
+        if not any((out / part / PLAN).exists() for part in ("", EXTENSION)):
             raise
-        command = f"{program()} resume {shlex.quote(str(home.path))}"
+        command = f"{program()} resume {shlex.quote(str(out))}"
         command = f"{command} {upload_words(values_of(request.output))}".strip()
         advice = f"To resume from the last checkpoint: {command}"
         if isinstance(error, OSError):
             raise OSError(f"{error}. {advice}") from None
         raise KeyboardInterrupt(advice) from None
-    return runs, (job.home or home).path
+    return runs, job.out or out
 
 
 def _new_folder(agent: AbstractAgent) -> str:
@@ -160,7 +166,7 @@ def _report(runs: Runs, out: Path) -> None:
         print(printable(f"Saved in {out}"), flush=True)
         for failure in failures:
             print(printable_lines(f"error: {failure}"), file=sys.stderr)
-        if can_go_on(out):
+        if is_resumable(out):
             print(
                 "Train a failed config alone to see its traceback. To try it again: resume "
                 f"{printable(shlex.quote(str(out)))}",

@@ -1,4 +1,7 @@
-"""What one run needs, read from its traced program before anything is compiled or allocated."""
+"""The memory that one run needs, and the memory that there is.
+
+The need is read from the run's traced program, before anything is compiled or allocated.
+"""
 
 import contextlib
 import math
@@ -10,12 +13,14 @@ import jax
 import jax.extend.core
 import numpy as np
 import psutil
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from eqxrl._compat import dce_jaxpr
 from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
 from eqxrl.training import loop
 from eqxrl.trees import Packed, for_jit
+
+_NO_LIMIT = 2**62  # version 1 writes the largest multiple of a page; version 2 writes "max"
 
 
 class Footprint(NamedTuple):
@@ -47,7 +52,7 @@ def footprint_of(agent: AbstractAgent) -> Footprint:
         return state, report, loop.policy_of(agent, state)
 
     traced = jax.jit(one_iteration).trace(for_jit(agent), np.int32(0))
-    _, reads = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
+    _, reads = dce_jaxpr(traced.jaxpr.jaxpr)
     products = [x for x in _equations(traced.jaxpr.jaxpr) if x.primitive.name == "dot_general"]
     return Footprint(
         sum(map(size_of, jax.tree.leaves(traced.out_info[0]))),
@@ -88,14 +93,11 @@ def check_fits(what: str, needed: int, available: int, advice: str) -> None:
         )
 
 
-# MERGED
-# The memory limit that Linux's control groups put on this process, as in Docker or under Slurm.
-
-_NO_LIMIT = 2**62  # version 1 writes the largest multiple of a page; version 2 writes "max"
-
-
 def memory_limit(root: Path = Path("/")) -> int | None:
-    """The tightest limit in bytes, or `None`. `root` is the folder that holds `proc` and `sys`."""
+    """The tightest limit that Linux's control groups set, as in Docker or under Slurm.
+
+    `root` is the folder that holds `proc` and `sys`.
+    """
     limits = []
     with contextlib.suppress(OSError, ValueError):  # not Linux
         for path in _limit_files(root):

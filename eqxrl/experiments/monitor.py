@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from eqxrl.envs.guard import describe_invalid, is_hopeless
+from eqxrl.envs.guard import describe_invalid, too_many_invalid
 from eqxrl.experiments import distributed
 from eqxrl.experiments.plan import Plan, RunBlock, describe_devices
 from eqxrl.experiments.request import Request
@@ -40,7 +40,7 @@ class Monitor:
         self._settings_as_text = list(map(json.dumps, self._settings)) if callback else []
         self.labels = config_labels([variant.config for variant in plan.variants])
         self._counted: dict[str, int] = {}
-        self._told: dict[str, int] = {}
+        self._reported: dict[str, int] = {}
         self._warned: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
 
@@ -48,27 +48,29 @@ class Monitor:
     def steps_trained(self) -> int:
         return self._display.steps_trained
 
-    def skip(self, block: RunBlock, done: int) -> None:
-        """Put a block's progress at `done` iterations, which it did not just run."""
-        self._display.skip(self._count(block, done))
+    def skip(self, block: RunBlock, iteration: int) -> None:
+        """Put a block's progress at `iteration`, without counting the steps as trained."""
+        self._display.skip(self._count(block, iteration))
 
-    def observe(self, block: RunBlock, done: int, metrics: Metrics) -> None:
-        """Report that a block has run `done` iterations. The last of all wait for `end`."""
-        self._display.advance(self._count(block, done), block.name, _latest(metrics).tolist())
+    def observe(self, block: RunBlock, iteration: int, metrics: Metrics) -> None:
+        """Report that a block has reached `iteration`. Its last points wait for `end`."""
+        self._display.advance(self._count(block, iteration), block.name, _latest(metrics).tolist())
         agent, invalid = self._plan.agent_of(block), metrics[INVALID].sum(axis=1).max()
-        steps = done * agent.steps_per_iteration
-        if done < agent.iterations and is_hopeless(invalid, steps):  # hours before it fails
+        steps = iteration * agent.steps_per_iteration
+        if iteration < agent.iterations and too_many_invalid(
+            invalid, steps
+        ):  # hours before it fails
             self._warn_once("steps", block, describe_invalid(agent.env.name, invalid, steps))
-        if self._last_told(block) < done < self._plan.agent_of(block).iterations:
-            self._tell(block, done, metrics, None)
+        if self._last_reported(block) < iteration < self._plan.agent_of(block).iterations:
+            self._report(block, iteration, metrics, None)
 
     def end(self, block: RunBlock, metrics: Metrics, statuses: list[Status]) -> None:
         iterations = self._plan.agent_of(block).iterations
         if was_finished := self._counted.get(block.name) != iterations:
             self.skip(block, iterations)
             self.observe(block, iterations, metrics)
-        if self._last_told(block) < iterations:
-            self._tell(block, iterations, metrics, statuses, was_finished=was_finished)
+        if self._last_reported(block) < iterations:
+            self._report(block, iterations, metrics, statuses, was_finished=was_finished)
 
     def fail(self, block: RunBlock) -> None:
         """Its last chunk has no new point."""
@@ -76,13 +78,13 @@ class Monitor:
         no_points = np.zeros((len(block.runs), 0), np.float32)
         metrics: Metrics = dict.fromkeys(FIRST_METRICS, no_points)
         statuses: list[Status] = ["failed" for _ in block.runs]
-        self._tell(block, self._last_told(block), metrics, statuses)
+        self._report(block, self._last_reported(block), metrics, statuses)
 
     def warn_of_evaluations(self, block: RunBlock, evaluations: list[EvaluationFaults]) -> None:
-        """Of each kind of mishap on each env, once. The final evaluation matters most."""
+        """Of each kind of fault on each env, once. The final evaluation matters most."""
         env = self._plan.request.eval_env or self._plan.agent_of(block).env
-        for mishaps in reversed(evaluations):
-            for kind, line in mishaps.describe(env.name).items():
+        for faults in reversed(evaluations):
+            for kind, line in faults.describe(env.name).items():
                 self._warn_once(kind, block, line)
 
     def _warn_once(self, kind: str, block: RunBlock, line: str) -> None:
@@ -90,19 +92,19 @@ class Monitor:
             self._warned.add(key)
             logging.getLogger("eqxrl").warning(line)
 
-    def _count(self, block: RunBlock, done: int) -> int:
+    def _count(self, block: RunBlock, iteration: int) -> int:
         """The env steps since this block was last counted."""
-        before, self._counted[block.name] = self._counted.get(block.name, 0), done
-        return self._plan.steps(block, done - before)
+        before, self._counted[block.name] = self._counted.get(block.name, 0), iteration
+        return self._plan.steps(block, iteration - before)
 
-    def _last_told(self, block: RunBlock) -> int:
-        """Half of a block that failed goes over some iterations again, which are not told twice."""
-        return max(self._told.get(each.name, 0) for each in block.lineage())
+    def _last_reported(self, block: RunBlock) -> int:
+        """Half of a block that failed goes over some iterations again, which are reported once."""
+        return max(self._reported.get(each.name, 0) for each in block.lineage())
 
-    def _tell(
+    def _report(
         self,
         block: RunBlock,
-        done: int,
+        iteration: int,
         metrics: Metrics,
         statuses: list[Status] | None,
         *,
@@ -111,8 +113,10 @@ class Monitor:
         if not (self._loggers or self._callback):
             return
         agent = self._plan.agent_of(block)
-        before, step = (x * agent.steps_per_iteration for x in (self._last_told(block), done))
-        self._told[block.name] = done
+        before, step = (
+            x * agent.steps_per_iteration for x in (self._last_reported(block), iteration)
+        )
+        self._reported[block.name] = iteration
         steps = self._plan.point_steps(block)
         points = slice(*np.searchsorted(steps, [before, step], "right"))
         chunks = BlockChunk(
@@ -158,13 +162,13 @@ def monitoring(plan: Plan, blocks: list[RunBlock], folder: RunFolder | None) -> 
 def _loggers(
     request: Request, folder: RunFolder | None
 ) -> Iterator[contextlib.AbstractContextManager[Logger]]:
-    output, home = request.output, folder and folder.home
-    if output.tensorboard and home:
-        yield tensorboard_logger(lambda: home.path)
+    output = request.output
+    if output.tensorboard and folder:
+        yield tensorboard_logger(folder.writable)
     if output.wandb_mode != "disabled":
         names = {"project": output.wandb_project, "entity": output.wandb_entity}
         run_id = folder.record["id"] if folder else secrets.token_hex(4)
-        yield wandb_logger(home and (lambda: home.path), run_id, mode=output.wandb_mode, **names)
+        yield wandb_logger(folder and folder.writable, run_id, mode=output.wandb_mode, **names)
 
 
 def _title(request: Request) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,8 +15,8 @@ from eqxrl.ranking import task_of
 from eqxrl.report.methods import env_label
 from eqxrl.results import COUNTS, FIRST_METRICS, Run, Status
 from eqxrl.storage.checkpoints import (
-    Checkpoints,
     Finished,
+    KeptStates,
     Listing,
     RunNames,
     list_snapshots,
@@ -24,16 +24,7 @@ from eqxrl.storage.checkpoints import (
 )
 from eqxrl.storage.fingerprints import hidden_params
 from eqxrl.storage.loading import origins_of
-from eqxrl.storage.run_folder import RunFolder, policy_path
-from eqxrl.storage.states import KeptStates
-
-
-class _Kept(NamedTuple):
-    """`policies` are in memory only if this process trained them."""
-
-    block: RunBlock
-    finished: Finished
-    policies: Policy | None
+from eqxrl.storage.run_folder import RunFolder, policy_path, read_policy
 
 
 class Outcomes:
@@ -46,8 +37,9 @@ class Outcomes:
 
     def __init__(self, plan: Plan, folder: RunFolder | None) -> None:
         self._plan, self._folder = plan, folder
-        self.store = folder and Checkpoints(folder.home, folder.record["format"])
-        self._kept: dict[str, _Kept] = {}
+        self.checkpoints = folder and folder.checkpoints
+        # A block's policies are in memory only if this process trained them.
+        self._kept: dict[str, tuple[Finished, Policy | None]] = {}
         self.errors: dict[str, str] = {}
         self.checksums: dict[tuple[int, int], str] = {}
         self.snapshots: Listing = {}
@@ -58,8 +50,8 @@ class Outcomes:
         if self._folder:
             self._folder.write_policies([snapshot_path(*run, label) for run in runs], batch)
             return
-        for lane, run in enumerate(runs):
-            getter = functools.partial(_policy_at, batch, lane)
+        for index, run in enumerate(runs):
+            getter = functools.partial(_policy_at, batch, index)
             self._snapshots_in_memory.setdefault(run, {})[label] = getter
 
     def add_states(self, block: RunBlock, states: PyTree) -> None:
@@ -67,40 +59,32 @@ class Outcomes:
             self._folder.write_states(block.runs, states)
 
     def add(self, block: RunBlock, finished: Finished, policies: Policy) -> None:
-        if self._folder and self.store:
+        if self._folder:
             checksums = self._folder.write_policies(
                 [policy_path(*run) for run in block.runs], policies
             )
-            self.store.save_finished(block.name, block.runs, finished, checksums)
+            self._folder.checkpoints.save_finished(block.name, block.runs, finished, checksums)
             self.checksums |= zip(block.runs, checksums, strict=True)
-        self._kept[block.name] = _Kept(block, finished, policies)
+        self._kept[block.name] = finished, policies
 
-    def take_up(self, block: RunBlock) -> Finished | None:
+    def load_finished(self, block: RunBlock) -> Finished | None:
         """What another process made of this block, if it finished it."""
-        if not (self._folder and self.store and self._is_stored(block)):
+        folder = self._folder
+        if not (folder and folder.checkpoints.is_finished(block.name)):
             return None
-        finished, expected = self.store.finished(block.name, block.runs)
-        checksums = self._folder.check_policies(block.runs, expected)
+        lacks_states = self._plan.request.output.keep_state and not folder.has_states(block.runs)
+        if lacks_states or not folder.has_policies(block.runs):
+            return None
+        finished, expected = folder.checkpoints.finished(block.name, block.runs)
+        checksums = folder.check_policies(block.runs, expected)
         self.checksums |= zip(block.runs, checksums, strict=True)
-        self._kept[block.name] = _Kept(block, finished, None)
+        self._kept[block.name] = finished, None
         return finished
-
-    def store_again(self) -> list[RunBlock]:
-        """Write what has gone from the folder, and give the blocks that are not in memory."""
-        lost = []
-        for block, finished, policies in list(self._kept.values()) if self._folder else []:
-            if self._is_stored(block):
-                continue
-            if policies is None or self._plan.request.output.keep_state:
-                lost.append(block)
-            else:
-                self.add(block, finished, policies)
-        return lost
 
     def runs(self) -> list[Run]:
         """Every run of the plan, those that other processes trained included."""
         if self._folder:
-            self.snapshots = list_snapshots(self._folder.home.path)
+            self.snapshots = list_snapshots(self._folder.path)
         blocks = [part for block in self._plan.blocks() for part in self._parts(block)]
         runs = [run for x in blocks if x.name not in self.errors for run in self._finished_runs(x)]
         names = dict.fromkeys(name for run in runs for name in run.metrics)
@@ -113,7 +97,7 @@ class Outcomes:
 
     def statuses(self, block: RunBlock, finished: Finished) -> list[Status]:
         env, steps = self._plan.agent_of(block).env.name, self._plan.point_steps(block)[-1]
-        return [finished.outcome(lane, env, steps).status for lane in range(len(block.runs))]
+        return [finished.outcome(index, env, steps).status for index in range(len(block.runs))]
 
     def _with_conditions(self, runs: list[Run]) -> Iterator[Run]:
         request, shared = self._plan.request, {}
@@ -138,13 +122,6 @@ class Outcomes:
                 **shared,
             )
 
-    def _is_stored(self, block: RunBlock) -> bool:
-        assert self._folder
-        assert self.store
-        if self._plan.request.output.keep_state and not self._folder.has_states(block.runs):
-            return False
-        return self.store.is_finished(block.name) and self._folder.has_policies(block.runs)
-
     def _parts(self, block: RunBlock) -> Iterator[RunBlock]:
         """The block, or what it was split into when it failed."""
         if block.name in self.errors and (halves := block.halves()):
@@ -154,19 +131,19 @@ class Outcomes:
             yield block
 
     def _finished_runs(self, block: RunBlock) -> Iterator[Run]:
-        if block.name not in self._kept and self.take_up(block) is None:
+        if block.name not in self._kept and self.load_finished(block) is None:
             raise FileNotFoundError(f"What another process wrote of block {block.name} has gone")
-        _, finished, policies = self._kept[block.name]
+        finished, policies = self._kept[block.name]
         steps = self._plan.point_steps(block)
-        for lane, run in enumerate(block.runs):
+        for index, run in enumerate(block.runs):
             variant = self._plan.variants[run[0]]
             yield Run(
                 *run,
                 variant.settings,
                 steps=steps.copy(),
-                metrics={name: curves[lane] for name, curves in finished.metrics.items()},
-                **finished.outcome(lane, variant.settings["env"], steps[-1])._asdict(),
-                _get_policy=self._policy_getter(block, lane, policies),
+                metrics={name: curves[index] for name, curves in finished.metrics.items()},
+                **finished.outcome(index, variant.settings["env"], steps[-1])._asdict(),
+                _get_policy=self._policy_getter(block, index, policies),
                 _get_state=self._state_getter(run),
                 _on_the_way=self._snapshot_getters(run),
             )
@@ -183,32 +160,32 @@ class Outcomes:
             yield Run(config, seed, settings, "failed", None, steps.copy(), metrics, None, error)
 
     def _policy_getter(
-        self, block: RunBlock, lane: int, batch: Policy | None
+        self, block: RunBlock, index: int, batch: Policy | None
     ) -> Callable[[], Policy]:
         if batch is not None:
-            return functools.partial(_policy_at, batch, lane)
-        assert self._folder
-        run = block.runs[lane]
-        agent = self._plan.variants[run[0]].agent
-        return functools.partial(
-            self._folder.read_policy, policy_path(*run), self.checksums[run], agent
-        )
+            return functools.partial(_policy_at, batch, index)
+        run = block.runs[index]
+        return self._file_getter(run, policy_path(*run), self.checksums[run])
 
     def _state_getter(self, run: tuple[int, int]) -> Any:
         if not (self._folder and self._plan.request.output.keep_state):
             return None
-        states = KeptStates(self._folder.home.path, self._folder.record["id"])
+        states = KeptStates(self._folder.path, self._folder.record["id"])
         return functools.partial(states.part, run)
 
     def _snapshot_getters(self, run: tuple[int, int]) -> dict[str, Callable[[], Policy]]:
         if not self._folder:
             return self._snapshots_in_memory.get(run, {})
-        read, agent = self._folder.read_policy, self._plan.variants[run[0]].agent
         return {
-            label: functools.partial(read, snapshot_path(*run, label), checksum, agent)
+            label: self._file_getter(run, snapshot_path(*run, label), checksum)
             for label, checksum in self.snapshots.get(run, {}).items()
         }
 
+    def _file_getter(self, run: tuple[int, int], name: str, checksum: str) -> Callable[[], Policy]:
+        assert self._folder
+        agent = self._plan.variants[run[0]].agent
+        return functools.partial(read_policy, self._folder.path / name, checksum, agent)
 
-def _policy_at(batch: Policy, lane: int) -> Policy:
-    return jax.device_put(jax.tree.map(lambda leaf: leaf[lane], batch))
+
+def _policy_at(batch: Policy, index: int) -> Policy:
+    return jax.device_put(jax.tree.map(lambda leaf: leaf[index], batch))

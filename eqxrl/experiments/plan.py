@@ -1,4 +1,8 @@
-"""How runs are cut into blocks, and where the blocks train."""
+"""Everything that a request will train, checked and cut into blocks before any of it starts.
+
+Configs that differ only in traced values form a group, which shares a compiled program. A group's
+runs are cut into blocks, as wide as suits the device, and each block trains in one `vmap`.
+"""
 
 import collections
 import contextlib
@@ -19,8 +23,8 @@ from jax.sharding import SingleDeviceSharding
 from jaxtyping import Int
 
 from eqxrl.agent import AbstractAgent
-from eqxrl.envs.check import refuse_stray_categories
-from eqxrl.envs.host.calls import own_errors
+from eqxrl.envs.check import check_categories
+from eqxrl.envs.host.callbacks import raising_env_errors
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
 from eqxrl.experiments.footprint import (
@@ -32,7 +36,7 @@ from eqxrl.experiments.footprint import (
     largest_array,
     size_of,
 )
-from eqxrl.experiments.program import Lanes, Program
+from eqxrl.experiments.program import BlockInputs, Program
 from eqxrl.experiments.request import Request, RunOptions
 from eqxrl.experiments.sweep import Variant, program_of
 from eqxrl.settings import show
@@ -45,6 +49,10 @@ from eqxrl.trees import traced_values
 # A wider block gains nothing on a CPU, and its matrix products must stay near a core's cache.
 _WIDEST_CPU_BLOCK = 4
 _CPU_CACHE_BYTES = 2**21
+_SIZES = ("num_envs", "num_steps", "buffer_size", "batch_size", "hidden_sizes")
+_LONGEST_MESSAGE = 500
+
+Result = TypeVar("Result")
 
 
 class RunBlock(NamedTuple):
@@ -70,98 +78,6 @@ class RunBlock(NamedTuple):
     def lineage(self) -> list["RunBlock"]:
         """This block, and then each that it was split from."""
         return [self, *(self.half_of.lineage() if self.half_of else [])]
-
-
-def workers(footprints: Sequence[Footprint], widths: Sequence[int]) -> list[SingleDeviceSharding]:
-    """A place for each thread that trains blocks.
-
-    Runs never communicate, so each device takes whole blocks as it becomes free. On a CPU each
-    core does, because XLA's own threads do little for products this small.
-    """
-    devices = jax.local_devices()
-    if jax.default_backend() == "cpu":
-        largest = max(each.at_most * width for each, width in zip(footprints, widths, strict=True))
-        count = max(1, min(_slots(), device_bytes() // largest))
-        devices = [devices[index % len(devices)] for index in range(count)]
-    return [SingleDeviceSharding(device) for device in devices]
-
-
-def block_width(runs: int, footprint: Footprint) -> int:
-    """The width that keeps every worker busy, fits in memory, and leaves few lanes idle."""
-    slots = _slots() * jax.process_count()
-    if jax.default_backend() == "cpu":
-        widest = min(_WIDEST_CPU_BLOCK, _CPU_CACHE_BYTES // max(footprint.largest_product, 1))
-        widest = min(widest, device_bytes() // (_slots() * footprint.at_most))
-    else:
-        widest = device_bytes() // footprint.at_most
-    rounds = math.ceil(runs / (slots * max(widest, 1)))
-    return math.ceil(runs / (slots * rounds))
-
-
-def describe_devices() -> str:
-    """What the whole job trains on, such as `the CPU` or `4 x NVIDIA H100`."""
-    processes = jax.process_count()
-    if jax.default_backend() == "cpu":
-        described = "the CPU"
-    else:
-        kinds = collections.Counter(device.device_kind for device in jax.devices())
-        described = " and ".join(f"{count} x {kind}" for kind, count in kinds.items())
-    return f"{described} in {processes} processes" if processes > 1 else described
-
-
-def _slots() -> int:
-    if jax.default_backend() != "cpu":
-        return jax.local_device_count()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(cores or 1, jax.local_device_count())
-
-
-# MERGED
-# Tell the errors of one config from those that must stop the whole job.
-
-_LONGEST_MESSAGE = 500
-
-
-class ConfigError(Exception):
-    """An error in tracing, compiling or running a config's program."""
-
-    def __init__(self, original: Exception) -> None:
-        super().__init__(_one_line(original))
-        self.original = original
-
-    def let_go(self) -> None:
-        """Free the arrays that its traceback holds, which the other configs may need room for."""
-        traceback.clear_frames(self.__traceback__)
-        traceback.clear_frames(self.original.__traceback__)
-
-
-@contextlib.contextmanager
-def config_at_fault() -> Iterator[None]:
-    """Goes around a config's own work, and never around a callback or a write to the disk."""
-    try:
-        with own_errors():
-            yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise ConfigError(error) from error
-
-
-def _one_line(error: Exception) -> str:
-    """JAX quotes the whole traceback of a host callback, whose cause comes at its end."""
-    text = str(error).strip()
-    quoted = re.findall(r"^[\w.]+(?:Error|Exception): .*", text, re.MULTILINE)
-    first = text.partition("\n")[0]
-    line = quoted[-1] if quoted else f"{type(error).__name__}: {first}".removesuffix(": ")
-    return line[:_LONGEST_MESSAGE]
-
-
-# MERGED
-# Everything that a request will train, checked and cut into blocks before any of it starts.
-
-Result = TypeVar("Result")
-
-_SIZES = ("num_envs", "num_steps", "buffer_size", "batch_size", "hidden_sizes")
 
 
 class Group(NamedTuple):
@@ -216,7 +132,7 @@ class Plan:
         return self.variants[block.runs[0][0]].agent
 
     def record(self) -> dict[str, Any]:
-        """What a folder needs in order to go on alike, and to be read before it has finished."""
+        """What a folder needs in order to resume alike, and to be read before it has finished."""
         recipes = [variant.recipe for variant in self.variants]
         planned = [
             {
@@ -255,16 +171,18 @@ class Plan:
         footprints = {
             group.configs[0]: group.footprint for group in self._groups if group.footprint
         }
-        return workers(list(footprints.values()), [self.widths[first] for first in footprints])
+        return _workers(list(footprints.values()), [self.widths[first] for first in footprints])
 
-    def lanes(self, runs: list[tuple[int, int]], place: jax.sharding.Sharding) -> Lanes:
+    def inputs(self, runs: list[tuple[int, int]], place: jax.sharding.Sharding) -> BlockInputs:
         """A short block repeats its runs, so that it needs no program of its own."""
         first = runs[0][0]
         configs, seeds = np.resize(runs, (self.widths[first], 2)).T
         distinct, choices = np.unique(configs, return_inverse=True)
         agents = [self.variants[config].agent for config in distinct]
-        lanes = Lanes.of(agents, choices, seeds, self.request.eval_env, self.group_of[first].swept)
-        return jax.device_put(lanes, place)
+        inputs = BlockInputs.of(
+            agents, choices, seeds, self.request.eval_env, self.group_of[first].swept
+        )
+        return jax.device_put(inputs, place)
 
     def steps(self, block: RunBlock, iterations: int | None = None) -> int:
         """The env steps that a block takes in so many iterations, or in all."""
@@ -280,12 +198,12 @@ class Plan:
             return np.concatenate([before, steps[steps > before[-1]]])
         return steps
 
-    def trace(self, lanes: Lanes) -> Program:
-        return Program.trace(lanes, self.options.log_points, self.options.eval_episodes)
+    def trace(self, inputs: BlockInputs) -> Program:
+        return Program.trace(inputs, self.options.log_points, self.options.eval_episodes)
 
     def _width(self, group: Group) -> int:
         runs = len(group.configs) * len(self.options.seed_list)
-        fitting = block_width(runs, group.footprint) if group.footprint else 1
+        fitting = _block_width(runs, group.footprint) if group.footprint else 1
         return min(runs, self.options.block_width or fitting)
 
     def _group(self, configs: list[int]) -> Group:
@@ -298,7 +216,7 @@ class Plan:
         sizes = [f"{name}={show(settings[name])}" for name in _SIZES if name in settings]
         advice = f"Its sizes are {' '.join(sizes)}." if sizes else "Make it smaller."
         check_fits("One run", footprint.at_least, device_bytes(), advice)
-        refuse_stray_categories(*(each.agent.env for each in variants))
+        check_categories(*(each.agent.env for each in variants))
         return Group(configs, swept, footprint)
 
     def _refuse_unread_axes(self) -> None:
@@ -327,7 +245,7 @@ class Plan:
         return None
 
     def _trace_first(self, group: Group) -> Program:
-        return self.trace(self.lanes([(group.configs[0], 0)], self.workers()[0]))
+        return self.trace(self.inputs([(group.configs[0], 0)], self.workers()[0]))
 
     def _check_fits(self) -> None:
         available, points = device_bytes(), 0
@@ -350,3 +268,81 @@ class Plan:
             raise next(iter(self.errors.values()))
         curves = f"Keeping log_points={self.options.log_points} for every run"
         check_fits(curves, points * self._configs // len(self.variants), host_bytes(), "Lower it.")
+
+
+def _workers(footprints: Sequence[Footprint], widths: Sequence[int]) -> list[SingleDeviceSharding]:
+    """A place for each thread that trains blocks.
+
+    Runs never communicate, so each device takes whole blocks as it becomes free. On a CPU each
+    core does, because XLA's own threads do little for products this small.
+    """
+    devices = jax.local_devices()
+    if jax.default_backend() == "cpu":
+        largest = max(each.at_most * width for each, width in zip(footprints, widths, strict=True))
+        count = max(1, min(_slots(), device_bytes() // largest))
+        devices = [devices[index % len(devices)] for index in range(count)]
+    return [SingleDeviceSharding(device) for device in devices]
+
+
+def _block_width(runs: int, footprint: Footprint) -> int:
+    """The width that keeps every worker busy, fits in memory, and leaves little padding."""
+    slots = _slots() * jax.process_count()
+    if jax.default_backend() == "cpu":
+        widest = min(_WIDEST_CPU_BLOCK, _CPU_CACHE_BYTES // max(footprint.largest_product, 1))
+        widest = min(widest, device_bytes() // (_slots() * footprint.at_most))
+    else:
+        widest = device_bytes() // footprint.at_most
+    rounds = math.ceil(runs / (slots * max(widest, 1)))
+    return math.ceil(runs / (slots * rounds))
+
+
+def describe_devices() -> str:
+    """What the whole job trains on, such as `the CPU` or `4 x NVIDIA H100`."""
+    processes = jax.process_count()
+    if jax.default_backend() == "cpu":
+        described = "the CPU"
+    else:
+        kinds = collections.Counter(device.device_kind for device in jax.devices())
+        described = " and ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    return f"{described} in {processes} processes" if processes > 1 else described
+
+
+def _slots() -> int:
+    if jax.default_backend() != "cpu":
+        return jax.local_device_count()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(cores or 1, jax.local_device_count())
+
+
+class ConfigError(Exception):
+    """An error in tracing, compiling or running a config's program. It stops no other config."""
+
+    def __init__(self, original: Exception) -> None:
+        super().__init__(_one_line(original))
+        self.original = original
+
+    def free_arrays(self) -> None:
+        """Free the arrays that its traceback holds, which the other configs may need room for."""
+        traceback.clear_frames(self.__traceback__)
+        traceback.clear_frames(self.original.__traceback__)
+
+
+@contextlib.contextmanager
+def config_at_fault() -> Iterator[None]:
+    """Goes around a config's own work, and never around a callback or a write to the disk."""
+    try:
+        with raising_env_errors():
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise ConfigError(error) from error
+
+
+def _one_line(error: Exception) -> str:
+    """JAX quotes the whole traceback of a host callback, whose cause comes at its end."""
+    text = str(error).strip()
+    quoted = re.findall(r"^[\w.]+(?:Error|Exception): .*", text, re.MULTILINE)
+    first = text.partition("\n")[0]
+    line = quoted[-1] if quoted else f"{type(error).__name__}: {first}".removesuffix(": ")
+    return line[:_LONGEST_MESSAGE]

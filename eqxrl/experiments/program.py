@@ -19,27 +19,27 @@ from eqxrl.training.evaluate import EvaluationFaults, EvaluationOptions, checked
 from eqxrl.trees import Packed, all_finite, for_jit, is_key
 
 
-class Lanes(eqx.Module):
+class BlockInputs(eqx.Module):
     """The agents and seeds of a block, as arguments, so that one compilation serves them all.
 
     Attributes:
-        packed_agent: Its `swept` leaves have a lane axis. The others are shared, which is faster.
+        packed_agent: Its `swept` leaves have an axis of runs. The others are shared, for speed.
     """
 
     packed_agent: Packed[AbstractAgent]
-    seeds: Int[ArrayLike, " lane"]
+    seeds: Int[ArrayLike, " run"]
     packed_eval_env: Packed[AbstractEnv | None]
     swept: tuple[bool, ...] = eqx.field(static=True)
 
     @staticmethod
     def of(
         agents: Sequence[AbstractAgent],
-        choices: Int[np.ndarray, " lane"],
-        seeds: Int[np.ndarray, " lane"],
+        choices: Int[np.ndarray, " run"],
+        seeds: Int[np.ndarray, " run"],
         eval_env: AbstractEnv | None,
         swept: tuple[bool, ...],
-    ) -> "Lanes":
-        """Lane `i` trains `agents[choices[i]]` from `seeds[i]`."""
+    ) -> "BlockInputs":
+        """Run `i` trains `agents[choices[i]]` from `seeds[i]`."""
         packed = [for_jit(agent) for agent in agents]
         columns = zip(*map(jax.tree.leaves, packed), strict=True)
         leaves = [
@@ -47,14 +47,14 @@ class Lanes(eqx.Module):
             for column, own in zip(columns, swept, strict=True)
         ]
         agent = jax.tree.unflatten(jax.tree.structure(packed[0]), leaves)
-        return Lanes(agent, np.array(seeds, np.int32), for_jit(eval_env), swept)
+        return BlockInputs(agent, np.array(seeds, np.int32), for_jit(eval_env), swept)
 
     @property
     def agent(self) -> AbstractAgent:
         return self.packed_agent.unpack()
 
     def map(self, function: Callable[..., Any], *batched: Any) -> Any:
-        """Map `function(agent, keys, ...)`. A lone lane skips `vmap`, which would slow it."""
+        """Map `function(agent, keys, ...)`. A lone run skips `vmap`, which would slow it."""
         is_own = jax.tree.unflatten(jax.tree.structure(self.packed_agent), self.swept)
         own, shared = eqx.partition(self.packed_agent, is_own)
 
@@ -69,72 +69,72 @@ class Lanes(eqx.Module):
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
 
 
-class Scored(NamedTuple):
+class Evaluation(NamedTuple):
     policy: Policy
-    finite: Bool[Array, "*lane"]
-    eval_return: Float[Array, "*lane"]
-    mishaps: EvaluationFaults | None = None
-
-
-@functools.partial(jax.jit, static_argnames="log_points")
-def _start(lanes: Lanes, log_points: int) -> loop.Carry:
-    def start(agent: AbstractAgent, keys: loop.Keys) -> loop.Carry:
-        return loop.start(agent, loop.initial_state(agent, keys.init), keys.train, log_points)
-
-    return lanes.map(start)
-
-
-@functools.partial(jax.jit, donate_argnames="carry")
-def _advance(
-    lanes: Lanes, carry: loop.Carry, first: Int[Array, ""], last: Int[Array, ""]
-) -> loop.Carry:
-    def advance(agent: AbstractAgent, keys: loop.Keys, carry: loop.Carry) -> loop.Carry:
-        return loop.advance(agent, carry, keys.train, first, last)
-
-    return lanes.map(advance, carry)
-
-
-@functools.partial(jax.jit, static_argnames="episodes")
-def _score(lanes: Lanes, carry: loop.Carry, episodes: int) -> Scored:
-    def score(agent: AbstractAgent, keys: loop.Keys, state: Any) -> Scored:
-        policy = loop.policy_of(agent, state)
-        finite = all_finite((policy._network, policy.normalizer))
-        if not episodes:
-            return Scored(policy, finite, jnp.float32(jnp.nan))
-        env = checked_env(policy, lanes.packed_eval_env.unpack() or agent.env, keys.evaluate)
-        limit = EvaluationOptions().max_steps
-        returns, mishaps = play(policy, for_jit(env), keys.evaluate, episodes, True, limit)
-        return Scored(policy, finite, jnp.where(finite, returns.mean(), jnp.nan), mishaps)
-
-    return lanes.map(score, carry.state)
-
-
-@jax.jit
-def policies_of(lanes: Lanes, state: Any) -> Policy:
-    """For snapshots, which need no evaluation."""
-    return lanes.map(lambda agent, _, state: loop.policy_of(agent, state), state)
+    finite: Bool[Array, "*run"]
+    eval_return: Float[Array, "*run"]
+    faults: EvaluationFaults | None = None
 
 
 class Program(NamedTuple):
-    """The three stages of a block, for the device that its lanes are on. Each takes them first."""
+    """The three stages of a block, for the device that its inputs are on. Each takes them first."""
 
     start: Any
     advance: Any
     score: Any
 
     @staticmethod
-    def trace(lanes: Lanes, log_points: int, eval_episodes: int) -> "Program":
-        carry, iteration = _start.eval_shape(lanes, log_points), np.int32(0)
+    def trace(inputs: BlockInputs, log_points: int, eval_episodes: int) -> "Program":
+        carry, iteration = _start.eval_shape(inputs, log_points), np.int32(0)
         return Program(
-            _start.trace(lanes, log_points),
-            _advance.trace(lanes, carry, iteration, iteration),
-            _score.trace(lanes, carry, eval_episodes),
+            _start.trace(inputs, log_points),
+            _advance.trace(inputs, carry, iteration, iteration),
+            _score.trace(inputs, carry, eval_episodes),
         )
 
     def compile(self) -> "Program":
         # One at a time: the compiler sets a short run's peak memory.
         start, advance = self.start.lower().compile(), self.advance.lower().compile()
         return Program(start, advance, _CompiledMeanwhile(self.score))
+
+
+@functools.partial(jax.jit, static_argnames="log_points")
+def _start(inputs: BlockInputs, log_points: int) -> loop.Carry:
+    def start(agent: AbstractAgent, keys: loop.Keys) -> loop.Carry:
+        return loop.start(agent, loop.initial_state(agent, keys.init), keys.train, log_points)
+
+    return inputs.map(start)
+
+
+@functools.partial(jax.jit, donate_argnames="carry")
+def _advance(
+    inputs: BlockInputs, carry: loop.Carry, first: Int[Array, ""], last: Int[Array, ""]
+) -> loop.Carry:
+    def advance(agent: AbstractAgent, keys: loop.Keys, carry: loop.Carry) -> loop.Carry:
+        return loop.advance(agent, carry, keys.train, first, last)
+
+    return inputs.map(advance, carry)
+
+
+@functools.partial(jax.jit, static_argnames="episodes")
+def _score(inputs: BlockInputs, carry: loop.Carry, episodes: int) -> Evaluation:
+    def score(agent: AbstractAgent, keys: loop.Keys, state: Any) -> Evaluation:
+        policy = loop.policy_of(agent, state)
+        finite = all_finite((policy._network, policy.normalizer))
+        if not episodes:
+            return Evaluation(policy, finite, jnp.float32(jnp.nan))
+        env = checked_env(policy, inputs.packed_eval_env.unpack() or agent.env, keys.evaluate)
+        limit = EvaluationOptions().max_steps
+        returns, faults = play(policy, for_jit(env), keys.evaluate, episodes, True, limit)
+        return Evaluation(policy, finite, jnp.where(finite, returns.mean(), jnp.nan), faults)
+
+    return inputs.map(score, carry.state)
+
+
+@jax.jit
+def policies_of(inputs: BlockInputs, state: Any) -> Policy:
+    """For snapshots, which need no evaluation."""
+    return inputs.map(lambda agent, _, state: loop.policy_of(agent, state), state)
 
 
 class _CompiledMeanwhile:

@@ -1,4 +1,4 @@
-"""The settings of the driver, as opposed to those of an agent."""
+"""The settings of the driver, and a request: all that was asked for, checked once at the edge."""
 
 import dataclasses
 import math
@@ -16,14 +16,12 @@ from eqxrl.report.loggers import check_loggers
 from eqxrl.results import Chunk, Run, Runs
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show, values_of
 from eqxrl.stats import FEWEST_SEEDS
-from eqxrl.storage.checkpoints import SNAPSHOTS
-from eqxrl.storage.differences import LENGTH
+from eqxrl.storage.checkpoints import SNAPSHOTS, START, STATES, KeptStates
 from eqxrl.storage.files import FORMAT
 from eqxrl.storage.fingerprints import digest_of, fingerprint, recorded_params, unrecorded_params
 from eqxrl.storage.locks import Identity
-from eqxrl.storage.records import EXTENDED_FROM, MOST_RUNS
+from eqxrl.storage.records import EXTENDED_FROM, LENGTH, MOST_RUNS
 from eqxrl.storage.run_folder import POPULATION_PLOT
-from eqxrl.storage.states import START, STATES, KeptStates
 from eqxrl.training.metrics import log_points_setting
 from eqxrl.training.warm_start import StartLike
 
@@ -131,10 +129,6 @@ class OutputOptions(AbstractOptions):
     )
 
 
-# MERGED
-# What was asked for, checked once at the edge and then handed down whole.
-
-
 class Earlier(NamedTuple):
     """A finished run that is being extended."""
 
@@ -144,14 +138,14 @@ class Earlier(NamedTuple):
 
     @property
     def states(self) -> KeptStates:
-        return KeptStates(self.folder, self.summary.get("id", ""))
+        return KeptStates(self.folder, self.summary["id"])
 
     @property
     def lengths(self) -> list[int | list[int]]:
         """Each `total_timesteps` that it has finished at. One that is swept is a list by config."""
         by_config = [self.runs[at, 0].settings[LENGTH] for at in range(len(self.runs.configs))]
         latest = self.summary["settings"].get(LENGTH, by_config)
-        return [*self.summary.get(EXTENDED_FROM, []), latest]
+        return [*self.summary[EXTENDED_FROM], latest]
 
     def runs_of(self, names: list[tuple[int, int]]) -> list[Run]:
         return [self.runs[config, self.runs.seeds.index(seed)] for config, seed in names]

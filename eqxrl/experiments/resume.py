@@ -1,20 +1,19 @@
-"""Resume a folder with the settings that it began with, where their defaults now differ."""
+"""Fit a request to the folder that it resumes, or to the finished run that it extends.
+
+A resumed run keeps the settings that it began with, where their defaults now differ. An extension
+is a request of its own, which trains the further steps in a folder inside the finished run's.
+"""
 
 import dataclasses
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import jax
-import numpy as np
+from typing import Any
 
 from eqxrl.agent import AbstractAgent, describe_agent
 from eqxrl.envs.base import AbstractEnv
-from eqxrl.envs.host.base import as_in_format_2
 from eqxrl.envs.host.gymnasium import GymnasiumEnv
 from eqxrl.envs.params import ENV_PARAMS
-from eqxrl.envs.spaces import ALL, spaces_by_path
 from eqxrl.errors import InputError
 from eqxrl.experiments.request import Earlier, Request
 from eqxrl.experiments.sweep import (
@@ -22,33 +21,33 @@ from eqxrl.experiments.sweep import (
     Variant,
     dormant_settings,
     make_variants,
-    program_of,
     usual_schedules,
 )
 from eqxrl.settings import (
-    FORMER_DEFAULTS,
     defaults_of,
     idle_settings,
     show,
     values_of,
     without_idle,
 )
-from eqxrl.storage.checkpoints import CHECKPOINT, SNAPSHOTS, snapshot_path
-from eqxrl.storage.differences import LENGTH, configs_of, first_difference, without_length
+from eqxrl.storage import migrations
+from eqxrl.storage.checkpoints import CHECKPOINT, SNAPSHOTS, STATES, snapshot_path
 from eqxrl.storage.extensions import EXTENSION
-from eqxrl.storage.files import make_folder, read_bytes, write_atomically
+from eqxrl.storage.files import FORMAT, make_folder, read_bytes, write_atomically
 from eqxrl.storage.loading import read_runs
-from eqxrl.storage.records import EXTENDED_FROM, FORMERLY, PLAN, SUMMARY, WINNER, read_summary
-from eqxrl.storage.run_folder import can_go_on, read_record
-from eqxrl.storage.states import STATES
-from eqxrl.training import loop
-from eqxrl.trees import Packed, for_jit
-
-
-class _Given(NamedTuple):
-    name: str
-    value: Any
-    default: Any
+from eqxrl.storage.records import (
+    EXTENDED_FROM,
+    LENGTH,
+    SUMMARY,
+    WINNER,
+    configs_of,
+    first_difference,
+    has_record,
+    is_resumable,
+    read_record,
+    read_summary,
+    without_length,
+)
 
 
 def as_begun(request: Request) -> Request:
@@ -58,71 +57,65 @@ def as_begun(request: Request) -> Request:
     run's length stay as they were, though an extension is longer.
     """
     folder = request.out
-    if not (request.resume and folder and any((folder / x).exists() for x in (PLAN, SUMMARY))):
+    if not (request.resume and folder and has_record(folder)):
         return request
     record = read_record(folder)
     stored = record["settings"]
     if stored["agent"] != request.agent_name:
-        return request  # which the claim refuses
-    if record.get("output", {}).get("keep_state"):
+        return request  # which the folder's lock refuses
+    if record["output"].get("keep_state"):
         output = dataclasses.replace(request.output, keep_state=True)
         request = dataclasses.replace(request, output=output)
     recorded, changes = _names_in(stored), {}
     for name, value, default in _given(request, stored):
         if name in recorded:
             continue
-        former = FORMERLY.get(name, default)
+        former = migrations.FORMERLY.get(name, default)
         if show(value) not in (show(default), show(former)):
             raise InputError(
                 f"{folder} was begun before {name} was a setting, as with {name}={show(former)}, "
                 f"not {show(value)}. A run can be resumed only with its own settings."
             )
-        if name in FORMERLY and _matters(request, name):
+        if name in migrations.FORMERLY and _matters(request, name):
             changes[name] = former
-    begun_in = record.get("begun_in", record["format"])
-    if begun_in < 3 and any(map(_hides_critic, request.variants)):
-        changes["actor_obs"] = stored.get("actor_obs") or ALL
+    changes |= migrations.former_settings(record, [variant.agent for variant in request.variants])
     request = _changed(request, changes) if changes else request
-    request = dataclasses.replace(_with_stored_defaults(request, stored), begun_in=begun_in)
-    return _with_former_envs(request) if begun_in < 3 else request
+    return _as_in_format(_with_stored_defaults(request, record), record["begun_in"])
 
 
-def _hides_critic(variant: Variant) -> bool:
-    """Before format 3, an actor by default read an entry `critic` beside an entry `actor`."""
-    if getattr(variant.agent, "actor_obs", ALL) is not None:
-        return False
-    paths = spaces_by_path(variant.agent.env.observation_space)
-    return {"actor", "critic"} <= {path.partition("/")[0] for path in paths}
+def _as_in_format(request: Request, begun_in: int) -> Request:
+    if begun_in == FORMAT:
+        return request
 
-
-def _with_former_envs(request: Request) -> Request:
-    """Replay and the observations keep the shapes that the stored states have."""
+    def with_former_env(agent: AbstractAgent) -> AbstractAgent:
+        return dataclasses.replace(agent, env=migrations.former_env(agent.env, begun_in))
 
     def former(variant: Variant) -> Variant:
-        agent = dataclasses.replace(variant.agent, env=as_in_format_2(variant.agent.env))
+        agent = with_former_env(variant.agent)
         settings = describe_agent(agent) | {"env_params": variant.settings["env_params"]}
         return variant._replace(agent=agent, settings=settings)
 
     return dataclasses.replace(
         request,
-        agent=dataclasses.replace(request.agent, env=as_in_format_2(request.agent.env)),
+        agent=with_former_env(request.agent),
         variants=list(map(former, request.variants)),
-        eval_env=request.eval_env and as_in_format_2(request.eval_env),
+        eval_env=request.eval_env and migrations.former_env(request.eval_env, begun_in),
+        begun_in=begun_in,
     )
 
 
-def _with_stored_defaults(request: Request, stored: dict[str, Any]) -> Request:
+def _with_stored_defaults(request: Request, record: dict[str, Any]) -> Request:
+    """A setting that was left out keeps the value that it got at the start."""
+    stored = record["settings"]
     swept = configs_of(stored.get("sweep")) or [{}]
     if len(swept) != len(request.variants):
-        return request  # which the claim refuses
-    pairs = [
-        (variant, stored | then) for variant, then in zip(request.variants, swept, strict=True)
-    ]
+        return request  # which the folder's lock refuses
+    pairs = list(zip(request.variants, (stored | config for config in swept), strict=True))
+    left_out = [_left_out(*pair, record, config) for config, pair in enumerate(pairs)]
     names = [
         name
-        for name in (*request.agent.shortened_with_run, *FORMER_DEFAULTS)
-        if any(variant.settings.get(name) != then.get(name) for variant, then in pairs)
-        and all(_was_left_out(name, variant, then) for variant, then in pairs)
+        for name in sorted(set.intersection(*left_out))
+        if any(variant.settings[name] != then[name] for variant, then in pairs)
     ]
     if not names:
         return request
@@ -133,22 +126,24 @@ def _with_stored_defaults(request: Request, stored: dict[str, Any]) -> Request:
     return _changed(request, {name: stored[name] for name in names if name in stored}, configs)
 
 
-def _was_left_out(name: str, variant: Variant, then: dict[str, Any]) -> bool:
-    """Whether the setting has no effect, or has the value that it gets by default, then and now."""
+def _left_out(
+    variant: Variant, then: dict[str, Any], record: dict[str, Any], config: int
+) -> set[str]:
+    """The settings that have no effect, or the value that they get by default, then and now."""
     agent_class, now = type(variant.agent), variant.settings
-    if name not in now or name not in then:
-        return False
-    if name in FORMER_DEFAULTS:
-        return now[name] is None and then[name] == FORMER_DEFAULTS[name]
-    if name in idle_settings(agent_class, now):
-        return True
-
-    def usual(given: Config) -> int:
-        return usual_schedules(agent_class, given, variant.recipe)[name]
-
-    # Before format 3, no schedule was shortened.
-    before = usual({LENGTH: then[LENGTH]}), usual({})
-    return now[name] == usual({LENGTH: now[LENGTH]}) and then[name] in before
+    names = set(migrations.former_defaults(then, now))
+    if not (schedules := {*variant.agent.shortened_with_run} & {*now} & {*then}):
+        return names
+    first, *_ = *record[EXTENDED_FROM], then.get(LENGTH)
+    first = dict(enumerate(first)).get(config) if isinstance(first, list) else first
+    usual_now, usual_then = (
+        usual_schedules(agent_class, given, variant.recipe)
+        for given in ({LENGTH: now[LENGTH]}, migrations.fitted_length(first, record["begun_in"]))
+    )
+    idle = idle_settings(agent_class, now)
+    return names | {
+        x for x in schedules if x in idle or (now[x], then[x]) == (usual_now[x], usual_then[x])
+    }
 
 
 def _matters(request: Request, name: str) -> bool:
@@ -166,8 +161,8 @@ def _names_in(stored: dict[str, Any]) -> set[str]:
     return names
 
 
-def _given(request: Request, stored: dict[str, Any]) -> Iterator[_Given]:
-    """Each setting that has a default. A swept env's parameters are held by the stored sweep."""
+def _given(request: Request, stored: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Each setting's name, value and default. The stored sweep holds a swept env's parameters."""
     yield from _settings(request.options)
     # A sweep over a new setting is not the stored one, so the first config speaks for all.
     agent = request.variants[0].agent
@@ -178,18 +173,18 @@ def _given(request: Request, stored: dict[str, Any]) -> Iterator[_Given]:
         yield from _params(request.eval_env, f"eval_{ENV_PARAMS}")
 
 
-def _settings(owner: Any) -> Iterator[_Given]:
+def _settings(owner: Any) -> Iterator[tuple[str, Any, Any]]:
     for name, default in defaults_of(owner).items():
-        yield _Given(name, getattr(owner, name), default)
+        yield name, getattr(owner, name), default
 
 
-def _params(env: AbstractEnv, prefix: str) -> Iterator[_Given]:
+def _params(env: AbstractEnv, prefix: str) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(env, GymnasiumEnv):  # its keywords are compared by their digests
         return
     defaults = env._default_params()
     for name, value in env.params.items():
         if name in defaults:
-            yield _Given(prefix + name, value, defaults[name])
+            yield prefix + name, value, defaults[name]
 
 
 def _changed(request: Request, changes: Config, configs: list[Config] | None = None) -> Request:
@@ -209,14 +204,10 @@ def _changed(request: Request, changes: Config, configs: list[Config] | None = N
     return request.with_recipes(recipes)
 
 
-# MERGED
-# Tell a request that extends a finished run, and say how its schedules go on.
-
-
 def is_extension(request: Request) -> bool:
     """Whether it resumes a finished run with another number of steps."""
     folder = request.out
-    if not (request.resume and folder and (folder / SUMMARY).exists()) or can_go_on(folder):
+    if not (request.resume and folder and (folder / SUMMARY).exists()) or is_resumable(folder):
         return False
     if request.extends:  # it trains one
         return False
@@ -248,7 +239,7 @@ def extension_of(request: Request, folder: Path) -> Request:
                 "from its policies."
             )
     out = folder / EXTENSION
-    if (out / PLAN).exists() or (out / SUMMARY).exists():
+    if has_record(out):
         _check_same_length(out, request)
     elif others := [path for path in out.glob("[!.]*") if path.name != CHECKPOINT]:
         raise InputError(f"{others[0]} is in the way: an extension needs {out} to itself.")
@@ -272,7 +263,7 @@ def in_stages(request: Request, lengths: Any) -> list[Request]:
     first, *later = (*(_at_length(request, length) for length in lengths), request)
     stages = [first, *(dataclasses.replace(stage, resume=True) for stage in later)]
     if request.resume and request.out and (request.out / SUMMARY).exists():
-        passed = len(read_summary(request.out).get(EXTENDED_FROM, []))
+        passed = len(read_summary(request.out)[EXTENDED_FROM])
         return stages[min(passed, len(lengths)) :]
     return stages
 
@@ -322,25 +313,10 @@ def keep_final_policies(earlier: Earlier, folder: Path) -> None:
             write_atomically(copy, read_bytes(final))
 
 
-def tell_of_schedules(request: Request, earlier: Earlier) -> None:
-    """A schedule that spans the run shows as a difference between the two lengths' programs."""
-    programs = {program_of(x.agent): config for config, x in enumerate(request.variants)}
-    for config in programs.values():
-        agent, before = request.variants[config].agent, earlier.runs[config, 0]
-        shorter = dataclasses.replace(agent, total_timesteps=before.settings[LENGTH])
-        if _step_as_text(shorter) != _step_as_text(agent):
-            logging.getLogger("eqxrl").warning(
-                f"{type(agent).__name__} has a schedule that spans {LENGTH}, as with anneal_lr. It "
-                f"goes on as in a run of {agent.total_timesteps:,} steps, from "
-                f"{shorter.iterations / agent.iterations:.0%} of the way. So what had decayed "
-                "rises again, and the result is not that of an unbroken run."
-            )
-            return
-
-
-def _step_as_text(agent: AbstractAgent) -> str:
-    def step(packed: Packed[AbstractAgent], iteration: Any) -> Any:
-        agent, key = packed.unpack(), jax.random.key(iteration)
-        return loop.step(agent, loop.initial_state(agent, key), iteration, key)
-
-    return jax.jit(step).lower(for_jit(agent), np.int32(0)).as_text()
+def warn_of_schedules(request: Request, earlier: Earlier) -> None:
+    total = request.variants[0].agent.total_timesteps
+    logging.getLogger("eqxrl").warning(
+        f"Any schedule that spans {LENGTH}, such as that of anneal_lr, continues as in a run of "
+        f"{total:,} steps, from {earlier.runs[0, 0].steps[-1] / total:.0%} of the way. What had "
+        "decayed then rises again, and the result is not that of an unbroken run."
+    )

@@ -1,17 +1,28 @@
-"""Train seeds × configs, on every core, device and host, into a run folder."""
+"""Train seeds × configs, on every core, device and host, into a run folder.
+
+`run` and the commands each build a `Request`, and a `Job` takes it through the stages: lock the
+folder, plan the blocks, train them, and store the results.
+"""
 
 import dataclasses
+import importlib
+import logging
 import os
+import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.envs.guard import describe_invalid
 from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.errors import InputError
-from eqxrl.experiments.job import Job
+from eqxrl.experiments import distributed
+from eqxrl.experiments.monitor import Monitor, monitoring
+from eqxrl.experiments.outcomes import Outcomes
 from eqxrl.experiments.plan import Plan
 from eqxrl.experiments.request import (
     OutputOptions,
@@ -19,6 +30,14 @@ from eqxrl.experiments.request import (
     ResumeOptions,
     RunOptions,
     SearchOptions,
+)
+from eqxrl.experiments.resume import (
+    as_begun,
+    earlier_winner,
+    extension_of,
+    is_extension,
+    keep_final_policies,
+    warn_of_schedules,
 )
 from eqxrl.experiments.sweep import (
     Config,
@@ -28,7 +47,18 @@ from eqxrl.experiments.sweep import (
     spot_checks,
     with_schedules,
 )
-from eqxrl.results import Chunk, Runs
+from eqxrl.experiments.warm_starts import with_start
+from eqxrl.experiments.worker import WorkerPool
+from eqxrl.ranking import rank
+from eqxrl.report.progress import describe_networks
+from eqxrl.results import INVALID, Chunk, Runs
+from eqxrl.settings import values_of
+from eqxrl.storage.checkpoints import write_start
+from eqxrl.storage.extensions import commit
+from eqxrl.storage.loading import load_runs
+from eqxrl.storage.locks import RunLock
+from eqxrl.storage.records import PLAN, WINNER, read_summary
+from eqxrl.storage.run_folder import Results, RunFolder, moved_error
 from eqxrl.training.train import check_agent
 from eqxrl.training.warm_start import StartLike, name_of
 
@@ -76,12 +106,12 @@ def run(
         winner_seeds: How many fresh seeds train the best config again, for `Runs.winner`. By
             default none, or after a search as many as `seeds` and at least 5.
         pbt_rounds: Cut training into so many rounds. After each, the worst configs of a seed copy
-            the state of its best, and go on with changes to their settings.
+            the state of its best, and continue with changes to their settings.
         start_from: A policy, a result, runs, a policy file or a run folder, whose networks and
             statistics the runs begin with. One with as many seeds is taken seed by seed.
         out: A folder for the settings, checkpoints and results. One that holds a run is refused.
             With `None`, nothing is written, and nothing is evaluated without `eval_points`.
-        resume: Go on from the checkpoint in `out`, if it has one. A finished run that kept its
+        resume: Continue from the checkpoint in `out`, if it has one. A finished run that kept its
             state is extended, if `agent` has more `total_timesteps`.
         keep_state: Keep in `out` all that is needed to extend the runs, replay included.
         snapshots: How many policies to keep on the way, evenly spaced, for `Run.snapshots`.
@@ -100,9 +130,8 @@ def run(
         progress: Show progress on standard error.
     """
     check_agent(agent)
-    listed: Any = tuple(seeds) if isinstance(seeds, range) else seeds
     options = RunOptions(
-        seeds=listed,
+        seeds=tuple(seeds) if isinstance(seeds, range) else cast(Any, seeds),
         seed=seed,
         log_points=log_points,
         eval_episodes=eval_episodes,
@@ -143,3 +172,195 @@ def run(
     if sample := spot_checks(configs, agent):
         Plan(request_for(sample), stands_for=len(configs))
     return Job(request_for(configs)).run()
+
+
+class Job:
+    """One request on its way to its results.
+
+    Args:
+        is_winner: Whether it trains a search's winner again.
+        confirm_parent: For a folder inside another run's, raises if that has been moved or deleted.
+
+    Attributes:
+        out: The folder that has the results. An extension that failed leaves them in its own.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        *,
+        is_winner: bool = False,
+        confirm_parent: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._request, self.out = with_start(as_begun(request)), request.out
+        self._is_winner, self._confirm_parent = is_winner, confirm_parent
+
+    def run(self) -> Runs:
+        began = time.perf_counter()
+        if self.out and is_extension(self._request):
+            return self._extend(self.out)
+        if self.out:
+            runs = self._run_in(self.out, began)
+        else:
+            runs = self._train(_plan(self._request), None, began).runs
+        _warn_of_invalid_steps(runs)
+        if all(run.status == "failed" for run in runs) and not self._is_winner:
+            raise InputError(runs[0, 0].error)  # any other failure of them all was raised as it was
+        _pass_on_warnings(self._request, runs)
+        return runs
+
+    def _run_in(self, path: Path, began: float) -> Runs:
+        request = self._request
+        lock = RunLock(path, request.identity(), request.resume)
+        if distributed.lead_does(lock.check):
+            return load_runs(path, like=self._agent_with)
+        plan = _plan(request)
+        self._confirm_parent()
+        with lock:
+            output = values_of(request.output)
+            record = distributed.lead_does(lambda: lock.take(plan.record(), output))
+            process = jax.process_index()
+            distributed.Round().gather(lambda: lock.lock(process) if process else None)
+            plan.keep_to(record, path / PLAN)
+            folder = RunFolder(path, record, lock.confirm)
+            try:
+                distributed.lead_does(lambda: self._write_origins(folder))
+                results = self._train(plan, folder, began)
+                distributed.Round().gather(lambda: None)  # until none reads a checkpoint any more
+                distributed.lead_does(lambda: self._write_results(folder, results))
+            except FileNotFoundError:
+                folder.writable()  # which names the cause, if the folder went during a write
+                raise
+        return results.runs
+
+    def _extend(self, path: Path) -> Runs:
+        """The finished run stays as it is until all of its extension has finished too."""
+        with RunLock(path, self._request.identity(), resume=True, any_length=True) as lock:
+            distributed.lead_does(lock.check)
+            distributed.lead_does(lock.lock)
+            request = extension_of(self._request, path)
+            extension, earlier = request.out, request.extends
+            assert extension
+            assert earlier
+
+            def confirm() -> None:
+                if read_summary(path)["id"] != earlier.summary["id"]:
+                    raise moved_error(path)
+
+            if distributed.is_lead():
+                warn_of_schedules(request, earlier)
+            runs = Job(request, confirm_parent=confirm).run()
+            distributed.Round().gather(confirm)  # after this no process looks into the extension
+            if not distributed.lead_does(lambda: commit(extension)):
+                logging.getLogger("eqxrl").warning(
+                    f"{path} is left as it was, and its extension is in {extension}."
+                )
+                self.out = extension
+                return runs
+        return load_runs(path, like=self._agent_with)
+
+    def _write_origins(self, folder: RunFolder) -> None:
+        if self._request.start is not None:
+            write_start(folder.writable(), self._request.start)
+        if self._request.extends:
+            keep_final_policies(self._request.extends, folder.writable())
+
+    def _agent_with(self, settings: dict[str, Any]) -> AbstractAgent:
+        matches = (each.agent for each in self._request.variants if each.settings == settings)
+        return next(matches, self._request.agent)
+
+    def _train(self, plan: Plan, folder: RunFolder | None, began: float) -> Results:
+        request, outcomes = plan.request, Outcomes(plan, folder)
+        blocks = plan.blocks()[jax.process_index() :: jax.process_count()]
+        if request.progress and distributed.is_lead() and not self._is_winner:
+            print(describe_networks([each.settings for each in request.variants]), file=sys.stderr)
+        with monitoring(plan, blocks, folder) as monitor:
+            pool, training = _pool(plan, outcomes, monitor), distributed.Round()
+
+            def meanwhile() -> None:
+                training.check()
+                if folder:  # slow to import, so the otherwise idle main thread does it
+                    importlib.import_module("eqxrl.report.plots")
+                    importlib.import_module("scipy.stats")
+
+            def train_share() -> tuple[int, dict[str, str]]:
+                pool.train(blocks, meanwhile)
+                return monitor.steps_trained, outcomes.errors
+
+            shares = training.gather(train_share)
+        timing = _timing(began, pool.began or began, sum(steps for steps, _ in shares))
+        outcomes.errors = {name: text for _, errors in shares for name, text in errors.items()}
+        configs = [variant.config for variant in request.variants]
+        runs = Runs(request.agent_name, configs, outcomes.runs())
+        stopped = [run for run in runs if run._get_policy is None]
+        if len(stopped) == len(runs) and not self._is_winner:
+            raise pool.first_error or RuntimeError(stopped[0].error)
+        if request.options.winner_seeds:
+            runs.winner = _train_winners(request, runs, folder)
+        return Results(
+            runs, timing, outcomes.checksums, outcomes.snapshots, resumable=bool(stopped)
+        )
+
+    def _write_results(self, folder: RunFolder, results: Results) -> None:
+        from eqxrl.report.plots import folder_figures
+
+        figures = folder_figures(type(self._request.agent).__name__, results.runs)
+        folder.write_results(results, figures)
+
+
+def _plan(request: Request) -> Plan:
+    if not request.options.pbt_rounds:
+        return Plan(request)
+    from eqxrl.experiments.pbt import checked_plan
+
+    return checked_plan(request)
+
+
+def _pool(plan: Plan, outcomes: Outcomes, monitor: Monitor) -> WorkerPool:
+    if not plan.options.pbt_rounds:
+        return WorkerPool(plan, outcomes, monitor)
+    from eqxrl.experiments.pbt import PopulationPool
+
+    return PopulationPool(plan, outcomes, monitor)
+
+
+def _train_winners(search: Request, runs: Runs, folder: RunFolder | None) -> Runs | None:
+    """The best score of many is partly luck, so the winner is scored on seeds of its own."""
+    firsts = [ranking[0] for ranking in rank(runs, scored_on_one_env=search.eval_env is not None)]
+    best = [x for x in firsts if any(run.status != "failed" for run in runs[x, :])]
+    if not best:
+        return None
+    variants = [search.variants[config] for config in best]
+    request = dataclasses.replace(search, variants=variants, options=search.options.for_winner())
+    request = dataclasses.replace(request, extends=earlier_winner(search.extends, request))
+    if folder is None:
+        return Job(request, is_winner=True).run()
+    distributed.lead_does(lambda: folder.make_way_for_winner(request.settings()))
+    request = dataclasses.replace(request, out=folder.path / WINNER, resume=True)
+    return Job(request, is_winner=True, confirm_parent=folder.writable).run()
+
+
+def _timing(began: float, compiled: float, steps: int) -> dict[str, float]:
+    seconds = time.perf_counter() - compiled
+    return {
+        "compile_seconds": compiled - began,
+        "train_seconds": seconds,
+        "steps": steps,
+        "steps_per_second": steps / seconds,
+    }
+
+
+def _warn_of_invalid_steps(runs: Runs) -> None:
+    for env in dict.fromkeys(run.settings["env"] for run in runs):
+        on_env = [run for run in runs if run.settings["env"] == env and INVALID in run.metrics]
+        if invalid := sum(run.metrics[INVALID].sum() for run in on_env):
+            steps = sum(run.steps[-1] for run in on_env)
+            logging.getLogger("eqxrl").warning(describe_invalid(env, invalid, steps))
+
+
+def _pass_on_warnings(request: Request, runs: Runs) -> None:
+    """Those of the first run whose agent has any. A search could give thousands alike."""
+    for run in runs:
+        if lines := request.variants[run.config].agent.warnings_for(run.metrics):
+            logging.getLogger("eqxrl").warning(" ".join(lines))
+            return

@@ -1,4 +1,8 @@
-"""Sample settings from distributions, evenly, with a Sobol sequence."""
+"""Expand a sweep into configs, and make an agent of each.
+
+A config is a dict of changes to an agent. A grid crosses its axes, and a search samples its
+distributions evenly, with a Sobol sequence.
+"""
 
 import dataclasses
 import functools
@@ -36,48 +40,14 @@ from eqxrl.storage.fingerprints import recorded_params
 from eqxrl.storage.records import MOST_RUNS
 from eqxrl.trees import for_jit, traced_values
 
-Quantile = Callable[[float], Any]
-
-_DIGITS = 5  # so that a table shows the very value that was trained
-
-
-def sample(
-    distributions: dict[str, Any], trials: int, seed: int, whole: Collection[str]
-) -> list[dict[str, Any]]:
-    """Up to `trials` different configs. The settings named in `whole` are rounded to integers."""
-    names = sorted(distributions)  # the order of typing changes no sample
-    quantiles = {name: _quantile(name, distributions[name]) for name in names}
-    sequence = scipy.stats.qmc.Sobol(len(names), rng=np.random.default_rng(seed))
-    configs = {}
-    for point in sequence.random_base2(math.ceil(math.log2(trials)))[:trials]:
-        shares = dict(zip(names, point, strict=True))
-        config = {x: tidy(quantiles[x](shares[x]), x in whole) for x in distributions}
-        configs[tuple(config.values())] = config
-    return list(configs.values())
-
-
-def tidy(value: Any, whole: bool) -> Any:
-    if isinstance(value, str) or not math.isfinite(value):
-        return value
-    return round(float(value)) if whole else float(f"{value:.{_DIGITS}g}")
-
-
-def _quantile(name: str, distribution: Any) -> Quantile:
-    if not isinstance(distribution, str):
-        return distribution.ppf
-    if choices := choices_of(distribution):
-        return lambda share: choices[int(share * len(choices))]
-    kind, low, high = range_of(name, distribution)
-    if kind == "loguniform":
-        return scipy.stats.loguniform(low, high).ppf
-    return scipy.stats.uniform(low, high - low).ppf
-
-
-# MERGED
-# Expand a sweep into configs. A config is a dict of changes to an agent.
-
 Config = dict[str, Any]
 Sweep = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+_DIGITS = 5  # so that a table shows the very value that was trained
+_LARGE_SWEEP = 512
+_FEW = 32
+
+_recipe = functools.cache(whole_recipe)  # a sweep asks for it once per config
 
 
 def expand(
@@ -155,8 +125,40 @@ def _factors(axes: Config, agent: Any, trials: int | None, seed: int) -> list[li
     ]
     if trials:
         whole = [name for name, setting in settings_of(agent).items() if not setting.traced]
-        factors.append(sample(distributions, trials, seed, whole))
+        factors.append(_sample(distributions, trials, seed, whole))
     return factors
+
+
+def _sample(
+    distributions: dict[str, Any], trials: int, seed: int, whole: Collection[str]
+) -> list[dict[str, Any]]:
+    """Up to `trials` different configs. The settings named in `whole` are rounded to integers."""
+    names = sorted(distributions)  # the order of typing changes no sample
+    quantiles = {name: _quantile(name, distributions[name]) for name in names}
+    sequence = scipy.stats.qmc.Sobol(len(names), rng=np.random.default_rng(seed))
+    configs = {}
+    for point in sequence.random_base2(math.ceil(math.log2(trials)))[:trials]:
+        shares = dict(zip(names, point, strict=True))
+        config = {x: tidy(quantiles[x](shares[x]), x in whole) for x in distributions}
+        configs[tuple(config.values())] = config
+    return list(configs.values())
+
+
+def tidy(value: Any, whole: bool) -> Any:
+    if isinstance(value, str) or not math.isfinite(value):
+        return value
+    return round(float(value)) if whole else float(f"{value:.{_DIGITS}g}")
+
+
+def _quantile(name: str, distribution: Any) -> Callable[[float], Any]:
+    if not isinstance(distribution, str):
+        return distribution.ppf
+    if choices := choices_of(distribution):
+        return lambda share: choices[int(share * len(choices))]
+    kind, low, high = range_of(name, distribution)
+    if kind == "loguniform":
+        return scipy.stats.loguniform(low, high).ppf
+    return scipy.stats.uniform(low, high - low).ppf
 
 
 def _with_whole_env_params(configs: list[Config], drawn: list[str], env: Any) -> list[Config]:
@@ -179,10 +181,6 @@ def _values(name: str, values: Any) -> Iterable[Any]:
     if not is_list or not len(values):
         raise InputError(f"sweep: {name}={show(values)} must be a list of one value or more.")
     return np.asarray(values) if hasattr(values, "ndim") else values
-
-
-# MERGED
-# The agents that a sweep's configs make of one agent.
 
 
 class Variant(NamedTuple):
@@ -300,16 +298,10 @@ def _with_env(variant: Variant) -> Config:
     return {**variant.config, "env": name, **changed}
 
 
-# MERGED
-# A few configs that stand for a large sweep, whose agents would take minutes to make.
-
-_LARGE_SWEEP = 512
-_FEW = 32
-
-
 def spot_checks(configs: list[Config], agent: Any) -> list[Config]:
-    """None for a small sweep, and two that are the same if there are such.
+    """A few configs that stand for a large sweep, whose agents would take minutes to make.
 
+    A small sweep has none. If two configs are the same, they are the ones.
     A setting that is out of its range in any config is refused here.
     """
     if len(configs) <= _LARGE_SWEEP:
@@ -338,12 +330,6 @@ def _hashable(value: Any) -> Hashable:
         return value
     text = show(value)
     return id(value) if "<" in text else text  # objects of one name may differ
-
-
-# MERGED
-# Fit the warm-up and the ε schedule to each config's length.
-
-_recipe = functools.cache(whole_recipe)  # a sweep asks for it once per config
 
 
 def usual_schedules(

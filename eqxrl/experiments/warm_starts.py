@@ -10,11 +10,10 @@ from jaxtyping import PyTree
 from eqxrl.errors import InputError
 from eqxrl.experiments.request import Request
 from eqxrl.experiments.sweep import program_of
-from eqxrl.storage.checkpoints import RunNames
+from eqxrl.storage.checkpoints import START, RunNames, read_start
 from eqxrl.storage.fingerprints import digest_of
 from eqxrl.storage.loading import ORIGINS
-from eqxrl.storage.run_folder import read_record
-from eqxrl.storage.states import START, read_start
+from eqxrl.storage.records import read_record
 from eqxrl.training.warm_start import StateLayout, read_sources, warm_start
 from eqxrl.trees import leaves_by_path
 

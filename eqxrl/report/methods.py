@@ -31,7 +31,7 @@ from eqxrl.results import (
 )
 from eqxrl.settings import defaults_of, plain, show
 from eqxrl.storage.fingerprints import hide
-from eqxrl.storage.records import FORMERLY
+from eqxrl.storage.migrations import FORMERLY
 
 Named = list[tuple[str, Runs | Path]]
 ByTask = dict[str, dict[str, list[Run]]]

@@ -39,14 +39,13 @@ def commit(extension: Path) -> bool:
 def _extends(later: Path, earlier: Path) -> bool:
     if not all((each / SUMMARY).exists() for each in (later, earlier)):
         return False
-    extended = read_summary(later).get("extends")
-    return extended is not None and extended == read_summary(earlier).get("id")
+    return read_summary(later)["extends"] == read_summary(earlier)["id"]
 
 
 def _take_over(later: Path, earlier: Path) -> None:
     summary = read_summary(later)
     for run, before in zip(summary["runs"], read_summary(earlier)["runs"], strict=True):
-        run["snapshots"] = before.get("snapshots", {}) | run["snapshots"]
+        run["snapshots"] = before["snapshots"] | run["snapshots"]
     write_json(later / SUMMARY, summary)
     if (later / "tensorboard").exists():  # its events begin with all the earlier points
         for events in list(earlier.glob("tensorboard/config*/seed*/events.out.tfevents.*.eqxrl")):
@@ -69,8 +68,12 @@ def settle(folder: Path) -> None:
 def _make_way(winner: Path, former: Path) -> None:
     """With more steps another config may win, and then the former winner is kept beside it."""
     earlier_id = read_json(former / SUMMARY).get("id")  # `read_summary` would find the newer one
-    if earlier_id not in (read_summary(winner).get(name) for name in ("id", "extends")):
-        former.rename(former.with_name(f"{WINNER}-earlier-{secrets.token_hex(2)}"))
+    if earlier_id not in (read_summary(winner)[name] for name in ("id", "extends")):
+        set_aside(former)
+
+
+def set_aside(winner: Path) -> None:
+    winner.rename(winner.with_name(f"{WINNER}-earlier-{secrets.token_hex(2)}"))
 
 
 def _move_files(source: Path, target: Path) -> None:

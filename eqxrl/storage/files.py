@@ -1,4 +1,4 @@
-"""Atomic writes, and files of named arrays with a versioned manifest."""
+"""Atomic writes, bounded reads that follow no link, and versioned files of JSON or of arrays."""
 
 import contextlib
 import errno
@@ -18,12 +18,18 @@ import safetensors
 import safetensors.numpy
 
 from eqxrl.errors import InputError
-from eqxrl.storage.migrations import migrated
+from eqxrl.storage import migrations
 
 FORMAT = 3
 """The number of every file that is written. docs/formats.md says how earlier ones differ."""
 
 _LONGEST_STREAM = 2**24
+
+# What eqxrl opens in a run folder. Any other file is only replaced, which follows no link.
+_FILES = ("summary.json", "metrics.csv", "config.yaml", "start.safetensors")
+_TREES = ("checkpoint", "policies", "snapshots", "states", "tensorboard")
+_RUN_FOLDERS = ("winner", "extension", ".extended")
+_OF_WANDB = "wandb"  # which keeps links of its own in there
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -37,6 +43,7 @@ def _drafting(path: Path) -> Iterator[Path]:
     """A file to write, which then replaces `path`.
 
     It has a folder to itself, because safetensors keeps a temporary file of its own beside it.
+    If the folder around it is moved meanwhile, the write fails, and reaches no other at that path.
     """
     folder = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     draft = folder / "draft"
@@ -80,7 +87,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Those that a process left when it was killed. Earlier versions left plain files."""
+    """Those that a process left when it was killed."""
     for draft in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
         if draft.is_dir() and not draft.is_symlink():
             shutil.rmtree(draft)
@@ -109,7 +116,7 @@ def damaged(path: Path, cause: object, remedy: str = "") -> InputError:
     return InputError(f"{path} is damaged: {cause}. {remedy}".strip())
 
 
-def check_format(path: Path, found: Any, newest: int) -> None:
+def _check_format(path: Path, found: Any, newest: int = FORMAT) -> None:
     if type(found) is not int or found < 1:
         raise damaged(path, f"its format is {found!r}")
     if found > newest:
@@ -132,7 +139,7 @@ def read_json(path: Path) -> dict[str, Any]:
         found = data["format"]
     except (KeyError, RecursionError, TypeError, ValueError) as error:
         raise damaged(path, error) from None
-    check_format(path, found, FORMAT)
+    _check_format(path, found)
     return data
 
 
@@ -156,12 +163,12 @@ def _read_infinities(entries: dict[str, Any]) -> dict[str, Any]:
 
 def write_arrays(path: Path, arrays: dict[str, Any], manifest: dict[str, Any]) -> None:
     """Each array is fetched from its device, and goes from there to the file with no copy."""
-    # safetensors silently garbles an array that is not contiguous.
-    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    text = json.dumps(manifest, allow_nan=False)
-    checksum = _checksum(text, manifest["format"], arrays, arrays.__getitem__)
-    metadata = {"eqxrl": text, "crc32": checksum}
     with _drafting(path) as draft:
+        # safetensors silently garbles an array that is not contiguous.
+        arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        text = json.dumps(manifest, allow_nan=False)
+        checksum = _checksum(text, manifest["format"], arrays, arrays.__getitem__)
+        metadata = {"eqxrl": text, "crc32": checksum}
         try:
             safetensors.numpy.save_file(arrays, draft, metadata)
         except safetensors.SafetensorError as error:  # it tells of a full disk only in words
@@ -193,7 +200,7 @@ def read_arrays(
             manifest = json.loads(text)
             if not isinstance(manifest, dict) or manifest.get("kind") != kind:
                 raise InputError(f"{path} is not an eqxrl {kind}. {remedy}".strip())
-            check_format(path, manifest.get("format"), newest)
+            _check_format(path, manifest.get("format"), newest)
             kept = filter(keep, names) if callable(keep) else names if keep else []
             arrays = {name: file.get_tensor(name) for name in kept}
 
@@ -207,12 +214,11 @@ def read_arrays(
         raise damaged(path, error, remedy) from None
     if metadata.get("crc32") != checksum:
         raise damaged(path, "its content does not match its checksum", remedy)
-    # The plan has a digest of a start's arrays as they are.
-    return arrays if kind == "start" else migrated(arrays, manifest["format"]), manifest
+    return migrations.upgrade_arrays(arrays, manifest), manifest
 
 
 def stored_checksum(path: Path) -> str:
-    """What tells a sound file of arrays from any other. Only its header is read."""
+    """What tells one file of arrays from any other. Only its header is read."""
     with safetensors.safe_open(path, framework="numpy", backend="pread") as file:
         return file.metadata()["crc32"]
 
@@ -223,21 +229,11 @@ def _checksum(
     checksum = zlib.crc32(manifest.encode())
     for name in sorted(names):
         array = get(name)
-        layout = f" {array.dtype.name} {list(array.shape)}" if file_format > 1 else ""
-        checksum = zlib.crc32(f"{name}{layout}".encode(), checksum)
+        label = migrations.checksum_label(name, array, file_format)
+        checksum = zlib.crc32(label.encode(), checksum)
         checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
         del array  # before the next is read
     return f"{checksum:08x}"
-
-
-# MERGED
-# Keep what is read and written inside a run folder, which may come from someone else.
-
-# Any other file is only ever replaced by a rename, which follows no link.
-_FILES = ("summary.json", "metrics.csv", "config.yaml", "start.safetensors")
-_TREES = ("checkpoint", "policies", "snapshots", "states", "tensorboard")
-_RUN_FOLDERS = ("winner", "extension", ".extended")
-_OF_WANDB = "wandb"  # which keeps links of its own in there
 
 
 def refuse_links(folder: Path) -> None:

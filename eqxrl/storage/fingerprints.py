@@ -1,6 +1,10 @@
 """Digests of what an agent or env holds beside its settings: arrays, modules and the like.
 
 Settings are stored as they are. These fields cannot be, but a resumed run must have the same.
+A function counts by its code and the values that it reads.
+
+A Python env's constructor may hold a key or a password. So of its keywords, only those that were
+given to eqxrl are recorded, and a resume and `compare` know the others by their digests.
 """
 
 import argparse
@@ -32,6 +36,17 @@ from eqxrl.settings import plain, settings_of
 from eqxrl.trees import is_key
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, enum.Enum, np.dtype, np.generic, PurePath)
+_NO_KEYWORDS = ("max_episode_steps", "subprocesses", "info_keys")
+_INSTALLED = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+    Path(__file__).parents[1],
+)
+# A field that only one side has is not compared, so another Python's bytecode is not either.
+_CODE = "code_in_python{}{}".format(*sys.version_info)
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_WHOLE = object()
 
 
 def fingerprint(agents: Sequence[AbstractAgent], eval_env: AbstractEnv | None) -> dict[str, str]:
@@ -53,8 +68,45 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(repr(entries).encode(errors="replace")).hexdigest()[:16]
 
 
+def recorded_params(env: AbstractEnv, given: Collection[str] = ()) -> dict[str, Any]:
+    """As plain data. `given` names any that were given, though perhaps at their defaults."""
+    params, hidden = plain(env.params), unrecorded_params(env)
+    for name in (x for x in hidden if x.lower() not in map(str.lower, given)):
+        if name not in _fixed_by_partial(env):
+            del params[name]
+        elif _holds_text(hidden[name]):  # its digest still tells two such envs apart
+            params[name] = hide(hidden[name])
+    return params
+
+
+def unrecorded_params(env: AbstractEnv | None) -> dict[str, Any]:
+    """The keywords that come from the constructor, its registration or a `functools.partial`."""
+    if not isinstance(env, GymnasiumEnv):
+        return {}
+    told = {*env.changes.values, *_NO_KEYWORDS}
+    return {name: plain(value) for name, value in env.params.items() if name not in told}
+
+
+def hidden_params(env: AbstractEnv | None) -> dict[str, str]:
+    """What may be written down of `unrecorded_params`."""
+    return {name: hide(value) for name, value in unrecorded_params(env).items()}
+
+
+def hide(value: Any) -> str:
+    return f"<hidden_{digest_of(value)[:8]}>"
+
+
+def _fixed_by_partial(env: AbstractEnv) -> Collection[str]:
+    source = env.source.raw if isinstance(env, GymnasiumEnv) else None
+    return source.keywords if isinstance(source, functools.partial) else ()
+
+
+def _holds_text(value: Any) -> bool:
+    return any(map(_holds_text, value)) if isinstance(value, list) else isinstance(value, str)
+
+
 def _of_env(env: AbstractEnv, role: str) -> dict[str, Any]:
-    fields = {f"{role}.{name}": value for name, value in closed_over_by(type(env)).items()}
+    fields = {f"{role}.{name}": value for name, value in _closed_over_by(type(env)).items()}
     if isinstance(env, GymnasiumEnv):  # only some of its keywords are among the settings
         fields |= {f"{role}_params.{name}": value for name, value in env.params.items()}
         fields[f"{role}_params"] = sorted(env.changes.values)
@@ -143,7 +195,9 @@ def _open(value: Any) -> tuple[str, Mapping[Any, Any]]:
     if isinstance(value, set | frozenset):
         return repr(sorted(_open(item)[0] for item in value)), {}
     if isinstance(name := getattr(value, "__name__", None), str):  # a function, class or package
-        return name, closed_over_by(value) if isinstance(value, type) else parts_of_function(value)
+        return name, _closed_over_by(value) if isinstance(value, type) else _parts_of_function(
+            value
+        )
     if not jax.tree_util.all_leaves([value]):
         return kind, dict(enumerate(jax.tree.leaves(value)))
     return kind, _attributes(value)
@@ -159,22 +213,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return {x: v for x, v in attributes.items() if v is not None or not x.startswith("_")}
 
 
-# MERGED
-# What a function's results depend on, beside its arguments: its code and the values it reads.
-
-_INSTALLED = (
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    sysconfig.get_path("stdlib"),
-    Path(__file__).parents[1],
-)
-# A field that only one side has is not compared, so another Python's bytecode is not either.
-_CODE = "code_in_python{}{}".format(*sys.version_info)
-_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
-_WHOLE = object()
-
-
-def parts_of_function(function: Any) -> dict[str, Any]:
+def _parts_of_function(function: Any) -> dict[str, Any]:
     """A package's function is known by its name alone, or a closure of one by its values too."""
     if inspect.ismethod(function):
         return {"self": _as_read(function.__self__, {_WHOLE}), "function": function.__func__}
@@ -188,7 +227,7 @@ def parts_of_function(function: Any) -> dict[str, Any]:
     return {_CODE: repr(listing), **_read_by(function, values)}
 
 
-def closed_over_by(cls: type) -> dict[str, Any]:
+def _closed_over_by(cls: type) -> dict[str, Any]:
     """What the methods of a class that was made in a function take from that function."""
     parts = {}
     for method in vars(cls).values() if _is_local(cls) else ():
@@ -313,49 +352,3 @@ def _settings_in(value: Any) -> dict[str, Any]:
         return {}
     public = {name: part for name, part in vars(value).items() if not name.startswith("_")}
     return {name: part for name, part in public.items() if not _is_method(value, name)}
-
-
-# MERGED
-# Which of an env's parameters are written down.
-#
-# A Python env's constructor may hold a key or a password. So of its keywords, only those that were
-# given to eqxrl are recorded, and a resume and `compare` know the others by their digests.
-
-_NO_KEYWORDS = ("max_episode_steps", "subprocesses", "info_keys")
-
-
-def recorded_params(env: AbstractEnv, given: Collection[str] = ()) -> dict[str, Any]:
-    """As plain data. `given` names any that were given, though perhaps at their defaults."""
-    params, hidden = plain(env.params), unrecorded_params(env)
-    for name in (x for x in hidden if x.lower() not in map(str.lower, given)):
-        if name not in _fixed_by_partial(env):
-            del params[name]
-        elif _holds_text(hidden[name]):  # its digest still tells two such envs apart
-            params[name] = hide(hidden[name])
-    return params
-
-
-def unrecorded_params(env: AbstractEnv | None) -> dict[str, Any]:
-    """The keywords that come from the constructor, its registration or a `functools.partial`."""
-    if not isinstance(env, GymnasiumEnv):
-        return {}
-    told = {*env.changes.values, *_NO_KEYWORDS}
-    return {name: plain(value) for name, value in env.params.items() if name not in told}
-
-
-def hidden_params(env: AbstractEnv | None) -> dict[str, str]:
-    """What may be written down of `unrecorded_params`."""
-    return {name: hide(value) for name, value in unrecorded_params(env).items()}
-
-
-def hide(value: Any) -> str:
-    return f"<hidden_{digest_of(value)[:8]}>"
-
-
-def _fixed_by_partial(env: AbstractEnv) -> Collection[str]:
-    source = env.source.raw if isinstance(env, GymnasiumEnv) else None
-    return source.keywords if isinstance(source, functools.partial) else ()
-
-
-def _holds_text(value: Any) -> bool:
-    return any(map(_holds_text, value)) if isinstance(value, list) else isinstance(value, str)

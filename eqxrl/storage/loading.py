@@ -14,29 +14,43 @@ import numpy as np
 from jaxtyping import Shaped
 
 from eqxrl.agent import AbstractAgent
-from eqxrl.envs.params import split_env_params
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.results import EVAL_RETURN, FIRST_METRICS, Run, Runs, continued
+from eqxrl.storage import migrations
 from eqxrl.storage.checkpoints import (
     CHECKPOINT,
     Checkpoints,
+    KeptStates,
     RunNames,
     checksum_of,
     list_snapshots,
+    read_start,
     snapshot_path,
+    state_path,
 )
-from eqxrl.storage.differences import configs_of
 from eqxrl.storage.extensions import EXTENSION
 from eqxrl.storage.files import damaged
-from eqxrl.storage.home import Home
-from eqxrl.storage.metrics import Curves, format_1_iteration, read_metrics
-from eqxrl.storage.records import COMMITTED, PLAN, SUMMARY, WINNER, located, read_summary, recipe_of
-from eqxrl.storage.run_folder import METRICS, policy_path, read_policy, read_record
-from eqxrl.storage.states import KeptStates, read_start, state_path
+from eqxrl.storage.metrics import Curves, read_metrics
+from eqxrl.storage.records import (
+    COMMITTED,
+    PLAN,
+    SUMMARY,
+    WINNER,
+    configs_of,
+    has_record,
+    located,
+    read_record,
+    read_summary,
+    recipe_of,
+)
+from eqxrl.storage.run_folder import METRICS, policy_path, read_policy
 from eqxrl.training.metrics import metrics_of, point_ends
 
 AgentFor = AbstractAgent | Callable[[dict[str, Any]], Any]
+
+ORIGINS = "__origins__"
+"""Among the leaves of a warm start whose sources were warm starts too: the origin of each."""
 
 _MOST_ATTEMPTS = 20
 
@@ -89,13 +103,13 @@ def _read_runs(folder: Path, like: AgentFor | None) -> Runs:
         curves = read_metrics(located(folder, METRICS), summary)
     else:
         plan = read_record(folder)
-        earlier = read_runs(_extended_by(folder)) if plan.get("extends") else None
-        summary, curves = read_unfinished(folder, plan, earlier)
+        earlier = read_runs(_extended_by(folder)) if plan["extends"] else None
+        summary, curves = _read_unfinished(folder, plan, earlier)
         if located(folder, SUMMARY).exists():  # just finished, and its checkpoints may have gone
             return _read_runs(folder, like)
     pairs = zip(summary["runs"], curves, strict=True)
     seeds = list(dict.fromkeys(entry["seed"] for entry in summary["runs"]))
-    origins = read_origins(folder, seeds) if summary["settings"].get("start_from") else {}
+    origins = _read_origins(folder, seeds) if summary["settings"].get("start_from") else {}
     entries = [_read_run(folder, summary, x, own, like, origins.get(x["seed"])) for x, own in pairs]
     runs = Runs(summary["agent"], summary["configs"], entries)
     runs.winner = read_runs(folder / WINNER, like) if summary["winner"] else None
@@ -124,18 +138,18 @@ def _read_run(
 
     def final() -> Policy:
         """If the run has been extended since it was read, this policy has become a snapshot."""
-        path, checksum = entry["policy"], entry.get("policy_checksum")
-        snapshot = snapshot_path(*run, str(entry.get("steps")))
+        path, checksum = entry["policy"], entry["policy_checksum"]
+        snapshot = snapshot_path(*run, str(entry["steps"]))
         now, kept = (checksum_of(located(folder, name)) for name in (path, snapshot))
         if now != checksum and kept == checksum:
             path = snapshot
         return get_policy(path, checksum)
 
     run = entry["config"], entry["seed"]
-    state = functools.partial(KeptStates(folder, summary.get("id", "")).part, run)
+    state = functools.partial(KeptStates(folder, summary["id"]).part, run)
     on_the_way = {
         label: functools.partial(get_policy, snapshot_path(*run, label), checksum)
-        for label, checksum in entry.get("snapshots", {}).items()
+        for label, checksum in entry["snapshots"].items()
     }
     return Run(
         *run,
@@ -145,44 +159,33 @@ def _read_run(
         curves["step"],
         {name: curve for name, curve in curves.items() if name != "step"},
         None if entry["policy"] is None else final,
-        entry.get("error"),
+        entry["error"],
         recipe_of(summary, entry["config"]),
-        entry.get("eval_mishaps", {}),
+        entry["eval_mishaps"],
         _get_state=state if located(folder, state_path(*run)).exists() else None,
         _on_the_way=on_the_way,
-        best_eval_return=entry.get("best_eval_return"),
+        best_eval_return=entry["best_eval_return"],
         eval_env=summary["settings"].get("eval_env"),
         eval_env_params=summary["settings"].get("eval_env_params", {}),
-        _env_label=entry.get("env_label"),
-        _eval_env_label=entry.get("eval_env_label"),
-        _hidden_params=entry.get("hidden_params", {}),
-        _hidden_eval_params=entry.get("hidden_eval_params", {}),
+        _env_label=entry["env_label"],
+        _eval_env_label=entry["eval_env_label"],
+        _hidden_params=entry["hidden_params"],
+        _hidden_eval_params=entry["hidden_eval_params"],
         _origin=origin,
     )
 
 
-# MERGED
-# What a folder's plan and checkpoints tell of its runs, in the form of a summary.
-
-# The settings of a folder that are not those of its agent, from before plans told them apart.
-_OF_THE_RUN = (
-    *("agent", "sweep", "eval_env", "eval_env_params", "seeds", "seed", "log_points"),
-    *("eval_episodes", "eval_points", "winner_seeds", "block_width"),
-)
-
-
-def read_unfinished(
+def _read_unfinished(
     folder: Path, plan: dict[str, Any], earlier: Runs | None
 ) -> tuple[dict[str, Any], list[Curves]]:
-    """A summary, and the curves of each of its runs. `earlier` is what the folder extends."""
-    reader = _Reader(folder, plan, earlier)
+    """A summary and curves, from the plan and checkpoints. `earlier` is what the folder extends."""
+    reader = _CheckpointReader(folder, plan, earlier)
     for block in _blocks(folder):
         reader.read_block(block)
-    has_winner = (folder / WINNER / PLAN).exists() or (folder / WINNER / SUMMARY).exists()
     summary = plan | {
         "agent": plan["settings"]["agent"],
         "configs": [each["config"] for each in reader.planned],
-        "winner": WINNER if has_winner else None,
+        "winner": WINNER if has_record(folder / WINNER) else None,
         "runs": list(reader.entries.values()),
     }
     return summary, list(reader.curves.values())
@@ -195,14 +198,13 @@ def _blocks(folder: Path) -> list[str]:
     return sorted({match[1] for match in matches if match})
 
 
-class _Reader:
+class _CheckpointReader:
     def __init__(self, folder: Path, plan: dict[str, Any], earlier: Runs | None) -> None:
         self._folder, self._settings = folder, plan["settings"]
         self._earlier = {(run.config, run.seed): run for run in earlier or ()}
-        home = Home(folder)
-        home.run_id = plan["id"]
-        self._store = Checkpoints(home, plan["format"])
-        self.planned = plan.get("planned") or list(_planned_before(folder, plan))
+        self._store = Checkpoints(folder, plan)
+        configs = configs_of(self._settings.get("sweep")) or [{}]
+        self.planned = migrations.planned_configs(folder, plan, configs)
         self.entries: dict[tuple[int, int], dict[str, Any]] = {}
         self.curves: dict[tuple[int, int], Curves] = {}
         snapshots = list_snapshots(folder)
@@ -212,11 +214,12 @@ class _Reader:
                     "config": config,
                     "seed": seed,
                     "settings": planned["settings"],
-                    "hidden_params": planned.get("hidden_params", {}),
-                    "hidden_eval_params": planned.get("hidden_eval_params", {}),
+                    "hidden_params": planned["hidden_params"],
+                    "hidden_eval_params": planned["hidden_eval_params"],
                     "status": "unfinished",
-                    "eval_return": None,
-                    "policy": None,
+                    "eval_mishaps": {},
+                    **dict.fromkeys(["steps", "error", "eval_return", "best_eval_return"]),
+                    **dict.fromkeys(["policy", "policy_checksum", "env_label", "eval_env_label"]),
                     "snapshots": snapshots.get((config, seed), {}),
                 }
                 no_points = dict.fromkeys(FIRST_METRICS, np.zeros(0, np.float32))
@@ -234,24 +237,24 @@ class _Reader:
         if self._settings.get("eval_points"):
             metrics[EVAL_RETURN] = arrays["eval_returns"]
         metrics |= {x.removeprefix("points/"): arrays[x] for x in arrays if x.startswith("points/")}
-        for lane, run in self._lanes(block, runs):
-            self._add_curves(run, {name: x[lane] for name, x in metrics.items()}, iteration)
+        for index, run in self._enumerate(block, runs):
+            self._add_curves(run, {name: x[index] for name, x in metrics.items()}, iteration)
         return None
 
     def _read_finished(self, block: str) -> None:
         runs = self._store.finished_runs(block)
         finished, checksums = self._store.finished(block, runs)
-        for lane, run in self._lanes(block, runs):
+        for index, run in self._enumerate(block, runs):
             steps = self._steps(run[0], self.planned[run[0]]["iterations"])
             if before := self._earlier.get(run):
                 steps = np.concatenate([before.steps, steps[steps > before.steps[-1]]])
-            self.curves[run] = {"step": steps} | {x: y[lane] for x, y in finished.metrics.items()}
+            self.curves[run] = {"step": steps} | {x: y[index] for x, y in finished.metrics.items()}
             env = self.entries[run]["settings"]["env"]
-            self.entries[run] |= finished.outcome(lane, env, int(steps[-1]))._asdict()
+            self.entries[run] |= finished.outcome(index, env, int(steps[-1]))._asdict()
             self.entries[run]["policy"] = policy_path(*run)
-            self.entries[run]["policy_checksum"] = checksums and checksums[lane]
+            self.entries[run]["policy_checksum"] = checksums and checksums[index]
 
-    def _lanes(self, block: str, runs: RunNames) -> Iterator[tuple[int, tuple[int, int]]]:
+    def _enumerate(self, block: str, runs: RunNames) -> Iterator[tuple[int, tuple[int, int]]]:
         if not set(runs) <= set(self.entries):
             raise InputError(
                 f"{self._folder / CHECKPOINT}/block{block}-* holds runs that {PLAN} does not list."
@@ -281,34 +284,13 @@ def _seeds(folder: Path, settings: dict[str, Any]) -> list[int]:
     return seeds
 
 
-def _planned_before(folder: Path, plan: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The first release's plans have only the sweep, and no size of an iteration."""
-    stored = plan["settings"]
-    shared = {name: value for name, value in stored.items() if name not in _OF_THE_RUN}
-    for config in configs_of(stored.get("sweep")) or [{}]:
-        params, own = split_env_params(config)
-        settings = shared | own | {"env_params": shared.get("env_params", {}) | params}
-        size, total = format_1_iteration(settings), settings.get("total_timesteps")
-        if size is None or not plan["built_in"] or type(total) is not int:
-            raise InputError(
-                f"{folder} has not finished, and its plan does not say how long an iteration is. "
-                "Resume it first."
-            )
-        sizes = {"iterations": total // size, "steps_per_iteration": size}
-        yield {"config": config, "settings": settings, **sizes}
-
-
-# MERGED
-# Which runs began from the same weights, and so are no independent samples.
-
-ORIGINS = "__origins__"
-"""Among the leaves of a warm start whose sources were warm starts too: the origin of each."""
-
-
 def origins_of(
     start: dict[str, Shaped[np.ndarray, "source ..."]], seeds: Sequence[int]
 ) -> dict[int, int]:
-    """For each seed, a checksum of the weights that it goes back to. Sources take turns."""
+    """For each seed, a checksum of the weights that it goes back to. Sources take turns.
+
+    Runs that began from the same weights are no independent samples.
+    """
     if ORIGINS in start:
         origins = start[ORIGINS].tolist()
     else:
@@ -317,7 +299,7 @@ def origins_of(
     return {seed: origins[place % len(origins)] for place, seed in enumerate(seeds)}
 
 
-def read_origins(folder: Path, seeds: Sequence[int]) -> dict[int, int]:
+def _read_origins(folder: Path, seeds: Sequence[int]) -> dict[int, int]:
     """Those of a warm start's folder. With its copy of the sources gone, they may all be one."""
     try:
         return origins_of(read_start(folder), seeds)

@@ -1,4 +1,4 @@
-"""Take a run folder for one job: a new run, or the same run resumed."""
+"""Let one job at a time have a run folder, and only for a new run or the same run resumed."""
 
 import contextlib
 import errno
@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +17,8 @@ import yaml
 
 from eqxrl.errors import InputError
 from eqxrl.settings import show
-from eqxrl.storage.checkpoints import CHECKPOINT, SNAPSHOTS
-from eqxrl.storage.differences import first_difference, without_length
+from eqxrl.storage import migrations
+from eqxrl.storage.checkpoints import CHECKPOINT, SNAPSHOTS, STATES
 from eqxrl.storage.extensions import settle
 from eqxrl.storage.files import (
     FORMAT,
@@ -27,18 +28,24 @@ from eqxrl.storage.files import (
     write_atomically,
     write_json,
 )
-from eqxrl.storage.home import Home
-from eqxrl.storage.records import EXTENDED_FROM, PLAN, SUMMARY
-from eqxrl.storage.run_folder import (
-    CONFIG,
-    CONTENTS,
-    POLICIES,
-    UPLOADS,
-    can_go_on,
-    describe_platform,
+from eqxrl.storage.records import (
+    EXTENDED_FROM,
+    PLAN,
+    SUMMARY,
+    first_difference,
+    has_record,
+    is_resumable,
     read_record,
+    without_length,
 )
-from eqxrl.storage.states import STATES
+from eqxrl.storage.run_folder import CONFIG, CONTENTS, POLICIES, UPLOADS, describe_platform
+
+LEASE_SECONDS = 30.0
+"""How long a job that has fallen silent keeps a folder, where the file system has no locks."""
+
+_RENEWALS_PER_LEASE = 15
+# How file systems say that they lack flock. 524 is Linux's own ENOTSUPP, which Python cannot name.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, 524)
 
 
 class Identity(NamedTuple):
@@ -46,7 +53,7 @@ class Identity(NamedTuple):
 
     Attributes:
         fields: A digest of each field of the agent or env that is no setting.
-        extends: The id of the finished run that it goes on from, if any.
+        extends: The id of the finished run that it extends, if any.
         extended_from: Each `total_timesteps` that it has finished at, or a list of them by config.
         begun_in: The format that it was first stored in, before any extension.
         writes: Patterns of the files that it adds to the usual contents of a folder.
@@ -63,25 +70,21 @@ class Identity(NamedTuple):
     unrecorded: dict[str, Any]
 
 
-class Claim(contextlib.ExitStack):
-    """Holds the folder's locks until it exits.
+class RunLock(contextlib.ExitStack):
+    """Locks a folder for one run, until it exits. A folder that holds another run is refused.
 
     Args:
         any_length: Let the number of steps differ from the folder's, as for an extension.
     """
 
     def __init__(
-        self, home: Home, identity: Identity, resume: bool, *, any_length: bool = False
+        self, folder: Path, identity: Identity, resume: bool, *, any_length: bool = False
     ) -> None:
         super().__init__()
-        self._any_length = any_length
-        self._home, self._identity, self._resume = home, identity, resume
+        self._folder, self._identity = folder, identity
+        self._resume, self._any_length = resume, any_length
         self._warned: set[str] = set()
         self._held: FolderLock | None = None
-
-    @property
-    def _folder(self) -> Path:
-        return self._home.path
 
     def check(self) -> bool:
         """Refuse a folder that cannot be used, and say whether it holds this run, finished."""
@@ -90,23 +93,23 @@ class Claim(contextlib.ExitStack):
             if self._record() is None:
                 return False
             settle(self._folder)
-            if finished := not can_go_on(self._folder):
+            if finished := not is_resumable(self._folder):
                 shutil.rmtree(self._folder / CHECKPOINT, ignore_errors=True)
         return finished
 
-    def lock(self) -> None:
-        folder = self._folder
+    def lock(self, process: int = 0) -> None:
+        """Each process of a job holds a lock of its own, in case it outlives the first."""
         try:
-            make_folder(folder)
+            make_folder(self._folder)
         except OSError as error:
-            raise InputError(f"out={folder}: {error.strerror}.") from None
-        self._lock(folder, process=0)
+            raise InputError(f"out={self._folder}: {error.strerror}.") from None
+        self._held = self.enter_context(contextlib.closing(FolderLock(self._folder, process)))
 
     def take(self, planned: dict[str, Any], output: dict[str, Any]) -> dict[str, Any]:
         """Lock the folder and give the run's plan: the one there, or else a new one."""
         self.lock()
         folder, begun, platform = self._folder, self._record(), describe_platform()
-        if begun and not can_go_on(folder):
+        if begun and not is_resumable(folder):
             raise self._taken(SUMMARY)
         if begun and (
             begun["versions"].items() - platform["versions"].items()
@@ -122,36 +125,17 @@ class Claim(contextlib.ExitStack):
         record |= (begun or {}) | {"output": output}
         for part in ("", CHECKPOINT, POLICIES, SNAPSHOTS, STATES):
             remove_drafts(folder / part)
-        self._write(folder, record)
-        return record
-
-    def hold(self, record: dict[str, Any], process: int) -> None:
-        """Keep to the folder that was taken, wherever it goes."""
-        if process:  # each further process holds a lock too, in case it outlives the first
-            self._lock(self._folder, process)
-
-        def furnish(folder: Path) -> None:
-            make_folder(folder)
-            with contextlib.suppress(InputError):  # this job's own lock may still be there
-                self._lock(folder, process)
-            self._write(folder, record)
-
-        self.enter_context(self._home.held(record["id"], furnish, self.confirm))
-
-    def confirm(self, folder: Path) -> None:
-        """Stop, before anything is written, if another job has taken the folder meanwhile."""
-        if self._held:
-            self._held.confirm(folder)
-
-    def _write(self, folder: Path, record: dict[str, Any]) -> None:
         make_folder(folder / CHECKPOINT)
         write_json(folder / PLAN, record)
         stages = {EXTENDED_FROM: record[EXTENDED_FROM]} if record[EXTENDED_FROM] else {}
-        output = {name: value for name, value in record["output"].items() if name not in UPLOADS}
-        write_config(folder, self._identity.settings | stages | output)
+        shareable = {name: value for name, value in output.items() if name not in UPLOADS}
+        write_config(folder, self._identity.settings | stages | shareable)
+        return record
 
-    def _lock(self, folder: Path, process: int) -> None:
-        self._held = self.enter_context(contextlib.closing(FolderLock(folder, process)))
+    def confirm(self) -> None:
+        """Stop, before anything is written, if another job has taken the folder meanwhile."""
+        if self._held:
+            self._held.confirm()
 
     def _record(self) -> dict[str, Any] | None:
         """The summary or plan of the run to resume, or `None` for a free folder."""
@@ -162,19 +146,11 @@ class Claim(contextlib.ExitStack):
             nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         except OSError as error:
             raise InputError(f"out={folder}: {error.strerror}.") from None
-        if self._resume and (SUMMARY in held or (folder / PLAN).exists()):
+        if self._resume and has_record(folder):
             record = read_record(folder)
-            self._check_extends(record.get("extends"))
-            self._check_same(record["settings"])
-            if record["built_in"] != self._identity.built_in:
-                whose = "eqxrl's" if record["built_in"] else "your"
-                raise InputError(
-                    f"{folder} was begun by {whose} own {record['settings']['agent']}, and this is "
-                    "another of that name. Resume it with the program that began it."
-                )
-            self._check_fields(record.get("fields"))
-            if record["format"] < 3 and "<lambda>" in repr(record["settings"]):
-                self._warn(f"{folder} has no record of its lambda, which is taken to be unchanged.")
+            self._check_extends(record["extends"])
+            self._check_settings(record["settings"])
+            self._check_code(record)
             return record
         if self._resume and CONFIG in held:
             raise InputError(f"{folder} cannot be resumed: it has no {PLAN}.")
@@ -189,12 +165,12 @@ class Claim(contextlib.ExitStack):
             raise InputError(
                 f"{self._folder} holds another run than an extension of this one. Move it away."
             )
-        if stored and not self._identity.extends and can_go_on(self._folder):
+        if stored and not self._identity.extends and is_resumable(self._folder):
             raise InputError(
                 f"{self._folder} extends the run in the folder around it. Resume that one."
             )
 
-    def _check_same(self, stored: dict[str, Any]) -> None:
+    def _check_settings(self, stored: dict[str, Any]) -> None:
         settings = self._identity.settings
         if self._any_length:
             stored, settings = without_length(stored), without_length(settings)
@@ -205,15 +181,18 @@ class Claim(contextlib.ExitStack):
                 "A run can be resumed only with its own settings."
             )
 
-    def _check_fields(self, stored: dict[str, str] | None) -> None:
+    def _check_code(self, record: dict[str, Any]) -> None:
         """As with settings, a field that only one side has cannot be compared."""
-        fields = self._identity.fields
-        if stored is None and fields:
-            self._warn(
-                f"{self._folder} has no record of fields that are not settings, so "
-                f"{next(iter(fields))} and any others are taken to be unchanged."
+        if record["built_in"] != self._identity.built_in:
+            whose = "eqxrl's" if record["built_in"] else "your"
+            raise InputError(
+                f"{self._folder} was begun by {whose} own {record['settings']['agent']}, and this "
+                "is another of that name. Resume it with the program that began it."
             )
-        for name, digest in (stored or {}).items():
+        fields = self._identity.fields
+        for warning in migrations.unchecked_on_resume(self._folder, record, fields):
+            self._warn(warning)
+        for name, digest in record.get("fields", {}).items():
             if fields.get(name, digest) != digest:
                 raise InputError(
                     f"{self._folder} was begun with another value of {name}. A run can be resumed "
@@ -233,33 +212,6 @@ class Claim(contextlib.ExitStack):
         )
 
 
-def write_config(folder: Path, settings: dict[str, Any]) -> None:
-    text = yaml.dump(settings, Dumper=_ConfigDumper, sort_keys=False, allow_unicode=True)
-    write_atomically(folder / CONFIG, text.encode())
-
-
-class _ConfigDumper(yaml.SafeDumper):
-    """Writes a list of values on one line, as it is typed, and nothing as an alias."""
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_sequence(self, tag: str, sequence: Any, flow_style: Any = None) -> Any:
-        configs = any(isinstance(item, dict) for item in sequence)
-        return super().represent_sequence(tag, sequence, flow_style=not configs)
-
-
-# MERGED
-# Let one job at a time have a run folder.
-
-LEASE_SECONDS = 30.0
-"""How long a job that has fallen silent keeps a folder, where the file system has no locks."""
-
-_RENEWALS_PER_LEASE = 15
-# How file systems say that they lack flock. 524 is Linux's own ENOTSUPP, which Python cannot name.
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, 524)
-
-
 class FolderLock:
     """One process's hold on a folder.
 
@@ -268,14 +220,16 @@ class FolderLock:
     """
 
     def __init__(self, folder: Path, process: int = 0) -> None:
-        self._suffix = str(process or "")
+        self._folder, self._suffix = folder, str(process or "")
+        self._confirming = threading.Lock()
         self._lock = self._acquire(folder)
 
-    def confirm(self, folder: Path) -> None:
-        """A job that was suspended may have lost the folder, which is now at this path."""
-        if isinstance(self._lock, filelock.SoftFileLease) and self._lock.compromise:
-            self._lock.release()
-            self._lock = self._acquire(folder)
+    def confirm(self) -> None:
+        """A job that was suspended may have lost the folder."""
+        with self._confirming:
+            if isinstance(self._lock, filelock.SoftFileLease) and self._lock.compromise:
+                self._lock.release()
+                self._lock = self._acquire(self._folder)
 
     def close(self) -> None:
         self._lock.release()
@@ -323,3 +277,19 @@ def _last_renewal(path: Path) -> int | None:
     with contextlib.suppress(FileNotFoundError):
         return path.lstat().st_mtime_ns
     return None
+
+
+def write_config(folder: Path, settings: dict[str, Any]) -> None:
+    text = yaml.dump(settings, Dumper=_ConfigDumper, sort_keys=False, allow_unicode=True)
+    write_atomically(folder / CONFIG, text.encode())
+
+
+class _ConfigDumper(yaml.SafeDumper):
+    """Writes a list of values on one line, as it is typed, and nothing as an alias."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: Any = None) -> Any:
+        configs = any(isinstance(item, dict) for item in sequence)
+        return super().represent_sequence(tag, sequence, flow_style=not configs)

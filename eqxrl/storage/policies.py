@@ -1,11 +1,15 @@
-"""Policy files. The format is described in docs/formats.md."""
+"""Policy files. The format is described in docs/formats.md.
+
+A file holds no code, and a class may be renamed, or changed under its name. So a user's own network
+is known by its output fingerprint: what it makes of a few fixed observations.
+"""
 
 import functools
 import logging
 import math
 import os
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +36,7 @@ from eqxrl.nn.q_networks import (
 )
 from eqxrl.policy import Policy, check_single, nest, network_spaces, trained_spaces, with_layout
 from eqxrl.settings import plain, show
+from eqxrl.storage import migrations
 from eqxrl.storage.files import FORMAT, damaged, read_arrays, write_arrays
 from eqxrl.trees import Packed, leaves_by_path, shape_mismatch
 
@@ -46,6 +51,8 @@ _DEFAULT_NETWORKS: dict[str, Any] = {
     "recurrent_q_network": RecurrentQNetwork,
     "actor": Actor,
 }
+_FINGERPRINT = "probe"  # its name in a file
+_FINGERPRINT_STEPS, _MOST_OUTPUTS = 4, 64
 
 
 def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
@@ -59,7 +66,7 @@ def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
     write_arrays(path, _stored_arrays(policy, manifest), manifest)
 
 
-def save_policies(paths: Sequence[Path], batch: Policy) -> None:
+def save_policies(paths: Iterable[Path], batch: Policy) -> None:
     """Write the first policies of a batch, a file each. They are described once for all."""
     batch = jax.device_get(batch)
     manifest = _manifest(jax.tree.map(lambda leaf: leaf[0], batch))
@@ -68,9 +75,78 @@ def save_policies(paths: Sequence[Path], batch: Policy) -> None:
         write_arrays(path, {name: array[index] for name, array in arrays.items()}, manifest)
 
 
+def load_policy(
+    path: str | os.PathLike[str], *, like: AbstractAgent | Policy | Network | None = None
+) -> Policy:
+    """Read a policy.
+
+    Args:
+        path: A file from `save_policy`, or from a run folder.
+        like: Needed for your own network, since a file holds no code: the agent that trained the
+            policy, or any policy or network with the same code. Other code is refused.
+    """
+    path = Path(path)
+    arrays, manifest = read_arrays(path, "policy", FORMAT)
+    try:
+        manifest = migrations.upgrade_policy(manifest)
+        observations = OrderedDict(
+            (entry["path"], _read_space(entry, arrays, f"observations/{index}"))
+            for index, entry in enumerate(manifest["observations"])
+        )
+        keys = [tuple(entry["keys"]) for entry in manifest["observations"]]
+        observation_space = nest(keys, observations.values())
+        actions = _read_space(manifest["actions"], arrays, "actions")
+        described = manifest["network"]
+        layout = manifest["action_layout"] and _read_layout(manifest["action_layout"], actions)
+        squashed, depth = manifest["squashed"], manifest["frame_stack"]
+        categorical, actor_obs, hosted = (
+            manifest[x] for x in ("categorical", "actor_obs", "hosted")
+        )
+        seen = stacked_space(observations, depth)
+        custom = described["type"] == "custom"
+        network = None if custom else _blank_network(described, seen, actions)
+        normalizer = jax.eval_shape(
+            lambda: ObservationNormalizer(observations, enabled=manifest["normalized"])
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(path, error) from None
+    if custom and like is None:
+        raise InputError(
+            f"{path} holds the weights of your own network, {described['name']}. Open it in "
+            "Python, with like=agent to supply the code."
+        )
+
+    policy = Policy(
+        network or _network_of(like),
+        observation_space,
+        actions,
+        normalizer=normalizer,
+        squashed=squashed,
+        frame_stack=depth,
+        categorical=categorical,
+        actor_obs=actor_obs or tuple(observations),
+    )
+    policy = with_layout(policy, layout or None, hosted=bool(hosted))
+    fingerprint = arrays.pop(_FINGERPRINT, None)
+    parts = _stored_parts(policy)
+    expected = leaves_by_path(parts)
+    if mismatch := shape_mismatch(arrays, expected):
+        raise InputError(f"{path} does not fit the network: {mismatch}.")
+    leaves = jax.device_put([arrays[name] for name in expected])
+    loaded = jax.tree.unflatten(jax.tree.structure(parts), leaves)
+    policy = eqx.tree_at(
+        lambda policy: (policy._network.arrays, policy.normalizer.moments, policy.exploration),
+        policy,
+        (loaded["network"], loaded["moments"], loaded["exploration"]),
+    )
+    if custom:
+        _check_code(path, policy, described["name"], fingerprint)
+    return policy
+
+
 def _stored_arrays(policy: Policy, manifest: dict[str, Any]) -> dict[str, Any]:
-    outputs = probe(policy) if manifest["network"]["type"] == "custom" else None
-    return leaves_by_path(_stored_parts(policy) | {"probe": jax.device_get(outputs)})
+    outputs = _output_fingerprint(policy) if manifest["network"]["type"] == "custom" else None
+    return leaves_by_path(_stored_parts(policy) | {_FINGERPRINT: jax.device_get(outputs)})
 
 
 def _manifest(policy: Policy) -> dict[str, Any]:
@@ -95,81 +171,14 @@ def _manifest(policy: Policy) -> dict[str, Any]:
     }
 
 
-def load_policy(
-    path: str | os.PathLike[str], *, like: AbstractAgent | Policy | Network | None = None
-) -> Policy:
-    """Read a policy.
-
-    Args:
-        path: A file from `save_policy`, or from a run folder.
-        like: Needed for your own network, since a file holds no code: the agent that trained the
-            policy, or any policy or network with the same code. Other code is refused.
-    """
-    path = Path(path)
-    arrays, manifest = read_arrays(path, "policy", FORMAT)
-    try:
-        observations = OrderedDict(
-            (entry["path"], _read_space(entry, arrays, f"observations/{index}"))
-            for index, entry in enumerate(manifest["observations"])
-        )
-        keys = [_read_keys(entry) for entry in manifest["observations"]]
-        observation_space = nest(keys, observations.values())
-        actions, described = (
-            _read_space(manifest["actions"], arrays, "actions"),
-            manifest["network"],
-        )
-        layout = manifest.get("action_layout") and _read_layout(manifest["action_layout"], actions)
-        squashed, depth = manifest["squashed"], manifest.get("frame_stack", 1)
-        seen = stacked_space(observations, depth)
-        custom = described["type"] == "custom"
-        network = None if custom else _blank_network(described, seen, actions)
-        normalizer = jax.eval_shape(
-            lambda: ObservationNormalizer(observations, enabled=manifest["normalized"])
-        )
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged(path, error) from None
-    if custom and like is None:
-        raise InputError(
-            f"{path} holds the weights of your own network, {described['name']}. Open it in "
-            "Python, with like=agent to supply the code."
-        )
-
-    policy = Policy(
-        network or _network_of(like),
-        observation_space,
-        actions,
-        normalizer=normalizer,
-        squashed=squashed,
-        frame_stack=depth,
-        categorical=manifest.get("categorical", False),
-        actor_obs=manifest.get("actor_obs") or tuple(observations),
-    )
-    policy = with_layout(policy, layout or None, hosted=bool(manifest.get("hosted")))
-    probe = arrays.pop("probe", None)
-    parts = _stored_parts(policy)
-    expected = leaves_by_path(parts)
-    if mismatch := shape_mismatch(arrays, expected):
-        raise InputError(f"{path} does not fit the network: {mismatch}.")
-    leaves = jax.device_put([arrays[name] for name in expected])
-    loaded = jax.tree.unflatten(jax.tree.structure(parts), leaves)
-    policy = eqx.tree_at(
-        lambda policy: (policy._network.arrays, policy.normalizer.moments, policy.exploration),
-        policy,
-        (loaded["network"], loaded["moments"], loaded["exploration"]),
-    )
-    if custom:
-        _check_code(path, policy, described["name"], probe)
-    return policy
-
-
-def _check_code(path: Path, policy: Policy, saved_name: str, probe: Any) -> None:
+def _check_code(path: Path, policy: Policy, saved_name: str, fingerprint: Any) -> None:
     name = type(policy.network).__name__
-    if probe is not None and not agrees(policy, probe):
+    if fingerprint is not None and not _matches(policy, fingerprint):
         raise InputError(
             f"{path} does not fit the network: with its weights, the {name} of like= gives other "
             f"outputs than the {saved_name} that was saved. Pass the code that trained it."
         )
-    if probe is None:
+    if fingerprint is None:
         logging.getLogger("eqxrl").warning(
             f"{path} was saved from a {saved_name}, and like= gives a {name}. The file cannot tell "
             "whether their code is the same."
@@ -195,16 +204,11 @@ def _describe_space(space: Space) -> dict[str, Any]:
     return {"type": "box", "shape": space.shape, "dtype": space.dtype.name}
 
 
-def _read_keys(described: dict[str, Any]) -> tuple[str, ...]:
-    path = described["path"]
-    return tuple(described.get("keys", path.split("/") if path else ()))  # format 1 has none
-
-
 def _read_space(described: dict[str, Any], arrays: dict[str, Any], prefix: str) -> Space:
     if described["type"] == "discrete":
-        return Discrete(described["n"], described.get("start", 0))
+        return Discrete(described["n"], described["start"])
     if described["type"] == "multi_discrete":
-        return MultiDiscrete(described["nvec"], described.get("start", 0))
+        return MultiDiscrete(described["nvec"], described["start"])
     low, high = arrays[f"{prefix}/low"], arrays[f"{prefix}/high"]
     return Box(low, high, described["shape"], described["dtype"])
 
@@ -260,7 +264,6 @@ def _blank_network(described: dict[str, Any], observations: Any, actions: Space)
     """The shapes of a default network."""
     build = _DEFAULT_NETWORKS[described["type"]]
     arguments = {name: value for name, value in described.items() if name != "type"}
-    arguments.setdefault("channels_first", False)  # as every image was read in format 1
 
     def blank() -> Packed:
         network = build(observations, actions, key=jax.random.key(0), **arguments)
@@ -280,34 +283,26 @@ def _network_of(like: Any) -> Packed:
     return like if isinstance(like, Packed) else Packed(like)
 
 
-# MERGED
-# Tell one network's code from another's, by what it makes of a few fixed observations.
-#
-# A file holds no code, and names would not do: a class may be renamed, or changed under its name.
-
-_STEPS, _MOST_OUTPUTS = 4, 64
-
-
-def probe(policy: Policy) -> Float[Array, " output"] | None:
+def _output_fingerprint(policy: Policy) -> Float[Array, " output"] | None:
     """`None` for a network that needs its env's own class of observation, which a file lacks."""
     try:
-        return _probe(policy) if policy.exploration.ndim == 0 else _probe_batch(policy)
+        return _outputs(policy) if policy.exploration.ndim == 0 else _batch_outputs(policy)
     except (AttributeError, LookupError, TypeError, ValueError):
         return None
 
 
-def agrees(policy: Policy, stored: Float[np.ndarray, " output"]) -> bool:
+def _matches(policy: Policy, stored: Float[np.ndarray, " output"]) -> bool:
     """Whether this policy gives the stored outputs, but for another device's rounding."""
-    found = probe(policy)
+    found = _output_fingerprint(policy)
     if found is None or found.shape != stored.shape:
         return False
-    tolerance = 0.05 if "f16[" in str(_probe.trace(policy).jaxpr) else 1e-3
+    tolerance = 0.05 if "f16[" in str(_outputs.trace(policy).jaxpr) else 1e-3
     scale = np.abs(stored[np.isfinite(stored)]).max(initial=0)
     return np.allclose(found, stored, tolerance, 0.01 * tolerance * (scale + 1), equal_nan=True)
 
 
 @jax.jit
-def _probe(policy: Policy) -> Float[Array, " output"]:
+def _outputs(policy: Policy) -> Float[Array, " output"]:
     def step(memory: PyTree[Array], obs: PyTree[Array]) -> Any:
         output, memory = forward(policy._network, obs, memory)
         parts = output if isinstance(output, tuple) else (output,)
@@ -319,12 +314,14 @@ def _probe(policy: Policy) -> Float[Array, " output"]:
         return jax.lax.scan(step, initial_memory(policy.network), observations)[1].ravel()
 
 
-_probe_batch = jax.jit(jax.vmap(_probe))
+_batch_outputs = jax.jit(jax.vmap(_outputs))
 
 
 def _samples(space: Space) -> Array:
     """These values are part of the policy file format."""
-    counts = np.arange(_STEPS * math.prod(space.shape)).reshape(_STEPS, *space.shape)
+    counts = np.arange(_FINGERPRINT_STEPS * math.prod(space.shape)).reshape(
+        _FINGERPRINT_STEPS, *space.shape
+    )
     if not isinstance(space, Box):
         sizes = np.asarray(space.n if isinstance(space, Discrete) else space.nvec)
         return jnp.asarray(start_of(space) + counts % sizes, space.dtype)

@@ -1,102 +1,157 @@
-"""A run folder's `summary.json` and `plan.json`, checked before anything relies on them."""
+"""A run folder's `summary.json` and `plan.json`, checked before anything relies on them.
 
-import json
+A folder may come from someone else, so no value in them may lead a reader out of it. A resume
+holds its request against the settings that they record.
+"""
+
+import itertools
 import math
-import re
-import typing
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
+import msgspec
+
+from eqxrl.errors import InputError
 from eqxrl.results import BEST, Status
+from eqxrl.settings import show
+from eqxrl.storage import migrations
 from eqxrl.storage.files import damaged, read_json, refuse_links
 
 SUMMARY, PLAN, WINNER = "summary.json", "checkpoint/plan.json", "winner"
 COMMITTED = ".extended"
 """Where the files of a finished extension are, until they have moved up into its run's folder."""
 
-EXTENDED_FROM = "extended_from"
+EXTENDED_FROM, LENGTH = "extended_from", "total_timesteps"
 MOST_RUNS = 100_000
 
-# What runs did before they had a setting of an agent or of `RunOptions`, where its default now does
-# something else. Any other setting, and any env parameter, must by default change nothing.
-FORMERLY = {"actor_obs": "all", "channels_first": False}
+Difference = tuple[str, Any, Any]
+"""A setting's name, its stored value, and its value now."""
+
+_Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+_Int32 = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
+_Int64 = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
+# These become parts of paths.
+_Id = Annotated[str, msgspec.Meta(pattern=r"^\w+\Z")]
+_PolicyPath = Annotated[str, msgspec.Meta(pattern=r"^policies/\w[\w.-]*\Z")]
+_SnapshotLabel = Annotated[str, msgspec.Meta(pattern=rf"^(\d+|{BEST})\Z")]
 
 
-class _Either(NamedTuple):
-    one: Any
-    other: Any
+class _Config(TypedDict):
+    env: NotRequired[str]
 
 
-# A shape is a type, None, a set of texts, a list of one shape, or a dict of shapes. There a key
-# that ends in ? may be missing, and * stands for every key that is not named.
-_TEXT_OR_NULL = _Either(str, None)
-_CONFIG = {"env?": str}
-_SETTINGS = {
-    "agent": str,
-    "env?": str,
-    "env_params?": dict,
-    "eval_env?": str,
-    "eval_env_params?": dict,
-    "sweep?": _Either({"*": list}, [_CONFIG]),
-    "log_points": int,
-}
-_SHARED = {
-    "settings": _SETTINGS,
-    "built_in": bool,
-    "versions": {"*": str},
-    "devices": [str],
-    "block_widths": [int],
-    "recipe?": _Either(_TEXT_OR_NULL, [_TEXT_OR_NULL]),
-    "fields?": {"*": str},
-    "output?": dict,
-    "begun_in?": int,
-    "extends?": _TEXT_OR_NULL,
-    f"{EXTENDED_FROM}?": [_Either(int, [int])],
-}
-_RUN_SETTINGS = {"env": str, "env_params": dict}
-_HIDDEN = {"hidden_params?": {"*": str}, "hidden_eval_params?": {"*": str}}
-_PLANNED = _HIDDEN | {
-    "config": _CONFIG,
-    "settings": _RUN_SETTINGS,
-    "iterations": int,
-    "steps_per_iteration": int,
-}
-_PLAN = _SHARED | {"id": str, "planned?": [_PLANNED]}
-_RUN = _HIDDEN | {
-    "config": int,
-    "seed": int,
-    "settings": _RUN_SETTINGS,
-    "steps": int,
-    "points?": int,
-    "status": set(typing.get_args(Status)),
-    "error?": _TEXT_OR_NULL,
-    "eval_return": _Either(float, None),
-    "eval_mishaps?": {"*": int},
-    "best_eval_return?": _Either(float, None),
-    "env_label?": _TEXT_OR_NULL,
-    "eval_env_label?": _TEXT_OR_NULL,
-    "policy": _TEXT_OR_NULL,
-    "policy_checksum?": _TEXT_OR_NULL,
-    "snapshots?": {"*": str},
-}
-_SUMMARY = _SHARED | {
-    "id?": str,
-    "agent": str,
-    "timing": {"*": float},
-    "configs": [_CONFIG],
-    "winner": _Either({"winner"}, None),
-    "resumable?": bool,
-    "metrics_checksums?": {"*": str},
-    "runs": [_RUN],
-}
-_WORDS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a finite number",
-    str: "text",
-    list: "a list",
-    dict: "an object",
-}
+class _Settings(TypedDict):
+    agent: str
+    env: NotRequired[str]
+    env_params: NotRequired[dict]
+    eval_env: NotRequired[str]
+    eval_env_params: NotRequired[dict]
+    sweep: NotRequired[dict[str, list] | list[_Config]]
+    log_points: int
+
+
+class _RunSettings(TypedDict):
+    env: str
+    env_params: dict
+
+
+class _Record(TypedDict):
+    id: _Id
+    settings: _Settings
+    built_in: bool
+    versions: dict[str, str]
+    devices: list[str]
+    block_widths: list[int]
+    recipe: str | list[str | None] | None
+    fields: NotRequired[dict[str, str]]
+    output: dict
+    begun_in: int
+    extends: str | None
+    extended_from: list[int | list[int]]
+
+
+class _Planned(TypedDict):
+    config: _Config
+    settings: _RunSettings
+    hidden_params: NotRequired[dict[str, str]]
+    hidden_eval_params: NotRequired[dict[str, str]]
+    iterations: _Int32
+    steps_per_iteration: _Int32
+
+
+class _Plan(_Record):
+    planned: NotRequired[list[_Planned]]
+
+
+class _Run(TypedDict):
+    config: int
+    seed: int
+    settings: _RunSettings
+    hidden_params: dict[str, str]
+    hidden_eval_params: dict[str, str]
+    steps: _Int64
+    points: NotRequired[_Int64]
+    status: Status
+    error: str | None
+    eval_return: _Finite | None
+    eval_mishaps: dict[str, int]
+    best_eval_return: _Finite | None
+    env_label: str | None
+    eval_env_label: str | None
+    policy: _PolicyPath | None
+    policy_checksum: str | None
+    snapshots: dict[_SnapshotLabel, str]
+
+
+class _Summary(_Record):
+    agent: str
+    timing: dict[str, _Finite]
+    configs: list[_Config]
+    winner: Literal["winner"] | None
+    resumable: bool
+    metrics_checksums: NotRequired[dict[str, str]]
+    runs: list[_Run]
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """The plan of a run that can be resumed, or else its summary. Both have its `settings`."""
+    if is_resumable(folder):
+        return _read_plan(folder)
+    if not located(folder, SUMMARY).exists():
+        raise InputError(f"{folder} is not a run folder: it has neither {SUMMARY} nor {PLAN}.")
+    return read_summary(folder)
+
+
+def is_resumable(folder: Path) -> bool:
+    """Whether there is anything left to train: the run is unfinished, or some of it failed."""
+    if not (folder / PLAN).exists():
+        return False
+    return not (folder / SUMMARY).exists() or read_summary(folder)["resumable"]
+
+
+def _read_plan(folder: Path) -> dict[str, Any]:
+    refuse_links(folder)
+    plan = _read(folder / PLAN, migrations.upgrade_plan, _Plan)
+    _check_recipe(folder / PLAN, plan, len(plan["block_widths"]))
+    return plan
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    refuse_links(folder)
+    path = located(folder, SUMMARY)
+    summary = _read(path, migrations.upgrade_summary, _Summary)
+    configs, runs = range(len(summary["configs"])), summary["runs"]
+    _check_recipe(path, summary, len(configs))
+    seeds = dict.fromkeys(run["seed"] for run in runs)
+    grid = [(config, seed) for config in configs for seed in seeds]
+    if not runs or [(run["config"], run["seed"]) for run in runs] != grid:
+        raise damaged(path, "its runs are not each seed of each config, once and in order")
+    for at, run in enumerate(runs):
+        if run["policy"] is None and run["status"] != "failed":
+            raise damaged(path, f"runs[{at}].policy is null, though that run did not fail")
+    return summary
 
 
 def located(folder: Path, name: str) -> Path:
@@ -107,51 +162,60 @@ def located(folder: Path, name: str) -> Path:
     return next((path for path in newer if path.exists()), folder / name)
 
 
-def read_plan(folder: Path) -> dict[str, Any]:
-    refuse_links(folder)
-    plan = _read(folder / PLAN, _PLAN)
-    _check_recipe(folder / PLAN, plan, len(plan["block_widths"]))
-    for at, each in enumerate(plan.get("planned", [])):
-        if not all(0 < each[name] < 2**31 for name in ("iterations", "steps_per_iteration")):
-            raise damaged(folder / PLAN, f"planned[{at}] has an impossible number of steps")
-    return plan
-
-
-def read_summary(folder: Path) -> dict[str, Any]:
-    refuse_links(folder)
-    path = located(folder, SUMMARY)
-    summary = _read(path, _SUMMARY)
-    configs, runs = range(len(summary["configs"])), summary["runs"]
-    _check_recipe(path, summary, len(configs))
-    seeds = dict.fromkeys(run["seed"] for run in runs)
-    grid = [(config, seed) for config in configs for seed in seeds]
-    if not runs or [(run["config"], run["seed"]) for run in runs] != grid:
-        raise damaged(path, "its runs are not each seed of each config, once and in order")
-    for at, run in enumerate(runs):
-        if run["policy"] is None and run["status"] != "failed":
-            raise damaged(path, f"runs[{at}].policy is null, though that run did not fail")
-        if run["policy"] is not None and not re.fullmatch(r"policies/\w[\w.-]*", run["policy"]):
-            raise damaged(path, f"runs[{at}].policy is no file of its policies folder")
-        if min(run["steps"], run.get("points", 1)) < 1 or run["steps"] >= 2**63:
-            raise damaged(path, f"runs[{at}] has an impossible number of steps or points")
-        if not all(x == BEST or x.isdecimal() for x in run.get("snapshots", {})):
-            raise damaged(path, f"runs[{at}].snapshots has a label that is no step")
-    return summary
+def has_record(folder: Path) -> bool:
+    return (folder / PLAN).exists() or (folder / SUMMARY).exists()
 
 
 def recipe_of(record: dict[str, Any], config: int) -> str | None:
-    recipe = record.get("recipe")
+    recipe = record["recipe"]
     return recipe[config] if isinstance(recipe, list) else recipe
 
 
-def _read(path: Path, shape: dict[str, Any]) -> dict[str, Any]:
-    record = read_json(path)
-    if fault := _fault(record, shape, ""):
-        raise damaged(path, fault)
+def first_difference(
+    stored: dict[str, Any], settings: dict[str, Any], unrecorded: dict[str, Any]
+) -> Difference | None:
+    """A setting or env parameter that was added later is not in `stored`, and is left out.
+
+    `unrecorded` has the env parameters that `settings` leaves out.
+    """
+    for name, then, now in _pairs(stored, settings):
+        if show(then) != show(now) and not migrations.was_recorded_as(name, then, now, unrecorded):
+            return name, then, now
+    return None
+
+
+def is_same_sweep(one: Any, other: Any) -> bool:
+    """Whether two records give the same configs in the same order, however they spell them."""
+    return _configs(one) == _configs(other)
+
+
+def configs_of(sweep: Any) -> list[dict[str, Any]]:
+    """Of a recorded sweep, which is a grid's axes, a list of configs, or nothing."""
+    if not isinstance(sweep, dict):
+        return sweep or []
+    return [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
+
+
+def without_length(settings: dict[str, Any]) -> dict[str, Any]:
+    """All that an extension must keep."""
+
+    def without(values: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if name != LENGTH}
+
+    configs = configs_of(settings.get("sweep"))
+    if any(LENGTH in config for config in configs):
+        settings = settings | {"sweep": list(map(without, configs))}
+    return without(settings)
+
+
+def _read(path: Path, upgrade: Callable[[Any], Any], schema: type) -> dict[str, Any]:
+    record = upgrade(read_json(path))
+    try:
+        msgspec.convert(record, schema)  # its result would lack the keys that a schema leaves out
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise damaged(path, error) from None
     if "eval_env" in record["settings"] and "eval_env_params" not in record["settings"]:
         raise damaged(path, "it lacks settings.eval_env_params")
-    if not re.fullmatch(r"\w+", record.get("id", "none")):  # it goes into the names of folders
-        raise damaged(path, "its id is not made of letters and digits")
     if _count_runs(record["settings"]) > MOST_RUNS:
         raise damaged(path, f"its settings make over {MOST_RUNS:,} runs")
     return record
@@ -164,43 +228,25 @@ def _count_runs(settings: dict[str, Any]) -> int:
 
 
 def _check_recipe(path: Path, record: dict[str, Any], configs: int) -> None:
-    if isinstance(record.get("recipe"), list) and len(record["recipe"]) != configs:
+    if isinstance(record["recipe"], list) and len(record["recipe"]) != configs:
         raise damaged(path, "its recipe does not have an entry for each config")
 
 
-def _fault(value: Any, shape: Any, where: str) -> str | None:
-    """Words for the first part of `value` that does not have its shape."""
-    if not _is_kind(value, shape):
-        return f"{where} is {json.dumps(value)[:60]}, and must be {_describe(shape)}"
-    parts = []
-    if isinstance(shape, _Either):
-        parts = [(value, next(each for each in shape if _is_kind(value, each)), where)]
-    elif isinstance(shape, list):
-        parts = [(item, shape[0], f"{where}[{at}]") for at, item in enumerate(value)]
-    elif isinstance(shape, dict):
-        prefix = where and f"{where}."
-        if missing := [key for key in shape if key[-1] not in "?*" and key not in value]:
-            return f"it lacks {prefix}{missing[0]}"
-        shapes = {key.removesuffix("?"): each for key, each in shape.items()}
-        known = [key for key in value if key in shapes or "*" in shapes]
-        parts = [(value[key], shapes.get(key, shapes.get("*")), prefix + key) for key in known]
-    return next(filter(None, (_fault(*part) for part in parts)), None)
+def _pairs(stored: dict[str, Any], settings: dict[str, Any]) -> Iterator[Difference]:
+    then, now = stored.get("sweep"), settings.get("sweep")
+    if not is_same_sweep(then, now):
+        if isinstance(then, dict) and isinstance(now, dict) and list(then) == list(now):
+            yield from ((f"sweep.{axis}", then[axis], now[axis]) for axis in then)
+        yield "sweep", then, now
+    for name in ("eval_env", *stored):
+        then, now = stored.get(name), settings.get(name)
+        if name == "sweep":
+            continue
+        if isinstance(then, dict) and isinstance(now, dict):
+            yield from ((f"{name}.{key}", then[key], now.get(key)) for key in then)
+        else:
+            yield name, then, now
 
 
-def _is_kind(value: Any, shape: Any) -> bool:
-    """Whether `value` has this shape on the outside."""
-    if isinstance(shape, _Either):
-        return any(_is_kind(value, each) for each in shape)
-    if isinstance(shape, set):
-        return isinstance(value, str) and value in shape
-    if shape is float:
-        return type(value) in (int, float) and abs(value) < math.inf
-    return type(value) is (shape if isinstance(shape, type) else type(shape))
-
-
-def _describe(shape: Any) -> str:
-    if isinstance(shape, _Either):
-        return " or ".join(map(_describe, shape))
-    if isinstance(shape, set):
-        return " or ".join(map(json.dumps, sorted(shape)))
-    return "null" if shape is None else _WORDS[shape if isinstance(shape, type) else type(shape)]
+def _configs(sweep: Any) -> list[dict[str, str]]:
+    return [{name: show(value) for name, value in config.items()} for config in configs_of(sweep)]

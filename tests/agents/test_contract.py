@@ -226,7 +226,7 @@ def test_own_network_and_optimizer(make, match, tmp_path):
 
 def test_run_equals_train_in_any_chunks_and_with_fewer_log_points(agent, result, monkeypatch):
     whole = eqxrl.run(agent, log_points=4)[0, 0]
-    monkeypatch.setattr("eqxrl.experiments.trainer._STRIDE_SECONDS", 0)
+    monkeypatch.setattr("eqxrl.experiments.worker._CALL_SECONDS", 0)
     with compilations() as seen:
         chopped = eqxrl.run(agent, log_points=4)[0, 0]
     assert seen == []

@@ -10,8 +10,8 @@ import pytest
 import eqxrl
 from eqxrl import blocks
 from eqxrl.settings import idle_settings, settings_of
+from eqxrl.storage.checkpoints import KeptStates
 from eqxrl.storage.records import read_summary
-from eqxrl.storage.states import KeptStates
 from eqxrl.trees import leaves_by_path
 from tests.helpers import KEY, MORE_AGENTS, assert_same_runs, differ
 
@@ -149,7 +149,7 @@ def test_a_resume_changes_no_bit(agent, runs, options, tmp_path, monkeypatch):
         if chunk.step >= STEPS // 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("eqxrl.experiments.trainer._STRIDE_SECONDS", 0)
+    monkeypatch.setattr("eqxrl.experiments.worker._CALL_SECONDS", 0)
     options, chunks = options | {"out": tmp_path}, []
     with pytest.raises(KeyboardInterrupt):
         eqxrl.run(agent, callback=interrupt, checkpoint_seconds=0, **options)

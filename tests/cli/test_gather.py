@@ -2,7 +2,6 @@ import pytest
 
 import eqxrl
 from eqxrl.agent import describe_agent
-from eqxrl.experiments.sweep import expand
 from tests.helpers import request
 
 CLEAN = """\
@@ -112,13 +111,3 @@ def test_a_bad_file_is_refused_by_name(content, phrase, command, tmp_path):
     assert str(path) in err
     assert phrase in err
     assert not (tmp_path / "run").exists()
-
-
-def test_a_search_gives_an_integer_parameter_of_the_env_integers():
-    axes = {"env_params.max_steps_in_episode": "uniform(3,6)"}
-    configs = expand(axes, eqxrl.PPO("CartPole-v1"), 16, 0, 1)
-    assert sorted(x["env_params.max_steps_in_episode"] for x in configs) == [3, 4, 5, 6]
-    axes = {"env": ["DeepSea-bsuite"], "env_params.SIZE": "loguniform(4,40)"}
-    assert {type(x["env_params.size"]) for x in expand(axes, eqxrl.PPO, 4, 0, 1)} == {int}
-    configs = expand({"env_params.gravity": "uniform(3,6)"}, eqxrl.PPO, 4, 0, 1, "CartPole-v1")
-    assert all(x["env_params.gravity"] % 1 for x in configs)

@@ -1,4 +1,4 @@
-"""Folders that go on: extensions, warm starts, snapshots, and reading one while it trains."""
+"""Folders that continue: extensions, warm starts, snapshots, and reading one while it trains."""
 
 import dataclasses
 import json
@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import eqxrl
-from eqxrl.report.loggers import _group_of
 from eqxrl.storage.files import FORMAT, read_arrays
 from tests.helpers import ROOT, SMALL_AGENTS, assert_identical, assert_same_runs, differ, python
 from tests.toy_envs import ContinuousMatch, Plateau
@@ -55,7 +54,9 @@ def folder(kept, tmp_path):
     return shutil.copytree(kept, tmp_path / "run")
 
 
-@pytest.mark.parametrize("agent", [PPO, DQN], ids=["ppo", "dqn"])
+@pytest.mark.parametrize(
+    "agent", [PPO, pytest.param(DQN, marks=pytest.mark.slow)], ids=["ppo", "dqn"]
+)
 def test_an_extension_ends_as_an_unbroken_run(agent, tmp_path, caplog):
     half = agent.total_timesteps
     first = run(agent, tmp_path / "a", keep_state=True)
@@ -72,7 +73,20 @@ def test_an_extension_ends_as_an_unbroken_run(agent, tmp_path, caplog):
         assert_identical(after.snapshots[half], before.policy)
         assert after.pooled(2)[0].tolist() == [half, 2 * half]
     assert not {"extension", ".extended", "checkpoint"} & {*(x.name for x in tmp_path.glob("a/*"))}
-    assert "schedule" not in caplog.text
+    assert f"as in a run of {2 * half:,} steps, from 50% of the way" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_shortened_schedule_is_kept_through_two_extensions(tmp_path):
+    sizes = {"num_envs": 2, "hidden_sizes": (), "buffer_size": 16, "batch_size": 4}
+    found = set()
+    for steps in (1000, 2000, 3000):
+        agent = eqxrl.DQN(Plateau(), total_timesteps=steps, **sizes)
+        [each] = eqxrl.run(agent, out=tmp_path, resume=True, keep_state=True, eval_episodes=0)
+        assert each.steps[-1] == steps
+        found.add(each.settings["learning_starts"])
+    assert len(found) == 1
+    assert agent.learning_starts not in found
 
 
 def test_an_extension_leaves_earlier_readers_their_policy_and_users_their_files(tmp_path, caplog):
@@ -84,10 +98,6 @@ def test_an_extension_leaves_earlier_readers_their_policy_and_users_their_files(
     assert "not the policy" not in caplog.text
     assert own.exists()
     assert len(list(tmp_path.glob("tensorboard/*/seed0/*"))) == 1
-
-
-def test_the_extensions_of_two_folders_are_two_groups_in_wandb(tmp_path):
-    assert [_group_of(tmp_path / x) for x in ("a", "a/extension")] == ["a", "a/extension"]
 
 
 WORDS = (

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import eqxrl
-from eqxrl.experiments import sweep as sweeps
+from eqxrl.agent import describe_agent
 from eqxrl.experiments.sweep import expand, spot_checks
 from eqxrl.storage.files import read_bytes
 from tests.helpers import KEY
@@ -36,14 +36,14 @@ def test_train_refuses_a_billion_envs_too():
 @pytest.fixture
 def made(monkeypatch):
     """The agents that have been made of configs."""
-    made, vary = [], sweeps._vary
+    made = []
 
-    def counted(*arguments):
+    def counted(agent, **options):
         assert len(made) < 200
-        made.append(vary(*arguments))
-        return made[-1]
+        made.append(agent)
+        return describe_agent(agent, **options)
 
-    monkeypatch.setattr(sweeps, "_vary", counted)
+    monkeypatch.setattr("eqxrl.experiments.sweep.describe_agent", counted)
     return made
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import eqxrl
-from eqxrl.experiments.pbt import copies, varied
+from eqxrl.experiments.pbt import copies, perturbed
 from eqxrl.settings import Limits
 from tests.helpers import SMALL_AGENTS, assert_identical, assert_same_runs, compilations, python
 from tests.toy_envs import Match
@@ -49,8 +49,8 @@ def test_the_worst_quarter_copies_the_best_and_the_broken_always_do():
 
 def test_a_setting_moves_by_a_fifth_within_its_range_or_is_drawn_anew():
     rng, share = np.random.default_rng(0), Limits(at_least=0, at_most=1)
-    assert {varied(0.99, [0.5], share, rng) for _ in range(50)} == {0.5, 0.792, 0.995}
-    assert {varied(1.0, [0.5], share, rng) for _ in range(50)} == {0.5, 0.8, 1}
+    assert {perturbed(0.99, [0.5], share, rng) for _ in range(50)} == {0.5, 0.792, 0.995}
+    assert {perturbed(1.0, [0.5], share, rng) for _ in range(50)} == {0.5, 0.8, 1}
 
 
 @pytest.mark.slow
@@ -68,7 +68,7 @@ def test_it_beats_the_same_population_left_alone_and_compiles_no_more(bred):
     assert (left < 0.7, tuned > 0.9) == (True, True)
 
 
-def test_a_member_goes_on_from_the_weights_that_its_lineage_names(bred, folder):
+def test_a_member_continues_from_the_weights_that_its_lineage_names(bred, folder):
     """One of them copies at a rate so low that its weights then barely move."""
     checked = 0
     for run in bred:
@@ -78,9 +78,9 @@ def test_a_member_goes_on_from_the_weights_that_its_lineage_names(bred, folder):
         assert set(np.flatnonzero(np.diff(rates))) <= set(np.flatnonzero(np.diff(lineage)))
         for point in np.flatnonzero(~np.isnan(run.metrics["pbt_copied"])):
             if run.metrics["pbt/lr"][point] < 1e-5:
-                model = bred[int(run.metrics["pbt_copied"][point]), run.seed]
+                donor = bred[int(run.metrics["pbt_copied"][point]), run.seed]
                 step = run.steps[point - 1]
-                pair = model.snapshots[step], run.snapshots[step + 384]
+                pair = donor.snapshots[step], run.snapshots[step + 384]
                 for one, other in zip(*(jax.tree.leaves(x.network) for x in pair), strict=True):
                     np.testing.assert_allclose(one, other, atol=1e-3)
                 checked += 1
@@ -89,7 +89,9 @@ def test_a_member_goes_on_from_the_weights_that_its_lineage_names(bred, folder):
     assert list(eqxrl.compare(folder).scores) == [f"{folder.name} best member"]
 
 
-@pytest.mark.parametrize("step", [768, 1152 + 128, 3072])
+@pytest.mark.parametrize(
+    "step", [1152 + 128, *(pytest.param(x, marks=pytest.mark.slow) for x in (768, 3072))]
+)
 def test_it_resumes_bit_for_bit_though_a_block_lacks_its_latest_checkpoint(step, bred, tmp_path):
     def stop(chunk):
         if chunk.step >= step and (step < 3072 or chunk.config == 7):

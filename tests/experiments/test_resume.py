@@ -100,8 +100,8 @@ def test_six_runs_spread_over_four_devices(unbroken, tmp_path):
     script = f"""
 import jax, eqxrl
 from eqxrl.experiments.plan import Plan
-places, lanes = set(), Plan.lanes
-Plan.lanes = lambda plan, runs, place: places.add(place) or lanes(plan, runs, place)
+places, inputs = set(), Plan.inputs
+Plan.inputs = lambda plan, runs, place: places.add(place) or inputs(plan, runs, place)
 eqxrl.main(argv={[*WORDS, f"out={tmp_path}"]})
 print(len(places))
 """
@@ -115,9 +115,9 @@ print(len(places))
 def test_two_processes_share_a_folder_and_survive_the_loss_of_one(unbroken, tmp_path):
     @contextlib.contextmanager
     def job(*words):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{free.getsockname()[1]}"
         words = [*words, f"coordinator_address={address}", "num_processes=2"]
         with contextlib.ExitStack() as stack:
             yield [stack.enter_context(started(*words, f"process_id={i}")) for i in "01"]

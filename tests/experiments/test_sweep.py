@@ -9,9 +9,10 @@ import pytest
 import scipy.stats
 
 import eqxrl
-from eqxrl.experiments.sweep import describe_sweep, make_variants
+from eqxrl.experiments.sweep import describe_sweep, expand, make_variants
 from eqxrl.ranking import rank
 from eqxrl.results import config_labels
+from eqxrl.storage.locks import write_config
 from tests.helpers import (
     SMALL_AGENTS,
     assert_identical,
@@ -183,7 +184,7 @@ def test_an_env_axis_keeps_the_parameters_and_implies_the_widths_anew():
 def test_a_sweep_s_own_record_gives_it_back(words, tmp_path):
     agent, variants = configs_of(*words.split())
     record = describe_sweep(agent, variants)
-    eqxrl.storage.claim.write_config(tmp_path, record)
+    write_config(tmp_path, record)
     again, found = configs_of(f"config={tmp_path / 'config.yaml'}")
     assert [each.settings for each in found] == [each.settings for each in variants]
     assert describe_sweep(again, found) == record
@@ -266,3 +267,13 @@ def test_labels_stay_text(grid, command, tmp_path):
     assert f"{name} lr=0.01" in (tmp_path / "a.svg").read_text()
     _, *rows = csv.reader((grid[1] / "metrics.csv").read_text().splitlines())
     assert {row[0] for row in rows} == set("012345")  # a config is an index, never a formula
+
+
+def test_a_search_gives_an_integer_parameter_of_the_env_integers():
+    axes = {"env_params.max_steps_in_episode": "uniform(3,6)"}
+    configs = expand(axes, eqxrl.PPO("CartPole-v1"), 16, 0, 1)
+    assert sorted(x["env_params.max_steps_in_episode"] for x in configs) == [3, 4, 5, 6]
+    axes = {"env": ["DeepSea-bsuite"], "env_params.SIZE": "loguniform(4,40)"}
+    assert {type(x["env_params.size"]) for x in expand(axes, eqxrl.PPO, 4, 0, 1)} == {int}
+    configs = expand({"env_params.gravity": "uniform(3,6)"}, eqxrl.PPO, 4, 0, 1, "CartPole-v1")
+    assert all(x["env_params.gravity"] % 1 for x in configs)

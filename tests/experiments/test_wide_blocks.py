@@ -1,27 +1,20 @@
-"""A block as wide as a card takes. What it costs the host is counted, and never timed."""
+"""A block as wide as a GPU takes. What it costs the host is counted, and never timed."""
 
 import collections
 import contextlib
 import os
 import re
 import threading
-import tracemalloc
-import zlib
 
 import jax
 import numpy as np
 import psutil
 import pytest
-import safetensors
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import eqxrl
 from eqxrl.report import loggers
-from eqxrl.report.loggers import _pooled
 from eqxrl.results import BlockChunk
-from eqxrl.storage.checkpoints import Checkpoints
-from eqxrl.storage.files import remove_drafts
-from eqxrl.storage.home import Home
 from tests.helpers import SMALL_AGENTS, assert_identical, python
 from tests.toy_envs import Match
 
@@ -80,7 +73,7 @@ def test_nothing_is_moved_or_taken_apart_seed_by_seed(wide, tmp_path):
     assert counts.total() < WIDE / 4
 
 
-def test_each_run_gets_its_own_lane(wide):
+def test_each_run_gets_its_own_row(wide):
     folder, runs, _ = wide
     stored = eqxrl.load_runs(folder)
     for at in [(0, 0), (0, 511), (1, 0), (1, 511)]:
@@ -126,26 +119,11 @@ def test_tensorboard_s_events_wait_only_so_long(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_wandb_s_run_for_a_block_has_its_mean_its_range_and_each_config_s_mean():
-    nan = np.nan
-    pooled = _pooled(chunks([(0, 0), (0, 1), (1, 0)], [[1, 4, nan], [2, nan, nan], [6, nan, nan]]))
-    expected = {
-        "episode_return": [3, 4, nan],
-        "min/episode_return": [1, 4, nan],
-        "max/episode_return": [6, 4, nan],
-        "episode_return/config0": [1.5, 4, nan],
-        "episode_return/config1": [6, nan, nan],
-    }
-    np.testing.assert_equal(pooled.curves, expected)
-    assert pooled.config == {"gamma": 0.9, "configs": {"config0": "lr=1", "config1": "lr=2"}}
-
-
-@pytest.mark.slow
 def test_wandb_has_one_run_for_a_wide_block(tmp_path):
     # In a process of its own, because wandb leaves a service and exit hooks behind.
     script = "from tests.experiments.test_wide_blocks import run; run(1024, wandb_mode='offline')"
-    homes = dict.fromkeys(["WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"], str(tmp_path))
-    done = python("-c", script, env=os.environ | homes)
+    folders = dict.fromkeys(["WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"], str(tmp_path))
+    done = python("-c", script, env=os.environ | folders)
     assert done.stderr.count("one run for each block") == 1
     [record] = [path.read_bytes() for path in tmp_path.glob("wandb/offline-run-*/*.wandb")]
     assert b"block 0, 1,024 runs" in record
@@ -157,55 +135,3 @@ def test_progress_gives_the_mean_of_every_run_s_latest_return(capsys):
     shown = re.search(r"100% +return +(\S+)", capsys.readouterr().err)[1]
     latest = [each.metrics["episode_return"][-1] for each in runs]
     assert float(shown) == pytest.approx(np.mean(latest), rel=1e-3)
-
-
-def most_allocated(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
-def test_a_checkpoint_is_saved_checked_and_read_with_no_second_copy(tmp_path):
-    size, runs, store = 2**24, [(0, 0)], Checkpoints(Home(tmp_path))
-    (tmp_path / "checkpoint").mkdir()
-    state = {name: np.full(size, index, np.uint8) for index, name in enumerate("abcd")}
-    tree = {"state": state, "curves": {}}
-    assert most_allocated(lambda: store.save("0", runs, 1, tree)) < size / 2
-    assert most_allocated(lambda: store.check("0", runs)) < 1.5 * size
-    assert most_allocated(lambda: store.latest("0", runs, tree)) < 4.5 * size
-    assert_identical(store.latest("0", runs, tree), (1, tree))
-
-
-def test_a_checkpoint_is_plain_safetensors_with_the_checksum_of_format_2(tmp_path):
-    (tmp_path / "checkpoint").mkdir()
-    state = {
-        "turned": np.arange(6, dtype=np.float32).reshape(2, 3).T,
-        "scalar": np.bool_(True),
-        "empty": np.zeros((2, 0), np.int32),
-        "half": jax.numpy.arange(3, dtype=jax.numpy.bfloat16),
-    }
-    tree, store = {"state": state, "curves": {}}, Checkpoints(Home(tmp_path))
-    store.save("0", [(0, 0)], 1, tree)
-    [path] = (tmp_path / "checkpoint").iterdir()
-    with safetensors.safe_open(path, framework="numpy") as file:
-        metadata = file.metadata()
-    layouts = {
-        "empty": "int32 [2, 0]",
-        "half": "bfloat16 [3]",
-        "scalar": "bool []",
-        "turned": "float32 [3, 2]",
-    }
-    parts = [f"state/{x} {y}".encode() + np.asarray(state[x]).tobytes() for x, y in layouts.items()]
-    assert int(metadata["crc32"], 16) == zlib.crc32(b"".join([metadata["eqxrl"].encode(), *parts]))
-    assert_identical(store.latest("0", [(0, 0)], tree), (1, tree))
-
-
-def test_a_killed_write_s_draft_is_removed(tmp_path):
-    (tmp_path / ".old.0123abcd.tmp").touch()
-    (tmp_path / ".new.0123abcd.tmp").mkdir()
-    (tmp_path / ".new.0123abcd.tmp/draft").touch()
-    remove_drafts(tmp_path)
-    assert not list(tmp_path.iterdir())

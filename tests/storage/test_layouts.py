@@ -14,7 +14,8 @@ import safetensors.numpy
 
 import eqxrl
 from eqxrl.blocks import Learner
-from eqxrl.storage.checkpoints import from_stored, raw_arrays, to_stored
+from eqxrl.storage.layouts import from_stored, raw_arrays, to_stored
+from eqxrl.storage.migrations import upgrade_state
 from eqxrl.trees import leaves_by_path
 from tests.helpers import KEY, assert_identical
 
@@ -113,7 +114,7 @@ def test_a_pool_of_starts_is_taken_or_left(halfway, whole, tmp_path):
         assert np.isfinite(one[2:]).all()
 
 
-def in_lanes(network):
+def batch_of_two(network):
     """A learner whose moments are its weights, so that any mix-up shows."""
     learner = Learner.init(network, optax.adam, elementwise=True)
     vector = jnp.concatenate([weight.ravel() for weight in jax.tree.leaves(learner.weights())])
@@ -123,7 +124,7 @@ def in_lanes(network):
 
 @pytest.mark.parametrize("weights", [jnp.float32(3), jnp.arange(3.0), {"only": jnp.arange(3.0)}])
 def test_a_lone_weight_comes_back(weights):
-    state = in_lanes(weights)
+    state = batch_of_two(weights)
     assert_identical(from_stored(to_stored(state), state), raw_arrays(state))
 
 
@@ -131,7 +132,8 @@ def test_format_1_is_read_in_the_order_that_its_networks_had():
     def dense(*fields):
         namespace = {"__annotations__": dict.fromkeys(fields, jax.Array), "__module__": "eqxrl.nn"}
         values = {"weight": jax.random.normal(KEY, (2, 3)), "bias": jnp.arange(3.0)}
-        return in_lanes(type(eqx.Module)("Dense", (eqx.Module,), namespace)(**values))
+        return batch_of_two(type(eqx.Module)("Dense", (eqx.Module,), namespace)(**values))
 
     then, now = dense("weight", "bias"), dense("bias", "weight")
-    assert_identical(from_stored(raw_arrays(then), now), raw_arrays(now))
+    stored = upgrade_state(raw_arrays(then), now, file_format=1, env_steps=0)
+    assert_identical(from_stored(stored, now), raw_arrays(now))

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import eqxrl
 from eqxrl.storage.files import write_atomically
@@ -172,30 +173,52 @@ def displacing(out, remove, other, seed):
     return callback
 
 
-@pytest.mark.skipif(not os.access("/proc/self/fd", os.R_OK), reason="needs Linux")
-def test_a_job_follows_its_folder_when_it_is_moved(whole, other, tmp_path):
+STOPPED = "has been moved or deleted, so its job has stopped"
+
+
+def test_a_job_whose_folder_is_moved_stops_and_resumes_there(whole, other, tmp_path):
     out, moved = tmp_path / "run", tmp_path / "moved"
-    run(out, tensorboard=True, callback=displacing(out, lambda x: x.rename(moved), other, seed=1))
+    move = displacing(out, lambda x: x.rename(moved), other, seed=1)
+    with pytest.raises(eqxrl.InputError, match=f"{out} {STOPPED}"):
+        run(out, tensorboard=True, callback=move)
     assert contents(out) == contents(other)
-    assert_same_runs(eqxrl.load_runs(moved), whole[1])
-    assert len(list(moved.glob("tensorboard/*/seed*/events*"))) == 3
+    assert_same_runs(run(moved, resume=True), whole[1])
 
 
-def test_a_job_whose_folder_is_deleted_loses_no_run(halfway, whole, other, caplog):
-    run(halfway, resume=True, callback=displacing(halfway, shutil.rmtree, other, seed=2))
-    assert contents(halfway) == contents(other)
-    [rescued] = halfway.parent.glob("run-rescued-*")
-    assert f"goes on in {rescued}" in caplog.text
-    assert_same_runs(eqxrl.load_runs(rescued), whole[1])
+def test_a_job_does_not_bring_back_a_deleted_folder(halfway):
+    with pytest.raises(eqxrl.InputError, match=STOPPED):
+        run(halfway, resume=True, callback=lambda _: shutil.rmtree(halfway, ignore_errors=True))
+    assert not halfway.exists()
 
 
-def test_a_winner_s_runs_stay_with_their_search(other, tmp_path):
+def test_a_folder_that_is_replaced_during_a_write_gets_none_of_it(other, tmp_path, monkeypatch):
+    out, save = tmp_path / "run", safetensors.numpy.save_file
+
+    def save_and_replace(*arguments):
+        save(*arguments)
+        out.rename(tmp_path / "moved")
+        shutil.copytree(other, out)
+
+    monkeypatch.setattr(safetensors.numpy, "save_file", save_and_replace)
+    with pytest.raises(eqxrl.InputError, match=STOPPED):
+        run(out)
+    assert contents(out) == contents(other)
+
+
+def test_a_winner_writes_nothing_into_another_run_s_folder(other, tmp_path):
     out = tmp_path / "run"
-    runs = run(out, seeds=1, winner_seeds=2, callback=displacing(out, shutil.rmtree, other, seed=2))
+    with pytest.raises(eqxrl.InputError, match=STOPPED):
+        run(out, seeds=1, winner_seeds=2, callback=displacing(out, shutil.rmtree, other, seed=2))
     assert contents(out) == contents(other)
-    [rescued] = map(eqxrl.load_runs, tmp_path.glob("run-rescued-*"))
-    assert_same_runs(rescued, runs)
-    assert_same_runs(rescued.winner, runs.winner)
+
+
+def test_an_extension_writes_nothing_into_another_run_s_folder(whole, tmp_path):
+    out, longer = tmp_path / "run", dataclasses.replace(AGENT, total_timesteps=4400)
+    run(out, seeds=1, keep_state=True)
+    replace = displacing(out, shutil.rmtree, whole[0], seed=0)
+    with pytest.raises(eqxrl.InputError, match=STOPPED):
+        run(out, longer, seeds=1, resume=True, callback=replace)
+    assert contents(out) == contents(whole[0])
 
 
 def test_a_folder_is_synced_once_it_has_the_new_name(tmp_path, monkeypatch):

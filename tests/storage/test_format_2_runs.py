@@ -1,4 +1,4 @@
-"""A run of format 2 goes on as it began, though a new run would differ."""
+"""A run of format 2 continues as it began, though a new run would differ."""
 
 import json
 import shutil

@@ -1,21 +1,27 @@
 """What an earlier version stored opens whole in this one."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 import eqxrl
-from tests.fixtures import privileged
+from tests.fixtures import frames, privileged
 from tests.fixtures.resumed import behaviour, curves, ending, on_the_way
 from tests.helpers import KEY, ROOT, request
 
 
-def stored(pattern):
-    paths = sorted((ROOT / "tests/fixtures").glob(f"format-*/{pattern}"))
-    assert paths
-    return pytest.mark.parametrize("path", paths, ids=lambda path: "/".join(path.parts[-3:]))
+def stored(pattern, quick=""):
+    """Those whose names do not match `quick` are slow."""
+    cases = []
+    for path in sorted((ROOT / "tests/fixtures").glob(f"format-*/{pattern}")):
+        name = "/".join(path.parts[-3:])
+        marks = () if re.search(quick, name) else pytest.mark.slow
+        cases.append(pytest.param(path, id=name, marks=marks))
+    assert cases
+    return pytest.mark.parametrize("path", cases)
 
 
 def expected(folder):
@@ -60,7 +66,7 @@ def test_a_kept_state_is_extended(path, command, tmp_path):
     np.testing.assert_equal(curves(run.metrics, points=4), curves(first_half.metrics))
 
 
-@stored("unfinished/*")
+@stored("unfinished/*", quick="format-1/.*/(ppo|dqn)$")
 def test_a_checkpoint_is_resumed(path, command, tmp_path):
     folder = shutil.copytree(path, tmp_path / "run")
     (folder / "config.yaml").write_text("")  # the plan has all that is needed
@@ -81,7 +87,16 @@ def test_a_checkpoint_is_resumed(path, command, tmp_path):
         np.testing.assert_allclose(now["metrics"][name], curve, rtol=3e-3, atol=3e-4, err_msg=name)
 
 
-def test_format_1_goes_on_reading_the_privileged_state(tmp_path):
+@stored("frames/*finished", quick="prioritized-finished")
+def test_a_replay_of_frames_continues_at_its_position(path, tmp_path):
+    name, stage = path.name.split("-")
+    steps = frames.STEPS * (2 if stage == "finished" else 1)
+    runs = frames.run(name, shutil.copytree(path, tmp_path / "run"), steps, resume=True)
+    then = json.loads((path.parent / "endings.json").read_bytes())[path.name]
+    np.testing.assert_allclose(frames.weights(runs), then, atol=1e-4)
+
+
+def test_format_1_keeps_reading_the_privileged_state(tmp_path):
     stored = ROOT / "tests/fixtures/format-1/privileged"
     policy = eqxrl.load_policy(stored / "policy.safetensors")
     assert eqxrl.evaluate(policy, privileged.Told(), KEY).mean() == 1

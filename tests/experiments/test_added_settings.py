@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import eqxrl
-from eqxrl.storage.records import FORMERLY
+from eqxrl.storage.migrations import FORMERLY
 from tests.helpers import assert_same_runs
 from tests.toy_envs import Match
 

@@ -26,7 +26,7 @@ def trained(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=[1, 2], ids=["format-1", "format-2"])
+@pytest.fixture(params=[1, 2], ids=["format-1", "present"])
 def folder(request, tmp_path):
     source = FORMAT_1 / "finished" if request.param == 1 else request.getfixturevalue("trained")
     return shutil.copytree(source, tmp_path / "run")
@@ -84,11 +84,15 @@ HARMFUL = {
     "steps may have been rounded": cells(lambda x: f"{int(x):.0E}", slice(2, 3)),
     "under step, which may have a thousands": cells(lambda x: f"{int(x):,}", slice(2, 3)),
     "line 2 has '#NAME.' under episode_return": cells(lambda _: "#NAME?", slice(4, 5)),
+    "line 3 has 4 fields": lambda rows: [*rows[:2], rows[2][:4]],
+    r"line 3 has \d+ fields, and": lambda rows: [*rows[:2], [*rows[2], "1"]],
+    "two columns named step": lambda rows: [[*row, row[2]] for row in rows],
+    "config 0, seed 0 lacks step": lambda rows: rows[:1],
     "lacks the columns step": lambda rows: [row[:2] + row[3:] for row in rows],
 }
 
 
-@pytest.mark.parametrize(("message", "change"), HARMFUL.items(), ids=list(map(str, range(9))))
+@pytest.mark.parametrize(("message", "change"), HARMFUL.items(), ids=range(len(HARMFUL)))
 def test_curves_that_are_not_whole_are_refused_with_the_cause(folder, message, change):
     save_again(folder, change)
     with pytest.raises(eqxrl.InputError, match=f"metrics.csv is damaged: .*{message}"):
@@ -141,8 +145,29 @@ def test_no_wrong_type_in_a_summary_gets_as_far_as_a_traceback(folder):
                 for task, methods in tasks.items():
                     print_groups(task, list(methods.items()))
     assert all("summary.json" in message for message in refused.values())
-    assert re.search(r"runs\[0\].eval_return is true", refused["runs", 0, "eval_return"])
+    assert re.search(r"got `bool`.*runs\[0\].eval_return", refused["runs", 0, "eval_return"])
     assert {("runs", 0, "settings", "env"), ("configs", 0), ("winner",)} <= set(refused)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"eval_return": np.nan},
+        {"eval_return": "inf"},
+        {"steps": 0},
+        {"steps": 2**63},
+        {"snapshots": {"../1": ""}},
+        {"status": "\ud800"},
+        {"policy": "policies/a\n"},
+    ],
+    ids=ascii,
+)
+def test_an_impossible_value_in_a_summary_is_refused(folder, change):
+    summary = json.loads((folder / "summary.json").read_text())
+    summary["runs"][0] |= change
+    (folder / "summary.json").write_text(json.dumps(summary))
+    with pytest.raises(eqxrl.InputError, match=r"summary\.json is damaged"):
+        eqxrl.load_runs(folder)
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def all_digests():
 
 @pytest.mark.slow
 def test_a_function_is_the_same_in_another_process():
-    script = "import json, tests.storage.test_recording as t; print(json.dumps(t.all_digests()))"
+    script = "import json, tests.storage.test_fingerprints as t; print(json.dumps(t.all_digests()))"
     assert json.loads(python("-c", script).stdout) == all_digests()
 
 

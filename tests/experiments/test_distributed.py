@@ -14,8 +14,8 @@ from tests.helpers import ROOT
 # The wait for a silent process is cut short only once it is dead, so a slow machine loses none.
 SCRIPT = """
 import signal, eqxrl
-from eqxrl.experiments import heartbeats
-signal.signal(signal.SIGUSR1, lambda *_: setattr(heartbeats, "PATIENCE", 2))
+from eqxrl.experiments import distributed
+signal.signal(signal.SIGUSR1, lambda *_: setattr(distributed, "PATIENCE", 2))
 eqxrl.main()
 """
 WORDS = "dqn recipe=none seeds=2 block_width=1 total_timesteps=1e9 hidden_sizes=[] buffer_size=100"
@@ -35,9 +35,9 @@ def started(*words):
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_the_other_ends_with_a_message_and_a_checkpoint(victim, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
     words = [f"coordinator_address={address}", f"coordinator_bind_address={address}"]
     words += ["num_processes=2", f"out={tmp_path}", "eval_episodes=0"]
     other = 1 - victim
