@@ -37,9 +37,6 @@ _BOOLEANS = {
 }
 _CALL = re.compile(r"\s*([A-Za-z_]\w*)\((.*)\)\s*", re.DOTALL)
 
-# Settings files of formats 1 and 2 hold these where today's hold null, even if they are idle.
-FORMER_DEFAULTS = {"v_min": -100, "v_max": 100}
-
 
 def setting(
     default: Any,
@@ -240,9 +237,7 @@ def refuse_idle(module: Any, but: Sequence[str] = ()) -> None:
     static = {name: getattr(module, name) for name, each in settings.items() if not each.traced}
     for name, switch in idle_settings(module, static).items():
         value, default = getattr(module, name), settings[name](settings[name].default)
-        if name in but or isinstance(value, Tracer):
-            continue
-        if value not in (default, FORMER_DEFAULTS.get(name, default)):
+        if name not in but and not isinstance(value, Tracer) and value != default:
             raise InputError(
                 f"{name}={show(value)}: would have no effect with {switch}={show(static[switch])}."
             )

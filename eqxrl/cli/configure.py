@@ -49,6 +49,7 @@ from eqxrl.settings import (
     split_commas,
     without_idle,
 )
+from eqxrl.storage.migrations import upgrade_settings
 from eqxrl.training.warm_start import name_of
 
 Options = TypeVar("Options", bound=AbstractOptions)
@@ -134,6 +135,7 @@ def _request(agent_class: type[AbstractAgent], values: Values) -> Request:
         if trials:
             raise InputError("trials: a list of configs under sweep leaves nothing to sample.")
         configs = cross([[spell(x, agent_class) for x in listed], configs], seeds)
+    fixed = upgrade_settings(fixed, configs)
     if sample := spot_checks(configs, agent_class):
         with contextlib.redirect_stderr(io.StringIO()):  # the recipes are announced once, below
             Plan(_request_for(agent_class, values, fixed, sample), stands_for=len(configs))

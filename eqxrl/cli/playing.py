@@ -25,6 +25,7 @@ from eqxrl.report.video import RenderOptions, render
 from eqxrl.results import BEST, EVAL_RETURN, Run, Runs, config_labels, share_a_source
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, settings_of
 from eqxrl.storage.loading import load_runs
+from eqxrl.storage.migrations import upgrade_settings
 from eqxrl.storage.policies import load_policy
 from eqxrl.training.evaluate import EvaluationOptions, evaluate
 
@@ -168,7 +169,7 @@ class _Source:
             values = {x: settings[x] for x in settings if x not in ("env", "env_params")}
             for agent in (each for each in agents if not is_built_in(each)):
                 if agent_name(agent) == runs.agent and "'<" not in repr(values):
-                    return agent(self.env(settings), **values)
+                    return agent(self.env(settings), **upgrade_settings(values))
             return None
 
         runs = load_runs(self.path, like=like)

@@ -23,7 +23,7 @@ from eqxrl.envs.params import split_env_params
 from eqxrl.envs.spaces import ALL, spaces_by_path
 from eqxrl.errors import InputError
 from eqxrl.results import INVALID
-from eqxrl.settings import FORMER_DEFAULTS, show
+from eqxrl.settings import show
 from eqxrl.storage.layouts import Arrays, join_path, split_moments
 from eqxrl.trees import leaves_by_path, nodes_by_path
 
@@ -32,6 +32,9 @@ Record = dict[str, Any]
 FORMERLY = {"actor_obs": "all", "channels_first": False}
 """What runs did before they had a setting of an agent or of `RunOptions`, where its default now
 does something else. Any other setting, and any env parameter, must by default change nothing."""
+
+# The ends of C51's and Rainbow's support in formats 1 and 2, where today's defaults are null.
+_FORMER_DEFAULTS = {"v_min": -100, "v_max": 100}
 
 # The order of the fields of format 1's networks.
 _FORMAT_1_FIELDS = (
@@ -169,6 +172,21 @@ def _missing(record: Record, defaults: Record) -> Record:
     return {name: value for name, value in defaults.items() if name not in record}
 
 
+def upgrade_settings(settings: Record, configs: Sequence[Record] = ()) -> Record:
+    """Rainbow stored its support even if no config was `distributional`, which is now refused.
+
+    The values may be a record's data or a settings file's text.
+    """
+    switches = [(settings | config).get("distributional") for config in configs or [{}]]
+    if any(show(switch).lower() != "false" for switch in switches):
+        return settings
+    return settings | {
+        name: None
+        for name, default in _FORMER_DEFAULTS.items()
+        if show(settings.get(name)).removesuffix(".0") == show(default)
+    }
+
+
 def planned_configs(folder: Path, plan: Record, configs: list[Record]) -> list[Record]:
     """A plan's `planned`. Format 1 has only the sweep's `configs`, and no size of an iteration."""
     planned = plan.get("planned") or [_planned_in_format_1(folder, plan, x) for x in configs]
@@ -238,7 +256,7 @@ def former_defaults(stored: Record, settings: Record) -> list[str]:
     """The settings that are null today, and were stored with the default that they had before."""
     return [
         name
-        for name, default in FORMER_DEFAULTS.items()
+        for name, default in _FORMER_DEFAULTS.items()
         if settings.get(name, default) is None and stored.get(name) == default
     ]
 

@@ -218,7 +218,8 @@ def _read(path: Path, upgrade: Callable[[Any], Any], schema: type) -> dict[str, 
         raise damaged(path, "it lacks settings.eval_env_params")
     if _count_runs(record["settings"]) > MOST_RUNS:
         raise damaged(path, f"its settings make over {MOST_RUNS:,} runs")
-    return record
+    configs = configs_of(record["settings"].get("sweep"))
+    return record | {"settings": migrations.upgrade_settings(record["settings"], configs)}
 
 
 def _count_runs(settings: dict[str, Any]) -> int:

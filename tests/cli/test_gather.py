@@ -2,7 +2,7 @@ import pytest
 
 import eqxrl
 from eqxrl.agent import describe_agent
-from tests.helpers import request
+from tests.helpers import ROOT, request
 
 CLEAN = """\
 env: Acrobot-v1
@@ -68,6 +68,15 @@ def test_a_file_s_env_parameters_go_with_its_env(tmp_path, caplog):
     assert not caplog.text
     assert load(path, "env=CartPole-v1")["env_params"]["max_steps_in_episode"] == 500
     assert "env_params are those of Acrobot-v1" in caplog.text
+
+
+def test_a_file_of_format_2_keeps_its_support_only_where_a_config_has_one():
+    stored = f"config={ROOT}/tests/fixtures/format-2/begun/rainbow/config.yaml"
+    assert request(eqxrl.Rainbow, stored).agent.v_min is None
+    both = request(eqxrl.Rainbow, stored, "distributional=false,true")
+    assert [variant.agent.v_min for variant in both.variants] == [None, -100]
+    with pytest.raises(eqxrl.InputError, match=r"v_min=-5\.0: would have no effect"):
+        request(eqxrl.Rainbow, stored, "v_min=-5")
 
 
 ALIASES = "hidden_sizes:\n- &0 [1, 1]\n" + "".join(f"- &{i + 1} [*{i}, *{i}]\n" for i in range(60))
