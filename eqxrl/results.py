@@ -14,7 +14,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
-from eqxrl.envs.guard import is_hopeless
+from eqxrl.envs.guard import too_many_invalid
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
@@ -123,7 +123,7 @@ class Run:
     # The envs with those of their parameters that are not defaults, which only training can tell.
     _env_label: str | None = dataclasses.field(default=None, repr=False)
     _eval_env_label: str | None = dataclasses.field(default=None, repr=False)
-    # A digest of each keyword of a Gymnasium env that was not given to eqxrl.
+    # A hash of each keyword of a Gymnasium env that was not given to eqxrl.
     _hidden_params: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
     _hidden_eval_params: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
     # After a warm start, equal for runs that go back to the same weights.
@@ -184,7 +184,7 @@ class Run:
         measured = _sums(self._weights(metric), edges) > 0
         if INVALID in self.metrics:
             steps = np.diff(self.steps, prepend=0)
-            if is_hopeless(_sums(self.metrics[INVALID], edges)[-1], _sums(steps, edges)[-1]):
+            if too_many_invalid(_sums(self.metrics[INVALID], edges)[-1], _sums(steps, edges)[-1]):
                 return np.nan
         if metric == "eval_return" and np.isnan(self.metrics[metric][-1]):
             return np.nan  # the last point is always scored, so this is no gap

@@ -14,10 +14,10 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, UInt8
 
 from eqxrl.envs.base import AbstractEnv
-from eqxrl.envs.guard import is_sound
+from eqxrl.envs.guard import is_finite
+from eqxrl.envs.host.autoreset import play_unguarded
 from eqxrl.envs.host.base import AbstractHostedEnv
-from eqxrl.envs.host.calls import draw_entropy
-from eqxrl.envs.host.session import play_unguarded
+from eqxrl.envs.host.callbacks import draw_seed
 from eqxrl.envs.registry import EnvLike
 from eqxrl.errors import InputError, import_extra
 from eqxrl.policy import Policy
@@ -101,10 +101,10 @@ def _play_hosted(
         action, memory = eqx.filter_jit(act_in_batch)(policy, env, obs, memory, key)
         return action
 
-    seed = draw_entropy(reset_key).tolist()
+    seed = draw_seed(reset_key).tolist()
     with contextlib.closing(play_unguarded(env, seed, 1, choose, drawn=True)) as steps:
         for seen in steps:
-            finite = bool(is_sound((seen.obs, seen.reward)))
+            finite = bool(is_finite((seen.obs, seen.reward)))
             total += seen.reward.item() if finite else 0
             yield seen.draw(), total
             if seen.terminated or seen.truncated or not finite:

@@ -12,10 +12,17 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from eqxrl.blocks.loops import in_any_run
 from eqxrl.blocks.minibatches import take
 from eqxrl.envs.base import AbstractEnv, reset_env
-from eqxrl.envs.check import refuse_stray_categories
-from eqxrl.envs.guard import guarded_step, is_hopeless, is_sound, or_stray
+from eqxrl.envs.check import check_categories
+from eqxrl.envs.guard import guarded_step, is_finite, or_outside_space, too_many_invalid
 from eqxrl.envs.host.base import AbstractHostedEnv, as_in_format_2
-from eqxrl.envs.host.calls import Ticket, close_envs, draw_entropy, open_envs, own_errors, step_envs
+from eqxrl.envs.host.callbacks import (
+    Handle,
+    close_envs,
+    draw_seed,
+    open_envs,
+    raising_env_errors,
+    step_envs,
+)
 from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.envs.spaces import MASK, Box, describe_space, spaces_by_path
 from eqxrl.errors import InputError
@@ -58,8 +65,8 @@ def evaluate(
             invalid step, all returns are NaN.
     """
     env, options = checked_env(policy, env, key), EvaluationOptions(episodes, max_steps)
-    refuse_stray_categories(env)
-    with own_errors():
+    check_categories(env)
+    with raising_env_errors():
         played = play(policy, for_jit(env), key, options.episodes, greedy, options.max_steps)
         if not isinstance(played.returns, Tracer):
             for line in jax.device_get(played.faults).describe(env.name).values():
@@ -185,7 +192,7 @@ class EpisodeState(NamedTuple):
     @staticmethod
     def start(policy: Policy, env: AbstractEnv, key: PRNGKeyArray) -> "EpisodeState":
         obs, state = reset_env(env, key)
-        memory, invalid = policy.initial_memory(), or_stray(env, obs, ~is_sound(obs))
+        memory, invalid = policy.initial_memory(), or_outside_space(env, obs, ~is_finite(obs))
         total = jnp.where(invalid, jnp.nan, jnp.float32(0))  # a bad start has no return
         return EpisodeState(jnp.int32(0), obs, state, memory, total, invalid, invalid)
 
@@ -203,7 +210,7 @@ def play_step(
 
 def _played(returns: Float[Array, " episode"], faults: EvaluationFaults) -> Played:
     """If most episodes ended in an invalid step, the policy has no score."""
-    has_no_score = is_hopeless(faults.invalid, len(returns))
+    has_no_score = too_many_invalid(faults.invalid, len(returns))
     return Played(jnp.where(has_no_score, jnp.nan, returns), faults)
 
 
@@ -243,7 +250,7 @@ class _HostedCarry(NamedTuple):
     """
 
     time: Int[Array, ""]
-    handle: Ticket
+    handle: Handle
     obs: PyTree[Array]
     memory: PyTree[Array]
     episode: Int[Array, " env"]
@@ -264,7 +271,7 @@ def _play_hosted(
 ) -> Played:
     copies = min(episodes, _HOSTED_COPIES)
     env_key, play_key = jax.random.split(key)
-    blank, seed = blank_memory(policy, copies), draw_entropy(env_key)
+    blank, seed = blank_memory(policy, copies), draw_seed(env_key)
 
     def step(now: _HostedCarry) -> _HostedCarry:
         key = None if greedy else jax.random.fold_in(play_key, now.time)

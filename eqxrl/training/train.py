@@ -18,10 +18,10 @@ from eqxrl.blocks.normalizers import RewardNormalizer
 from eqxrl.blocks.replay import AbstractReplay
 from eqxrl.blocks.rollout import Collector, EnvBatch
 from eqxrl.envs.base import AbstractEnv
-from eqxrl.envs.check import refuse_stray_categories
-from eqxrl.envs.guard import describe_invalid, is_hopeless
+from eqxrl.envs.check import check_categories
+from eqxrl.envs.guard import describe_invalid, too_many_invalid
 from eqxrl.envs.host.base import AbstractHostedEnv
-from eqxrl.envs.host.calls import close_envs, own_errors
+from eqxrl.envs.host.callbacks import close_envs, raising_env_errors
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.results import INVALID, TrainResult
@@ -75,7 +75,7 @@ def train(
         raise InputError("Give state to continue, or start_from to begin a new run, but not both.")
     index = _checked_piece(agent, piece, options.pieces, has_state=state is not None)
     split = Pieces(agent.iterations, options.pieces or 1, options.log_points)
-    refuse_stray_categories(agent.env)
+    check_categories(agent.env)
 
     if isinstance(state, TrainResult):
         state = state.state
@@ -85,7 +85,7 @@ def train(
         [source] = read_sources(start_from, agent, layout, seeds=None)
         pretrained = layout.take(source)
 
-    with own_errors():
+    with raising_env_errors():
         result = _train(for_jit(agent), key, state, pretrained, index, split)
         if isinstance(result.metrics[INVALID], Tracer):
             return result
@@ -248,7 +248,7 @@ def check_invalid_steps(
         return
     invalid = jax.device_get(counts).sum(dtype=float)
     steps = (iterations or agent.iterations) * agent.steps_per_iteration
-    if is_hopeless(invalid, steps):
+    if too_many_invalid(invalid, steps):
         raise InputError(describe_invalid(agent.env.name, invalid, steps))
     if invalid:
         logging.getLogger("eqxrl").warning(describe_invalid(agent.env.name, invalid, steps))
@@ -259,7 +259,7 @@ def is_mostly_invalid(
 ) -> Bool[Array, ""]:
     iterations = agent.iterations if iterations is None else iterations
     steps = iterations * float(agent.steps_per_iteration)
-    return is_hopeless(counts.sum(dtype=jnp.float32), steps)
+    return too_many_invalid(counts.sum(dtype=jnp.float32), steps)
 
 
 def nan_weights_if(condition: Bool[Array, ""], policy: Policy) -> Policy:

@@ -82,9 +82,9 @@ def test_an_offline_resume_replaces_no_run_and_repeats_none_that_had_finished(tm
 def stop(chunk):
     if chunk.seed == 1 and chunk.steps.size:
         raise KeyboardInterrupt
-from eqxrl.experiments import placement
-workers = placement.workers
-placement.workers = lambda *given: workers(*given)[:1]
+from eqxrl.experiments.plan import Plan
+workers = Plan.workers
+Plan.workers = lambda plan: workers(plan)[:1]  # so that seed 0 ends before seed 1 begins
 out = sys.argv[1] + "/a"
 with contextlib.suppress(KeyboardInterrupt):
     eqxrl.run(AGENT, out=out, callback=stop, **options)

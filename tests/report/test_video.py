@@ -94,9 +94,9 @@ def test_a_missing_system_library_is_named():
     """The loader of EGL is told of no driver, as on a machine that has none."""
     script = """
 import mujoco, pytest, eqxrl
-from eqxrl.envs.suites import scenes
+from eqxrl.envs.suites.drawing import draw_mujoco
 with pytest.raises(eqxrl.InputError) as caught:
-    scenes.draw(mujoco.MjModel.from_xml_string("<mujoco/>"))
+    draw_mujoco(mujoco.MjModel.from_xml_string("<mujoco/>"))
 print(caught.value)
 """
     environment = os.environ | {"MUJOCO_GL": "", "__EGL_VENDOR_LIBRARY_FILENAMES": ""}
