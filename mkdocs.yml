@@ -5,6 +5,7 @@ exclude_docs: |
   /*
   !/README.md
   !/CHANGELOG.md
+  !/CONTRIBUTING.md
   !/assets/
   !/docs/
   !/algorithms/
@@ -49,6 +50,7 @@ nav:
       - docs/troubleshooting.md
   - Your idea:
       - docs/own-network.md
+      - docs/research.md
       - docs/own-algorithm.md
   - Experiments:
       - docs/tuning.md
@@ -86,4 +88,5 @@ nav:
       - docs/formats.md
       - docs/api.md
       - docs/code.md
+      - CONTRIBUTING.md
       - CHANGELOG.md

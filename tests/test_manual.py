@@ -2,6 +2,8 @@
 
 import re
 
+import jax
+import optax
 import pytest
 
 import eqxrl
@@ -9,7 +11,7 @@ from docs.tables import MARKED, TABLES, with_tables
 from eqxrl.cli.main import AGENTS, COMMANDS
 from tests.helpers import ROOT, python, request, slow_except, suites_may_warn
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def code_blocks(page, language):
@@ -19,10 +21,14 @@ def code_blocks(page, language):
     return [re.sub(length, r"\g<1>2048", block) for block in blocks]
 
 
+# The examples of research.md have a test of their own.
+WITH_PYTHON = [page for page in PAGES if code_blocks(page, "python") and page.stem != "research"]
+
+
 @suites_may_warn
 @pytest.mark.parametrize(
     "page",
-    slow_except([page for page in PAGES if code_blocks(page, "python")], ROOT / "README.md"),
+    slow_except(WITH_PYTHON, ROOT / "README.md"),
     ids=lambda page: page.name,
 )
 def test_python_examples_run(page, tmp_path, monkeypatch):
@@ -31,6 +37,30 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     for block in code_blocks(page, "python"):
         exec(block, namespace)
     assert "eqxrl" in namespace
+
+
+@pytest.mark.slow
+def test_the_changed_algorithms_do_what_their_page_says():
+    examples = {"__name__": __name__}
+    for block in code_blocks(ROOT / "docs/research.md", "python"):
+        exec(block, examples)
+    key, env = jax.random.key(0), eqxrl.make_env("CartPole-v1")
+
+    def first_and_last(name, metric, **settings):
+        agent = examples[name](env, total_timesteps=20_480, **settings)
+        return eqxrl.train(agent, key, log_points=4).metrics[metric][::3]
+
+    first, last = first_and_last("RND", "novelty", lr=1e-3)
+    assert last < first / 2
+    first, last = first_and_last("Auxiliary", "prediction_error", network=examples["Predictive"])
+    assert last < first / 2
+    assert eqxrl.evaluate(examples["cloned"], env, key).mean() > 400
+
+    # The last iteration has no update, so what it resets stays as it was drawn.
+    settings = {"total_timesteps": 1500, "learning_starts": 0, "training_interval": 800}
+    state = eqxrl.train(examples["Resetting"](env, reset_interval=2, **settings), key).state
+    first, *_, last = optax.tree.get(state.learner.optimizer_state_by_layer(), "nu").head.layers
+    assert (first.weight.any(), last.weight.any()) == (True, False)
 
 
 def commands_in(page, language):
