@@ -172,8 +172,9 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
         return collector.blank_transition(self.env)
 
     def step(
-        self, state: State, iteration: Int[Array, ""], key: PRNGKeyArray
+        self, state: Any, iteration: Int[Array, ""], key: PRNGKeyArray
     ) -> tuple[State, Report]:
+        state = state._replace(replay=state.replay.rewound(iteration))
         steps = self.plan_iteration(state, iteration, key)
         state, (episodes, metrics) = blocks.scan(self.vector_step, state, steps)
         return state, Report(episodes, metrics)

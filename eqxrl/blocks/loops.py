@@ -125,17 +125,19 @@ def _any_of_runs(_size: int, _batched: Any, conditions: Array) -> tuple[Array, b
 
 
 @custom_vmap
-def same_in_all_runs(count: Integer[Array, ""]) -> Integer[Array, ""]:
-    """A counter that all the runs under a `vmap` share, without their axis.
+def same_in_all_runs(count: Integer[Array, ""], iteration: Int[Array, ""]) -> Integer[Array, ""]:
+    """A count that follows from the iteration, with no axis for the runs that share that.
 
-    A write at an index that has that axis would be a scatter, which is slower than a slice.
+    Under `vmap`, a write at an index that has such an axis is a scatter, and slower than a slice.
     """
     return count
 
 
 @same_in_all_runs.def_vmap
-def _first_of_runs(_size: int, _batched: Any, counts: Array) -> tuple[Array, bool]:
-    return same_in_all_runs(counts[:1].max(initial=0)), False
+def _first_of_runs(size: int, batched: Any, counts: Array, iteration: Array) -> tuple[Array, bool]:
+    if batched[1] or not size:
+        return counts, batched[0]
+    return same_in_all_runs(counts[0], iteration), False
 
 
 def repeat(

@@ -121,8 +121,7 @@ class AbstractReplay(eqx.Module):
     def add(self, transitions: PyTree[Shaped[Array, "transition ..."]]) -> "AbstractReplay":
         """Store a transition for each env, in place of the oldest ones once the buffer is full.
 
-        Several vector steps may be given at once, one after the other along the same axis. Runs
-        that are side by side under `vmap` share one position, so each must add as many.
+        Several vector steps may be given at once, one after the other along the same axis.
         """
         num_envs, count = self.ring.num_envs, len(jax.tree.leaves(transitions)[0])
         if count % num_envs:
@@ -187,6 +186,16 @@ class AbstractReplay(eqx.Module):
         indices = jax.random.randint(key, (num_steps, *shape), 0, filled[:, None, None], jnp.int32)
         return indices.astype(np.min_scalar_type(-ring.size))
 
+    def rewound(self, iteration: Int[Array, ""]) -> "AbstractReplay":
+        """The same buffer, ready for an iteration in which all runs add as many vector steps.
+
+        Whole laps come off its count, which would otherwise overflow after 2³² vector steps. Runs
+        under `vmap` that share the `iteration` also share one count, which makes writes faster.
+        """
+        count, rows = same_in_all_runs(self.ring._count, iteration), self.ring.rows
+        count = jnp.minimum(count, rows + count % rows).astype(jnp.int32)
+        return eqx.tree_at(lambda replay: replay.ring.added, self, count)
+
     def latest_rewards(self, num_steps: int) -> Transition:
         """The rewards and flags of up to so many latest vector steps, shaped `[step, env]`."""
         ring = self.ring
@@ -204,11 +213,11 @@ class Replay(AbstractReplay):
     batch has no other, one from a slot nearby is.
 
     Attributes:
-        added: The vector steps added so far, less whole laps of the ring after the first.
+        added: The vector steps added so far, less the laps that `rewound` has taken off.
     """
 
     slots: PyTree[Shaped[Array, "..."]]
-    added: UInt[Array, "*seed"]
+    added: Int[Array, "*seed"]
     rows: int = eqx.field(static=True)
     num_envs: int = eqx.field(static=True)
     _action_dtype: np.dtype | None = eqx.field(static=True, default=None)
@@ -229,7 +238,7 @@ class Replay(AbstractReplay):
             raise InputError(f"buffer_size={capacity}: must be at least num_envs={num_envs}.")
         slots = jax.tree.map(lambda x: jnp.zeros((rows * num_envs, *x.shape[1:]), x.dtype), example)
         slots = jax.tree.map(_all_invalid, slots, is_leaf=_is_transition)  # none is written yet
-        return Replay(slots, jnp.uint32(0), rows, num_envs, action_dtype)
+        return Replay(slots, jnp.int32(0), rows, num_envs, action_dtype)
 
     @property
     def ring(self) -> "Replay":
@@ -242,7 +251,7 @@ class Replay(AbstractReplay):
     @property
     def position(self) -> Int[Array, ""]:
         """The first slot of the next vector step."""
-        return (same_in_all_runs(self.added) % self.rows).astype(jnp.int32) * self.num_envs
+        return (self._count % self.rows).astype(jnp.int32) * self.num_envs
 
     @property
     def latest(self) -> Int[Array, ""]:
@@ -252,8 +261,12 @@ class Replay(AbstractReplay):
     @property
     def filled(self) -> Int[Array, ""]:
         """How many slots have been written."""
-        rows = jnp.minimum(same_in_all_runs(self.added), self.rows)
+        rows = jnp.minimum(self._count, self.rows)
         return rows.astype(jnp.int32) * self.num_envs
+
+    @property
+    def _count(self) -> UInt[Array, ""]:
+        return self.added.astype(jnp.uint32)
 
     def _add_vector_step(self, step: Any) -> "Replay":
         position = self.position
@@ -264,9 +277,8 @@ class Replay(AbstractReplay):
 
         # Without the barrier XLA may fuse a write into a later read too, and so copy the ring.
         slots = jax.lax.optimization_barrier(jax.tree.map(write, self.slots, step))
-        added = self.added + 1
-        added = jnp.where(added == np.uint32(2 * self.rows), np.uint32(self.rows), added)
-        return dataclasses.replace(self, slots=slots, added=added)
+        # XLA folds a plain int32 count into its loop's own, where any other takes a GPU kernel.
+        return dataclasses.replace(self, slots=slots, added=self.added + 1)
 
     def usable(self, indices: Integer[Array, " sample"]) -> Int[Array, " sample"]:
         indices = jnp.asarray(indices, jnp.int32)

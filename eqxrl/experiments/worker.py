@@ -506,7 +506,3 @@ def stop_on_signals(stop: threading.Event) -> Iterator[None]:
     finally:
         for number in taken:
             signal.signal(number, _UNHANDLED[number])
-
-
-
-
