@@ -160,6 +160,9 @@ def warp_shared_fields() -> Any:
 
 # Jumanji
 
+JUMANJI_INNER = "_env"
+"""The attribute in which a wrapper keeps the env that it wraps."""
+
 
 def jumanji_entry(registration: types.ModuleType, name: str) -> Any:
     return registration._REGISTRY[name]

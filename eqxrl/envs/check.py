@@ -359,6 +359,3 @@ def _first_outside(packed: Packed[AbstractEnv]) -> tuple[list[Array], dict[str, 
         return jax.tree.leaves(last.obs), {x: outside[x] & ~last.terminated for x in outside}
 
     return jax.vmap(play)(jax.random.split(jax.random.key(0), _TRIAL_EPISODES))
-
-
-refuse_stray_categories = check_categories  # TRANSITIONAL

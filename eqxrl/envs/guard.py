@@ -148,6 +148,3 @@ def _reset_obs_in_state(env: AbstractEnv, step: Any) -> PyTree[Array] | None:
     obs, _ = env.restart(step.state, jax.tree.map(jnp.copy, (step.obs, step.state)))
     in_state, leaves = set(map(id, jax.tree.leaves(step.state))), jax.tree.leaves(obs)
     return obs if leaves and in_state.issuperset(map(id, leaves)) else None
-
-
-is_sound, is_hopeless, or_stray = is_finite, too_many_invalid, or_outside_space  # TRANSITIONAL

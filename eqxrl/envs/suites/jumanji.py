@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
-from eqxrl._compat import jumanji_entry, outside_any_trace
+from eqxrl._compat import JUMANJI_INNER, jumanji_entry, outside_any_trace
 from eqxrl.envs.base import EnvStep
 from eqxrl.envs.spaces import ActionLayout, Box, Discrete, MultiDiscrete, Part, Space
 from eqxrl.envs.suites.base import (
@@ -58,9 +58,9 @@ class JumanjiEnv(AbstractSuiteEnv):
     @classmethod
     def from_object(cls, raw: Any) -> Self:
         while type(raw).__name__ in _TRAINING_WRAPPERS:
-            raw = raw._env
+            raw = getattr(raw, JUMANJI_INNER)
         inner = raw
-        while inner := vars(inner).get("_env"):
+        while inner := vars(inner).get(JUMANJI_INNER):
             if type(inner).__name__ in _TRAINING_WRAPPERS:
                 raise buried_wrapper(raw, inner)
         return cls(Held(raw))
@@ -128,8 +128,8 @@ def _with_more_time(raw: Any) -> Any:
         return raw
     twin = object.__new__(type(raw))  # `copy` recurses without end in a wrapper's `__getattr__`
     vars(twin).update(vars(raw))
-    if "_env" in vars(raw):
-        twin._env = _with_more_time(raw._env)
+    if inner := vars(raw).get(JUMANJI_INNER):
+        setattr(twin, JUMANJI_INNER, _with_more_time(inner))
     elif "time_limit" in vars(raw):
         twin.time_limit += 1
     return twin
