@@ -18,7 +18,7 @@ from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
 from eqxrl.errors import InputError, unknown_name
-from eqxrl.nn.spec import check_pixels, entries_read, refuse_instance
+from eqxrl.nn.spec import Spec, build_network, check_network_settings, refuse_instance
 from eqxrl.policy import Policy
 from eqxrl.settings import (
     INT32_MAX,
@@ -205,9 +205,7 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
                 f"total_timesteps={self.total_timesteps}: must cover at least one iteration of "
                 f"{self.steps_per_iteration} steps, and at most {INT32_MAX} iterations."
             )
-        if any(getattr(self, name, None) is not None for name in ("actor_obs", "critic_obs")):
-            entries_read(self)  # which refuses a misspelt one
-        check_pixels(self)
+        check_network_settings(self, self.network_spec)
         refuse_idle(self, but=["anneal_lr"] if _anneal_lr_agrees(self) else [])
 
     @property
@@ -220,12 +218,27 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
         return self.total_timesteps // self.steps_per_iteration
 
     @property
+    def network_spec(self) -> Spec | None:
+        """What `init_network` builds, in an agent that has the setting `network`."""
+        return None
+
+    @property
     def implied_settings(self) -> dict[str, Any]:
         """What the settings that were left as `None` come to, for a run's record.
 
         The fields themselves stay `None`, so that a sweep over the env implies them anew.
         """
-        return {}
+        spec = self.network_spec
+        return {} if spec is None else spec.resolve(self)
+
+    def init_network(self, key: PRNGKeyArray) -> Any:
+        """The default network of `network_spec`, or the one from the factory in `network`."""
+        if (spec := self.network_spec) is None:
+            raise InputError(
+                f"{type(self).__name__} needs a network_spec, or its own init_network."
+            )
+        settings = {**spec.options, **self.implied_settings}
+        return build_network(self.network, spec.default, self.env, key, **settings)  # pyright: ignore[reportAttributeAccessIssue]
 
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray) -> State:

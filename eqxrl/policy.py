@@ -34,6 +34,7 @@ from eqxrl.blocks.apply import (
 )
 from eqxrl.blocks.frames import pushed, restarted, stacked_space
 from eqxrl.blocks.normalizers import ObservationNormalizer
+from eqxrl.blocks.restricted import unrestricted
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.conforming import conformed
 from eqxrl.envs.host.base import AbstractHostedEnv
@@ -52,7 +53,7 @@ from eqxrl.envs.spaces import (
     spaces_by_path,
 )
 from eqxrl.errors import InputError
-from eqxrl.nn.restricted import acting_part
+from eqxrl.nn.base import is_default
 from eqxrl.trees import Packed, leaves_by_path, select, shape_mismatch
 
 Keys = tuple[str, ...]
@@ -108,7 +109,9 @@ class Policy(eqx.Module):
         categorical: bool = False,
     ) -> None:
         spaces = spaces_by_path(observation_space)
-        network, entries = acting_part(self_contained(module_of(network)))
+        network, entries = unrestricted(self_contained(module_of(network)))
+        if entries is None and is_default(network):
+            entries = dict(network.architecture).get("actor_obs")
         self._network = Packed(in_inference(network))
         self._actor_obs = resolve("actor_obs", actor_obs, spaces) if actor_obs else entries
         self._observation_keys = _keys_of(observation_space)

@@ -1,24 +1,33 @@
 """What TD3 and SAC's family share: the settings of an actor and its critics."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar, TypeVar
 
 from jaxtyping import Array, Int, PRNGKeyArray
 
 import eqxrl.nn as nn
 from eqxrl.agent import Report
 from eqxrl.agents.off_policy import AbstractOffPolicyAgent
+from eqxrl.blocks import Learner
 from eqxrl.envs.spaces import Box
-from eqxrl.nn.layers import with_dropout_rate
-from eqxrl.settings import setting
+from eqxrl.errors import InputError
+from eqxrl.nn.continuous import with_dropout_rate
+from eqxrl.settings import setting, show
 
 State = TypeVar("State")
 
+_SIMBA_SIZES = {"hidden_sizes": (128,), "critic_hidden_sizes": (512, 512)}
+
 
 class AbstractActorCriticAgent(AbstractOffPolicyAgent[State]):
-    """An agent with replay that trains several critics, and less often an actor."""
+    """An agent with replay that trains several critics, and less often an actor.
+
+    Attributes:
+        usual_sizes: What `hidden_sizes` and `critic_hidden_sizes` come to where they are `None`.
+    """
 
     acts_in = (Box,)
+    usual_sizes: ClassVar = {"hidden_sizes": (256, 256)}
 
     policy_delay: int = setting(
         1, "Critic updates for each update of the actor.", at_least=1, at_most=1000
@@ -44,7 +53,31 @@ class AbstractActorCriticAgent(AbstractOffPolicyAgent[State]):
     network: nn.Backbone | Callable = "mlp"  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def __check_init__(self) -> None:
-        nn.check_actor_and_critic_settings(self)
+        for name in ("dropout", "layer_norm"):
+            value = getattr(self, name)
+            if value is None or value is False or callable(self.network):
+                continue
+            if self.network == "simba":
+                raise InputError(
+                    f"{name}={show(value)}: would have no effect beside network=simba."
+                )
+            sizes = self.implied_settings
+            if not sizes.get("critic_hidden_sizes", sizes["hidden_sizes"]):
+                raise InputError(
+                    f"{name}={show(value)}: would have no effect on critics with no hidden layer."
+                )
+
+    @property
+    def network_spec(self) -> nn.Spec:
+        sizes = _SIMBA_SIZES if self.network == "simba" else self.usual_sizes
+        settings = ("critic_hidden_sizes", "dropout", "layer_norm")
+        return nn.Spec(nn.QActorCritic, {**sizes, "activation": "relu"}, settings)
+
+    def init_actor_and_critics(self, keys: Sequence[PRNGKeyArray]) -> tuple[Learner, Learner]:
+        """An actor, and a critic for each key."""
+        networks = [self.init_network(key) for key in keys]
+        critics = tuple(network.critic for network in networks)
+        return self.init_learner(networks[0].actor), self.init_learner(critics)
 
     def step(
         self, state: State, iteration: Int[Array, ""], key: PRNGKeyArray

@@ -106,9 +106,9 @@ class C51(AbstractQAgent):
         unseen = discounts.prod(axis=0)
         return jax.lax.stop_gradient(returns / jnp.where(unseen < 1, 1 - unseen, 1))
 
-    def init_network(self, key: PRNGKeyArray) -> Network:
-        settings = {"outputs": self.num_atoms, **self.implied_settings}
-        return nn.build_network(self.network, nn.QNetwork, self.env, key, **settings)
+    @property
+    def network_spec(self) -> nn.Spec:
+        return super().network_spec.with_options(outputs=self.num_atoms)
 
     def compute_loss(
         self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray

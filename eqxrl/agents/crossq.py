@@ -1,7 +1,7 @@
 """CrossQ (Bhatt et al. 2024), with its paper's defaults but for critics half as wide."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ class CrossQ(AbstractSoftAgent):
     """
 
     has_target_critics = False
+    usual_sizes: ClassVar = {"hidden_sizes": (256, 256), "critic_hidden_sizes": (1024, 1024)}
 
     lr: float = 1e-3
     policy_delay: int = 3
@@ -38,13 +39,8 @@ class CrossQ(AbstractSoftAgent):
     tau: None = setting(None, "It has no target network to move.")  # pyright: ignore
 
     @property
-    def implied_settings(self) -> dict[str, Any]:
-        usual = {"hidden_sizes": (256, 256), "critic_hidden_sizes": (1024, 1024)}
-        return nn.actor_and_critic_architecture(self, **usual)
-
-    @property
-    def network_options(self) -> dict[str, Any]:
-        return {"batch_renorm": True}
+    def network_spec(self) -> nn.Spec:
+        return super().network_spec.with_options(batch_renorm=True)
 
     def init_learner(self, network: Any) -> blocks.Learner:
         optimizer = self.optimizer if callable(self.optimizer) else adam

@@ -38,7 +38,9 @@ class QPlan(NamedTuple):
 
 
 class AbstractQAgent(AbstractOffPolicyAgent[QState]):
-    """An agent of DQN's family, with PureJaxRL's defaults. It supplies a network and a loss.
+    """An agent of DQN's family, with PureJaxRL's defaults. It supplies a loss.
+
+    Its network maps one observation to a Q-value, or a row of numbers, per action.
 
     Attributes:
         categorical: Where the network gives a row for each action, those are the logits of evenly
@@ -89,22 +91,15 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
 
     key_order = ("plan", "env", "replay", "calls")
 
-    def __check_init__(self) -> None:
-        nn.check_factory(self, "hidden_sizes", "activation", "dueling")
-
     @property
-    def implied_settings(self) -> dict[str, Any]:
-        usual = {"hidden_sizes": (120, 84), "activation": "relu", "dueling": False, "noisy": False}
-        return nn.architecture(self, **usual)
+    def network_spec(self) -> nn.Spec:
+        usual = {"hidden_sizes": (120, 84), "activation": "relu"}
+        return nn.Spec(nn.QNetwork, usual, settings=("dueling",), beside_factory=("noisy",))
 
     @property
     def shares_noise(self) -> bool:
         """Whether a batch gets one key, as the default noisy layers do, and not one per sample."""
         return self.noisy and not callable(self.network)
-
-    @abc.abstractmethod
-    def init_network(self, key: PRNGKeyArray) -> Network:
-        """A module from one observation to a Q-value, or a row of numbers, per action."""
 
     def init(self, key: PRNGKeyArray) -> QState:
         network_key, env_key = jax.random.split(key)
@@ -237,9 +232,6 @@ class DQN(AbstractQAgent):
         0.9, "The weight of that.", at_least=0, at_most=1, needs="munchausen"
     )
     munchausen_tau: float = setting(0.03, "That policy's temperature.", above=0, needs="munchausen")
-
-    def init_network(self, key: PRNGKeyArray) -> Network:
-        return nn.build_network(self.network, nn.QNetwork, self.env, key, **self.implied_settings)
 
     def compute_loss(
         self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray

@@ -23,9 +23,10 @@ class IQN(AbstractQAgent):
     def shares_noise(self) -> bool:
         return False  # each sample draws fractions of its own
 
-    def init_network(self, key: PRNGKeyArray) -> Network:
-        settings = {"outputs": self.num_quantiles, **self.implied_settings}
-        return nn.build_network(self.network, nn.ImplicitQuantileNetwork, self.env, key, **settings)
+    @property
+    def network_spec(self) -> nn.Spec:
+        spec = super().network_spec.with_options(outputs=self.num_quantiles)
+        return spec._replace(default=nn.ImplicitQuantileNetwork)
 
     def compute_loss(
         self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray

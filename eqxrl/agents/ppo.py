@@ -18,17 +18,7 @@ from eqxrl.blocks import Metrics, Network, Transition
 from eqxrl.envs.spaces import Box
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
-from eqxrl.settings import setting
-
-# By memory: the widths of the towers or heads, their nonlinearity, and the memory's size.
-ARCHITECTURES = {
-    None: {"hidden_sizes": (64, 64), "activation": "tanh"},
-    "gru": {"hidden_sizes": (128,), "activation": "relu", "memory_size": 128},
-    "lstm": {"hidden_sizes": (128,), "activation": "relu", "memory_size": 128},
-    "mingru": {"hidden_sizes": (128,), "activation": "relu", "memory_size": 128},
-    "s5": {"hidden_sizes": (128, 128), "activation": "leaky_relu", "memory_size": 256},
-}
-OPTIONAL_PARTS = ("critic_hidden_sizes", "initial_std", "state_dependent_std")
+from eqxrl.settings import setting, show
 
 
 class PPOState(NamedTuple):
@@ -131,9 +121,18 @@ class PPO(AbstractAgent[PPOState]):
     optimizer: Literal["adam"] | Callable = "adam"
 
     def __check_init__(self) -> None:
-        nn.check_factory(self, "hidden_sizes", "activation", "layer_norm", "memory", "memory_size")
-        nn.check_factory(self, *OPTIONAL_PARTS)
-        nn.check_continuous(self, "initial_std", "state_dependent_std", "squash")
+        space = self.env.action_space
+        for name in ("initial_std", "state_dependent_std", "squash"):
+            value = getattr(self, name)
+            if value is not None and value is not False and not isinstance(space, Box):
+                raise InputError(
+                    f"{name}={show(value)}: would have no effect, as {self.env.name} has discrete "
+                    "actions."
+                )
+        if self.squash and isinstance(space, Box) and not space.is_bounded:
+            raise InputError(
+                f"squash=true: needs bounds, and the actions of {self.env.name} have none."
+            )
         if self.memory_size and not self.memory:
             raise InputError(
                 f"memory_size={self.memory_size}: would have no effect with no memory."
@@ -149,18 +148,19 @@ class PPO(AbstractAgent[PPOState]):
         return self.num_envs * self.num_steps
 
     @property
-    def implied_settings(self) -> dict[str, Any]:
-        usual = ARCHITECTURES[self.memory] | {"layer_norm": False}
-        if not self.memory and isinstance(self.env.action_space, Box):
-            usual = usual | {"hidden_sizes": (256, 256)}
-        return nn.architecture(self, **usual, **nn.given(self, "memory", *OPTIONAL_PARTS))
+    def network_spec(self) -> nn.Spec:
+        settings = ("critic_hidden_sizes", "layer_norm", "initial_std", "state_dependent_std")
+        if self.memory is None:
+            widths = (256, 256) if isinstance(self.env.action_space, Box) else (64, 64)
+            return nn.Spec(nn.ActorCritic, {"hidden_sizes": widths, "activation": "tanh"}, settings)
+        usual = {"hidden_sizes": (128,), "activation": "relu", "memory_size": 128}
+        if self.memory == "s5":
+            usual = {"hidden_sizes": (128, 128), "activation": "leaky_relu", "memory_size": 256}
+        return nn.Spec(nn.RecurrentActorCritic, usual, ("memory", *settings))
 
     def init(self, key: PRNGKeyArray) -> PPOState:
         network_key, env_key = jax.random.split(key)
-        default = nn.RecurrentActorCritic if self.memory else nn.ActorCritic
-        network = nn.build_network(
-            self.network, default, self.env, network_key, **self.implied_settings
-        )
+        network = self.init_network(network_key)
         optimizer = self.optimizer if callable(self.optimizer) else adam
         learner = blocks.Learner.init(network, optimizer, elementwise=optimizer is adam)
         if self.lr_schedule == "adaptive":

@@ -119,7 +119,6 @@ class PQN(AbstractAgent[PQNState]):
     optimizer: Literal["radam"] | Callable = setting("radam", "RAdam, or in Python a factory.")
 
     def __check_init__(self) -> None:
-        nn.check_factory(self, "hidden_sizes", "activation", "norm", "normalize_input", "memory")
         blocks.rows_to_shuffle(self, recurrent=self.memory is not None)
         # Convolutions have a layer norm under `batch` too, so only `none` changes those.
         reaches_torso = self.norm == "none" and self.network != "mlp"
@@ -131,23 +130,16 @@ class PQN(AbstractAgent[PQNState]):
         return self.num_envs * self.num_steps
 
     @property
-    def implied_settings(self) -> dict[str, Any]:
+    def network_spec(self) -> nn.Spec:
         widths = (128,) if self.network == "conv" else (256, 256)
-        usual = {
-            "hidden_sizes": widths,
-            "activation": "relu",
-            "norm": None,
-            "normalize_input": None,
-        }
-        recurrent = {"memory": None, "add_last_action": None} if self.memory else {}
-        return nn.architecture(self, **usual, **recurrent)
+        usual, norms = {"hidden_sizes": widths, "activation": "relu"}, ("norm", "normalize_input")
+        if self.memory is None:
+            return nn.Spec(nn.LayerNormQNetwork, usual, norms)
+        return nn.Spec(nn.RecurrentQNetwork, usual, (*norms, "memory", "add_last_action"))
 
     def init(self, key: PRNGKeyArray) -> PQNState:
         network_key, env_key = jax.random.split(key)
-        default = nn.RecurrentQNetwork if self.memory else nn.LayerNormQNetwork
-        network = nn.build_network(
-            self.network, default, self.env, network_key, **self.implied_settings
-        )
+        network = self.init_network(network_key)
         optimizer = self.optimizer if callable(self.optimizer) else optax.radam
         learner = blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.radam)
         collector = blocks.Collector.init(

@@ -18,9 +18,9 @@ class QRDQN(AbstractQAgent):
 
     num_quantiles: int = setting(32, "Quantiles of each action.", at_least=1, at_most=10_000)
 
-    def init_network(self, key: PRNGKeyArray) -> Network:
-        settings = {"outputs": self.num_quantiles, **self.implied_settings}
-        return nn.build_network(self.network, nn.QNetwork, self.env, key, **settings)
+    @property
+    def network_spec(self) -> nn.Spec:
+        return super().network_spec.with_options(outputs=self.num_quantiles)
 
     def compute_loss(
         self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray

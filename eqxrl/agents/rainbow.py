@@ -45,10 +45,10 @@ class Rainbow(C51):
     def categorical(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.distributional
 
-    def init_network(self, key: PRNGKeyArray) -> Network:
-        settings = {"outputs": self.num_atoms if self.distributional else None}
-        settings |= self.implied_settings
-        return nn.build_network(self.network, nn.QNetwork, self.env, key, **settings)
+    @property
+    def network_spec(self) -> nn.Spec:
+        outputs = self.num_atoms if self.distributional else None
+        return super().network_spec.with_options(outputs=outputs)
 
     def compute_loss(
         self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray

@@ -59,13 +59,8 @@ class AbstractSoftAgent(AbstractActorCriticAgent[SoftState]):
     )
 
     @property
-    def implied_settings(self) -> dict[str, Any]:
-        return nn.actor_and_critic_architecture(self, hidden_sizes=(256, 256))
-
-    @property
-    def network_options(self) -> dict[str, Any]:
-        """What `nn.QActorCritic` is given beside the settings."""
-        return {}
+    def network_spec(self) -> nn.Spec:
+        return super().network_spec.with_options(gaussian=True)
 
     @abc.abstractmethod
     def compute_target(
@@ -91,9 +86,7 @@ class AbstractSoftAgent(AbstractActorCriticAgent[SoftState]):
 
     def init(self, key: PRNGKeyArray) -> SoftState:
         env_key, *keys = jax.random.split(key, 1 + self.num_critics)
-        settings = {"gaussian": True, **self.network_options, **self.implied_settings}
-        networks = nn.build_actor_and_critics(self.network, self.env, keys, **settings)
-        actor, critics = map(self.init_learner, networks)
+        actor, critics = self.init_actor_and_critics(keys)
         target_critics = critics.target_network() if self.has_target_critics else None
         log_temperature = Learner.init(jnp.log(self.initial_temperature), optax.adam)
         learners = SoftLearners(actor, critics, target_critics, log_temperature)

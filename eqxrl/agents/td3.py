@@ -1,13 +1,12 @@
 """Twin delayed deterministic policy gradients (Fujimoto et al. 2018), with its paper's defaults."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 import eqxrl.blocks as blocks
-import eqxrl.nn as nn
 from eqxrl.agents.actor_critic import AbstractActorCriticAgent
 from eqxrl.agents.off_policy import Moment
 from eqxrl.blocks import Learner, Metrics, Network, ReplayBatch
@@ -35,6 +34,8 @@ class TD3(AbstractActorCriticAgent[TD3State]):
     observation and such an action to a value. Noise is in those units too.
     """
 
+    usual_sizes: ClassVar = {"hidden_sizes": (400, 300)}
+
     batch_size: int = 100
     lr: float = 1e-3
     policy_delay: int = setting(
@@ -44,14 +45,9 @@ class TD3(AbstractActorCriticAgent[TD3State]):
     target_noise: float = setting(0.2, "Spread of the noise on a target's action.", at_least=0)
     target_noise_clip: float = setting(0.5, "Largest size of that noise.", at_least=0)
 
-    @property
-    def implied_settings(self) -> dict[str, Any]:
-        return nn.actor_and_critic_architecture(self, hidden_sizes=(400, 300))
-
     def init(self, key: PRNGKeyArray) -> TD3State:
         env_key, *keys = jax.random.split(key, 1 + self.num_critics)
-        networks = nn.build_actor_and_critics(self.network, self.env, keys, **self.implied_settings)
-        actor, critics = map(self.init_learner, networks)
+        actor, critics = self.init_actor_and_critics(keys)
         learners = Learners(actor, critics, actor.target_network(), critics.target_network())
         return TD3State(learners, *self.init_experience(env_key))
 

@@ -1,13 +1,13 @@
 """Truncated quantile critics (Kuznetsov et al. 2020), with SAC's defaults and two critics."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqxrl.blocks as blocks
+import eqxrl.nn as nn
 from eqxrl.agents.sac import AbstractSoftAgent, SoftLearners
 from eqxrl.blocks import Metrics, Network, ReplayBatch
 from eqxrl.errors import InputError
@@ -33,8 +33,8 @@ class TQC(AbstractSoftAgent):
             )
 
     @property
-    def network_options(self) -> dict[str, Any]:
-        return {"outputs": self.num_quantiles}
+    def network_spec(self) -> nn.Spec:
+        return super().network_spec.with_options(outputs=self.num_quantiles)
 
     def compute_target(
         self, learners: SoftLearners, batch: ReplayBatch, key: PRNGKeyArray

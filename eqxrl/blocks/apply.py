@@ -1,16 +1,23 @@
-"""The one way in which a network is called.
+"""How any network is called: on a batch, in a loss, on one observation, and along an episode.
 
-It follows Equinox's conventions. A call that takes `key` is given one. A network with stateful
-layers takes their state after its inputs, and gives it back last. Either is also given `inference`,
-if it takes that. A network with neither is plain, and is called as it is.
+This is all that a network can say of itself, and the first two are Equinox's conventions:
+
+- A call that takes `key` is given one, and one that takes `inference` is told its mode. A module
+  that has no use for its key says so with the attribute `uses_key = False`.
+- With stateful layers, a call takes their state after its inputs, and gives it back last.
+- A recurrent network has a method `initial_memory()`. It is called as `network(obs, memory)`, and
+  gives its next memory last. One that can run many steps at once is an `AbstractRecurrent`.
+- A part that is not to be trained is wrapped in `Frozen`.
+
+A network with no key and no state is plain, and is called as it is.
 """
 
 import abc
 import contextlib
-import functools
+import dataclasses
 import inspect
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import equinox as eqx
@@ -25,128 +32,20 @@ from eqxrl.trees import Packed, cast_like, inputs_read, loses_values, select
 Network: TypeAlias = Callable[..., Any]
 """An Equinox module that is written for one observation, or a `Learner`'s network."""
 
-
 Statistics = dict[str, PyTree[Array]]
 """The state of a network's layers, by the names of their indices. Most networks have none."""
 
+Module = TypeVar("Module")
 
-class AbstractWrapper(eqx.Module):
-    """Changes what a network is given or gives, and leaves its key and state to `Bound`."""
-
-    network: eqx.AbstractVar[Any]
-
-    @abc.abstractmethod
-    def run(
-        self, bind: Callable[[Any], "Bound"], obs: PyTree[Array], *others: Any
-    ) -> tuple[Any, Any]:
-        """The output, and this wrapper with the statistics that the call leaves."""
-
-    def __call__(self, *inputs: Any, key: PRNGKeyArray | None = None) -> Any:
-        return Bound(self, key)(*inputs)
-
-
-class Bound:
-    """A network that is called like a plain one: this gives it keys, and keeps its statistics.
-
-    It changes as it is called, so each is made and used up within one row of a batch.
-    """
-
-    def __init__(self, network: Any, key: PRNGKeyArray | None, inference: bool = False) -> None:
-        self.network, self.key, self.inference = network, key, inference
-
-    def __call__(self, *inputs: Any) -> Any:
-        key = None
-        if self.key is not None:
-            self.key, key = jax.random.split(self.key)
-        if isinstance(self.network, AbstractWrapper):
-            bind = functools.partial(Bound, key=key, inference=self.inference)
-            output, self.network = self.network.run(bind, *inputs)
-        elif key is None and takes_key(self.network):
-            output, self.network = self._run_without_noise(inputs)
-        else:
-            output, self.network = self._run(self.network, inputs, key)
-        return output
-
-    def _run(self, network: Any, inputs: Any, key: PRNGKeyArray | None) -> tuple[Any, Any]:
-        if is_plain(network):
-            return network(*inputs), network
-        taken = _parameters(network)
-        options: dict[str, Any] = {"key": key, "inference": self.inference}
-        options = {name: value for name, value in options.items() if name in taken}
-        if not indices_of(network):
-            return network(*inputs, **options), network
-        if "state" in taken:
-            *outputs, state = network(*inputs, state=eqx.nn.State(network), **options)
-        else:
-            *outputs, state = network(*inputs, eqx.nn.State(network), **options)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs), with_state(network, state)
-
-    def _run_without_noise(self, inputs: Any) -> tuple[Any, Any]:
-        """`key=None` turns noisy layers off. Many networks split their key whatever their mode."""
-        with contextlib.suppress(Exception):  # any other fault comes again
-            return self._run(self.network, inputs, None)
-        network = muted(self.network)
-        if depends_on_key(lambda key: self._run(network, inputs, key)[0]):
-            logging.getLogger("eqxrl").warning(
-                f"{type(network).__name__} is random in inference mode, and cannot be called with "
-                "key=None. So greedy actions and values keep one fixed draw of its noise."
-            )
-        return self._run(network, inputs, jax.random.key(0))[0], self.network
-
-
-def module_of(network: Any) -> Any:
-    if isinstance(network, Bound):
-        return network.network
-    return network.unpack() if isinstance(network, Packed) else network
-
-
-def _parameters(network: Any) -> Collection[str]:
-    if isinstance(network, AbstractWrapper):
-        return _parameters(network.network)
-    if isinstance(network, Frozen):
-        return _parameters(network.module)
-    parameters = inspect.signature(network).parameters.values() if callable(network) else ()
-    names = {each.name for each in parameters if each.kind is not each.VAR_POSITIONAL}
-    # A default layer takes a key whatever its settings, and says whether it has any use for it.
-    return names if getattr(network, "_uses_key", True) else names - {"key"}
-
-
-def takes_key(network: Any) -> bool:
-    return "key" in _parameters(module_of(network))
-
-
-def is_plain(network: Network) -> bool:
-    """Whether it takes no key and has no state, and so is the same in training as in acting."""
-    network = module_of(network)
-    return not takes_key(network) and not indices_of(network)
-
-
-def in_inference(network: Any) -> Any:
-    network = module_of(network)
-    return network if is_plain(network) else eqx.nn.inference_mode(network)
-
-
-def ready_to_act(network: Any, key: PRNGKeyArray | None) -> Any:
-    if isinstance(network, Bound):  # its mode is settled
-        return network
-    network = self_contained(module_of(network))
-    return network if is_plain(network) else Bound(in_inference(network), key, inference=True)
-
-
-def keys_for(network: Any, key: PRNGKeyArray | None, shape: tuple[int, ...]) -> Array | None:
-    """A key for each of `shape` calls, if the network takes any."""
-    return spare_keys(key, shape) if key is not None and takes_key(network) else None
-
-
-def _call(network: Callable[..., Any], *inputs: Any) -> Any:
-    return network(*inputs)
+# The one entry of `Statistics` where none changed. It shows that a loss has passed them on.
+HAS_STATISTICS = "has_statistics"
 
 
 def apply(
     network: Network,
     *batches: PyTree[Array],
     key: PRNGKeyArray | None = None,
-    through: Callable[..., PyTree[Array]] = _call,
+    through: Callable[..., PyTree[Array]] | None = None,
     shared: bool = False,
 ) -> PyTree[Array]:
     """A network's outputs for a batch, as in acting: running statistics, and no dropout.
@@ -155,65 +54,376 @@ def apply(
         network: A module, or a `Learner`'s network.
         batches: Its inputs, each with a leading axis of samples.
         key: For noisy layers, which are off without one. Each sample gets its own.
-        through: Is called as `through(network, *row)` in place of `network(*row)`, with a network
-            that needs no key or state. Read a distribution there, since some cannot leave `vmap`.
+        through: Is called as `through(network, *row)` in place of `network(*row)`. There the
+            network, its methods and its layers are called with no key or state. Read a
+            distribution there too, since some cannot leave `vmap`.
         shared: All samples get one key, so that noise is drawn only once.
     """
+    is_random = _is_random(network, through)
 
     def on_row(key: PRNGKeyArray | None, *row: PyTree[Array]) -> PyTree[Array]:
-        return through(ready_to_act(network, key), *row)
+        ready = ready_to_act(network, key, always_bind=is_random)
+        return through(ready, *row) if through else ready(*row)
 
-    return _over_rows(on_row, network, batches, key, shared, out_axes=0)
+    return _over_rows(on_row, batches, key if is_random else None, shared, out_axes=0)
 
 
 def apply_in_training(
     network: Network,
     *batches: PyTree[Array],
     key: PRNGKeyArray | None,
-    through: Callable[..., PyTree[Array]] = _call,
+    through: Callable[..., PyTree[Array]] | None = None,
     shared: bool = False,
 ) -> tuple[PyTree[Array], Statistics]:
     """Like `apply`, with dropout and the batch's own statistics. This is the call for a loss.
 
-    It also gives the network's new statistics. A loss adds that dict to its metrics, from where
-    `Learner.update` takes them.
+    It also gives the new statistics of the layers that it passed through. A loss adds that dict to
+    its metrics, from where `Learner.update` takes them.
+
+    ```python
+    reward, statistics = apply_in_training(
+        network, batch.obs, key=key, through=lambda network, obs: network.predict_reward(obs)
+    )
+    ```
     """
     network = self_contained(module_of(network))
-    if is_plain(network):
+    is_random, is_stateful = _is_random(network, through), bool(indices_of(network))
+    if not is_random and not is_stateful:
         return apply(network, *batches, through=through), {}
 
     def on_row(key: PRNGKeyArray | None, *row: PyTree[Array]) -> tuple[PyTree[Array], Statistics]:
-        bound = Bound(network, key)
-        return through(bound, *row), statistics_of(bound.network)
+        context = _Context(key, inference=False)
+        bound = _Bound(network, context)
+        output = through(bound, *row) if through else bound(*row)
+        return output, context.statistics or ({HAS_STATISTICS: ()} if is_stateful else {})
 
-    return _over_rows(on_row, network, batches, key, shared, out_axes=(0, None))
+    return _over_rows(on_row, batches, key if is_random else None, shared, out_axes=(0, None))
+
+
+def forward(
+    network: Network, obs: PyTree[Array], memory: PyTree[Array], key: PRNGKeyArray | None = None
+) -> tuple[Any, PyTree[Array]]:
+    """What a network gives for one observation, and apart from that its next memory.
+
+    It is called as in acting, and `key` is for noisy layers.
+    """
+    network = ready_to_act(network, key)
+    if memory is None:
+        return network(obs), None
+    output, next_memory = split_last(network(obs, memory))
+    for later, first in zip(*map(jax.tree.leaves, (next_memory, memory)), strict=False):
+        later, first = (jax.typeof(leaf).dtype for leaf in (later, first))
+        if loses_values(later, first) and not jnp.issubdtype(later, jnp.integer):
+            raise InputError(
+                f"The network's memory starts as {first}, which cannot hold the {later} that it "
+                f"gives. Make initial_memory give {later}."
+            )
+    return output, cast_like(next_memory, memory)
+
+
+def unroll(
+    network: Network,
+    read: Callable[..., PyTree[Array]],
+    obs: PyTree[Array],
+    memory: PyTree[Array],
+    ended: Bool[Array, " step"],
+    *others: PyTree[Array],
+    actions: Array | None = None,
+) -> PyTree[Array]:
+    """`read(output, obs, *others)` at each step of one env, starting from `memory`.
+
+    The memory starts anew after each step that `ended`. Outputs go to `read` and are not returned,
+    because some distributions cannot leave a loop. A network that reads its last action must be
+    given the `actions` that were taken.
+    """
+    bound = ready_to_act(network, None, always_bind=True)
+    module, context = module_of(bound), bound._context
+    if _unrolls_itself(module):
+        features = bound.unroll(obs, memory, ended, actions)
+        return jax.vmap(lambda x, *rest: read(module.head(x), *rest))(features, obs, *others)
+
+    changed: set[str] = set()
+
+    def step(carry: Any, inputs: Any) -> Any:
+        (memory, statistics, key), (ended, action, obs, *others) = carry, inputs
+        now = _Context(key, context.inference)
+        output, memory = forward(_Bound(with_statistics(module, statistics), now), obs, memory)
+        memory = memory if action is None else after_action(module, memory, action)
+        memory = select(ended, initial_memory(module), memory)
+        changed.update(now.statistics)
+        return (memory, statistics | now.statistics, now.key), read(output, obs, *others)
+
+    start = (memory, statistics_of(module), context.key)
+    (_, statistics, context.key), results = jax.lax.scan(
+        step, start, (ended, actions, obs, *others)
+    )
+    context.statistics |= {name: statistics[name] for name in changed}
+    return results
+
+
+def split_last(outputs: Any) -> tuple[Any, Any]:
+    """An output and the memory or state after it. `(a, b, last)` is read as `((a, b), last)`."""
+    *output, last = outputs
+    return output[0] if len(output) == 1 else tuple(output), last
 
 
 def _over_rows(
     on_row: Callable[..., Any],
-    network: Network,
     batches: tuple[PyTree[Array], ...],
     key: PRNGKeyArray | None,
     shared: bool,
     out_axes: Any,
 ) -> Any:
-    keys = keys_for(network, key, () if shared else (len(jax.tree.leaves(batches)[0]),))
+    if key is not None:
+        key = spare_keys(key, () if shared else (len(jax.tree.leaves(batches)[0]),))
     in_axes = (None if shared else 0, *[0] * len(batches))
     try:
-        return jax.vmap(on_row, in_axes, out_axes, axis_name="batch")(keys, *batches)
+        return jax.vmap(on_row, in_axes, out_axes, axis_name="batch")(key, *batches)
     except NameError as error:
         if "unbound axis name" not in str(error):
             raise
         raise InputError('A layer that reads its batch must have axis_name="batch".') from error
 
 
-# MERGED
-# The state of stateful layers, such as `BatchNorm`'s running statistics.
-#
-# Equinox keeps it beside a network. Here it stays inside, as the `init` of each `StateIndex`, so
-# that whatever saves, copies or syncs a network takes its statistics along.
+# Memory.
 
-Module = TypeVar("Module")
+
+class AbstractRecurrent(eqx.Module):
+    """A recurrent network that can run all the steps of an env at once, which is faster.
+
+    `head` of each row of `unroll` must be what calling the network gives at that step. If that
+    call takes a `key` or a `state` and `unroll` does not, the network is run step by step.
+    """
+
+    @abc.abstractmethod
+    def initial_memory(self) -> PyTree[Array]:
+        """The memory at an episode's start."""
+
+    @abc.abstractmethod
+    def unroll(
+        self, obs: PyTree[Array], memory: Any, ended: Bool[Array, " step"], actions: Array | None
+    ) -> PyTree[Array]:
+        """The features of each step. The memory starts anew after each step that `ended`."""
+
+    @abc.abstractmethod
+    def head(self, features: Any) -> Any:
+        """The network's output, without its memory, from the features of one step."""
+
+    def after_action(self, memory: Any, action: Array) -> PyTree[Array]:
+        """The memory once an action is chosen. In PQN, override this to read the last action."""
+        return memory
+
+
+def initial_memory(network: Network | None) -> PyTree[Array]:
+    """The memory at an episode's start, or `None` for a network that has none."""
+    module = module_of(network)
+    if hasattr(module, "initial_memory"):
+        memory = module.initial_memory()
+        return cast_like(memory, memory)
+    return initial_memory(module.module) if isinstance(module, Frozen) else None
+
+
+def after_action(network: Network, memory: PyTree[Array], action: Array) -> PyTree[Array]:
+    """The memory once an action is chosen. It changes only in a network that reads its last one."""
+    module = module_of(network)
+    return module.after_action(memory, action) if isinstance(module, AbstractRecurrent) else memory
+
+
+def _unrolls_itself(module: Any) -> bool:
+    """A subclass may have added dropout or batch norm, which its inherited `unroll` lacks."""
+    if not isinstance(module, AbstractRecurrent):
+        return False
+    lacks_key = takes_key(module) and not takes_key(module.unroll)
+    lacks_state = indices_of(module) and "state" not in _signature(module.unroll).parameters
+    return not lacks_key and not lacks_state
+
+
+# Keys and modes.
+
+
+@dataclasses.dataclass
+class _Context:
+    """What the calls for one row of a batch share: a key to split, and the statistics changed."""
+
+    key: PRNGKeyArray | None
+    inference: bool
+    statistics: Statistics = dataclasses.field(default_factory=dict)
+
+
+class _Bound:
+    """Stands in for a module or a method, and gives each call its key, mode and state.
+
+    The module's methods and layers are bound in turn, and its other fields are as they are.
+    """
+
+    def __init__(self, module: Any, context: _Context) -> None:
+        self._module, self._context = module, context
+
+    def __call__(self, *inputs: Any, **given: Any) -> Any:
+        module, context, key = module_of(self), self._context, None
+        if context.key is not None:
+            context.key, key = jax.random.split(context.key)
+
+        def call(module: Any, key: PRNGKeyArray | None) -> tuple[Any, Statistics]:
+            return _call(module, inputs, given, key, context.inference)
+
+        if key is None and takes_key(module):
+            output, statistics = _call_without_noise(call, module)
+        else:
+            output, statistics = call(module, key)
+        context.statistics |= statistics
+        return output
+
+    def __getattr__(self, name: str) -> Any:
+        return self._bind(getattr(self._module, name))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._bind(self._module[index])
+
+    def _bind(self, part: Any) -> Any:
+        def is_module(node: Any) -> bool:
+            return isinstance(node, eqx.Module)  # as a module's methods are
+
+        def bind(node: Any) -> Any:
+            return _Bound(node, self._context) if is_module(node) else node
+
+        return jax.tree.map(bind, part, is_leaf=is_module)
+
+
+def _call(
+    module: Any, inputs: Any, given: dict[str, Any], key: PRNGKeyArray | None, inference: bool
+) -> tuple[Any, Statistics]:
+    """The module's output and the statistics that it changed. What is `given` is not replaced."""
+    if is_plain(module):
+        return module(*inputs, **given), {}
+    signature = _signature(module)
+    filled = signature.bind_partial(*inputs, **given).arguments
+    unfilled = {name: x for name, x in signature.parameters.items() if name not in filled}
+    options = dict(given)
+    if "key" in unfilled and takes_key(module):
+        options["key"] = key
+    if "inference" in unfilled:
+        options["inference"] = inference
+
+    state, indices = eqx.nn.State(module), indices_of(module)
+    before = [state.get(index) for index in indices]
+    if (
+        indices
+        and "state" in unfilled
+        and unfilled["state"].kind != inspect.Parameter.VAR_POSITIONAL
+    ):
+        output, state = split_last(module(*inputs, state=state, **options))
+    elif indices and _has_room_for_state(module, inputs, options):
+        output, state = split_last(module(*inputs, state, **options))
+    else:
+        return module(*inputs, **options), {}
+    pairs = zip(indices, before, strict=True)
+    changed = {x.marker: state.get(x) for x, old in pairs if state.get(x) is not old}
+    return output, changed
+
+
+def _has_room_for_state(module: Any, inputs: Any, options: dict[str, Any]) -> bool:
+    """Whether it takes one more input. A method's optional one is for something else."""
+
+    def accepts(*inputs: Any) -> bool:
+        with contextlib.suppress(TypeError):
+            return bool(_signature(module).bind(*inputs, **options))
+        return False
+
+    is_method = hasattr(module, "__self__")
+    return accepts(*inputs, None) and not (is_method and accepts(*inputs))
+
+
+def _call_without_noise(call: Callable[[Any, Any], Any], module: Any) -> tuple[Any, Statistics]:
+    """`key=None` turns noisy layers off, but many networks split their key whatever their mode."""
+    with contextlib.suppress(Exception):  # any other fault comes again
+        return call(module, None)
+
+    def mute(path: Any, leaf: Any) -> Any:
+        return True if path[-1:] == (jax.tree_util.GetAttrKey("muted"),) else leaf
+
+    muted = jax.tree.map_with_path(mute, module)
+    if depends_on_key(lambda key: call(muted, key)[0]):
+        logging.getLogger("eqxrl").warning(
+            f"{type(getattr(module, '__self__', module)).__name__} is random in inference mode, "
+            "and cannot be called with key=None. So greedy actions and values keep one fixed draw "
+            "of its noise."
+        )
+    return call(muted, jax.random.key(0))
+
+
+def depends_on_key(function: Callable[[PRNGKeyArray], PyTree]) -> bool:
+    """Whether its key reaches what it gives. Many networks take one, and only hand it on."""
+    return inputs_read(lambda key: eqx.filter(function(key), eqx.is_array), jax.random.key(0))[-1]
+
+
+def module_of(network: Any) -> Any:
+    """The Equinox module behind whatever stands for a network."""
+    if isinstance(network, _Bound):
+        return with_statistics(network._module, network._context.statistics)
+    return network.unpack() if isinstance(network, Packed) else network
+
+
+def ready_to_act(network: Any, key: PRNGKeyArray | None, *, always_bind: bool = False) -> Any:
+    """The network in inference mode, to be called with no key or state."""
+    if isinstance(network, _Bound):  # its mode is settled
+        return network
+    network = self_contained(module_of(network))
+    if is_plain(network) and not always_bind:
+        return network
+    if not is_plain(network) or _has_random_parts(network):
+        network = eqx.nn.inference_mode(network)
+    return _Bound(network, _Context(key, inference=True))
+
+
+def in_inference(network: Any) -> Any:
+    network = module_of(network)
+    return network if is_plain(network) else eqx.nn.inference_mode(network)
+
+
+def is_plain(network: Network) -> bool:
+    """Whether it takes no key and has no state, and so is the same in training as in acting."""
+    network = module_of(network)
+    return not takes_key(network) and not indices_of(network)
+
+
+def takes_key(network: Any) -> bool:
+    module = module_of(network)
+    if isinstance(module, Frozen):
+        return takes_key(module.module)
+    is_taken = callable(module) and "key" in _signature(module).parameters
+    return is_taken and getattr(module, "uses_key", True)
+
+
+def keys_for(network: Any, key: PRNGKeyArray | None, shape: tuple[int, ...]) -> Array | None:
+    """A key for each of `shape` calls, if the network takes any."""
+    return spare_keys(key, shape) if key is not None and takes_key(network) else None
+
+
+def _is_random(network: Any, through: Callable[..., Any] | None) -> bool:
+    """Whether keys may be needed. `through` can reach more of a network than its call does."""
+    return takes_key(network) or (through is not None and _has_random_parts(module_of(network)))
+
+
+def _has_random_parts(module: Any) -> bool:
+    """Whether it has dropout, a layer that says it `uses_key`, or a method that takes a key."""
+
+    def is_random_layer(node: Any) -> bool:
+        return isinstance(node, eqx.nn.Dropout) or getattr(node, "uses_key", False)
+
+    methods = inspect.getmembers(type(module), inspect.isfunction)
+    methods = [method for name, method in methods if not name.startswith("__")]
+    if any("key" in inspect.signature(method).parameters for method in methods):
+        return True
+    return any(map(is_random_layer, jax.tree.leaves(module, is_random_layer)))
+
+
+def _signature(module: Any) -> inspect.Signature:
+    return _signature(module.module) if isinstance(module, Frozen) else inspect.signature(module)
+
+
+# Statistics. Equinox keeps the state of layers beside a network. Here it stays inside, as the
+# `init` of each `StateIndex`, so that whatever saves, copies or syncs a network takes it along.
 
 
 def is_index(node: Any) -> bool:
@@ -239,10 +449,6 @@ def with_statistics(network: Module, statistics: Statistics) -> Module:
     return jax.tree.map(put, network, is_leaf=is_index) if statistics else network
 
 
-def with_state(network: Module, state: eqx.nn.State) -> Module:
-    return with_statistics(network, {x.marker: state.get(x) for x in indices_of(network)})
-
-
 def self_contained(network: Any) -> Any:
     """A network, or the pair from `eqx.nn.make_with_state`, with its indices named by path.
 
@@ -251,13 +457,17 @@ def self_contained(network: Any) -> Any:
     """
     match network:
         case tuple((module, eqx.nn.State() as state)):
-            network = with_state(module, state)
+            network = _with_state(module, state)
         case _:
             names = [index.marker for index in indices_of(network)]
             if all(isinstance(name, str) for name in names) and len(set(names)) == len(names):
                 return network
-    network = with_state(*eqx.nn.make_with_state(lambda: network)())
+    network = _with_state(*eqx.nn.make_with_state(lambda: network)())
     return jax.tree.map(_with_unit_variance, network, is_leaf=_is_batch_norm)
+
+
+def _with_state(network: Module, state: eqx.nn.State) -> Module:
+    return with_statistics(network, {x.marker: state.get(x) for x in indices_of(network)})
 
 
 def _is_batch_norm(node: Any) -> bool:
@@ -273,8 +483,7 @@ def _with_unit_variance(node: Any) -> Any:
     return with_statistics(node, {node.ema_state_index.marker: (mean, variance)})
 
 
-# MERGED
-# Which parts of a network are trained.
+# Parts that are not trained.
 
 
 class Frozen(eqx.nn.StatefulLayer):
@@ -300,20 +509,21 @@ class Frozen(eqx.nn.StatefulLayer):
         return bool(indices_of(self.module))
 
 
-def unfrozen_paths(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Arrays under the paths that they would have in the same network with nothing frozen."""
-    return {f"/{path}".replace("/module/", "/")[1:]: array for path, array in arrays.items()}
-
-
 def unfrozen(tree: PyTree) -> PyTree:
     """`tree` with each `Frozen` replaced by its module, so that paths tell nothing of freezing."""
 
     def is_wrapper(node: Any) -> bool:
-        return type(node) is Frozen
+        return type(node) is Frozen  # a subclass may have further fields
 
-    return jax.tree.map(
-        lambda x: unfrozen(x.module) if is_wrapper(x) else x, tree, is_leaf=is_wrapper
-    )
+    def unwrap(node: Any) -> Any:
+        return unfrozen(node.module) if is_wrapper(node) else node
+
+    return jax.tree.map(unwrap, tree, is_leaf=is_wrapper)
+
+
+def unfrozen_paths(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Arrays under the paths that they would have in the same network with nothing frozen."""
+    return {f"/{path}".replace("/module/", "/")[1:]: array for path, array in arrays.items()}
 
 
 def is_frozen(node: Any) -> bool:
@@ -327,120 +537,3 @@ def is_untrained(node: Any) -> bool:
 def split_weights(network: PyTree) -> tuple[PyTree, PyTree]:
     """The arrays that an optimiser changes, and all the rest, for `eqx.combine`."""
     return eqx.partition(network, eqx.is_inexact_array, is_leaf=is_untrained)
-
-
-# MERGED
-# Whether a network is random, and how its noise is turned off.
-
-
-def muted(network: PyTree) -> PyTree:
-    """The network with every field named `muted` set, for noisy layers that get a key anyway."""
-
-    def mute(path: Any, leaf: Any) -> Any:
-        return True if path[-1:] == (jax.tree_util.GetAttrKey("muted"),) else leaf
-
-    return jax.tree.map_with_path(mute, network)
-
-
-def depends_on_key(function: Callable[[PRNGKeyArray], PyTree]) -> bool:
-    """Whether its key reaches what it gives. Many networks take one, and only hand it on."""
-    return inputs_read(lambda key: eqx.filter(function(key), eqx.is_array), jax.random.key(0))[-1]
-
-
-# MERGED
-# Run a network with or without a memory.
-#
-# A recurrent network has an `initial_memory()` method, is called as `network(obs, memory)`, and
-# gives
-# its next memory as the last entry of a tuple.
-
-
-class AbstractReplayed(eqx.Module):
-    """A default network that takes all of one env's steps at once, with its layers' state."""
-
-    @abc.abstractmethod
-    def _replay(
-        self, obs: PyTree[Array], memory: Any, ended: Array, actions: Any, state: eqx.nn.State
-    ) -> tuple[PyTree[Array], eqx.nn.State]: ...
-
-
-def initial_memory(network: Network | None) -> PyTree[Array]:
-    """The memory at an episode's start, or `None` for a network that has none."""
-    module = module_of(network)
-    if isinstance(module, Frozen):
-        return initial_memory(module.module)
-    if not hasattr(module, "initial_memory"):
-        return None
-    memory = module.initial_memory()
-    return cast_like(memory, memory)
-
-
-def forward(
-    network: Network, obs: PyTree[Array], memory: PyTree[Array], key: PRNGKeyArray | None = None
-) -> tuple[Any, PyTree[Array]]:
-    """What a network gives for one observation, and apart from that its next memory.
-
-    It is called as in acting, and `key` is for noisy layers.
-    """
-    network = ready_to_act(network, key)
-    if memory is None:
-        return network(obs), None
-    *output, next_memory = network(obs, memory)
-    for later, first in zip(*map(jax.tree.leaves, (next_memory, memory)), strict=False):
-        later, first = (jax.typeof(leaf).dtype for leaf in (later, first))
-        if loses_values(later, first) and not jnp.issubdtype(later, jnp.integer):
-            raise InputError(
-                f"The network's memory starts as {first}, which cannot hold the {later} that it "
-                f"gives. Make initial_memory give {later}."
-            )
-    return output[0] if len(output) == 1 else tuple(output), cast_like(next_memory, memory)
-
-
-def after_action(network: Network, memory: PyTree[Array], action: Array) -> PyTree[Array]:
-    """The memory once an action is chosen. It changes only in a network that reads its last one."""
-    remember = getattr(module_of(network), "_after_action", None)
-    return memory if remember is None else remember(memory, action)
-
-
-def unroll(
-    network: Network,
-    read: Callable[..., PyTree[Array]],
-    obs: PyTree[Array],
-    memory: PyTree[Array],
-    ended: Bool[Array, " step"],
-    *others: PyTree[Array],
-    actions: Array | None = None,
-) -> PyTree[Array]:
-    """`read(output, obs, *others)` at each step of one env, replayed from `memory`.
-
-    The memory starts anew after each step that `ended`. Outputs go to `read` and are not returned,
-    because some distributions cannot leave a loop.
-
-    A plain network may split itself into `unroll(obs, memory, ended) -> features` and
-    `head(feature)`. Only its recurrence then has to run step by step. One that reads its last
-    action must be given the `actions` that were taken.
-    """
-    ready = ready_to_act(network, None)
-    if hasattr(ready, "unroll") and hasattr(ready, "head"):
-        features = ready.unroll(obs, memory, ended)
-        return jax.vmap(lambda x, *rest: read(ready.head(x), *rest))(features, obs, *others)
-
-    bound = ready if isinstance(ready, Bound) else Bound(ready, None)
-    if isinstance(module := bound.network, AbstractReplayed):
-        outputs, state = module._replay(obs, memory, ended, actions, eqx.nn.State(module))
-        bound.network = with_state(module, state)
-        return jax.vmap(read)(outputs, obs, *others)
-
-    def step(carry: Any, inputs: Any) -> Any:
-        (memory, statistics, key), (ended, action, obs, *others) = carry, inputs
-        now = Bound(with_statistics(bound.network, statistics), key, bound.inference)
-        output, memory = forward(now, obs, memory)
-        memory = memory if action is None else after_action(now, memory, action)
-        memory = select(ended, initial_memory(ready), memory)
-        return (memory, statistics_of(now.network), now.key), read(output, obs, *others)
-
-    start = (memory, statistics_of(bound.network), bound.key)
-    inputs = (ended, actions, obs, *others)
-    (_, statistics, bound.key), results = jax.lax.scan(step, start, inputs)
-    bound.network = with_statistics(bound.network, statistics)
-    return results

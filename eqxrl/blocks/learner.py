@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from eqxrl.blocks.apply import (
-    AbstractWrapper,
+    HAS_STATISTICS,
     is_frozen,
     is_index,
     is_untrained,
@@ -21,11 +21,12 @@ from eqxrl.blocks.apply import (
     self_contained,
     split_weights,
     statistics_of,
-    unfrozen_paths,
+    unfrozen,
     with_statistics,
 )
 from eqxrl.blocks.derivatives import optimizer_step, safe_sqrt
 from eqxrl.blocks.loops import Metrics
+from eqxrl.blocks.restricted import Asymmetric
 from eqxrl.errors import InputError
 from eqxrl.trees import Packed, cast_like, leaves_by_path, shape_mismatch
 
@@ -84,11 +85,9 @@ class Learner(eqx.Module):
         The optimiser's state is kept, and so are all parts of the network that are not arrays.
         """
         own, given = self.network.unpack(), self_contained(module_of(network))
-        if isinstance(own, AbstractWrapper) and not isinstance(given, AbstractWrapper):
-            given = eqx.tree_at(lambda wrapper: wrapper.network, own, given)
-        arrays, places = (
-            unfrozen_paths(leaves_by_path(Packed(each).arrays)) for each in (given, own)
-        )
+        arrays, places = (leaves_by_path(unfrozen(Packed(each).arrays)) for each in (given, own))
+        if isinstance(own, Asymmetric):  # a policy's network has only the actor's statistics
+            arrays = leaves_by_path({"critic_statistics": own.critic_statistics}) | arrays
         if mismatch := shape_mismatch(arrays, places):
             raise InputError(f"The network does not fit the learner's: {mismatch}.")
         packed = jax.tree.unflatten(jax.tree.structure(self.network), [arrays[x] for x in places])
@@ -211,12 +210,12 @@ def move_towards(target: Network, online: Network, tau: Float[ArrayLike, ""]) ->
 def _take_statistics(network: Network, metrics: Metrics) -> tuple[Network, Metrics]:
     changing = [x.marker for x in jax.tree.leaves(network, is_untrained) if is_index(x)]
     given = {name: metrics[name] for name in changing if name in metrics}
-    if changing and not given:
+    if changing and not given and HAS_STATISTICS not in metrics:
         raise InputError(
             "The network has stateful layers, and its loss gave no statistics for them. Add those "
             "from blocks.apply_in_training to the loss's metrics."
         )
-    names = statistics_of(network)
+    names = {HAS_STATISTICS, *statistics_of(network)}
     return with_statistics(network, given), {x: y for x, y in metrics.items() if x not in names}
 
 

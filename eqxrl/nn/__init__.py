@@ -1,8 +1,8 @@
 """The default networks and their layers. All are unbatched."""
 
-from eqxrl.blocks.apply import Frozen
+from eqxrl.blocks.apply import AbstractRecurrent, Frozen
 from eqxrl.envs.spaces import Entries
-from eqxrl.nn.actor_critic import ActorCritic, Memory, RecurrentActorCritic, SharedActorCritic
+from eqxrl.nn.actor_critic import ActorCritic, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.continuous import Backbone, QActorCritic
 from eqxrl.nn.convolution import Conv
 from eqxrl.nn.layers import MLP, Activation, BatchRenorm, Dense, NoisyDense
@@ -13,17 +13,8 @@ from eqxrl.nn.q_networks import (
     QNetwork,
     RecurrentQNetwork,
 )
-from eqxrl.nn.recurrent import GRU, LSTM, S5, MinGRU
-from eqxrl.nn.spec import (
-    actor_and_critic_architecture,
-    architecture,
-    build_actor_and_critics,
-    build_network,
-    check_actor_and_critic_settings,
-    check_continuous,
-    check_factory,
-    given,
-)
+from eqxrl.nn.recurrent import GRU, LSTM, S5, Memory, MinGRU
+from eqxrl.nn.spec import Spec, architecture, build_network
 from eqxrl.nn.torsos import ConvTorso, FlatTorso, PixelTorso, Torso
 
 __all__ = [
@@ -31,6 +22,7 @@ __all__ = [
     "LSTM",
     "MLP",
     "S5",
+    "AbstractRecurrent",
     "Activation",
     "ActorCritic",
     "Backbone",
@@ -53,13 +45,8 @@ __all__ = [
     "RecurrentActorCritic",
     "RecurrentQNetwork",
     "SharedActorCritic",
+    "Spec",
     "Torso",
-    "actor_and_critic_architecture",
     "architecture",
-    "build_actor_and_critics",
     "build_network",
-    "check_actor_and_critic_settings",
-    "check_continuous",
-    "check_factory",
-    "given",
 ]

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import distrax
 import equinox as eqx
@@ -12,17 +12,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.actions import categorical
+from eqxrl.blocks.apply import AbstractRecurrent
+from eqxrl.blocks.restricted import asymmetric
 from eqxrl.envs.spaces import Box, Space, logits_shape
-from eqxrl.errors import match_name
-from eqxrl.nn.base import AbstractDefaultNetwork
-from eqxrl.nn.layers import MLP, Activation, Architecture, activation_function, orthogonal
-from eqxrl.nn.recurrent import GRU, LSTM, S5, AbstractCell, MinGRU
-from eqxrl.nn.torsos import AnyTorso, Torso, described, make_torso, tower, tower_sizes
+from eqxrl.nn.base import AbstractDefaultNetwork, Architecture, Task
+from eqxrl.nn.checks import check_actor_critic
+from eqxrl.nn.layers import MLP, Activation, activation_function, orthogonal
+from eqxrl.nn.recurrent import S5, AbstractCell, Memory, make_cell
+from eqxrl.nn.torsos import PIXEL_SIZES, AnyTorso, Torso, described, make_torso, tower, tower_sizes
 
-Memory = Literal["gru", "lstm", "mingru", "s5"]
-"""The name of a recurrent layer."""
-
-CELLS = {"gru": GRU, "lstm": LSTM, "mingru": MinGRU, "s5": S5}
 _HIDDEN = orthogonal(math.sqrt(2))
 
 
@@ -118,9 +116,23 @@ class ActorCritic(AbstractDefaultNetwork):
         [value] = self.critic(self.critic_torso(obs))
         return self.actions(self.actor(self.actor_torso(obs))), value
 
+    @classmethod
+    def build(cls, task: Task, key: PRNGKeyArray) -> Any:
+        """A stack of convolutions is shared, unless the actor and the critic are to differ."""
+        settings = dict(task.settings)
+        reads_alike = settings.pop("critic_obs", None) == settings.get("actor_obs")
+        is_alike = reads_alike and "critic_hidden_sizes" not in settings
+        if cls is ActorCritic and settings["torso"] in PIXEL_SIZES and is_alike:
+            return SharedActorCritic.build(task._replace(settings=settings), key)
+        return super().build(task, key)
+
+    @classmethod
+    def accept(cls, network: Any, task: Task) -> Any:
+        return _accept(network, task)
+
 
 class SharedActorCritic(AbstractDefaultNetwork):
-    """One tower that both read, as is usual for screens: `obs -> (distribution, value)`."""
+    """One tower that both read, as is usual for images: `obs -> (distribution, value)`."""
 
     torso: AnyTorso
     head: MLP
@@ -161,8 +173,12 @@ class SharedActorCritic(AbstractDefaultNetwork):
         outputs = self.head(self.torso(obs))
         return self.actions(outputs[:-1]), outputs[-1]
 
+    @classmethod
+    def accept(cls, network: Any, task: Task) -> Any:
+        return _accept(network, task)
 
-class RecurrentActorCritic(AbstractDefaultNetwork):
+
+class RecurrentActorCritic(AbstractDefaultNetwork, AbstractRecurrent):
     """An encoder, a memory and two heads: `(obs, memory) -> (distribution, value, memory)`."""
 
     torso: AnyTorso
@@ -196,11 +212,10 @@ class RecurrentActorCritic(AbstractDefaultNetwork):
             return MLP([memory_size, *widths, size], activation, key=key, **inits)
 
         torso_key, encoder_key, cell_key, actor_key, critic_key = jax.random.split(key, 5)
-        memory_class = CELLS[match_name("memory", memory, CELLS)]
-        self.cell = memory_class(memory_size, key=cell_key)
+        self.cell = make_cell(memory, memory_size, cell_key)
         options: Any = {"activation": activation, "init": _HIDDEN, "channels_first": channels_first}
         self.torso = make_torso(torso, observation_space, None, key=torso_key, **options)
-        sizes = [self.torso.out_size, *[memory_size // 2] * (memory_class is S5), memory_size]
+        sizes = [self.torso.out_size, *[memory_size // 2] * isinstance(self.cell, S5), memory_size]
         inits: dict[str, Any] = {"hidden_init": _HIDDEN, "final_init": _HIDDEN}
         self.encoder = MLP(sizes, activation, key=encoder_key, **inits)
         self.actions = _Actions(action_space, initial_std, state_dependent_std)
@@ -221,7 +236,11 @@ class RecurrentActorCritic(AbstractDefaultNetwork):
         return *self.head(features), memory
 
     def unroll(
-        self, obs: PyTree[Array], memory: Float[Array, "..."], ended: Bool[Array, " step"]
+        self,
+        obs: PyTree[Array],
+        memory: Float[Array, "..."],
+        ended: Bool[Array, " step"],
+        actions: Array | None = None,
     ) -> Float[Array, "step feature"]:
         return self.cell.unroll(jax.vmap(self._encode)(obs), memory, ended)
 
@@ -230,5 +249,21 @@ class RecurrentActorCritic(AbstractDefaultNetwork):
     ) -> tuple[distrax.Distribution, Float[Array, ""]]:
         return self.actions(self.actor(features)), self.critic(features)[0]
 
+    @classmethod
+    def build(cls, task: Task, key: PRNGKeyArray) -> Any:
+        """Its heads share a memory, so it is built for all entries and run once for each head."""
+        settings = dict(task.settings)
+        entries = settings.pop("actor_obs", None), settings.pop("critic_obs", None)
+        return asymmetric(super().build(task._replace(settings=settings), key), *entries)
+
+    @classmethod
+    def accept(cls, network: Any, task: Task) -> Any:
+        return _accept(network, task)
+
     def _encode(self, obs: PyTree[Array]) -> Float[Array, " feature"]:
         return activation_function(self.encoder.activation)(self.encoder(self.torso(obs)))
+
+
+def _accept(network: Any, task: Task) -> Any:
+    check_actor_critic(network, task)
+    return asymmetric(network, task.settings.get("actor_obs"), task.settings.get("critic_obs"))

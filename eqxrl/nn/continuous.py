@@ -1,20 +1,35 @@
 """The default networks of SAC, TD3 and their kin. Actors' field names are in the policy format."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
 
 import distrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.nn.initializers import Initializer
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.actions import categorical
+from eqxrl.blocks.apply import Frozen
+from eqxrl.blocks.restricted import restricted
 from eqxrl.envs.spaces import Box, Discrete, Space
-from eqxrl.nn.base import AbstractDefaultNetwork
-from eqxrl.nn.layers import MLP, Activation, Architecture, regularised, simba
+from eqxrl.errors import InputError
+from eqxrl.nn.base import AbstractDefaultNetwork, Architecture, Task
+from eqxrl.nn.checks import check_actor_and_critic
+from eqxrl.nn.layers import (
+    MLP,
+    Activation,
+    BatchRenorm,
+    Dense,
+    LayerNorm,
+    activation_function,
+    orthogonal,
+)
 from eqxrl.nn.torsos import AnyTorso, Torso, described, make_torso, tower_sizes
+from eqxrl.settings import show
 
 Backbone = Literal[Torso, "simba"]
 """A `Torso` with an MLP after it, or SimBa's residual network on a flat observation."""
@@ -22,27 +37,6 @@ Backbone = Literal[Torso, "simba"]
 # The papers' own frameworks draw weights with about this spread, which starts every output small.
 _INIT = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 _LOG_STD_RANGE = (-20, 2)
-
-
-def _tower(
-    observation_space: PyTree[Space],
-    entries: Sequence[str] | None,
-    ends: tuple[int, int],
-    key: PRNGKeyArray,
-    sizes: dict[str, Any],
-    **regularizers: Any,
-) -> tuple[AnyTorso, Any]:
-    """`ends` has the inputs that join the torso's features, and the outputs."""
-    (torso_key, key), activation = jax.random.split(key), sizes["activation"]
-    options: Any = {"activation": activation, "channels_first": sizes["channels_first"]}
-    name: Any = "mlp" if sizes["torso"] == "simba" else sizes["torso"]
-    torso = make_torso(name, observation_space, entries, key=torso_key, init=_INIT, **options)
-    widths = [torso.out_size + ends[0], *sizes["hidden_sizes"], ends[1]]
-    if sizes["torso"] == "simba":
-        return torso, simba(widths, activation, key)
-    if any(value is not None and value is not False for value in regularizers.values()):
-        return torso, regularised(widths, activation, key, _INIT, **regularizers)
-    return torso, MLP(widths, activation, key=key, hidden_init=_INIT, final_init=_INIT)
 
 
 class Actor(AbstractDefaultNetwork):
@@ -71,10 +65,8 @@ class Actor(AbstractDefaultNetwork):
         actor_obs: Sequence[str] | None = None,
         channels_first: bool | None = None,
     ) -> None:
-        sizes, self.gaussian = (
-            tower_sizes(torso, hidden_sizes, activation, channels_first),
-            gaussian,
-        )
+        sizes = tower_sizes(torso, hidden_sizes, activation, channels_first)
+        self.gaussian = gaussian
         if isinstance(action_space, Discrete):
             self.shape, outputs = None, action_space.n
         else:
@@ -112,7 +104,7 @@ class Critic(eqx.Module):
     torso: AnyTorso
     head: Any
     is_scalar: bool = eqx.field(static=True)
-    _uses_key: bool = eqx.field(static=True)
+    uses_key: bool = eqx.field(static=True)
 
     def __call__(self, obs: PyTree[Array], *others: Any, key: PRNGKeyArray | None = None) -> Any:
         states = [each for each in others if isinstance(each, eqx.nn.State)]
@@ -123,7 +115,7 @@ class Critic(eqx.Module):
         return (values, outputs[1]) if states else values
 
 
-class QActorCritic(eqx.Module):
+class QActorCritic(AbstractDefaultNetwork):
     """What a factory gives SAC, TD3 and their kin. They call it again for each further critic.
 
     `dropout` and `layer_norm` are in the critic alone. It gives so many `outputs`, if that is set.
@@ -131,6 +123,7 @@ class QActorCritic(eqx.Module):
 
     actor: Actor
     critic: Critic
+    is_called: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -165,3 +158,120 @@ class QActorCritic(eqx.Module):
         options = {"dropout": dropout, "layer_norm": layer_norm, "batch_renorm": batch_renorm}
         tower = _tower(observation_space, critic_obs, ends, critic_key, sizes, **options)
         self.critic = Critic(*tower, is_scalar, dropout is not None)
+
+    @property
+    def architecture(self) -> Architecture:
+        """The actor's, which is all that a policy holds."""
+        return self.actor.architecture
+
+    @classmethod
+    def accept(cls, network: Any, task: Task) -> Any:
+        check_actor_and_critic(network, task)
+        actor = restricted(network.actor, task.settings.get("actor_obs"))
+        return _Pair(actor, restricted(network.critic, task.settings.get("critic_obs")))
+
+
+class _Pair(eqx.Module):
+    actor: Any
+    critic: Any
+
+
+def _tower(
+    observation_space: PyTree[Space],
+    entries: Sequence[str] | None,
+    ends: tuple[int, int],
+    key: PRNGKeyArray,
+    sizes: dict[str, Any],
+    **regularizers: Any,
+) -> tuple[AnyTorso, Any]:
+    """`ends` has the inputs that join the torso's features, and the outputs."""
+    (torso_key, key), activation = jax.random.split(key), sizes["activation"]
+    options: Any = {"activation": activation, "channels_first": sizes["channels_first"]}
+    name: Any = "mlp" if sizes["torso"] == "simba" else sizes["torso"]
+    torso = make_torso(name, observation_space, entries, key=torso_key, init=_INIT, **options)
+    widths = [torso.out_size + ends[0], *sizes["hidden_sizes"], ends[1]]
+    if sizes["torso"] == "simba":
+        return torso, _simba(widths, activation, key)
+    if any(value is not None and value is not False for value in regularizers.values()):
+        return torso, _regularised(widths, activation, key, _INIT, **regularizers)
+    return torso, MLP(widths, activation, key=key, hidden_init=_INIT, final_init=_INIT)
+
+
+class _Residual(eqx.Module):
+    norm: LayerNorm
+    mlp: MLP
+
+    def __call__(self, x: Float[Array, " size"]) -> Float[Array, " size"]:
+        return x + self.mlp(self.norm(x))
+
+
+def _simba(sizes: Sequence[int], activation: Activation, key: PRNGKeyArray) -> eqx.nn.Sequential:
+    """SimBa (Lee et al. 2025): a dense layer, a residual block per hidden size, a layer norm."""
+    inputs, *widths, outputs = sizes
+    if len(set(widths)) != 1:
+        raise InputError(f"network=simba: needs hidden sizes that are equal, not {show(widths)}.")
+    width, (first, last, *keys) = widths[0], jax.random.split(key, len(sizes))
+    layers: list[Callable] = [Dense(inputs, width, key=first, init=orthogonal(1.0))]
+    he: Any = dict.fromkeys(("hidden_init", "final_init"), jax.nn.initializers.he_normal())
+    for each in keys:
+        mlp = MLP([width, 4 * width, width], activation, key=each, **he)
+        layers.append(_Residual(LayerNorm(width), mlp))
+    layers += [LayerNorm(width), Dense(width, outputs, key=last, init=orthogonal(1.0))]
+    return eqx.nn.Sequential([eqx.nn.Lambda(layer) for layer in layers])
+
+
+def _regularised(
+    sizes: Sequence[int],
+    activation: Activation,
+    key: PRNGKeyArray,
+    init: Initializer,
+    *,
+    dropout: Float[ArrayLike, ""] | None = None,
+    layer_norm: bool = False,
+    batch_renorm: bool = False,
+) -> eqx.nn.Sequential:
+    """Hidden layers of dense, dropout, layer norm and activation, as in DroQ.
+
+    Batch renorm comes on the input and after each activation, as in CrossQ.
+    """
+    layers: list[Callable] = []
+    shapes, keys = list(itertools.pairwise(sizes)), jax.random.split(key, len(sizes) - 1)
+    for place, (inputs, outputs) in enumerate(shapes):
+        if place and dropout is not None:
+            layers.append(Frozen(_KeyedDropout(jnp.asarray(dropout, jnp.float32))))
+        if place and layer_norm:
+            layers.append(eqx.nn.Lambda(LayerNorm(inputs)))
+        if place:
+            layers.append(eqx.nn.Lambda(activation_function(activation)))
+        if batch_renorm:
+            layers.append(BatchRenorm(inputs))
+        layers.append(eqx.nn.Lambda(Dense(inputs, outputs, key=keys[place], init=init)))
+    return eqx.nn.Sequential(layers)
+
+
+class _KeyedDropout(eqx.Module):
+    """Dropout that is on whenever it has a key, as DroQ's is in targets too.
+
+    Its rate is an array, so that it can be swept. Keep it `Frozen`.
+    """
+
+    rate: Float[Array, "*seed"]
+
+    def __call__(
+        self, x: Float[Array, " size"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " size"]:
+        if key is None:
+            return x
+        return jnp.where(jax.random.uniform(key, x.shape) < self.rate, 0, x / (1 - self.rate))
+
+
+def with_dropout_rate(tree: PyTree, rate: Float[ArrayLike, ""]) -> PyTree:
+    """`tree`, with this rate of dropout in each default critic that it holds."""
+
+    def is_dropout(node: object) -> bool:
+        return isinstance(node, _KeyedDropout)
+
+    def change(node: object) -> object:
+        return _KeyedDropout(jnp.asarray(rate, jnp.float32)) if is_dropout(node) else node
+
+    return jax.tree.map(change, tree, is_leaf=is_dropout)

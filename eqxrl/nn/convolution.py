@@ -26,7 +26,7 @@ class Conv(eqx.Module):
     bias: Float[Array, "*seed out_channels"]
     stride: int = eqx.field(static=True)
     padding: int = eqx.field(static=True)
-    _uses_key: ClassVar[bool] = False  # it takes one only to fit `eqx.nn.Sequential`
+    uses_key: ClassVar[bool] = False  # it takes one only to fit `eqx.nn.Sequential`
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Dense layers."""
+"""Dense layers and norms, with their activations and initial weights."""
 
 import functools
 import itertools
@@ -14,47 +14,19 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.nn.initializers import Initializer
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
-from eqxrl.blocks.apply import Frozen
 from eqxrl.blocks.derivatives import held_constant
-from eqxrl.errors import InputError, match_name
-from eqxrl.settings import show
+from eqxrl.errors import match_name
 
 Activation = Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"]
 """The name of a nonlinearity."""
 
 LECUN_NORMAL = jax.nn.initializers.lecun_normal()
 
-
-Architecture = tuple[tuple[str, Any], ...]
-
-
-def record(**arguments: Any) -> Architecture:
-    """The arguments that rebuild a default network when a policy is loaded, made hashable."""
-    given = {name: value for name, value in arguments.items() if value is not None}
-    for name in given.keys() & {"hidden_sizes", "critic_hidden_sizes", "actor_obs", "critic_obs"}:
-        given[name] = tuple(given[name])
-    return tuple(given.items())
-
-
-def activation_function(name: str) -> Callable[[Array], Array]:
-    matched = match_name("activation", name, typing.get_args(Activation))
-    if matched == "relu" and jax.default_backend() != "cpu":
-        return _lean_relu
-    return getattr(jax.nn, matched)
-
-
-@jax.custom_jvp
-def _lean_relu(x: Array) -> Array:
-    """A relu that keeps a byte per unit for its gradient, where XLA would keep its input."""
-    return jax.nn.relu(x)
-
-
-@_lean_relu.defjvp
-def _lean_relu_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    x, active = jax.lax.optimization_barrier((primals[0], primals[0] > 0))
-    return jax.nn.relu(x), jnp.where(active, tangents[0], 0)
+_NARROW = 8
+# Up to here, transposing a layer's input costs less than the faster kernel saves.
+_WIDEST_TRANSPOSED = 64
 
 
 class Dense(eqx.Module):
@@ -66,7 +38,7 @@ class Dense(eqx.Module):
 
     weight: Float[Array, "*seed in_size out_size"]
     bias: Float[Array, "*seed out_size"]
-    _uses_key: ClassVar[bool] = False  # it takes one only to fit `eqx.nn.Sequential`
+    uses_key: ClassVar[bool] = False  # it takes one only to fit `eqx.nn.Sequential`
 
     def __init__(
         self, in_size: int, out_size: int, *, key: PRNGKeyArray, init: Initializer = LECUN_NORMAL
@@ -80,25 +52,11 @@ class Dense(eqx.Module):
         return matmul(x, self.weight) + self.bias
 
 
-class LayerNorm(eqx.Module):
-    """Standardises the last axis. Unlike `eqx.nn.LayerNorm`, it takes any axes before that."""
-
-    scale: Float[Array, "*seed size"]
-    shift: Float[Array, "*seed size"]
-
-    def __init__(self, size: int) -> None:
-        self.scale, self.shift = jnp.ones(size, jnp.float32), jnp.zeros(size, jnp.float32)
-
-    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        # Otherwise XLA computes a narrow layer anew in each of the kernels that read its output.
-        x = jax.lax.optimization_barrier(x)
-        return jax.nn.standardize(x, epsilon=1e-6) * self.scale + self.shift
-
-
 class NoisyDense(eqx.Module):
     """A dense layer whose weights are `μ + σ·f(ε_in)·f(ε_out)`, with `f(x) = sign(x)·√|x|`.
 
-    Without a key, or `muted`, they are `μ`. Each `σ` is learned, from `spread / √inputs`.
+    Without a key, or `muted`, they are `μ`. Each `σ` is learned, from `spread / √inputs`
+    (Fortunato et al. 2018).
     """
 
     weight: Float[Array, "*seed in_size out_size"]
@@ -106,6 +64,7 @@ class NoisyDense(eqx.Module):
     weight_spread: Float[Array, "*seed in_size out_size"]
     bias_spread: Float[Array, "*seed out_size"]
     muted: bool
+    uses_key: ClassVar[bool] = True
 
     def __init__(
         self, in_size: int, out_size: int, *, key: PRNGKeyArray, spread: float = 0.5
@@ -127,6 +86,21 @@ class NoisyDense(eqx.Module):
         # Factored so, samples with noise of their own need no weights of their own.
         spread = matmul(x * of_input, self.weight_spread) + self.bias_spread
         return matmul(x, self.weight) + self.bias + spread * of_output
+
+
+class LayerNorm(eqx.Module):
+    """Standardises the last axis. Unlike `eqx.nn.LayerNorm`, it takes any axes before that."""
+
+    scale: Float[Array, "*seed size"]
+    shift: Float[Array, "*seed size"]
+
+    def __init__(self, size: int) -> None:
+        self.scale, self.shift = jnp.ones(size, jnp.float32), jnp.zeros(size, jnp.float32)
+
+    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        # Otherwise XLA computes a narrow layer anew in each of the kernels that read its output.
+        x = jax.lax.optimization_barrier(x)
+        return jax.nn.standardize(x, epsilon=1e-6) * self.scale + self.shift
 
 
 class MLP(eqx.Module):
@@ -162,118 +136,19 @@ class MLP(eqx.Module):
         self.activation = activation
 
     @property
-    def _uses_key(self) -> bool:
+    def uses_key(self) -> bool:
         return isinstance(self.layers[0], NoisyDense)
 
     def __call__(
         self, x: Shaped[Array, " in_size"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, " out_size"]:
         layers: Any = self.layers
-        if key is not None and self._uses_key:
+        if key is not None and self.uses_key:
             keys = jax.random.split(key, len(layers))
             layers = [functools.partial(one, key=k) for one, k in zip(layers, keys, strict=True)]
         for layer, norm in zip(layers[:-1], self.norms, strict=True):
             x = activation_function(self.activation)(norm(layer(x)) if norm else layer(x))
         return layers[-1](x)
-
-
-# MERGED
-# A vector-matrix product that is cheap for narrow layers.
-#
-# The first and last layers of an RL network are often a few units wide. As matrix products on a CPU
-# they cost nearly as much as a hidden layer, most of it in handing work from thread to thread.
-# Each such product, forward and backward, is written here in a form that XLA runs in place.
-# On a GPU these forms only add kernels and copies.
-
-_NARROW = 8
-# Up to here, transposing a layer's input costs less than the faster kernel saves.
-_WIDEST_TRANSPOSED = 64
-
-
-def matmul(
-    x: Shaped[Array, "*batch given_size"], weight: Float[Array, "in_size out_size"]
-) -> Float[Array, "*batch out_size"]:
-    """`x @ weight`."""
-    chex.assert_axis_dimension(x, -1, len(weight))
-    x = jnp.asarray(x, jnp.result_type(x, weight))
-    return _product(x, weight) if jax.default_backend() == "cpu" else x @ weight
-
-
-@jax.custom_jvp
-def _product(x: Array, weight: Array) -> Array:
-    if not 0 < len(weight) <= _NARROW:
-        return x @ weight
-    # A few multiply-adds fuse into the activation that follows.
-    return functools.reduce(operator.add, [x[..., i, None] * row for i, row in enumerate(weight)])
-
-
-def _tangent_of_input(tangent: Array, _: Array, x: Array, weight: Array) -> Array:
-    if weight.shape[1] > _NARROW:
-        return tangent @ weight
-    # Reverse mode transposes these sums into multiply-adds, which fuse too.
-    return jnp.stack([(tangent * column).sum(axis=-1) for column in weight.T], axis=-1)
-
-
-def _tangent_of_weight(tangent: Array, _: Array, x: Array, weight: Array) -> Array:
-    if weight.shape[1] <= _NARROW:
-        # Column by column, because matrix-vector products are compiled inline.
-        return jnp.stack([x @ column for column in tangent.T], axis=-1)
-    return (_batch_last(x) if len(weight) <= _WIDEST_TRANSPOSED else x) @ tangent
-
-
-_product.defjvps(_tangent_of_input, _tangent_of_weight)
-
-
-@custom_vmap
-def _laid_out(x: Array) -> Array:
-    return x
-
-
-@_laid_out.def_vmap
-def _laid_out_batch(size: int, _batched: Any, x: Array) -> tuple[Array, bool]:
-    if size == 1:
-        return x, True
-    # Without the barrier, XLA folds the transposition back into the product.
-    return jnp.moveaxis(jax.lax.optimization_barrier(jnp.moveaxis(x, 0, -1)), -1, 0), True
-
-
-@jax.custom_jvp
-def _batch_last(x: Array) -> Array:
-    """`x` with a vmapped axis stored last, as XLA's fastest kernels need for a gradient `xᵀ·g`."""
-    return _laid_out(x)
-
-
-# `custom_vmap` has no reverse mode of its own, and gradients of gradients need one.
-_batch_last.defjvps(lambda tangent, *_: tangent)
-
-
-# MERGED
-# Noisy layers (Fortunato et al. 2018).
-
-
-# MERGED
-# Initial weights.
-
-
-def orthogonal(gain: float = 1.0) -> Initializer:
-    """JAX's, with one QR decomposition at a time where a batch of them could deadlock.
-
-    On a CPU, the threads of jaxlib 0.10 wait for one another. Python 3.11 gets no later jax.
-    """
-    draw = jax.nn.initializers.orthogonal(gain)
-    if jax.__version_info__ >= (0, 11, 2):
-        return draw
-
-    def one_at_a_time(key: PRNGKeyArray, *args: Any, **options: Any) -> Array:
-        if jax.default_backend() != "cpu":
-            return draw(key, *args, **options)
-        return sequential_vmap(lambda key: draw(key, *args, **options))(key)
-
-    return one_at_a_time  # pyright: ignore[reportReturnType]
-
-
-# MERGED
-# Layers that let a critic take many updates, or do without a target network.
 
 
 class BatchRenorm(eqx.nn.StatefulLayer):
@@ -326,85 +201,100 @@ def _std(variance: Float[Array, " size"]) -> Float[Array, " size"]:
     return jnp.sqrt(variance + 1e-3)
 
 
-class KeyedDropout(eqx.Module):
-    """Dropout that is on whenever it has a key, as DroQ's is in targets too.
+def activation_function(name: str) -> Callable[[Array], Array]:
+    matched = match_name("activation", name, typing.get_args(Activation))
+    if matched == "relu" and jax.default_backend() != "cpu":
+        return _lean_relu
+    return getattr(jax.nn, matched)
 
-    Its rate is an array, so that it can be swept. Keep it `Frozen`.
+
+@jax.custom_jvp
+def _lean_relu(x: Array) -> Array:
+    """A relu that keeps a byte per unit for its gradient, where XLA would keep its input."""
+    return jax.nn.relu(x)
+
+
+@_lean_relu.defjvp
+def _lean_relu_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, active = jax.lax.optimization_barrier((primals[0], primals[0] > 0))
+    return jax.nn.relu(x), jnp.where(active, tangents[0], 0)
+
+
+def orthogonal(gain: float = 1.0) -> Initializer:
+    """JAX's, with one QR decomposition at a time where a batch of them could deadlock.
+
+    On a CPU, the threads of jaxlib 0.10 wait for one another. Python 3.11 gets no later jax.
     """
+    draw = jax.nn.initializers.orthogonal(gain)
+    if jax.__version_info__ >= (0, 11, 2):
+        return draw
 
-    rate: Float[Array, "*seed"]
+    def one_at_a_time(key: PRNGKeyArray, *args: Any, **options: Any) -> Array:
+        if jax.default_backend() != "cpu":
+            return draw(key, *args, **options)
+        return sequential_vmap(lambda key: draw(key, *args, **options))(key)
 
-    def __call__(
-        self, x: Float[Array, " size"], *, key: PRNGKeyArray | None = None
-    ) -> Float[Array, " size"]:
-        if key is None:
-            return x
-        return jnp.where(jax.random.uniform(key, x.shape) < self.rate, 0, x / (1 - self.rate))
-
-
-def with_dropout_rate(tree: PyTree, rate: Float[ArrayLike, ""]) -> PyTree:
-    """`tree`, with this rate in each `KeyedDropout` that it holds."""
-
-    def is_dropout(node: object) -> bool:
-        return isinstance(node, KeyedDropout)
-
-    def change(node: object) -> object:
-        return KeyedDropout(jnp.asarray(rate, jnp.float32)) if is_dropout(node) else node
-
-    return jax.tree.map(change, tree, is_leaf=is_dropout)
+    return one_at_a_time  # pyright: ignore[reportReturnType]
 
 
-# MERGED
-# What follows a torso, where a plain `MLP` will not do.
+def matmul(
+    x: Shaped[Array, "*batch given_size"], weight: Float[Array, "in_size out_size"]
+) -> Float[Array, "*batch out_size"]:
+    """`x @ weight`, in a form that is cheap for narrow layers.
 
-
-class _Residual(eqx.Module):
-    norm: LayerNorm
-    mlp: MLP
-
-    def __call__(self, x: Float[Array, " size"]) -> Float[Array, " size"]:
-        return x + self.mlp(self.norm(x))
-
-
-def simba(sizes: Sequence[int], activation: Activation, key: PRNGKeyArray) -> eqx.nn.Sequential:
-    """SimBa (Lee et al. 2025): a dense layer, a residual block per hidden size, a layer norm."""
-    inputs, *widths, outputs = sizes
-    if len(set(widths)) != 1:
-        raise InputError(f"network=simba: needs hidden sizes that are equal, not {show(widths)}.")
-    width, (first, last, *keys) = widths[0], jax.random.split(key, len(sizes))
-    layers: list[Callable] = [Dense(inputs, width, key=first, init=orthogonal(1.0))]
-    he: Any = dict.fromkeys(("hidden_init", "final_init"), jax.nn.initializers.he_normal())
-    for each in keys:
-        mlp = MLP([width, 4 * width, width], activation, key=each, **he)
-        layers.append(_Residual(LayerNorm(width), mlp))
-    layers += [LayerNorm(width), Dense(width, outputs, key=last, init=orthogonal(1.0))]
-    return eqx.nn.Sequential([eqx.nn.Lambda(layer) for layer in layers])
-
-
-def regularised(
-    sizes: Sequence[int],
-    activation: Activation,
-    key: PRNGKeyArray,
-    init: Initializer,
-    *,
-    dropout: Float[ArrayLike, ""] | None = None,
-    layer_norm: bool = False,
-    batch_renorm: bool = False,
-) -> eqx.nn.Sequential:
-    """Hidden layers of dense, dropout, layer norm and activation, as in DroQ.
-
-    Batch renorm comes on the input and after each activation, as in CrossQ.
+    The first and last layers of an RL network are often a few units wide. As matrix products on a
+    CPU they cost nearly as much as a hidden layer, most of it in handing work from thread to
+    thread. So each such product, forward and backward, is written in a form that XLA runs in
+    place. On a GPU these forms only add kernels and copies.
     """
-    layers: list[Callable] = []
-    shapes, keys = list(itertools.pairwise(sizes)), jax.random.split(key, len(sizes) - 1)
-    for place, (inputs, outputs) in enumerate(shapes):
-        if place and dropout is not None:
-            layers.append(Frozen(KeyedDropout(jnp.asarray(dropout, jnp.float32))))
-        if place and layer_norm:
-            layers.append(eqx.nn.Lambda(LayerNorm(inputs)))
-        if place:
-            layers.append(eqx.nn.Lambda(activation_function(activation)))
-        if batch_renorm:
-            layers.append(BatchRenorm(inputs))
-        layers.append(eqx.nn.Lambda(Dense(inputs, outputs, key=keys[place], init=init)))
-    return eqx.nn.Sequential(layers)
+    chex.assert_axis_dimension(x, -1, len(weight))
+    x = jnp.asarray(x, jnp.result_type(x, weight))
+    return _product(x, weight) if jax.default_backend() == "cpu" else x @ weight
+
+
+@jax.custom_jvp
+def _product(x: Array, weight: Array) -> Array:
+    if not 0 < len(weight) <= _NARROW:
+        return x @ weight
+    # A few multiply-adds fuse into the activation that follows.
+    return functools.reduce(operator.add, [x[..., i, None] * row for i, row in enumerate(weight)])
+
+
+def _tangent_of_input(tangent: Array, _: Array, x: Array, weight: Array) -> Array:
+    if weight.shape[1] > _NARROW:
+        return tangent @ weight
+    # Reverse mode transposes these sums into multiply-adds, which fuse too.
+    return jnp.stack([(tangent * column).sum(axis=-1) for column in weight.T], axis=-1)
+
+
+def _tangent_of_weight(tangent: Array, _: Array, x: Array, weight: Array) -> Array:
+    if weight.shape[1] <= _NARROW:
+        # Column by column, because matrix-vector products are compiled inline.
+        return jnp.stack([x @ column for column in tangent.T], axis=-1)
+    return (_batch_last(x) if len(weight) <= _WIDEST_TRANSPOSED else x) @ tangent
+
+
+_product.defjvps(_tangent_of_input, _tangent_of_weight)
+
+
+@custom_vmap
+def _laid_out(x: Array) -> Array:
+    return x
+
+
+@_laid_out.def_vmap
+def _laid_out_batch(size: int, _batched: Any, x: Array) -> tuple[Array, bool]:
+    if size == 1:
+        return x, True
+    # Without the barrier, XLA folds the transposition back into the product.
+    return jnp.moveaxis(jax.lax.optimization_barrier(jnp.moveaxis(x, 0, -1)), -1, 0), True
+
+
+@jax.custom_jvp
+def _batch_last(x: Array) -> Array:
+    """`x` with a vmapped axis stored last, as XLA's fastest kernels need for a gradient `xᵀ·g`."""
+    return _laid_out(x)
+
+
+# `custom_vmap` has no reverse mode of its own, and gradients of gradients need one.
+_batch_last.defjvps(lambda tangent, *_: tangent)

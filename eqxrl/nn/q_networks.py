@@ -1,4 +1,4 @@
-"""The default networks of DQN's family. Their field names are part of the policy format."""
+"""The default networks of DQN's family and PQN. Their field names are in the policy format."""
 
 import functools
 import itertools
@@ -10,24 +10,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from eqxrl.blocks.apply import AbstractReplayed
+from eqxrl.blocks.apply import AbstractRecurrent
 from eqxrl.blocks.losses import midpoints
 from eqxrl.envs.spaces import Discrete, Space
-from eqxrl.errors import InputError, match_name
-from eqxrl.nn.actor_critic import CELLS, Memory
-from eqxrl.nn.base import AbstractDefaultNetwork
+from eqxrl.errors import InputError
+from eqxrl.nn.base import AbstractDefaultNetwork, Architecture, Task
+from eqxrl.nn.checks import check_q_network
 from eqxrl.nn.layers import (
     LECUN_NORMAL,
     MLP,
     Activation,
-    Architecture,
     BatchRenorm,
     Dense,
     LayerNorm,
     activation_function,
 )
-from eqxrl.nn.recurrent import AbstractCell
+from eqxrl.nn.recurrent import AbstractCell, Memory, make_cell
 from eqxrl.nn.torsos import AnyTorso, Torso, described, make_torso, tower, tower_sizes
+
+Norm = Literal["layer", "batch", "none"]
+"""What comes before each activation. `batch` is batch renorm."""
 
 _COSINES = 64
 
@@ -70,22 +72,21 @@ class QNetwork(AbstractDefaultNetwork):
         self.architecture = described([self.torso], sizes, **options, actor_obs=actor_obs)
 
     @property
-    def _uses_key(self) -> bool:
-        return getattr(self.head, "_uses_key", False)
+    def uses_key(self) -> bool:
+        return getattr(self.head, "uses_key", False)
 
     def __call__(
         self, obs: PyTree[Array], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "..."]:
-        outputs = (
-            self.head(self.torso(obs), key=key) if self._uses_key else self.head(self.torso(obs))
-        )
+        features = self.torso(obs)
+        outputs = self.head(features, key=key) if self.uses_key else self.head(features)
         outputs = outputs.reshape(-1, self.outputs) if self.outputs else outputs
         return _dueled(outputs) if self.dueling else outputs
 
-
-def _dueled(outputs: Float[Array, "..."]) -> Float[Array, "..."]:
-    value, advantages = outputs[0], outputs[1:]
-    return value + advantages - advantages.mean(axis=0)
+    @classmethod
+    def accept(cls, network: Any, task: Task) -> Any:
+        check_q_network(network, task)
+        return super().accept(network, task)
 
 
 class ImplicitQuantileNetwork(AbstractDefaultNetwork):
@@ -149,52 +150,10 @@ class ImplicitQuantileNetwork(AbstractDefaultNetwork):
         quantiles = jax.lax.optimization_barrier(quantiles)
         return _dueled(quantiles) if self.dueling else quantiles, fractions
 
-
-def _cos_pi(x: Float[Array, "..."]) -> Float[Array, "..."]:
-    """`cos(πx)` by a series, to float32 precision. On a CPU, `jnp.cos` is seven times slower."""
-    angle = jnp.pi * (0.5 - jnp.abs(x - 2 * jnp.round(x / 2)))  # sin(angle) = cos(πx)
-    total = jnp.ones_like(angle)
-    for n in (10, 8, 6, 4, 2):
-        total = 1 - total * angle**2 * (1 / (n * (n + 1)))
-    return angle * total
-
-
-# MERGED
-# PQN's default networks. Their field names are part of the policy file format.
-
-Norm = Literal["layer", "batch", "none"]
-"""What comes before each activation. `batch` is batch renorm."""
-
-
-def _torso(
-    space: PyTree[Space], entries: Any, key: PRNGKeyArray, sizes: dict[str, Any], norm: Norm
-) -> tuple[AnyTorso, Any]:
-    """A torso, and the initialiser of the hidden layers after it."""
-    init = LECUN_NORMAL if sizes["torso"] == "mlp" else jax.nn.initializers.he_normal()
-    options = {name: sizes[name] for name in ("activation", "channels_first")}
-    options |= {"init": init, "layer_norm": norm != "none", "conv_scale": 1 / 255}
-    return make_torso(sizes["torso"], space, entries, key=key, **options), init
-
-
-def _hidden_layers(
-    widths: Sequence[int],
-    activation: Activation,
-    key: PRNGKeyArray,
-    init: Any,
-    norm: Norm,
-    normalize_input: bool,
-) -> list[Callable]:
-    def renorm(size: int) -> BatchRenorm:
-        return BatchRenorm(size, momentum=0.999, warm_up=1000)
-
-    layers: list[Callable] = [renorm(widths[0])] if normalize_input else []
-    keys = jax.random.split(key, len(widths))
-    for place, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
-        layers.append(Dense(inputs, outputs, key=keys[place], init=init))
-        if norm != "none":
-            layers.append(renorm(outputs) if norm == "batch" else eqx.nn.Lambda(LayerNorm(outputs)))
-        layers.append(eqx.nn.Lambda(activation_function(activation)))
-    return layers
+    @classmethod
+    def accept(cls, network: Any, task: Task) -> Any:
+        check_q_network(network, task, implicit=True)
+        return super().accept(network, task)
 
 
 class LayerNormQNetwork(AbstractDefaultNetwork):
@@ -240,8 +199,13 @@ class LayerNormQNetwork(AbstractDefaultNetwork):
     def __call__(self, obs: PyTree[Array], *state: eqx.nn.State) -> Any:
         return self.head(self.torso(obs), *state)
 
+    @classmethod
+    def accept(cls, network: Any, task: Task) -> Any:
+        check_q_network(network, task, recurrent=True)
+        return super().accept(network, task)
 
-class RecurrentQNetwork(AbstractDefaultNetwork, AbstractReplayed):
+
+class RecurrentQNetwork(AbstractDefaultNetwork, AbstractRecurrent):
     """PQN's hidden layers, then a memory as wide: `(obs, memory) -> (q_values, memory)`.
 
     With `add_last_action`, a learned vector for the action before is added to the memory's input.
@@ -279,7 +243,7 @@ class RecurrentQNetwork(AbstractDefaultNetwork, AbstractReplayed):
         layers = _hidden_layers(widths, activation, keys[1], init, norm, normalize_input)
         self.encoder = eqx.nn.Sequential(layers)
         self.from_action = Dense(actions, width, key=keys[2]) if add_last_action else None
-        self.cell = CELLS[match_name("memory", memory, CELLS)](width, key=keys[3])
+        self.cell = make_cell(memory, width, keys[3])
         self.values = Dense(width, actions, key=keys[4])
         options = {"norm": norm, "normalize_input": normalize_input, "actor_obs": actor_obs}
         options |= {"memory": memory, "add_last_action": add_last_action}
@@ -299,26 +263,82 @@ class RecurrentQNetwork(AbstractDefaultNetwork, AbstractReplayed):
         features, of_cell = self.cell(features, of_cell)
         return self.values(features), (of_cell, last_action), *states
 
-    def _replay(
+    def unroll(
         self,
         obs: PyTree[Array],
         memory: Any,
         ended: Bool[Array, " step"],
         actions: Int[Array, " step"] | None,
-        state: eqx.nn.State,
-    ) -> tuple[Float[Array, "step action"], eqx.nn.State]:
+        state: eqx.nn.State | None = None,
+    ) -> Any:
         """All of one env's steps at once, so that batch renorm spans time as well as the envs."""
         (of_cell, first_action), features = memory, jax.vmap(self.torso)(obs)
-        features, state = self.encoder(features, state)
+        if state is None:
+            features = self.encoder(features)
+        else:
+            features, state = self.encoder(features, state)
         if self.from_action:
             if actions is None:
                 raise InputError("The network reads its last action, so unroll needs actions=.")
             taken = jax.nn.one_hot(actions, len(first_action), dtype=first_action.dtype)
             taken = jnp.where(ended[:, None], 0, taken)
             features += self.from_action(jnp.concatenate([first_action[None], taken[:-1]]))
-        return jax.vmap(self.values)(self.cell.unroll(features, of_cell, ended)), state
+        features = self.cell.unroll(features, of_cell, ended)
+        return features if state is None else (features, state)
 
-    def _after_action(self, memory: Any, action: Int[Array, ""]) -> Any:
+    def head(self, features: Float[Array, " feature"]) -> Float[Array, " action"]:
+        return self.values(features)
+
+    def after_action(self, memory: Any, action: Int[Array, ""]) -> Any:
         if not self.from_action:
             return memory
         return memory[0], jax.nn.one_hot(action, len(memory[1]), dtype=memory[1].dtype)
+
+    @classmethod
+    def accept(cls, network: Any, task: Task) -> Any:
+        return LayerNormQNetwork.accept(network, task)
+
+
+def _dueled(outputs: Float[Array, "..."]) -> Float[Array, "..."]:
+    value, advantages = outputs[0], outputs[1:]
+    return value + advantages - advantages.mean(axis=0)
+
+
+def _cos_pi(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """`cos(πx)` by a series, to float32 precision. On a CPU, `jnp.cos` is seven times slower."""
+    angle = jnp.pi * (0.5 - jnp.abs(x - 2 * jnp.round(x / 2)))  # sin(angle) = cos(πx)
+    total = jnp.ones_like(angle)
+    for n in (10, 8, 6, 4, 2):
+        total = 1 - total * angle**2 * (1 / (n * (n + 1)))
+    return angle * total
+
+
+def _torso(
+    space: PyTree[Space], entries: Any, key: PRNGKeyArray, sizes: dict[str, Any], norm: Norm
+) -> tuple[AnyTorso, Any]:
+    """A torso, and the initialiser of the hidden layers after it."""
+    init = LECUN_NORMAL if sizes["torso"] == "mlp" else jax.nn.initializers.he_normal()
+    options = {name: sizes[name] for name in ("activation", "channels_first")}
+    options |= {"init": init, "layer_norm": norm != "none", "conv_scale": 1 / 255}
+    return make_torso(sizes["torso"], space, entries, key=key, **options), init
+
+
+def _hidden_layers(
+    widths: Sequence[int],
+    activation: Activation,
+    key: PRNGKeyArray,
+    init: Any,
+    norm: Norm,
+    normalize_input: bool,
+) -> list[Callable]:
+    def renorm(size: int) -> BatchRenorm:
+        return BatchRenorm(size, momentum=0.999, warm_up=1000)
+
+    layers: list[Callable] = [renorm(widths[0])] if normalize_input else []
+    keys = jax.random.split(key, len(widths))
+    for place, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+        layers.append(Dense(inputs, outputs, key=keys[place], init=init))
+        if norm != "none":
+            layers.append(renorm(outputs) if norm == "batch" else eqx.nn.Lambda(LayerNorm(outputs)))
+        layers.append(eqx.nn.Lambda(activation_function(activation)))
+    return layers

@@ -1,10 +1,10 @@
-"""Gated recurrent cells. Their work on the input is kept apart, to do it for all steps at once."""
+"""Recurrent cells. Their work on the input is kept apart, to do it for all steps at once."""
 
 import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -13,11 +13,15 @@ import numpy as np
 from jax.nn import sigmoid
 from jaxtyping import Array, Bool, Complex, Float, Inexact, PRNGKeyArray
 
-from eqxrl.errors import InputError
+from eqxrl.errors import InputError, match_name
 from eqxrl.nn.layers import LECUN_NORMAL, Dense, orthogonal
+
+Memory = Literal["gru", "lstm", "mingru", "s5"]
+"""The name of a recurrent layer."""
 
 # A GPU's host launches each turn of a loop, so there a turn takes several steps.
 _STEPS_PER_LAUNCH = 8
+_S5_STEP_RANGE = (0.001, 0.1)
 
 
 class AbstractCell(eqx.Module):
@@ -36,21 +40,9 @@ class AbstractCell(eqx.Module):
         """The outputs for a sequence. The memory is zeroed after each step that `ended`."""
 
 
-def linear_recurrence(
-    factors: Inexact[Array, "*step size"],
-    drives: Inexact[Array, "step size"],
-    start: Inexact[Array, " size"],
-    ended: Bool[Array, " step"],
-) -> Inexact[Array, "step size"]:
-    """Each `h′ = factor·h + drive`, by an associative scan. A step that `ended` zeroes `h`."""
-
-    def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
-        return later[0] * earlier[0], later[0] * earlier[1] + later[1]
-
-    # A factor of zero forgets all that came before, which is a reset.
-    restarts = jnp.pad(ended[:-1], (1, 0))[:, None]
-    kept, added = jax.lax.associative_scan(join, (jnp.where(restarts, 0, factors), drives))
-    return kept * start + added
+def make_cell(memory: Memory, size: int, key: PRNGKeyArray) -> AbstractCell:
+    cells = {"gru": GRU, "lstm": LSTM, "mingru": MinGRU, "s5": S5}
+    return cells[match_name("memory", memory, cells)](size, key=key)
 
 
 class _AbstractGatedCell(AbstractCell):
@@ -75,6 +67,50 @@ class _AbstractGatedCell(AbstractCell):
         weight, bias = self.from_memory.weight, self.from_memory.bias
         biases = jnp.broadcast_to(bias, (len(xs), len(bias)))
         return _unroll(self._recur, weight, biases, self.from_input(xs), memory, ended)
+
+
+class GRU(_AbstractGatedCell):
+    """The gated recurrent unit (Cho et al. 2014)."""
+
+    from_input: Dense
+    from_memory: Dense
+
+    def __init__(self, size: int, *, key: PRNGKeyArray) -> None:
+        self.from_input, self.from_memory = _layers(size, 3, key)
+
+    def initial_memory(self) -> Float[Array, " size"]:
+        return jnp.zeros(len(self.from_memory.weight), jnp.float32)
+
+    @staticmethod
+    def _recur(
+        seen: Float[Array, " gate"], kept: Float[Array, " gate"], memory: Array
+    ) -> tuple[Array, Array]:
+        seen, kept = seen.reshape(3, -1), kept.reshape(3, -1)
+        reset, update = sigmoid(seen[:2] + kept[:2])
+        memory = update * memory + (1 - update) * jnp.tanh(seen[2] + reset * kept[2])
+        return memory, memory
+
+
+class LSTM(_AbstractGatedCell):
+    """Long short-term memory (Hochreiter and Schmidhuber 1997): its output, then its cell."""
+
+    from_input: Dense
+    from_memory: Dense
+
+    def __init__(self, size: int, *, key: PRNGKeyArray) -> None:
+        self.from_input, self.from_memory = _layers(size, 4, key)
+
+    def initial_memory(self) -> Float[Array, "2 size"]:
+        return jnp.zeros((2, len(self.from_memory.weight)), jnp.float32)
+
+    @staticmethod
+    def _recur(
+        seen: Float[Array, " gate"], kept: Float[Array, " gate"], memory: Array
+    ) -> tuple[Array, Array]:
+        write, keep, content, show = (seen + kept).reshape(4, -1)
+        cell = sigmoid(keep) * memory[1] + sigmoid(write) * jnp.tanh(content)
+        output = sigmoid(show) * jnp.tanh(cell)
+        return output, jnp.stack([output, cell])
 
 
 def _last_output(memory: Float[Array, "*part size"]) -> Float[Array, " size"]:
@@ -131,56 +167,10 @@ def _layers(size: int, gates: int, key: PRNGKeyArray) -> tuple[Dense, Dense]:
     return Dense(size, gates * size, key=input_key), recurrent
 
 
-class GRU(_AbstractGatedCell):
-    """The gated recurrent unit (Cho et al. 2014)."""
-
-    from_input: Dense
-    from_memory: Dense
-
-    def __init__(self, size: int, *, key: PRNGKeyArray) -> None:
-        self.from_input, self.from_memory = _layers(size, 3, key)
-
-    def initial_memory(self) -> Float[Array, " size"]:
-        return jnp.zeros(len(self.from_memory.weight), jnp.float32)
-
-    @staticmethod
-    def _recur(
-        seen: Float[Array, " gate"], kept: Float[Array, " gate"], memory: Array
-    ) -> tuple[Array, Array]:
-        seen, kept = seen.reshape(3, -1), kept.reshape(3, -1)
-        reset, update = sigmoid(seen[:2] + kept[:2])
-        memory = update * memory + (1 - update) * jnp.tanh(seen[2] + reset * kept[2])
-        return memory, memory
-
-
-class LSTM(_AbstractGatedCell):
-    """Long short-term memory (Hochreiter and Schmidhuber 1997): its output, then its cell."""
-
-    from_input: Dense
-    from_memory: Dense
-
-    def __init__(self, size: int, *, key: PRNGKeyArray) -> None:
-        self.from_input, self.from_memory = _layers(size, 4, key)
-
-    def initial_memory(self) -> Float[Array, "2 size"]:
-        return jnp.zeros((2, len(self.from_memory.weight)), jnp.float32)
-
-    @staticmethod
-    def _recur(
-        seen: Float[Array, " gate"], kept: Float[Array, " gate"], memory: Array
-    ) -> tuple[Array, Array]:
-        write, keep, content, show = (seen + kept).reshape(4, -1)
-        cell = sigmoid(keep) * memory[1] + sigmoid(write) * jnp.tanh(content)
-        output = sigmoid(show) * jnp.tanh(cell)
-        return output, jnp.stack([output, cell])
-
-
-# MERGED
-# The minimal GRU (Feng et al. 2024), whose gates read the input alone.
-
-
 class MinGRU(AbstractCell):
-    """`h′ = (1 − z)·h + z·candidate`, and then the output `g·h′ + (1 − g)·x`.
+    """The minimal GRU (Feng et al. 2024), whose gates read the input alone.
+
+    `h′ = (1 − z)·h + z·candidate`, and then the output is `g·h′ + (1 − g)·x`.
 
     The candidate and the gates `z` and `g` come from `x` alone, so a sequence is one product and
     an associative scan. The output's gate lets the present input past a memory that is held.
@@ -208,31 +198,12 @@ class MinGRU(AbstractCell):
         ended: Bool[Array, " step"],
     ) -> Float[Array, "step size"]:
         update, candidate, show = self._gates(xs)
-        memories = linear_recurrence(1 - update, update * candidate, memory, ended)
+        memories = _linear_recurrence(1 - update, update * candidate, memory, ended)
         return show * memories + (1 - show) * xs
 
     def _gates(self, x: Float[Array, "*step size"]) -> tuple[Array, Array, Array]:
         update, candidate, show = jnp.split(self.from_input(x), 3, axis=-1)
         return sigmoid(update), candidate, sigmoid(show)
-
-
-# MERGED
-# Structured state-space layers (Smith et al. 2023), with resets (Lu et al. 2023).
-
-_STEP_RANGE = (0.001, 0.1)
-
-
-@functools.cache
-def _hippo(size: int) -> tuple[Float[np.ndarray, " mode"], Complex[np.ndarray, "size mode"]]:
-    """The frequencies and eigenvectors of the normal part of HiPPO-LegS.
-
-    That part is −½ plus a skew-symmetric matrix, so its modes come in conjugate pairs. One of each
-    is kept.
-    """
-    roots = np.sqrt(np.arange(size) + 0.5)
-    below = np.tril(np.outer(roots, roots), -1)
-    frequencies, vectors = np.linalg.eigh(-1j * (below.T - below))
-    return frequencies[: size // 2], vectors[:, : size // 2]
 
 
 class _S5Layer(eqx.Module):
@@ -254,7 +225,7 @@ class _S5Layer(eqx.Module):
         frequencies, vectors = _hippo(size)
         self.decay = jnp.full(size // 2, 0.5, jnp.float32)
         self.frequency = jnp.asarray(frequencies, jnp.float32)
-        low, high = map(math.log, _STEP_RANGE)
+        low, high = map(math.log, _S5_STEP_RANGE)
         self.log_step = jax.random.uniform(step_key, (size // 2,), jnp.float32, low, high)
         # B and C are drawn in HiPPO's basis, and carried into that of its eigenvectors.
         real, imaginary = np.real(vectors), np.imag(vectors)
@@ -277,6 +248,19 @@ class _S5Layer(eqx.Module):
         return x + y * jax.nn.sigmoid(self.gate(y))
 
 
+@functools.cache
+def _hippo(size: int) -> tuple[Float[np.ndarray, " mode"], Complex[np.ndarray, "size mode"]]:
+    """The frequencies and eigenvectors of the normal part of HiPPO-LegS.
+
+    That part is −½ plus a skew-symmetric matrix, so its modes come in conjugate pairs. One of each
+    is kept.
+    """
+    roots = np.sqrt(np.arange(size) + 0.5)
+    below = np.tril(np.outer(roots, roots), -1)
+    frequencies, vectors = np.linalg.eigh(-1j * (below.T - below))
+    return frequencies[: size // 2], vectors[:, : size // 2]
+
+
 def _complex(parts: Float[Array, "*step size"]) -> Complex[Array, "*step mode"]:
     return jax.lax.complex(*jnp.split(parts, 2, axis=-1))
 
@@ -286,7 +270,10 @@ def _real(state: Complex[Array, "*step mode"]) -> Float[Array, "*step size"]:
 
 
 class S5(AbstractCell):
-    """A stack of S5 layers. A sequence is one associative scan per layer."""
+    """Structured state-space layers (Smith et al. 2023), with resets (Lu et al. 2023).
+
+    A sequence is one associative scan per layer.
+    """
 
     layers: tuple[_S5Layer, ...]
 
@@ -311,9 +298,26 @@ class S5(AbstractCell):
     ) -> Float[Array, "step size"]:
         def apply(xs: Array, inputs: tuple[_S5Layer, Array]) -> tuple[Array, None]:
             layer, before = inputs
-            states = linear_recurrence(*layer.discretised(xs), _complex(before), ended)
+            states = _linear_recurrence(*layer.discretised(xs), _complex(before), ended)
             return layer.output(xs, states), None
 
         # A loop over the layers, so that the scan's many small stages are compiled once.
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *self.layers)
         return jax.lax.scan(apply, xs, (stacked, memory))[0]
+
+
+def _linear_recurrence(
+    factors: Inexact[Array, "*step size"],
+    drives: Inexact[Array, "step size"],
+    start: Inexact[Array, " size"],
+    ended: Bool[Array, " step"],
+) -> Inexact[Array, "step size"]:
+    """Each `h′ = factor·h + drive`, by an associative scan. A step that `ended` zeroes `h`."""
+
+    def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+        return later[0] * earlier[0], later[0] * earlier[1] + later[1]
+
+    # A factor of zero forgets all that came before, which is a reset.
+    restarts = jnp.pad(ended[:-1], (1, 0))[:, None]
+    kept, added = jax.lax.associative_scan(join, (jnp.where(restarts, 0, factors), drives))
+    return kept * start + added

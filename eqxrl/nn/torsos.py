@@ -1,4 +1,7 @@
-"""Find the image in an observation, and lay it out as `[height, width, channel]`."""
+"""Torsos turn an observation, which may be any pytree, into a vector of `out_size` floats.
+
+Their field names are part of the policy file format.
+"""
 
 import functools
 import itertools
@@ -24,175 +27,27 @@ from eqxrl.envs.spaces import (
     start_of,
 )
 from eqxrl.errors import InputError, match_name
+from eqxrl.nn.base import Architecture, record
 from eqxrl.nn.convolution import Conv
 from eqxrl.nn.layers import (
     LECUN_NORMAL,
     MLP,
     Activation,
-    Architecture,
     Dense,
     LayerNorm,
     activation_function,
-    record,
 )
-
-_LEAST_SIDE = 3
-
-
-def images_in(
-    observation_space: PyTree[Space], entries: Sequence[str] | None
-) -> dict[str, tuple[int, ...]]:
-    """The shapes of the leaves that could be the image: of those that fit, with the most axes."""
-    shapes = {}
-    for path, space in spaces_by_path(observation_space).items():
-        sides = [side for side in space.shape[-3:] if side >= _LEAST_SIDE]
-        if is_among(path, entries) and len(space.shape) <= 4 and len(sides) >= 2:
-            shapes[path] = space.shape
-    most = max(map(len, shapes.values()), default=0)
-    return {path: shape for path, shape in shapes.items() if len(shape) == most}
-
-
-def find_image(
-    torso: str,
-    observation_space: PyTree[Space],
-    entries: Sequence[str] | None,
-    channels_first: bool | None,
-    least_side: int,
-) -> tuple[str, tuple[int, int, int], bool]:
-    """The one image's path, its height, width and channels, and whether its channels come first."""
-    images = images_in(observation_space, entries)
-    if len(images) == 1:
-        [(path, shape)] = images.items()
-        first = has_channels_first(shape) if channels_first is None else channels_first
-        height, width = shape[-2:] if first or len(shape) == 2 else shape[-3:-1]
-        if min(height, width) >= least_side:
-            return path, (height, width, math.prod(shape) // (height * width)), first
-    spaces = spaces_by_path(observation_space)
-    shapes = [space.shape for path, space in spaces.items() if is_among(path, entries)]
-    raise InputError(
-        f"network={torso}: needs one image of at least {least_side}x{least_side} in the "
-        f"observation, whose shapes are {shapes}."
-    )
-
-
-def has_channels_first(shape: tuple[int, ...]) -> bool:
-    """Whether the first of the last three axes is the shortest, and is clearly not a side."""
-    if len(shape) < 3:
-        return False
-    first, *others = shape[-3:]
-    return first < min(others) and (others[0] == others[1] or 4 * first <= min(others))
-
-
-def channels_last(
-    image: Shaped[Array, "..."], channels_first: bool
-) -> Shaped[Array, "height width channel"]:
-    """A grey image gains an axis of one channel, and a stack's frames become more channels."""
-    if image.ndim == 2:
-        return image[..., None]
-    if channels_first:
-        image = jnp.moveaxis(image, -3, -1)
-    if image.ndim == 4:
-        image = jnp.concatenate(jnp.unstack(image), axis=-1)
-    return image
-
-
-# MERGED
-# The stacks of convolutions that read screens. Their field names are part of the policy format.
-
-
-class NatureStack(eqx.Module):
-    """The three unpadded convolutions of Mnih et al. 2015."""
-
-    least_side: ClassVar[int] = 36
-
-    layers: tuple[Conv, ...]
-    norms: tuple[LayerNorm | None, ...]
-    activation: Activation = eqx.field(static=True)
-
-    def __init__(
-        self,
-        channels: int,
-        activation: Activation,
-        init: Initializer,
-        layer_norm: bool,
-        key: PRNGKeyArray,
-    ) -> None:
-        keys = jax.random.split(key, 3)
-        self.layers = (
-            Conv(channels, 32, size=8, stride=4, key=keys[0], init=init),
-            Conv(32, 64, size=4, stride=2, key=keys[1], init=init),
-            Conv(64, 64, size=3, key=keys[2], init=init),
-        )
-        self.norms = tuple(LayerNorm(len(x.bias)) if layer_norm else None for x in self.layers)
-        self.activation = activation
-
-    def __call__(self, maps: Float[Array, "height width channel"]) -> Float[Array, "_ _ 64"]:
-        for layer, norm in zip(self.layers, self.norms, strict=True):
-            maps = activation_function(self.activation)(norm(layer(maps)) if norm else layer(maps))
-        return maps
-
-
-class ImpalaStack(eqx.Module):
-    """The stages of Espeholt et al. 2018: a convolution, a pooling and two residual blocks each."""
-
-    least_side: ClassVar[int] = 3
-
-    stages: tuple[tuple[Conv, ...], ...]
-    norm: LayerNorm | None
-    activation: Activation = eqx.field(static=True)
-
-    def __init__(
-        self,
-        channels: int,
-        activation: Activation,
-        init: Initializer,
-        layer_norm: bool,
-        key: PRNGKeyArray,
-    ) -> None:
-        del init  # a gain of √2 would triple the variance in each of the six blocks
-        conv, stages = functools.partial(Conv, size=3, padding=1), []
-        for width, (first, *others) in zip(
-            (16, 32, 32), jax.random.split(key, (3, 5)), strict=True
-        ):
-            blocks = [conv(width, width, key=each) for each in others]
-            stages.append((conv(channels, width, key=first), *blocks))
-            channels = width
-        self.stages, self.activation = tuple(stages), activation
-        self.norm = LayerNorm(channels) if layer_norm else None
-
-    def __call__(self, maps: Float[Array, "height width channel"]) -> Float[Array, "_ _ 32"]:
-        activate = activation_function(self.activation)
-        for first, *layers in self.stages:
-            maps = max_pool(first(maps))
-            for inner, outer in (layers[:2], layers[2:]):
-                maps += outer(activate(inner(activate(maps))))
-        return activate(self.norm(maps) if self.norm else maps)
-
-
-def max_pool(maps: Float[Array, "height width channel"]) -> Float[Array, "_ _ channel"]:
-    """The largest of each 3×3 window, at a stride of 2. Written out, its gradient is no scatter."""
-    padded = jnp.pad(maps, [(1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf)
-    return functools.reduce(jnp.maximum, _windows(padded, 3, 2))
-
-
-def _windows(image: Array, size: int, stride: int) -> list[Array]:
-    """For each place in a window, row by row, the map of what all windows hold there."""
-    height, width = ((side - size) // stride * stride + 1 for side in image.shape[:2])
-    maps = []
-    for y in range(size):
-        for x in range(size):
-            ends = (y + height, x + width, image.shape[2])
-            maps.append(jax.lax.slice(image, (y, x, 0), ends, (stride, stride, 1)))
-    return maps
-
-
-# MERGED
-# Torsos turn an observation, which may be any pytree, into a vector of `out_size` floats.
 
 Torso = Literal["mlp", "conv", "nature", "impala"]
 """Names `FlatTorso`, `ConvTorso`, or a `PixelTorso` with one of its two stacks."""
 
-PIXEL_STACKS = {"nature": NatureStack, "impala": ImpalaStack}
+# The usual hidden layers after each stack of convolutions.
+PIXEL_SIZES = {
+    "nature": {"hidden_sizes": (512,), "activation": "relu"},
+    "impala": {"hidden_sizes": (256,), "activation": "relu"},
+}
+
+_LEAST_SIDE = 3
 
 
 class FlatTorso(eqx.Module):
@@ -264,7 +119,7 @@ class ConvTorso(eqx.Module):
     ) -> None:
         self.norm, self.scale = LayerNorm(num_filters) if layer_norm else None, scale
         spaces = OrderedDict(spaces_by_path(observation_space))
-        path, (height, width, channels), self.channels_first = find_image(
+        path, (height, width, channels), self.channels_first = _find_image(
             "conv", observation_space, entries, channels_first, kernel_size
         )
         self._image_index = list(spaces).index(path)
@@ -277,7 +132,7 @@ class ConvTorso(eqx.Module):
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " feature"]:
         leaves = jax.tree.leaves(obs)
-        image = channels_last(leaves.pop(self._image_index), self.channels_first)
+        image = _channels_last(leaves.pop(self._image_index), self.channels_first)
         image = image.astype(jnp.float32) * self.scale
         # Patches times a matrix: under `vmap` over seeds a convolution becomes a grouped one,
         # which is slow on a CPU.
@@ -285,19 +140,18 @@ class ConvTorso(eqx.Module):
         offsets = range(self.kernel_size)
         shifted = [image[y : y + height, x : x + width] for y in offsets for x in offsets]
         maps = self.filters(jnp.concatenate(shifted, axis=-1))
-        features = activation_function(self.activation)(
-            self.norm(maps) if self.norm else maps
-        ).ravel()
+        maps = self.norm(maps) if self.norm else maps
+        features = activation_function(self.activation)(maps).ravel()
         return jnp.concatenate([features, self.rest(leaves)]) if self.rest.out_size else features
 
 
 class PixelTorso(eqx.Module):
-    """A stack of convolutions over a screen, whose integers are first divided by 255.
+    """A stack of convolutions over an image, whose integers are first divided by 255.
 
     Any other leaves of the observation, or of its `entries`, are flattened and appended.
     """
 
-    stack: NatureStack | ImpalaStack
+    stack: "_NatureStack | _ImpalaStack"
     rest: FlatTorso
     _image_index: int = eqx.field(static=True)
     channels_first: bool = eqx.field(static=True)
@@ -315,9 +169,10 @@ class PixelTorso(eqx.Module):
         entries: Sequence[str] | None = None,
         channels_first: bool | None = None,
     ) -> None:
-        stack_class = PIXEL_STACKS[match_name("stack", stack, PIXEL_STACKS)]
+        stacks = {"nature": _NatureStack, "impala": _ImpalaStack}
+        stack_class = stacks[match_name("stack", stack, stacks)]
         spaces = OrderedDict(spaces_by_path(observation_space))
-        path, shape, self.channels_first = find_image(
+        path, shape, self.channels_first = _find_image(
             stack, observation_space, entries, channels_first, stack_class.least_side
         )
         self._image_index = list(spaces).index(path)
@@ -329,7 +184,7 @@ class PixelTorso(eqx.Module):
 
     def __call__(self, obs: PyTree[Array]) -> Float[Array, " feature"]:
         leaves = jax.tree.leaves(obs)
-        image = channels_last(leaves.pop(self._image_index), self.channels_first)
+        image = _channels_last(leaves.pop(self._image_index), self.channels_first)
         scale = 1 / 255 if jnp.issubdtype(image.dtype, jnp.integer) else 1
         features = self.stack(image.astype(jnp.float32) * scale).ravel()
         return jnp.concatenate([features, self.rest(leaves)]) if self.rest.out_size else features
@@ -359,10 +214,6 @@ def make_torso(
     return PixelTorso(observation_space, name, entries=entries, **options)
 
 
-# MERGED
-# A torso with an MLP after it, which is what most default networks are made of.
-
-
 def tower(
     observation_space: PyTree[Space],
     entries: Sequence[str] | None,
@@ -378,7 +229,7 @@ def tower(
     noisy: bool = False,
     channels_first: bool | None = None,
 ) -> tuple[AnyTorso, MLP]:
-    """The torso reads `entries`."""
+    """A torso that reads `entries`, and an MLP after it. Most default networks have these."""
     torso_key, mlp_key = jax.random.split(key)
     options: Any = {"activation": activation, "init": init, "layer_norm": layer_norm}
     options |= {"key": torso_key, "channels_first": channels_first}
@@ -411,3 +262,146 @@ def described(torsos: Sequence[AnyTorso], sizes: dict[str, Any], **others: Any) 
     """A network's arguments, with the image's layout as it was read, so that no file guesses it."""
     layouts = [torso.channels_first for torso in torsos if not isinstance(torso, FlatTorso)]
     return record(**sizes | {"channels_first": layouts[0] if layouts else None}, **others)
+
+
+class _NatureStack(eqx.Module):
+    """The three unpadded convolutions of Mnih et al. 2015."""
+
+    least_side: ClassVar[int] = 36
+
+    layers: tuple[Conv, ...]
+    norms: tuple[LayerNorm | None, ...]
+    activation: Activation = eqx.field(static=True)
+
+    def __init__(
+        self,
+        channels: int,
+        activation: Activation,
+        init: Initializer,
+        layer_norm: bool,
+        key: PRNGKeyArray,
+    ) -> None:
+        keys = jax.random.split(key, 3)
+        self.layers = (
+            Conv(channels, 32, size=8, stride=4, key=keys[0], init=init),
+            Conv(32, 64, size=4, stride=2, key=keys[1], init=init),
+            Conv(64, 64, size=3, key=keys[2], init=init),
+        )
+        self.norms = tuple(LayerNorm(len(x.bias)) if layer_norm else None for x in self.layers)
+        self.activation = activation
+
+    def __call__(self, maps: Float[Array, "height width channel"]) -> Float[Array, "_ _ 64"]:
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            maps = activation_function(self.activation)(norm(layer(maps)) if norm else layer(maps))
+        return maps
+
+
+class _ImpalaStack(eqx.Module):
+    """The stages of Espeholt et al. 2018: a convolution, a pooling and two residual blocks each."""
+
+    least_side: ClassVar[int] = 3
+
+    stages: tuple[tuple[Conv, ...], ...]
+    norm: LayerNorm | None
+    activation: Activation = eqx.field(static=True)
+
+    def __init__(
+        self,
+        channels: int,
+        activation: Activation,
+        init: Initializer,
+        layer_norm: bool,
+        key: PRNGKeyArray,
+    ) -> None:
+        del init  # a gain of √2 would triple the variance in each of the six blocks
+        conv, stages = functools.partial(Conv, size=3, padding=1), []
+        for width, (first, *others) in zip(
+            (16, 32, 32), jax.random.split(key, (3, 5)), strict=True
+        ):
+            blocks = [conv(width, width, key=each) for each in others]
+            stages.append((conv(channels, width, key=first), *blocks))
+            channels = width
+        self.stages, self.activation = tuple(stages), activation
+        self.norm = LayerNorm(channels) if layer_norm else None
+
+    def __call__(self, maps: Float[Array, "height width channel"]) -> Float[Array, "_ _ 32"]:
+        activate = activation_function(self.activation)
+        for first, *layers in self.stages:
+            maps = max_pool(first(maps))
+            for inner, outer in (layers[:2], layers[2:]):
+                maps += outer(activate(inner(activate(maps))))
+        return activate(self.norm(maps) if self.norm else maps)
+
+
+def max_pool(maps: Float[Array, "height width channel"]) -> Float[Array, "_ _ channel"]:
+    """The largest of each 3×3 window, at a stride of 2. Written out, its gradient is no scatter."""
+    padded = jnp.pad(maps, [(1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf)
+    return functools.reduce(jnp.maximum, _windows(padded, 3, 2))
+
+
+def _windows(image: Array, size: int, stride: int) -> list[Array]:
+    """For each place in a window, row by row, the map of what all windows hold there."""
+    height, width = ((side - size) // stride * stride + 1 for side in image.shape[:2])
+    maps = []
+    for y in range(size):
+        for x in range(size):
+            ends = (y + height, x + width, image.shape[2])
+            maps.append(jax.lax.slice(image, (y, x, 0), ends, (stride, stride, 1)))
+    return maps
+
+
+def images_in(
+    observation_space: PyTree[Space], entries: Sequence[str] | None
+) -> dict[str, tuple[int, ...]]:
+    """The shapes of the leaves that could be the image: of those that fit, with the most axes."""
+    shapes = {}
+    for path, space in spaces_by_path(observation_space).items():
+        sides = [side for side in space.shape[-3:] if side >= _LEAST_SIDE]
+        if is_among(path, entries) and len(space.shape) <= 4 and len(sides) >= 2:
+            shapes[path] = space.shape
+    most = max(map(len, shapes.values()), default=0)
+    return {path: shape for path, shape in shapes.items() if len(shape) == most}
+
+
+def _find_image(
+    torso: str,
+    observation_space: PyTree[Space],
+    entries: Sequence[str] | None,
+    channels_first: bool | None,
+    least_side: int,
+) -> tuple[str, tuple[int, int, int], bool]:
+    """The one image's path, its height, width and channels, and whether its channels come first."""
+    images = images_in(observation_space, entries)
+    if len(images) == 1:
+        [(path, shape)] = images.items()
+        first = has_channels_first(shape) if channels_first is None else channels_first
+        height, width = shape[-2:] if first or len(shape) == 2 else shape[-3:-1]
+        if min(height, width) >= least_side:
+            return path, (height, width, math.prod(shape) // (height * width)), first
+    spaces = spaces_by_path(observation_space)
+    shapes = [space.shape for path, space in spaces.items() if is_among(path, entries)]
+    raise InputError(
+        f"network={torso}: needs one image of at least {least_side}x{least_side} in the "
+        f"observation, whose shapes are {shapes}."
+    )
+
+
+def has_channels_first(shape: tuple[int, ...]) -> bool:
+    """Whether the first of the last three axes is the shortest, and is clearly not a side."""
+    if len(shape) < 3:
+        return False
+    first, *others = shape[-3:]
+    return first < min(others) and (others[0] == others[1] or 4 * first <= min(others))
+
+
+def _channels_last(
+    image: Shaped[Array, "..."], channels_first: bool
+) -> Shaped[Array, "height width channel"]:
+    """A grey image gains an axis of one channel, and a stack's frames become more channels."""
+    if image.ndim == 2:
+        return image[..., None]
+    if channels_first:
+        image = jnp.moveaxis(image, -3, -1)
+    if image.ndim == 4:
+        image = jnp.concatenate(jnp.unstack(image), axis=-1)
+    return image

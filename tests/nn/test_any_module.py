@@ -12,7 +12,7 @@ import pytest
 
 import eqxrl
 from eqxrl import blocks, nn
-from tests.helpers import KEY, SMALL_AGENTS, assert_identical, differ
+from tests.helpers import KEY, SMALL_AGENTS, assert_identical, differ, slow, slow_except
 from tests.toy_envs import ContinuousMatch, Match
 
 OFFSET = 50.0  # of the observations, which batch norm must learn to take away
@@ -103,7 +103,7 @@ def layers_of(policy):
     return getattr(policy.network, "body", policy.network)
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", slow_except(NETWORKS, "ppo", "dqn"))
 def test_a_network_with_every_kind_of_layer_is_trained_saved_and_evaluated(name, tmp_path):
     agent = agent_with_everything(name)
     result = eqxrl.train(agent, KEY)
@@ -128,7 +128,7 @@ def test_a_network_with_every_kind_of_layer_is_trained_saved_and_evaluated(name,
         assert target[0].batch_counter.init == layers[0].batch_counter.init
 
 
-@pytest.mark.parametrize("name", ["ppo", "recurrent_ppo"])
+@pytest.mark.parametrize("name", ["ppo", slow("recurrent_ppo")])
 def test_ppo_s_ratio_is_one_until_the_weights_move(name):
     agent = agent_with_everything(name, total_timesteps=256, optimizer=lambda lr: optax.sgd(0 * lr))
     metrics = eqxrl.train(agent, KEY).metrics

@@ -13,7 +13,7 @@ import pytest
 import eqxrl
 from eqxrl import AbstractEnv, Box, Discrete, EnvStep, blocks, nn
 from tests.agents.test_contract import is_continuous
-from tests.helpers import KEY, SMALL_AGENTS, assert_identical, request
+from tests.helpers import KEY, SMALL_AGENTS, assert_identical, request, slow_except
 
 
 class Secret(AbstractEnv):
@@ -51,7 +51,7 @@ def observation(state=1.0, side=1.0, bonus=1.0):
     return {"state": jnp.array([state]), "privileged_state": jnp.array([side, bonus])}
 
 
-@pytest.mark.parametrize("name", SMALL_AGENTS)
+@pytest.mark.parametrize("name", slow_except(SMALL_AGENTS, "ppo", "dqn"))
 def test_only_the_critic_reads_the_privileged_state(name, tmp_path):
     make = SMALL_AGENTS[name]
     env = Secret(is_continuous(make))

@@ -10,7 +10,7 @@ import pytest
 
 import eqxrl
 from eqxrl import blocks, nn
-from tests.helpers import KEY, SMALL_AGENTS
+from tests.helpers import KEY, SMALL_AGENTS, slow
 from tests.own_networks import OwnRecurrent
 from tests.toy_envs import Plateau, Recall
 
@@ -111,9 +111,9 @@ def test_unrolled_returns_are_the_same_with_no_loop(steps):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"memory": "lstm", "memory_size": 8},
+        slow({"memory": "lstm", "memory_size": 8}),
         {"memory": "mingru", "memory_size": 8},
-        {"memory": "s5", "memory_size": 8},
+        slow({"memory": "s5", "memory_size": 8}),
         {"network": OwnRecurrent, "hidden_sizes": None},
     ],
     ids=["lstm", "mingru", "s5", "own"],
@@ -162,7 +162,8 @@ def test_a_bootstrap_remembers_its_own_episode():
 
 
 @pytest.mark.parametrize(
-    ("memory", "continuous"), [("gru", True), ("lstm", False), ("mingru", False), ("s5", False)]
+    ("memory", "continuous"),
+    [("gru", True), slow("lstm", False), slow("mingru", False), slow("s5", False)],
 )
 def test_memory_is_learned_and_carried_through_saving_and_evaluation(memory, continuous, tmp_path):
     env = Recall(continuous)
@@ -171,7 +172,7 @@ def test_memory_is_learned_and_carried_through_saving_and_evaluation(memory, con
     assert eqxrl.evaluate(eqxrl.load_policy(tmp_path / "policy"), env, KEY).mean() == 1
 
 
-@pytest.mark.parametrize("name", ["ppo", "pqn"])
+@pytest.mark.parametrize("name", ["ppo", slow("pqn")])
 def test_a_mingru_learns_memory_chain(name):
     settings = {"memory": "mingru", "hidden_sizes": (32,), "gamma": 0.99}
     agent = SMALL_AGENTS[name]("MemoryChain-bsuite", **settings)

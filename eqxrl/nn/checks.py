@@ -1,34 +1,29 @@
 """Check what a user's own network gives, and say what is wrong before anything is trained."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import distrax
 import equinox as eqx
 import jax
-from jaxtyping import PyTree
 
-from eqxrl.blocks.apply import initial_memory, ready_to_act, takes_key
-from eqxrl.envs.spaces import Box, Discrete, Space, logits_shape, zeros_of
+from eqxrl.blocks.apply import AbstractRecurrent, initial_memory, ready_to_act, takes_key
+from eqxrl.envs.spaces import Box, Discrete, logits_shape, zeros_of
 from eqxrl.errors import InputError
+from eqxrl.nn.base import Task
 from eqxrl.settings import show
 from eqxrl.trees import leaves_by_path, shape_mismatch
 
 
-class Task(NamedTuple):
-    """An env as a network sees it."""
-
-    name: str
-    observation_space: PyTree[Space]
-    action_space: Space
-
-
-def check_actor_critic(network: Any, env: Task) -> None:
-    """Refuse a network that does not give a distribution over `env`'s actions and a value."""
-    space = env.action_space
+def check_actor_critic(network: Any, task: Task) -> None:
+    """Refuse a network that does not give a distribution over the task's actions and a value."""
+    space = task.action_space
+    remember = type(network).after_action if isinstance(network, AbstractRecurrent) else None
+    if remember not in (None, AbstractRecurrent.after_action):
+        raise InputError("The network reads its last action, and only PQN trains those.")
 
     def check() -> None:
-        match _output(network, env):
+        match _output(network, task):
             case (distrax.Distribution() as distribution, jax.Array() as value) if value.size == 1:
                 pass
             case _:
@@ -36,10 +31,10 @@ def check_actor_critic(network: Any, env: Task) -> None:
                     "The network must return (distrax distribution, scalar value), and after "
                     "those its memory if it has an initial_memory method."
                 )
-        _check_shapes(distribution, env)
+        _check_shapes(distribution, task)
         base = getattr(distribution, "distribution", distribution)
         if isinstance(base, distrax.Categorical):
-            _check_logits(base, env)
+            _check_logits(base, task)
         if isinstance(base, distrax.Beta):
             raise InputError(
                 "Continuous actions are offsets from the box's midpoint, and a Beta has no "
@@ -53,43 +48,45 @@ def check_actor_critic(network: Any, env: Task) -> None:
                 f"The network's {type(distribution).__name__} must have an entropy and a mode."
             ) from None
         if mode.dtype.kind == "f" and not isinstance(space, Box):
-            raise InputError(f"The network's distribution is continuous; {env.name} is discrete.")
+            raise InputError(f"The network's distribution is continuous; {task.name} is discrete.")
 
     jax.eval_shape(check)
 
 
 def check_q_network(
-    network: Any, env: Task, outputs: int | None, *, implicit: bool, recurrent: bool = False
+    network: Any, task: Task, *, implicit: bool = False, recurrent: bool = False
 ) -> None:
     """Refuse a network that does not give one value, or so many `outputs`, for each action."""
+    outputs = task.settings.get("outputs")
     if initial_memory(network) is not None and not recurrent:
         raise InputError("The network is recurrent, and only PPO and PQN train those.")
-    output = eqx.filter_eval_shape(lambda: _output(network, env))
+    output = eqx.filter_eval_shape(lambda: _output(network, task))
     if implicit:
         if not (takes_key(network) and isinstance(output, tuple) and len(output) == 2):
             raise InputError("The network must take key=, and return (quantiles, fractions).")
         output, _ = output
-    space, shape = env.action_space, getattr(output, "shape", show(type(output)))
+    space, shape = task.action_space, getattr(output, "shape", show(type(output)))
     each = (outputs,) if outputs else ()
     if not isinstance(space, Discrete) or shape != (space.n, *each):
         wanted = f"a row of {outputs} numbers" if outputs else "a Q-value"
         raise InputError(f"The network must return {wanted} per action of {space}, not {shape}.")
 
 
-def check_actor_and_critic(network: Any, env: Task, outputs: int | None, *, gaussian: bool) -> None:
+def check_actor_and_critic(network: Any, task: Task) -> None:
     """Refuse a network that lacks the actor or the critic that SAC, TD3 or their kin need."""
+    outputs, gaussian = task.settings.get("outputs"), task.settings.get("gaussian", False)
     if not all(isinstance(getattr(network, x, None), eqx.Module) for x in ("actor", "critic")):
         raise InputError("The network must have two fields, actor and critic, each an eqx.Module.")
 
     def check_discrete() -> None:
-        check_q_network(network.critic, env, None, implicit=False)
-        output = _output(network.actor, env)
+        check_q_network(network.critic, task._replace(settings={}))
+        output = _output(network.actor, task)
         if not isinstance(output, distrax.Categorical):
             raise InputError("For discrete actions, the network's actor must return a Categorical.")
-        _check_logits(output, env)
+        _check_logits(output, task)
 
     def check() -> None:
-        obs, action = zeros_of((env.observation_space, env.action_space))
+        obs, action = zeros_of((task.observation_space, task.action_space))
         output, value = _callable(network.actor)(obs), _callable(network.critic)(obs, action)
         if not isinstance(value, jax.Array) or value.size != (outputs or 1):
             wanted = f"{outputs} quantiles" if outputs else "one value"
@@ -97,7 +94,7 @@ def check_actor_and_critic(network: Any, env: Task, outputs: int | None, *, gaus
         if gaussian and not isinstance(output, distrax.Distribution):
             raise InputError("The network's actor must return a distribution, before any tanh.")
         if gaussian:
-            _check_shapes(output, env)
+            _check_shapes(output, task)
             try:
                 output.mode()
             except NotImplementedError:
@@ -109,16 +106,16 @@ def check_actor_and_critic(network: Any, env: Task, outputs: int | None, *, gaus
                 f"The network's actor must return an action in [-1, 1] of shape {action.shape}."
             )
 
-    jax.eval_shape(check_discrete if isinstance(env.action_space, Discrete) else check)
+    jax.eval_shape(check_discrete if isinstance(task.action_space, Discrete) else check)
 
 
-def _check_logits(distribution: distrax.Categorical, env: Task) -> None:
-    space = env.action_space
+def _check_logits(distribution: distrax.Categorical, task: Task) -> None:
+    space = task.action_space
     needed = "a continuous distribution" if isinstance(space, Box) else logits_shape(space)
     if distribution.logits.shape != needed:
         raise InputError(
             f"The network gives logits of shape {distribution.logits.shape}, but the actions of "
-            f"{env.name} need {needed}."
+            f"{task.name} need {needed}."
         )
 
 
@@ -126,9 +123,9 @@ def _callable(network: Any) -> Callable[..., Any]:
     return ready_to_act(network, jax.random.key(0))
 
 
-def _output(network: Any, env: Task) -> Any:
+def _output(network: Any, task: Task) -> Any:
     """What the network gives for an observation, without its memory."""
-    obs, memory = zeros_of(env.observation_space), initial_memory(network)
+    obs, memory = zeros_of(task.observation_space), initial_memory(network)
     if memory is None:
         return _callable(network)(obs)
     match _callable(network)(obs, memory):
@@ -139,10 +136,11 @@ def _output(network: Any, env: Task) -> Any:
     return None
 
 
-def _check_shapes(distribution: distrax.Distribution, env: Task) -> None:
+def _check_shapes(distribution: distrax.Distribution, task: Task) -> None:
     shapes = (tuple(distribution.batch_shape), tuple(distribution.event_shape))
-    if shapes != ((), env.action_space.shape):
+    if shapes != ((), task.action_space.shape):
         raise InputError(
             f"The network's distribution has batch and event shapes {shapes}, but the actions "
-            f"of {env.name} need {((), env.action_space.shape)}. distrax.Independent joins a batch."
+            f"of {task.name} need {((), task.action_space.shape)}. distrax.Independent joins a "
+            "batch."
         )
