@@ -57,7 +57,7 @@ from eqxrl.nn.base import is_default
 from eqxrl.trees import Packed, leaves_by_path, select, shape_mismatch
 
 Keys = tuple[str, ...]
-"""The way to a leaf of an observation. Its path will not do, since a key may hold a slash."""
+"""The keys that lead to a leaf. A joined path will not do, since a key may hold a slash."""
 
 
 class Policy(eqx.Module):
@@ -184,55 +184,69 @@ class _Stacking(NamedTuple):
     of_network: PyTree[Array]
 
 
-def for_env(policy: Policy, env: AbstractEnv) -> Policy:
-    """The policy, told what its spaces leave out of how this env observes and acts."""
-    if isinstance(env, AbstractHostedEnv):
-        return with_layout(policy, env._action_layout, hosted=True)
-    layout = env._action_layout
-    is_plain = layout == ActionLayout.of(Part(policy.action_space.shape))
-    return with_layout(policy, None if is_plain else layout)
+def flat_action(
+    policy: Policy, obs: PyTree[ArrayLike], memory: PyTree, key: PRNGKeyArray | None
+) -> tuple[Shaped[Array, "..."], PyTree]:
+    """A policy's call, but with the action as one array of its `action_space`."""
+    check_single(policy)
+    spaces = nest(policy._observation_keys, policy._observation_spaces)
+    obs = with_entries(policy, obs)
+    whole = conformed(obs, spaces, policy.action_space, policy._actor_obs, hosted=policy._hosted)
+    try:
+        return _act(policy, whole, memory, key)
+    except (AttributeError, LookupError) as error:
+        if len(jax.tree.leaves(obs)) >= len(policy._observation_keys):
+            raise
+        raise InputError(
+            f"Some entries were left out, so the network got a dict, and failed on it ({error!r}). "
+            "Give the whole observation, in the env's own class. Unread entries may hold anything."
+        ) from error
 
 
-def with_layout(policy: Policy, layout: ActionLayout | None, *, hosted: bool = False) -> Policy:
-    policy = copy.copy(policy)
-    object.__setattr__(policy, "_action_layout", layout)
-    object.__setattr__(policy, "_hosted", hosted)
-    return policy
+def network_output(
+    policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None
+) -> Any:
+    """What the network gives for an observation of the env, and the policy's next memory."""
+    seen = blanked(policy.normalizer(obs), policy._actor_obs)
+    if policy.frame_stack == 1:
+        return forward(policy._network, seen, memory, key)
+    (frames, begun, of_network), (leaves, structure) = memory, jax.tree.flatten(seen)
+    frames = select(begun, pushed(list(frames), leaves), restarted(list(frames), leaves))
+    output, of_network = forward(policy._network, structure.unflatten(frames), of_network, key)
+    return output, _Stacking(frames, jnp.bool(True), of_network)
 
 
-def _holds_jax_arrays(obs: PyTree) -> bool:
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(obs))
-
-
-def trained_spaces(policy: Policy) -> dict[str, Space]:
-    """The space of every leaf in training, whether or not the actor reads it."""
-    return OrderedDict(zip(policy._observation_paths, policy._observation_spaces, strict=True))
-
-
-def network_spaces(policy: Policy) -> dict[str, Space]:
-    """The space of every leaf that the network takes."""
-    return stacked_space(trained_spaces(policy), policy.frame_stack)
-
-
-def _keys_of(observation_space: PyTree[Space]) -> tuple[Keys, ...]:
-    def name(key: Any) -> str:
-        return jax.tree_util.keystr((key,), simple=True)
-
-    leaves = jax.tree.leaves_with_path(observation_space, lambda node: isinstance(node, Space))
-    return tuple(tuple(map(name, path)) for path, _ in leaves)
-
-
-def nest(keys: Sequence[Keys], leaves: Iterable[Any]) -> PyTree:
-    """Leaves as an observation of dicts, which keep them in order."""
-    tree: dict[str, Any] = OrderedDict()
-    for way, leaf in zip(keys, leaves, strict=True):
-        if not way:
-            return leaf
-        node = tree
-        for outer in way[:-1]:
-            node = node.setdefault(outer, OrderedDict())
-        node[way[-1]] = leaf
-    return tree
+@jax.jit
+def _act(
+    policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None
+) -> tuple[Shaped[Array, "..."], PyTree]:
+    check_observation(policy, obs)
+    space, initial = policy.action_space, policy.initial_memory()
+    if memory is None:
+        memory = initial
+    elif mismatch := shape_mismatch(leaves_by_path(memory), leaves_by_path(initial)):
+        raise InputError(f"The memory does not suit the policy: {mismatch}. A key goes in as key=.")
+    output, memory = network_output(policy, obs, memory, keys_for(policy.network, key, ()))
+    output = output[0] if isinstance(output, tuple) else output
+    if isinstance(output, distrax.Distribution):
+        distribution = mask_distribution(output, obs, space)
+        action = jnp.asarray(distribution.mode() if key is None else distribution.sample(seed=key))
+        action = jnp.tanh(action) if policy.squashed else action
+    elif isinstance(space, Discrete):
+        scores = action_scores(output, policy.categorical)
+        if key is None:
+            action = greedy(scores, obs)
+        else:
+            action = epsilon_greedy(scores, obs, policy.exploration, draw_exploration(key, ()))
+    elif key is None:
+        action = output
+    else:
+        action = output + policy.exploration * jax.random.normal(key, space.shape)
+    if isinstance(memory, _Stacking):
+        memory = memory._replace(of_network=after_action(policy.network, memory.of_network, action))
+    else:
+        memory = after_action(policy.network, memory, action)
+    return to_env_action(space, jnp.asarray(action), squashed=policy.squashed), memory
 
 
 def check_single(policy: Policy) -> None:
@@ -271,63 +285,52 @@ def check_observation(policy: Policy, obs: PyTree) -> None:
         )
 
 
-def flat_action(
-    policy: Policy, obs: PyTree[ArrayLike], memory: PyTree, key: PRNGKeyArray | None
-) -> tuple[Shaped[Array, "..."], PyTree]:
-    """A policy's call, but with the action as one array of its `action_space`."""
-    check_single(policy)
-    spaces = nest(policy._observation_keys, policy._observation_spaces)
-    obs = with_entries(policy, obs)
-    whole = conformed(obs, spaces, policy.action_space, policy._actor_obs, hosted=policy._hosted)
-    try:
-        return _act(policy, whole, memory, key)
-    except (AttributeError, LookupError) as error:
-        if len(jax.tree.leaves(obs)) >= len(policy._observation_keys):
-            raise
-        raise InputError(
-            f"Some entries were left out, so the network got a dict, and failed on it ({error!r}). "
-            "Give the whole observation, in the env's own class. Unread entries may hold anything."
-        ) from error
+def for_env(policy: Policy, env: AbstractEnv) -> Policy:
+    """The policy, told what its spaces leave out of how this env observes and acts."""
+    if isinstance(env, AbstractHostedEnv):
+        return with_layout(policy, env._action_layout, hosted=True)
+    layout = env._action_layout
+    is_plain = layout == ActionLayout.of(Part(policy.action_space.shape))
+    return with_layout(policy, None if is_plain else layout)
 
 
-def _forward(policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None) -> Any:
-    seen = blanked(policy.normalizer(obs), policy._actor_obs)
-    if policy.frame_stack == 1:
-        return forward(policy._network, seen, memory, key)
-    (frames, begun, of_network), (leaves, structure) = memory, jax.tree.flatten(seen)
-    frames = select(begun, pushed(list(frames), leaves), restarted(list(frames), leaves))
-    output, of_network = forward(policy._network, structure.unflatten(frames), of_network, key)
-    return output, _Stacking(frames, jnp.bool(True), of_network)
+def with_layout(policy: Policy, layout: ActionLayout | None, *, hosted: bool = False) -> Policy:
+    policy = copy.copy(policy)
+    object.__setattr__(policy, "_action_layout", layout)
+    object.__setattr__(policy, "_hosted", hosted)
+    return policy
 
 
-@jax.jit
-def _act(
-    policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None
-) -> tuple[Shaped[Array, "..."], PyTree]:
-    check_observation(policy, obs)
-    space, initial = policy.action_space, policy.initial_memory()
-    if memory is None:
-        memory = initial
-    elif mismatch := shape_mismatch(leaves_by_path(memory), leaves_by_path(initial)):
-        raise InputError(f"The memory does not suit the policy: {mismatch}. A key goes in as key=.")
-    output, memory = _forward(policy, obs, memory, keys_for(policy.network, key, ()))
-    output = output[0] if isinstance(output, tuple) else output
-    if isinstance(output, distrax.Distribution):
-        distribution = mask_distribution(output, obs, space)
-        action = jnp.asarray(distribution.mode() if key is None else distribution.sample(seed=key))
-        action = jnp.tanh(action) if policy.squashed else action
-    elif isinstance(space, Discrete):
-        scores = action_scores(output, policy.categorical)
-        if key is None:
-            action = greedy(scores, obs)
-        else:
-            action = epsilon_greedy(scores, obs, policy.exploration, draw_exploration(key, ()))
-    elif key is None:
-        action = output
-    else:
-        action = output + policy.exploration * jax.random.normal(key, space.shape)
-    if isinstance(memory, _Stacking):
-        memory = memory._replace(of_network=after_action(policy.network, memory.of_network, action))
-    else:
-        memory = after_action(policy.network, memory, action)
-    return to_env_action(space, jnp.asarray(action), squashed=policy.squashed), memory
+def trained_spaces(policy: Policy) -> dict[str, Space]:
+    """The space of every leaf in training, whether or not the actor reads it."""
+    return OrderedDict(zip(policy._observation_paths, policy._observation_spaces, strict=True))
+
+
+def network_spaces(policy: Policy) -> dict[str, Space]:
+    """The space of every leaf that the network takes."""
+    return stacked_space(trained_spaces(policy), policy.frame_stack)
+
+
+def nest(keys: Sequence[Keys], leaves: Iterable[Any]) -> PyTree:
+    """Leaves as an observation of dicts, which keep them in order."""
+    tree: dict[str, Any] = OrderedDict()
+    for path, leaf in zip(keys, leaves, strict=True):
+        if not path:
+            return leaf
+        node = tree
+        for outer in path[:-1]:
+            node = node.setdefault(outer, OrderedDict())
+        node[path[-1]] = leaf
+    return tree
+
+
+def _keys_of(observation_space: PyTree[Space]) -> tuple[Keys, ...]:
+    def name(key: Any) -> str:
+        return jax.tree_util.keystr((key,), simple=True)
+
+    leaves = jax.tree.leaves_with_path(observation_space, lambda node: isinstance(node, Space))
+    return tuple(tuple(map(name, path)) for path, _ in leaves)
+
+
+def _holds_jax_arrays(obs: PyTree) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(obs))

@@ -521,11 +521,6 @@ def unfrozen(tree: PyTree) -> PyTree:
     return jax.tree.map(unwrap, tree, is_leaf=is_wrapper)
 
 
-def unfrozen_paths(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Arrays under the paths that they would have in the same network with nothing frozen."""
-    return {f"/{path}".replace("/module/", "/")[1:]: array for path, array in arrays.items()}
-
-
 def is_frozen(node: Any) -> bool:
     return isinstance(node, Frozen)
 

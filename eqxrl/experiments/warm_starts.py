@@ -13,6 +13,7 @@ from eqxrl.experiments.sweep import program_of
 from eqxrl.storage.checkpoints import START, RunNames, read_start
 from eqxrl.storage.fingerprints import digest_of
 from eqxrl.storage.loading import ORIGINS
+from eqxrl.storage.migrations import without_wrappers
 from eqxrl.storage.records import read_record
 from eqxrl.training.warm_start import StateLayout, read_sources, warm_start
 from eqxrl.trees import leaves_by_path
@@ -62,5 +63,6 @@ def warm_start_block(request: Request, runs: RunNames, fresh: PyTree) -> PyTree:
     leaves, seeds = leaves_by_path(fresh), request.options.seed_list
     width = len(next(iter(leaves.values())))
     rows = np.resize([seeds.index(seed) for _, seed in runs], width)
-    taken = {path: x[rows % len(x)] for path, x in request.start.items() if path in leaves}
+    start = without_wrappers(request.start, fresh)
+    taken = {path: x[rows % len(x)] for path, x in start.items() if path in leaves}
     return _warm_start_all(fresh, taken)

@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from eqxrl.blocks.actions import scores_of
 from eqxrl.envs.spaces import Space, spaces_by_path, zeros_of
 from eqxrl.errors import InputError
-from eqxrl.policy import Policy, _forward, flat_action
+from eqxrl.policy import Policy, flat_action, network_output
 from eqxrl.trees import is_key, select
 
 _OBS, _ACTION, _MEMORY, _RAW = "obs", "action", "memory", "network_output"
@@ -81,7 +81,7 @@ class Interface:
 
 @jax.jit
 def _raw_step(policy: Policy, obs: PyTree[Array], memory: PyTree) -> tuple[Any, PyTree]:
-    output, memory = _forward(policy, obs, memory, None)
+    output, memory = network_output(policy, obs, memory, None)
     output = output[0] if isinstance(output, tuple) else output
     while isinstance(output, distrax.Independent):
         output = output.distribution

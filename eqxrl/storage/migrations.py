@@ -17,6 +17,7 @@ from jaxtyping import Int, PyTree
 from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.learner import Learner
 from eqxrl.blocks.replay import AbstractReplay, Replay
+from eqxrl.blocks.restricted import Restricted
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.host.base import as_in_format_2
 from eqxrl.envs.params import split_env_params
@@ -109,6 +110,7 @@ def upgrade_state(arrays: Arrays, like: PyTree, file_format: int, env_steps: int
     """The stored arrays of a tree such as `like`, whose runs had taken `env_steps`."""
     if file_format >= 3:
         return arrays
+    arrays = without_wrappers(arrays, like)
     evaluations = {name: like[name] for name in ("eval_partial", "best") if name in like}
     arrays = leaves_by_path(evaluations) | _with_replay_positions(arrays, like, env_steps)
     if file_format == 1:
@@ -118,6 +120,25 @@ def upgrade_state(arrays: Arrays, like: PyTree, file_format: int, env_steps: int
         for path, learner in nodes_by_path(like, Learner).items():  # it stored whole vectors
             arrays = split_moments(arrays, path, dict(_in_format_1_order(learner.weights())))
     return arrays
+
+
+def without_wrappers(arrays: Arrays, like: PyTree) -> Arrays:
+    """In format 2, a network that was kept from some entries was a wrapper's field `network`.
+
+    The arrays may be some of a state such as `like`. Those of a later format stay as they are.
+    """
+    networks = nodes_by_path(like, Restricted)
+    for path, learner in nodes_by_path(like, Learner).items():  # moments that it keeps as vectors
+        for vector in leaves_by_path({"optimizer_state": learner.optimizer_state}):
+            for place, weights in nodes_by_path(learner.weights(), Restricted).items():
+                networks[join_path(join_path(path, vector), place)] = weights
+    renamed = {}
+    for path, network in networks.items():
+        names = [x for x in leaves_by_path(network) if not x.startswith("critic_statistics/")]
+        wrapped = {f"{path}/network/{name}": f"{path}/{name}" for name in names}
+        if wrapped.keys() <= arrays.keys():
+            renamed |= wrapped
+    return {renamed.get(name, name): array for name, array in arrays.items()}
 
 
 def _with_replay_positions(arrays: Arrays, like: PyTree, env_steps: int) -> Arrays:

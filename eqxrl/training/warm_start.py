@@ -28,6 +28,7 @@ from eqxrl.ranking import best_of_each_seed, best_run, rank
 from eqxrl.results import Run, Runs, TrainResult
 from eqxrl.settings import show
 from eqxrl.storage.loading import load_runs
+from eqxrl.storage.migrations import without_wrappers
 from eqxrl.storage.policies import load_policy
 from eqxrl.training import loop
 from eqxrl.trees import (
@@ -127,7 +128,7 @@ def _source_of_run(name: str, run: Run, layout: "StateLayout") -> Source:
     if run.status != "finished":
         raise InputError(f"start_from={name}: its status is {run.status}.")
     state = run._get_state(layout.holds) if run._get_state else {}
-    return Source(name, run.policy, state, run._origin)
+    return Source(name, run.policy, without_wrappers(state, layout.state), run._origin)
 
 
 def _unbatched(source: Source, seeds: int | None) -> Iterator[Source]:
@@ -144,6 +145,7 @@ class StateLayout:
     """Where an agent's state keeps what it learns. Nothing is compiled to find that out.
 
     Attributes:
+        state: The shapes of the agent's state.
         parts: The path of each network, each set of running moments, and what else is learned.
     """
 
@@ -162,7 +164,7 @@ class StateLayout:
             return state, policy
 
         state, self._policy = jax.eval_shape(trace, for_jit(agent))
-        self._shapes = leaves_by_path(state)
+        self.state, self._shapes = state, leaves_by_path(state)
         self.parts = list(nodes_by_path(state, (Packed, RunningMoments)))
         self.parts += [name for name in agent._learned_fields if name in self._shapes]
         self._check_learners(list(nodes_by_path(state, Learner)))
