@@ -28,7 +28,8 @@ from eqxrl.storage.run_folder import RunFolder, policy_path, read_policy
 
 
 class Outcomes:
-    """
+    """The blocks of a plan that have finished or failed.
+
     Attributes:
         errors: For each block that an exception stopped, by name, what it said.
         checksums: Those of the policy files, by config and seed.

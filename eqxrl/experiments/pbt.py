@@ -100,9 +100,8 @@ class PopulationPool(WorkerPool):
             if iteration in self._rounds:
                 self._exploit_and_explore(self._rounds[iteration])
             began, first = time.monotonic(), iteration
-            iteration = min(
-                iteration + interval, next(end for end in self._rounds if end > iteration)
-            )
+            round_end = next(end for end in self._rounds if end > first)
+            iteration = min(first + interval, round_end)
             self._each(blocks, lambda block, _, until=iteration: self._advance(block, until))
             fitting = int((iteration - first) * seconds / max(time.monotonic() - began, 1e-6))
             interval = max(1, min(fitting, 8 * interval))
@@ -178,9 +177,8 @@ class PopulationPool(WorkerPool):
             for config, donor in copies(np.array([scores[x, seed] for x in configs]), rng):
                 (members, index), (source, source_index) = where[config, seed], where[donor, seed]
                 values = source.values(source_index)
-                members.take_values(
-                    index, points.stop, donor, [self._perturbed(values, rng), values]
-                )
+                choices = [self._perturbed(values, rng), values]
+                members.take_values(index, points.stop, donor, choices)
                 donors[members][index] = source, source_index
         for members, own in donors.items():
             members.take_states(own)

@@ -93,7 +93,8 @@ class Group(NamedTuple):
 
 
 class Plan:
-    """
+    """The groups and blocks of a request. What cannot fit in memory is refused.
+
     Args:
         stands_for: How many configs there are, if the request has only a sample of them.
 

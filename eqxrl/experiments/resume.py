@@ -19,8 +19,8 @@ from eqxrl.experiments.request import Earlier, Request
 from eqxrl.experiments.sweep import (
     Config,
     Variant,
-    dormant_settings,
     make_variants,
+    settings_idle_in_base,
     usual_schedules,
 )
 from eqxrl.settings import (
@@ -134,8 +134,9 @@ def _left_out(
     names = set(migrations.former_defaults(then, now))
     if not (schedules := {*variant.agent.shortened_with_run} & {*now} & {*then}):
         return names
-    first, *_ = *record[EXTENDED_FROM], then.get(LENGTH)
-    first = dict(enumerate(first)).get(config) if isinstance(first, list) else first
+    first = record[EXTENDED_FROM][0] if record[EXTENDED_FROM] else then.get(LENGTH)
+    if isinstance(first, list):  # a length that is swept has an entry for each config
+        first = first[config] if config < len(first) else None
     usual_now, usual_then = (
         usual_schedules(agent_class, given, variant.recipe)
         for given in ({LENGTH: now[LENGTH]}, migrations.fitted_length(first, record["begun_in"]))
@@ -195,9 +196,9 @@ def _changed(request: Request, changes: Config, configs: list[Config] | None = N
     agent, recipes = changed(request.agent), [variant.recipe for variant in request.variants]
     configs = configs or [variant.changes for variant in request.variants]
     idle = idle_settings(agent, values_of(agent))
-    dormant = dormant_settings(request.agent, request.variants)
-    dormant |= {name: value for name, value in changes.items() if name in idle}
-    variants = make_variants(agent, configs, dormant)
+    idle_in_base = settings_idle_in_base(request.agent, request.variants)
+    idle_in_base |= {name: value for name, value in changes.items() if name in idle}
+    variants = make_variants(agent, configs, idle_in_base)
     request = dataclasses.replace(
         request, agent=agent, variants=variants, options=changed(request.options)
     )
@@ -277,7 +278,7 @@ def _at_length(request: Request, length: Any) -> Request:
         configs = [config | {LENGTH: own} for config, own in zip(configs, length, strict=True)]
     else:
         raise InputError(f"{EXTENDED_FROM}: {show(length)} must have an entry for each config.")
-    shorter = make_variants(agent, configs, dormant_settings(request.agent, variants))
+    shorter = make_variants(agent, configs, settings_idle_in_base(request.agent, variants))
     request = dataclasses.replace(request, agent=agent, variants=shorter)
     return request.with_recipes([variant.recipe for variant in variants])
 

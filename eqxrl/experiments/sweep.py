@@ -198,21 +198,21 @@ class Variant(NamedTuple):
 
 
 def make_variants(
-    agent: AbstractAgent, configs: list[Config], dormant: Config | None = None
+    agent: AbstractAgent, configs: list[Config], idle_in_base: Config | None = None
 ) -> list[Variant]:
     """Where a switch is swept, a setting that depends on it goes to the configs that use it.
 
     Args:
         agent: What the configs are changes to.
         configs: The changes.
-        dormant: Settings of all configs that `agent` cannot hold, because they are idle in it.
+        idle_in_base: Settings of all configs that `agent` cannot hold, because they are idle in it.
     """
     switches = [_settings(agent) | config for config in configs]
     unused, variants, seen = always_idle(agent, switches), [], set()
     for changes, values in zip(configs, switches, strict=True):
         idle = idle_settings(agent, values).keys() - unused
         defaults = {name: settings_of(agent)[name].default for name in idle}
-        variants.append(_vary(agent, changes, (dormant or {}) | defaults))
+        variants.append(_vary(agent, changes, (idle_in_base or {}) | defaults))
     for variant in variants:
         values = tuple(value.tobytes() for value in traced_values(variant.agent).values())
         if (identity := (program_of(variant.agent), values)) in seen:
@@ -227,14 +227,14 @@ def program_of(agent: AbstractAgent) -> Hashable:
     return jax.tree.structure(for_jit(agent)), shapes
 
 
-def dormant_settings(agent: AbstractAgent, variants: list[Variant]) -> Config:
-    """What `make_variants` was given as `dormant`."""
-    dormant, asleep = {}, idle_settings(agent, _settings(agent)).keys()
+def settings_idle_in_base(agent: AbstractAgent, variants: list[Variant]) -> Config:
+    """What `make_variants` was given as `idle_in_base`."""
+    idle_in_base, idle = {}, idle_settings(agent, _settings(agent)).keys()
     for variant in variants:
         values = _settings(variant.agent)
-        for name in asleep - idle_settings(agent, values).keys() - variant.changes.keys():
-            dormant[name] = values[name]
-    return dormant
+        for name in idle - idle_settings(agent, values).keys() - variant.changes.keys():
+            idle_in_base[name] = values[name]
+    return idle_in_base
 
 
 def _settings(agent: AbstractAgent) -> Config:
@@ -264,7 +264,7 @@ def _vary(agent: AbstractAgent, changes: Config, implied: Config) -> Variant:
 
 def describe_sweep(agent: AbstractAgent, variants: list[Variant]) -> dict[str, Any]:
     """Settings that give these variants back: those they start from, and under `sweep` the rest."""
-    base = describe_agent(agent, implied=False) | plain(dormant_settings(agent, variants))
+    base = describe_agent(agent, implied=False) | plain(settings_idle_in_base(agent, variants))
     base["env_params"] = recorded_params(agent.env)
     for name, value in variants[0].settings.items():
         if base[name] is None and all(each.settings[name] == value for each in variants):

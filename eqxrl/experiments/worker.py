@@ -210,8 +210,8 @@ class BlockTrainer:
         self._snapshots = point_ends(inputs.agent.iterations, options.snapshots)
         self._stops = np.unique([*self._evaluations, *self._snapshots, self._ends[-1]])
 
+        self._envs = envs
         with config_at_fault():
-            self._envs = envs
             self._carry = envs.take_over(jax.block_until_ready(program.start(inputs)))
         self._scores = np.full((np.size(inputs.seeds), len(self._ends)), np.nan, np.float32)
         self._partial = np.zeros(len(self._scores), np.int32)  # episodes, in earlier evaluations
@@ -242,10 +242,8 @@ class BlockTrainer:
     def advance(self, until: float = math.inf) -> None:
         """Train for a moment, and at most up to the next evaluation or snapshot."""
         stop = self._stops[np.searchsorted(self._stops, self.iteration, "right")]
-        first, last = (
-            self.iteration,
-            int(min(self.iteration + self._iterations_per_call, stop, until)),
-        )
+        first = self.iteration
+        last = int(min(first + self._iterations_per_call, stop, until))
         began = time.perf_counter()
         (self._run_with_python_envs if self._envs.has_envs else self._run)(last)
         last = self.iteration

@@ -78,7 +78,9 @@ class Table(NamedTuple):
         import pandas
 
         cells = self.columns[name].str.replace(self.decimal_mark, ".").replace("", "nan")
-        is_text = pandas.to_numeric(cells, errors="coerce").isna() & (cells.str.lower() != "nan")
+        is_text = pandas.isna(pandas.to_numeric(cells, errors="coerce")) & (
+            cells.str.lower() != "nan"
+        )
         self.refuse(name, is_text, "which is not a plain number")
         return cells.to_numpy(object).astype(float)  # `to_numeric` may be off in the last digit
 
@@ -101,10 +103,11 @@ def read_table(content: bytes, needed: Sequence[str]) -> Table:
 
     lines = re.split(r"\r\n?|\n", content.decode(json.detect_encoding(content)))
     first, delimiter, header = _find_header(lines, needed)
-    kept = [at for at in range(first, len(lines)) if lines[at].strip(f' "{delimiter}')]
+    kept = [at for at in range(first, len(lines)) if lines[at].strip(f' \t"{delimiter}')]
     for at in kept:  # pandas would fill a row that was cut short with empty cells
         if (fields := lines[at].count(delimiter) + 1) < len(header):
             raise ValueError(f"line {at + 1} has {fields} fields, and the header {len(header)}")
+        lines[at] = lines[at].rstrip(f" {delimiter}")  # empty cells may run on past the header
     try:
         frame = pandas.read_csv(
             io.StringIO("\n".join(lines)),
@@ -125,7 +128,7 @@ def read_table(content: bytes, needed: Sequence[str]) -> Table:
         raise ValueError(f"it has two columns named {name}")
     # Beside decimal points, a comma may mark thousands, so it is not guessed at.
     has_points = any("." in lines[at] for at in kept[1:])
-    return Table(frame.map(str.strip).astype(str), "." if has_points else ",")
+    return Table(frame.fillna("").map(str.strip).astype(str), "." if has_points else ",")
 
 
 def _find_header(lines: list[str], needed: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -133,7 +136,9 @@ def _find_header(lines: list[str], needed: Sequence[str]) -> tuple[int, str, lis
     lacking = list(needed)
     for delimiter in _DELIMITERS:
         for at, line in enumerate(lines[: _MOST_TITLE_ROWS + 1]):
-            [row] = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            [row] = csv.reader(
+                [line.rstrip(f" {delimiter}")], delimiter=delimiter, skipinitialspace=True
+            )
             header = [cell.strip() for cell in row]
             lacking = min(lacking, [name for name in needed if name not in header], key=len)
             if not lacking:

@@ -61,6 +61,9 @@ HARMLESS = {
     "reversed columns": {"change": lambda rows: [row[::-1] for row in rows]},
     "exponents": {"change": cells(lambda x: f"{float(x):.9E}")},
     "a title": {"change": lambda rows: [["My run", ""], [], *rows, ["", ""]]},
+    "ragged ends": {
+        "change": lambda rows: [x + [""] * ((at + 1) % 3) for at, x in enumerate(rows)]
+    },
     "numbered rows": {"change": lambda rows: [[at or "", *x] for at, x in enumerate(rows)]},
 }
 
