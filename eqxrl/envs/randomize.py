@@ -204,7 +204,9 @@ def with_randomness(env: AbstractEnv, changes: dict[str, Any]) -> AbstractEnv:
     stopped = [name for name in asked if show(asked[name]).lower() in ("null", "none", "~")]
     env = _at_defaults(env, distributions.keys() & stopped)
     new = {x: Distribution.read(RANDOMIZE + x, asked[x]) for x in asked if x not in stopped}
-    for name in (*stopped, *(match_name("env parameter", name, known) for name in fixed)):
+    # An env may take parameters that it does not list, as Playground's do those of Warp.
+    given_a_value = [name for name in known if name.lower() in map(str.lower, fixed)]
+    for name in (*stopped, *given_a_value):
         distributions.pop(name, None)
         if name in new:
             raise InputError(
