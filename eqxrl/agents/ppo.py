@@ -121,18 +121,15 @@ class PPO(AbstractAgent[PPOState]):
     optimizer: Literal["adam"] | Callable = "adam"
 
     def __check_init__(self) -> None:
-        space = self.env.action_space
+        env, space = self.env.name, self.env.action_space
         for name in ("initial_std", "state_dependent_std", "squash"):
             value = getattr(self, name)
             if value is not None and value is not False and not isinstance(space, Box):
                 raise InputError(
-                    f"{name}={show(value)}: would have no effect, as {self.env.name} has discrete "
-                    "actions."
+                    f"{name}={show(value)}: would have no effect, as {env} has discrete actions."
                 )
         if self.squash and isinstance(space, Box) and not space.is_bounded:
-            raise InputError(
-                f"squash=true: needs bounds, and the actions of {self.env.name} have none."
-            )
+            raise InputError(f"squash=true: needs bounds, and the actions of {env} have none.")
         if self.memory_size and not self.memory:
             raise InputError(
                 f"memory_size={self.memory_size}: would have no effect with no memory."

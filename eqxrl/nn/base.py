@@ -1,7 +1,7 @@
 """What the default networks have in common."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeGuard
 
 import equinox as eqx
 from jaxtyping import PRNGKeyArray, PyTree
@@ -49,7 +49,7 @@ class AbstractDefaultNetwork(eqx.Module):
         return restricted(network, task.settings.get("actor_obs"))
 
 
-def is_default(network: Any) -> bool:
+def is_default(network: Any) -> TypeGuard[AbstractDefaultNetwork]:
     """Whether this is a default network. A subclass of one is the user's own code."""
     return AbstractDefaultNetwork in type(network).__bases__
 

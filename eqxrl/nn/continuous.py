@@ -160,7 +160,7 @@ class QActorCritic(AbstractDefaultNetwork):
         self.critic = Critic(*tower, is_scalar, dropout is not None)
 
     @property
-    def architecture(self) -> Architecture:
+    def architecture(self) -> Architecture:  # pyright: ignore[reportIncompatibleVariableOverride]
         """The actor's, which is all that a policy holds."""
         return self.actor.architecture
 

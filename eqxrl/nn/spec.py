@@ -87,15 +87,14 @@ def build_network(
     """
     observation_space = stacked_space(env.observation_space, settings.pop("frame_stack", 1))
     spaces = (observation_space, env.action_space)
-    kind = AbstractDefaultNetwork
-    if isinstance(default, type) and issubclass(default, kind):
-        kind = default
+    is_marked = isinstance(default, type) and issubclass(default, AbstractDefaultNetwork)
+    kind: Any = default if is_marked else AbstractDefaultNetwork
 
     if isinstance(network, str):
         settings = {"torso": network, **settings}
-        if kind is not default:  # any other function or class
-            return default(*spaces, key=key, **settings)
-        return kind.build(Task(env.name, *spaces, settings), key)
+        if kind is default:
+            return kind.build(Task(env.name, *spaces, settings), key)
+        return default(*spaces, key=key, **settings)
 
     module = self_contained(network(*spaces, key=key))
     if not isinstance(module, eqx.Module) or (kind.is_called and not callable(module)):
