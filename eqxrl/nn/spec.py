@@ -87,8 +87,9 @@ def build_network(
     """
     observation_space = stacked_space(env.observation_space, settings.pop("frame_stack", 1))
     spaces = (observation_space, env.action_space)
-    is_marked = isinstance(default, type) and issubclass(default, AbstractDefaultNetwork)
-    kind: Any = default if is_marked else AbstractDefaultNetwork
+    kind: Any = default
+    if not (isinstance(kind, type) and issubclass(kind, AbstractDefaultNetwork)):
+        kind = AbstractDefaultNetwork  # of any other function or class, nothing is known
 
     if isinstance(network, str):
         settings = {"torso": network, **settings}

@@ -1,4 +1,4 @@
-"""Networks for screens, stacks of frames, and replay that keeps each frame once."""
+"""Networks for images, stacks of frames, and replay that keeps each frame once."""
 
 import equinox as eqx
 import jax
@@ -117,11 +117,11 @@ def test_a_policy_from_before_layouts_were_told_apart_acts_as_it_did(tmp_path):
     eqxrl.save_policy(tmp_path / "policy", eqxrl.Policy(old, space, Discrete(2)))
     arrays, manifest = eqxrl.storage.files.read_arrays(tmp_path / "policy", "policy", 3)
     del manifest["network"]["channels_first"], manifest["frame_stack"]
-    eqxrl.storage.files.write_arrays(tmp_path / "policy", arrays, manifest)
+    eqxrl.storage.files.write_arrays(tmp_path / "policy", arrays, manifest | {"format": 2})
     assert eqx.tree_equal(eqxrl.load_policy(tmp_path / "policy").network, old)
 
 
-def test_dqn_learns_from_a_screen_and_its_policy_is_saved(tmp_path):
+def test_dqn_learns_from_an_image_and_its_policy_is_saved(tmp_path):
     settings = {"network": "nature", "frame_stack": 2, "lr": 1e-3, "learning_starts": 16}
     agent = SMALL_AGENTS["dqn"](
         Screen(),
