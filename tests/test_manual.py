@@ -81,7 +81,7 @@ def shortened(line):
     return " ".join([line, *(f"{x}={value}" for x, value in words.items() if f"{x}=" not in line)])
 
 
-# test_robots.py and test_export_checks.py run those of two pages, and check what they write.
+# test_robots.py and test_checking.py run those of two pages, and check what they write.
 WITH_COMMANDS = [x for x in PAGES if commands_in(x, "sh") and x.stem not in ("robots", "export")]
 
 

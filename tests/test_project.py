@@ -7,33 +7,25 @@ import pytest
 
 from tests.helpers import OPTIMISED, ROOT, python
 
-# Each part of the package may import only those before it.
+# Each part of the package may import only those before it. Two modules stand apart from their
+# packages: `check_env` plays an env through the blocks, and checkpoints hold curves.
 LAYERS = [
-    *[
-        "_compat",
-        "errors",
-        "settings",
-        "trees",
-        "envs",
-        "blocks",
-        "envs.check",
-        "nn",
-        "policy",
-        "agent",
-    ],
-    *["agents", "recipes", "results", "stats", "ranking", "training", "storage", "exporting"],
-    *["report", "experiments", "purejaxrl", "cli"],
+    *["_compat", "errors", "settings", "trees", "envs", "blocks", "envs.check", "nn", "policy"],
+    *["agent", "agents", "recipes", "results", "stats", "ranking", "training.metrics", "storage"],
+    *["training", "exporting", "report", "experiments", "purejaxrl", "cli"],
 ]
 
 
 def layer_of(name):
-    """`check_env` plays an env through the blocks, so it comes after them."""
-    parts = name.split(".")[1:]
-    return LAYERS.index("envs.check" if parts[:2] == ["envs", "check"] else parts[0])
+    _, package, module, *_ = *name.split("."), ""
+    return LAYERS.index(f"{package}.{module}" if f"{package}.{module}" in LAYERS else package)
 
 
 def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    """What a file imports when it runs, so not what it names for the type checker alone."""
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    tree.body = [x for x in tree.body if not ast.unparse(x).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

@@ -119,7 +119,7 @@ def _theirs(env: Any, config: Config) -> Trainer:
 
     jax.__dict__.setdefault("device_put_replicated", _replicated)  # Brax calls what JAX has dropped
     factory = functools.partial(networks.make_ppo_networks, **config["network_factory"])
-    arguments: Any = {**config, "network_factory": factory, "wrap_env_fn": _wrapper(env)}
+    arguments: Any = {**config, "network_factory": factory, "wrap_env_fn": wrapper_for(env)}
     arguments |= {"episode_length": env.params["episode_length"]}
     arguments |= {"num_evals": _EPOCHS + 1, "run_evals": False}
     sizes = (env.observation_space.shape, env.raw.action_size)
@@ -141,7 +141,7 @@ def _theirs(env: Any, config: Config) -> Trainer:
     return run
 
 
-def _wrapper(env: Any) -> Callable[..., Any]:
+def wrapper_for(env: Any) -> Callable[..., Any]:
     if env.suite == "playground":
         from mujoco_playground import wrapper
 
@@ -155,7 +155,7 @@ def _scorer(env: Any, make_policy: Callable[..., Any]) -> Callable[[PyTree], flo
     from brax.training.acting import Evaluator
 
     length = env.params["episode_length"]
-    wrapped = _wrapper(env)(env.raw, episode_length=length)
+    wrapped = wrapper_for(env)(env.raw, episode_length=length)
     evaluator = Evaluator(wrapped, make_policy, 64, length, 1, jax.random.PRNGKey(0))
     return lambda params: float(evaluator.run_evaluation(params, {})["eval/episode_reward"])
 

@@ -23,7 +23,7 @@ from eqxrl.purejaxrl.make_train import agent_from_config
 _NEEDS_EXTRA = "gpu_counts needs an extra: pip install -e '.[gpu-counts]'"
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     races = CPU_RACES if jax.default_backend() == "cpu" else GPU_RACES
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -60,7 +60,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
             arguments.known_cases, arguments.cases = _own_case(arguments.config), None
         except (AttributeError, OSError, TypeError, ValueError) as error:
             parser.error(f"--config {arguments.config}: {error}")
-    known = [f"{level}/{part}" for level, parts in _plan(arguments).items() for part in parts]
+    known = [f"{level}/{part}" for level, parts in all_parts(arguments).items() for part in parts]
     if unknown := [name for name in arguments.parts or [] if name not in known]:
         parser.error(f"--parts {unknown[0]}: is none of {', '.join(known)}")
     return arguments
@@ -74,7 +74,7 @@ def _own_case(path: Path) -> dict[str, Case]:
     return {f"{case.agent}-{path.stem}": case}
 
 
-def _plan(arguments: argparse.Namespace) -> Plan:
+def all_parts(arguments: argparse.Namespace) -> Plan:
     """Every part that the verdict needs, whether or not this command runs it."""
     plan = {
         "arithmetic": list(arithmetic.CASES),
@@ -122,7 +122,7 @@ def _may_run(level: str, plan: Plan, store: Store) -> bool:
 
 def _run_parts(arguments: argparse.Namespace, store: Store) -> int:
     """Judge these alone. The page would first lower the programs of every other stored part."""
-    plan, chosen = _plan(arguments), {}
+    plan, chosen = all_parts(arguments), {}
     for level, parts in plan.items():
         if named := [part for part in parts if f"{level}/{part}" in arguments.parts]:
             chosen[level] = named
@@ -138,7 +138,7 @@ def _run_parts(arguments: argparse.Namespace, store: Store) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(argv)
+    arguments = parse_arguments(argv)
     folder = arguments.out or machine.results_folder()
     if not arguments.out and (arguments.quick or arguments.config):
         folder = Path(tempfile.mkdtemp(prefix="parity-"))
@@ -149,7 +149,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if arguments.parts:
         return _run_parts(arguments, store)
-    plan, skipped = _plan(arguments), []
+    plan, skipped = all_parts(arguments), []
     to_run = _to_run(arguments, plan, store)
     if "gpu_counts" in plan and not gpu_counts.is_available():
         to_run.pop("gpu_counts", None)

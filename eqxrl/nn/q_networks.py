@@ -143,7 +143,7 @@ class ImplicitQuantileNetwork(AbstractDefaultNetwork):
             fractions = jax.random.uniform(fraction_key, (self.outputs,), jnp.float32)
         if self.encoder:
             features = activation_function(self.encoder.activation)(self.encoder(features))
-        cosines = _cos_pi(fractions[:, None] * jnp.arange(1, _COSINES + 1, dtype="float32"))
+        cosines = cos_pi(fractions[:, None] * jnp.arange(1, _COSINES + 1, dtype="float32"))
         mixed = features * jax.nn.relu(self.embedding(cosines))
         quantiles = jax.vmap(functools.partial(self.head, key=key), out_axes=1)(mixed)
         # Otherwise XLA joins the last layer to a mean over the quantiles, in one slow kernel.
@@ -304,7 +304,7 @@ def _dueled(outputs: Float[Array, "..."]) -> Float[Array, "..."]:
     return value + advantages - advantages.mean(axis=0)
 
 
-def _cos_pi(x: Float[Array, "..."]) -> Float[Array, "..."]:
+def cos_pi(x: Float[Array, "..."]) -> Float[Array, "..."]:
     """`cos(πx)` by a series, to float32 precision. On a CPU, `jnp.cos` is seven times slower."""
     angle = jnp.pi * (0.5 - jnp.abs(x - 2 * jnp.round(x / 2)))  # sin(angle) = cos(πx)
     total = jnp.ones_like(angle)

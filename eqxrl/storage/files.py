@@ -135,7 +135,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """A JSON object in a format that this version reads."""
     content = read_bytes(path)
     try:
-        data = json.loads(content, object_hook=_read_infinities)
+        data = json.loads(content, object_hook=read_infinities)
         found = data["format"]
     except (KeyError, RecursionError, TypeError, ValueError) as error:
         raise damaged(path, error) from None
@@ -152,7 +152,7 @@ def _spell_infinities(data: Any) -> Any:
     return str(data) if isinstance(data, float) and not math.isfinite(data) else data
 
 
-def _read_infinities(entries: dict[str, Any]) -> dict[str, Any]:
+def read_infinities(entries: dict[str, Any]) -> dict[str, Any]:
     def read(value: Any) -> Any:
         if isinstance(value, list):  # such as the range of an env's parameter
             return list(map(read, value))

@@ -9,7 +9,7 @@ import pytest
 import eqxrl
 from eqxrl import blocks, nn
 from eqxrl.agents.dqn import munchausen_target
-from eqxrl.nn.q_networks import _cos_pi
+from eqxrl.nn.q_networks import cos_pi
 from eqxrl.training.warm_start import Source, StateLayout
 from eqxrl.trees import leaves_by_path
 from tests.helpers import (
@@ -124,7 +124,7 @@ def test_iqn_with_one_hidden_layer_mixes_its_fractions_into_that():
 def test_iqn_s_cosines_are_right_to_float32_precision():
     x = np.linspace(0, 64, 100_001, dtype=np.float32)
     exact = np.cos(np.pi * x.astype(np.float64))
-    np.testing.assert_allclose(_cos_pi(jnp.asarray(x)), exact, atol=5e-7)
+    np.testing.assert_allclose(cos_pi(jnp.asarray(x)), exact, atol=5e-7)
 
 
 def test_a_schedule_that_cannot_be_traced_is_named():

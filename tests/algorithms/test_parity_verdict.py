@@ -233,7 +233,7 @@ def test_a_changed_program_voids_only_its_own_part(suite, monkeypatch):
 def test_parts_run_one_at_a_time_and_add_up(suite, monkeypatch, tmp_path):
     lowered = []
     monkeypatch.setattr(levels, "digest_part", lambda _, *part: lowered.append(part) or "first")
-    plan = main._plan(main._parse([]))
+    plan = main.all_parts(main.parse_arguments([]))
     parts = [(level, part) for level in plan if level != "gpu_counts" for part in plan[level]]
     for level, part in parts:
         status, said = suite(f"--parts {level}/{part}")

@@ -55,7 +55,7 @@ def test_the_race_trains_and_scores_both_sides(monkeypatch):
 @pytest.mark.slow
 def test_the_race_wraps_a_playground_env_as_playground_does():
     env = eqxrl.make_env("playground/CartpoleBalance")
-    assert brax_ppo._wrapper(env)(env.raw, episode_length=5).episode_length == 5
+    assert brax_ppo.wrapper_for(env)(env.raw, episode_length=5).episode_length == 5
 
 
 @pytest.mark.slow

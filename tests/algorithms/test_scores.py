@@ -13,7 +13,7 @@ from algorithms.scores.experiments import EXPERIMENTS, Experiment
 from eqxrl.agent import agent_name, describe_agent
 from eqxrl.cli.main import AGENTS
 from eqxrl.settings import defaults_of, plain
-from eqxrl.storage.files import _read_infinities, read_json, write_json
+from eqxrl.storage.files import read_infinities, read_json, write_json
 from tests.helpers import request, suites_may_warn
 
 
@@ -31,7 +31,7 @@ def test_each_score_is_of_today_s_command_and_recipe(name):
     command, *typed = words.split()
     agent = request({agent_name(x): x for x in (*AGENTS, Reinforce)}[command], *typed).agent
     for path in paths:
-        record = json.loads(path.read_bytes(), object_hook=_read_infinities)
+        record = json.loads(path.read_bytes(), object_hook=read_infinities)
         assert record["words"] == words
         assert changed_since(record["rows"][0]["settings"], agent) == set()
 
@@ -55,7 +55,7 @@ def changed_since(stored, agent):
         stored["env_params"],
         now["env_params"],
         now["env_params"],
-        agent.env._default_params(),
+        eqxrl.make_env(agent.env.name).params,
     )
     return differing(stored, now, given, defaults_of(agent)) | differing(*params)
 

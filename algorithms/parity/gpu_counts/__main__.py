@@ -17,7 +17,7 @@ from algorithms.parity.gpu_counts.cases import CASES, Train
 from algorithms.parity.gpu_counts.thunks import count_dump
 
 # An H100 SXM, as XLA describes a device.
-_CARD = """
+_H100 = """
 platform_name: "CUDA"
 device_description_str: "H100"
 runtime_version { major: 13 }
@@ -48,11 +48,11 @@ gpu_device_info {
 
 def count(train: Train, seeds: int) -> dict[str, float]:
     """The waits, kernels, launches and MiB of one whole call."""
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=_CARD, topology="1x1x1")
-    card = jax.sharding.SingleDeviceSharding(topology.devices[0])
-    lowered = _trace(train, seeds, card).lower()
+    topology = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1")
+    gpu = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    lowered = _trace(train, seeds, gpu).lower()
     with tempfile.TemporaryDirectory() as folder:
-        # Autotuning would run kernels, which needs the card.
+        # Autotuning would run kernels, which needs the GPU.
         compiled = lowered.compile({"xla_dump_to": folder, "xla_gpu_autotune_level": 0})
         counts = count_dump(Path(folder))
     memory: Any = compiled.memory_analysis()
@@ -63,14 +63,14 @@ def count(train: Train, seeds: int) -> dict[str, float]:
 def digest_programs(name: str) -> str:
     program, seeds = CASES[name]
     traced = [_trace(train, seeds) for train in program.sides().values()]
-    return digest([each.lower(lowering_platforms=("cuda",)) for each in traced], _CARD)
+    return digest([each.lower(lowering_platforms=("cuda",)) for each in traced], _H100)
 
 
-def _trace(train: Train, seeds: int, card: Any = None) -> jax.stages.Traced:
+def _trace(train: Train, seeds: int, gpu: Any = None) -> jax.stages.Traced:
     keys = jax.ShapeDtypeStruct(
-        (seeds,) if seeds > 1 else (), jax.random.key(0).dtype, sharding=card
+        (seeds,) if seeds > 1 else (), jax.random.key(0).dtype, sharding=gpu
     )
-    return jax.jit(jax.vmap(train) if seeds > 1 else train, out_shardings=card).trace(keys)
+    return jax.jit(jax.vmap(train) if seeds > 1 else train, out_shardings=gpu).trace(keys)
 
 
 if __name__ == "__main__":
