@@ -109,7 +109,7 @@ class SearchOptions(AbstractOptions):
 
 
 class ResumeOptions(AbstractOptions):
-    resume: bool = setting(False, "Go on from the checkpoint in out, if it has one.")
+    resume: bool = setting(False, "Continue from the checkpoint in out, if it has one.")
 
 
 class OutputOptions(AbstractOptions):

@@ -35,6 +35,10 @@ class Reordered(AbstractValues):
     first: jax.Array
 
 
+# It stands for that class after an edit. A resume refuses a class of another name.
+Reordered.__name__ = InOrder.__name__
+
+
 @functools.cache
 def agent(values, flattened, drawn_ahead):
     """Each is of a class of its own, so that no program is kept from other constants."""
