@@ -10,7 +10,7 @@ from tests.helpers import OPTIMISED, ROOT, python
 # Each part of the package may import only those before it. Two modules stand apart from their
 # packages: `check_env` plays an env through the blocks, and checkpoints hold curves.
 LAYERS = [
-    *["_compat", "errors", "settings", "trees", "envs", "blocks", "envs.check", "nn", "policy"],
+    *["errors", "_compat", "settings", "trees", "envs", "blocks", "envs.check", "nn", "policy"],
     *["agent", "agents", "recipes", "results", "stats", "ranking", "training.metrics", "storage"],
     *["training", "exporting", "report", "experiments", "purejaxrl", "cli"],
 ]
