@@ -533,14 +533,20 @@ class PrioritizedReplay(AbstractReplay):
     def _choose(
         self, uniform: Integer[Array, " sample"], key: PRNGKeyArray, exponent: Float[ArrayLike, ""]
     ) -> tuple[Int[Array, " sample"], Float[Array, " sample"]]:
+        slots, probabilities = self.draw(uniform, key)
+        # The weights are `(N·P)^−β` over the batch's largest, where `N` cancels.
+        return slots, (-safe_max(-probabilities) / probabilities) ** exponent
+
+    def draw(
+        self, uniform: Integer[Array, " sample"], key: PRNGKeyArray
+    ) -> tuple[Int[Array, " sample"], Float[Array, " sample"]]:
+        """Slots by priority, or seldom from the `uniform` ones, and the probability of each."""
         shares, coins = draw(jax.random.uniform, key, (2, len(uniform)), jnp.float32)
         slots = jnp.where(coins < _UNIFORM_SHARE, uniform.astype(jnp.int32), self.tree.find(shares))
         slots = self.usable(slots)
         share = self.tree.masses(slots) / jnp.maximum(self.tree.total, 1e-30)
         kept = self.steps.kept if isinstance(self.steps, FrameReplay) else self.ring.filled
-        probabilities = (1 - _UNIFORM_SHARE) * share + _UNIFORM_SHARE / kept
-        # The weights are `(N·P)^−β` over the batch's largest, where `N` cancels.
-        return slots, (-safe_max(-probabilities) / probabilities) ** exponent
+        return slots, (1 - _UNIFORM_SHARE) * share + _UNIFORM_SHARE / kept
 
     def update_priorities(
         self,
