@@ -53,18 +53,10 @@ def pytest_configure(config):
 
 # Those that start last decide how long a worker sits idle at the end, so they must be short.
 LONGEST_FILES = [
-    *[
-        "suites",
-        "suite_details",
-        "contract",
-        "lock_step",
-        "resume",
-        "notebooks",
-        "manual",
-        "any_module",
-    ],
-    *["gradients", "invalid_steps", "fixtures", "value_agents", "extending_runs", "pbt"],
-    *["command_line", "train", "sweep", "ppo", "parity", "memory", "x64", "entries"],
+    *["suites", "suite_details", "playground", "resume", "contract", "contract_further"],
+    *["lock_step", "notebooks", "manual", "any_module", "gradients", "invalid_steps", "migrations"],
+    *["value_agents", "extending_runs", "pbt", "main", "train", "sweep", "ppo", "parity"],
+    *["recurrent", "x64", "entries"],
 ]
 
 

@@ -96,7 +96,7 @@ def _rollout_learned_from(agent: PPO, key: PRNGKeyArray) -> blocks.Transition:
         PPO, "compute_advantages", autospec=True, side_effect=PPO.compute_advantages
     ) as compute_advantages:
         agent.step(agent.init(key), jnp.int32(0), key)
-    *_, judged = compute_advantages.call_args.args
+    *_, judged, _ = compute_advantages.call_args.args
     return judged.transition
 
 

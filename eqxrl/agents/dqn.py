@@ -114,10 +114,10 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         action = self.act(state, state.collector.obs, due.for_acting())
         collector, transition, episodes = state.collector.step(self.env, action, due.env_randomness)
 
-        # Store the transitions in replay.
+        # Store the transitions, by `replay.add`. This stage and the next are in off_policy.py.
         state = self.store_transition(state._replace(collector=collector), transition)
 
-        # Sample a batch and `update` on its loss, once for every training_interval.
+        # Sample a batch by `replay.sample` and `update` on it, once for every training_interval.
         state, metrics = self.run_updates(state, due)
 
         # Sync the target network, once for every target_update_interval.

@@ -174,7 +174,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     def step(
         self, state: Any, iteration: Int[Array, ""], key: PRNGKeyArray
     ) -> tuple[State, Report]:
-        state = state._replace(replay=state.replay.rewound(iteration))
+        state = state._replace(replay=state.replay.for_iteration(iteration))
         steps = self.plan_iteration(state, iteration, key)
         state, (episodes, metrics) = blocks.scan(self.vector_step, state, steps)
         return state, Report(episodes, metrics)
@@ -211,7 +211,8 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     ) -> ReplayBatch:
         """The batch for one update, as its loss takes it.
 
-        `indices` are uniform draws of replay's slots. Override this to draw in another way.
+        `indices` are uniform draws of replay's slots, which prioritised replay replaces with its
+        own. Override this to draw in another way.
         """
         exponent = self.importance_exponent + now.progress * (1 - self.importance_exponent)
         batch = state.replay.sample(
@@ -257,6 +258,11 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             )
             state, metrics = self.update(state, batch, now)
             if self.prioritized:
+                if jnp.shape(batch.slots) != slots.shape[1:]:
+                    raise InputError(
+                        "prioritized=true: sample_batch must return batch_size samples, each with "
+                        "its place in batch.slots."
+                    )
                 slots = slots.at[index].set(batch.slots)
                 errors = errors.at[index].set(self._pop_errors(metrics))
             return (state, slots, errors), metrics

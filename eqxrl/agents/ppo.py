@@ -179,13 +179,15 @@ class PPO(AbstractAgent[PPOState]):
         old_network = state.learner.network
 
         # Act for num_steps, and store the transitions with their values and log-probabilities.
-        collector, judged, episodes = self.collect_rollout(old_network, state.collector, act_key)
+        collector, evaluated, episodes = self.collect_rollout(old_network, state.collector, act_key)
         state, rollout, own_metrics = self.after_rollout(
-            state._replace(collector=collector), judged.transition, blocks.spare_keys(key, ())
+            state._replace(collector=collector), evaluated.transition, blocks.spare_keys(key, ())
         )
-        if rollout is not judged.transition:  # a subclass changed it
-            judge = functools.partial(self.judge, old_network)
-            judged = blocks.map_in_chunks(judge, rollout, self.num_minibatches)
+        next_value = None
+        if rollout is not evaluated.transition:  # a subclass changed it
+            evaluated, next_value = self._evaluate_changed(
+                old_network, evaluated.transition, rollout
+            )
 
         # Advantages.
         if self.normalize_reward:
@@ -193,8 +195,8 @@ class PPO(AbstractAgent[PPOState]):
                 rollout.reward, rollout.ended, self.gamma, rollout.invalid
             )
             state = state._replace(reward_normalizer=normalizer)
-            judged = judged._replace(transition=rollout._replace(reward=reward))
-        batch = self.compute_advantages(old_network, collector, judged)
+            evaluated = evaluated._replace(transition=evaluated.transition._replace(reward=reward))
+        batch = self.compute_advantages(old_network, collector, evaluated, next_value)
 
         # Update, on each minibatch of each epoch.
         rows = blocks.rows_to_shuffle(self, recurrent=batch.memory is not None)
@@ -222,6 +224,9 @@ class PPO(AbstractAgent[PPOState]):
             legal = blocks.mask_distribution(distribution, obs, space)
             return blocks.sample_with_noise(legal, noise)
 
+        def values_and_log_probs(steps: Transition) -> blocks.Judged:
+            return blocks.judge(network, space, steps, final_values=self.bootstrap_truncation)
+
         noise_key, env_key = jax.random.split(key)
         obs, memory = jax.tree.map(lambda leaf: leaf[0], (collector.obs, collector.memory))
         (distribution, _), _ = blocks.forward(network, obs, memory)
@@ -232,15 +237,10 @@ class PPO(AbstractAgent[PPOState]):
             sample_action,
             blocks.draw_action_noise(example, noise_key, (self.num_steps, self.num_envs)),
             env_key,
-            postprocess=functools.partial(self.judge, network),
+            postprocess=values_and_log_probs,
             chunks=self.num_minibatches,  # so that it takes no more memory than an update
             squash=self.squash,
         )
-
-    def judge(self, network: Network, steps: Transition) -> blocks.Judged:
-        """A flat batch of transitions, with their values and log-probabilities."""
-        space = self.env.action_space
-        return blocks.judge(network, space, steps, final_values=self.bootstrap_truncation)
 
     def after_rollout(
         self, state: PPOState, rollout: Transition, key: PRNGKeyArray
@@ -254,12 +254,17 @@ class PPO(AbstractAgent[PPOState]):
         return state, rollout, {}
 
     def compute_advantages(
-        self, network: Network, collector: blocks.Collector, judged: blocks.Judged
+        self,
+        network: Network,
+        collector: blocks.Collector,
+        evaluated: blocks.Judged,
+        next_value: Float[Array, "step env"] | None = None,
     ) -> Batch:
         """Generalised advantage estimates, and with them all else that the loss is given."""
-        rollout, log_prob, value, final_value = judged
-        last_value = blocks.state_values(network, collector.obs, collector.memory)
-        next_value = jnp.concatenate([value[1:], last_value[None]])
+        rollout, log_prob, value, final_value = evaluated
+        if next_value is None:  # each step leads to the next, and the last to the envs as they are
+            last_value = blocks.state_values(network, collector.obs, collector.memory)
+            next_value = jnp.concatenate([value[1:], last_value[None]])
         reward = rollout.reward * self.reward_scale
         advantage = blocks.gae(
             reward,
@@ -378,6 +383,20 @@ class PPO(AbstractAgent[PPOState]):
             squashed=self.squash,
             frame_stack=self.frame_stack,
         )
+
+    def _evaluate_changed(
+        self, network: Network, collected: Transition, changed: Transition
+    ) -> tuple[blocks.Judged, Float[Array, "step env"]]:
+        """A changed rollout's values and log-probabilities, and the value of each `next_obs`."""
+
+        def evaluate(steps: Transition) -> blocks.Judged:
+            # As if each step were cut off, so that no step need lead to the one after it.
+            cut_off = steps._replace(truncated=jnp.ones_like(steps.truncated))
+            return blocks.judge(network, self.env.action_space, cut_off)._replace(transition=steps)
+
+        rollout = blocks.with_memories(network, collected, changed)
+        evaluated = blocks.map_in_chunks(evaluate, rollout, self.num_minibatches)
+        return evaluated, evaluated.final_value
 
 
 def adam(lr: Any) -> optax.GradientTransformation:

@@ -53,6 +53,14 @@ class Sequences(NamedTuple):
     next_value: Float[Array, "*row"]
 
     @property
+    def obs(self) -> PyTree[Array]:
+        return self.steps.obs
+
+    @property
+    def action(self) -> Int[Array, "*row"]:
+        return self.steps.action
+
+    @property
     def reward(self) -> Float[Array, "*row"]:
         return self.steps.reward
 
@@ -162,10 +170,11 @@ class PQN(AbstractAgent[PQNState]):
         lr = blocks.learning_rate(self, progress)
 
         # Act ε-greedily for num_steps, and store the transitions with `max Q(s′, ·)`.
-        with_next_values = functools.partial(self.with_next_values, state.learner.network)
+        old_network = state.learner.network
+        with_next_values = functools.partial(self.with_next_values, old_network)
         collector, valued, episodes = state.collector.roll_out(
             self.env,
-            state.learner.network,
+            old_network,
             lambda q_values, obs, noise: blocks.epsilon_greedy(q_values, obs, epsilon, noise),
             blocks.draw_exploration(explore_key, (self.num_steps, self.num_envs)),
             env_key,
@@ -176,6 +185,7 @@ class PQN(AbstractAgent[PQNState]):
             state._replace(collector=collector), valued.steps, blocks.spare_keys(key, ())
         )
         if rollout is not valued.steps:  # a subclass changed it
+            rollout = blocks.with_memories(old_network, valued.steps, rollout)
             valued = blocks.map_in_chunks(with_next_values, rollout, self.num_minibatches)
 
         # Targets. With a memory they follow the network, and so are left to the loss.

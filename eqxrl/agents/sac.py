@@ -99,29 +99,44 @@ class AbstractSoftAgent(AbstractActorCriticAgent[SoftState]):
         self, state: SoftState, batch: ReplayBatch, now: Moment
     ) -> tuple[SoftState, Metrics]:
         target_key, actor_key, critic_key = jax.random.split(now.key, 3)
-        learners, step = state.learners, (now.lr, self.max_grad_norm)
+        learners = state.learners
+
+        # The critics.
         target = self.compute_target(learners, batch, target_key)
-        critics, of_critics = learners.critics.update(
-            lambda critics: self.compute_critic_loss(critics, batch, target, critic_key), *step
+        critics, critic_metrics = learners.critics.update(
+            lambda critics: self.compute_critic_loss(critics, batch, target, critic_key),
+            now.lr,
+            self.max_grad_norm,
         )
         learners = learners._replace(critics=critics)
+
+        # The actor and the temperature, once in every policy_delay updates.
         wanted = self.usual_entropy(batch) if self.target_entropy is None else self.target_entropy
 
         def update_actor(delayed: tuple[Learner, Learner]) -> Any:
-            actor, metrics = delayed[0].update(
-                lambda actor: self.compute_actor_loss(actor, learners, batch, actor_key), *step
+            actor, log_temperature = delayed
+            actor, metrics = actor.update(
+                lambda actor: self.compute_actor_loss(actor, learners, batch, actor_key),
+                now.lr,
+                self.max_grad_norm,
             )
             # The loss `log α·(H − H̄)` lowers the temperature while the entropy is above its target.
             excess = metrics["entropy"] - wanted
-            return (actor, delayed[1].update(lambda x: (x * excess, {}), now.lr)[0]), metrics
+            log_temperature, _ = log_temperature.update(lambda x: (x * excess, {}), now.lr)
+            return (actor, log_temperature), metrics
 
         delayed = (learners.actor, learners.log_temperature)
-        (actor, log_temperature), of_actor = now.every(self.policy_delay, update_actor, delayed)
+        (actor, log_temperature), actor_metrics = now.every(
+            self.policy_delay, update_actor, delayed
+        )
+
+        # Sync the target critics.
         targets = learners.target_critics
         if self.has_target_critics:
             targets = blocks.move_towards(targets, critics.network, self.tau)
+
         state = state._replace(learners=SoftLearners(actor, critics, targets, log_temperature))
-        metrics = blocks.name_metrics(critic=of_critics, actor=of_actor)
+        metrics = blocks.name_metrics(critic=critic_metrics, actor=actor_metrics)
         return state, {"temperature": learners.temperature, **metrics}
 
     def policy(self, state: SoftState) -> Policy:

@@ -57,24 +57,31 @@ class TD3(AbstractActorCriticAgent[TD3State]):
 
     def update(self, state: TD3State, batch: ReplayBatch, now: Moment) -> tuple[TD3State, Metrics]:
         critic_key, actor_key = blocks.spare_keys(now.key, (2,))
-        learners, step = state.learners, (now.lr, self.max_grad_norm)
+        learners = state.learners
+
+        # The critics.
         target = self.compute_target(learners, batch, now.key)
-        critics, of_critics = learners.critics.update(
-            lambda critics: self.compute_critic_loss(critics, batch, target, critic_key), *step
+        critics, critic_metrics = learners.critics.update(
+            lambda critics: self.compute_critic_loss(critics, batch, target, critic_key),
+            now.lr,
+            self.max_grad_norm,
         )
         learners = learners._replace(critics=critics)
 
+        # The actor and both target networks, once in every policy_delay updates.
         def update_actor(delayed: Any) -> Any:
             actor, *targets = delayed
             actor, metrics = actor.update(
-                lambda actor: self.compute_actor_loss(actor, learners, batch, actor_key), *step
+                lambda actor: self.compute_actor_loss(actor, learners, batch, actor_key),
+                now.lr,
+                self.max_grad_norm,
             )
             targets = blocks.move_towards(targets, [actor.network, critics.network], self.tau)
             return (actor, *targets), metrics
 
         delayed = (learners.actor, learners.target_actor, learners.target_critics)
-        (actor, *targets), of_actor = now.every(self.policy_delay, update_actor, delayed)
-        metrics = blocks.name_metrics(critic=of_critics, actor=of_actor)
+        (actor, *targets), actor_metrics = now.every(self.policy_delay, update_actor, delayed)
+        metrics = blocks.name_metrics(critic=critic_metrics, actor=actor_metrics)
         return state._replace(learners=Learners(actor, critics, *targets)), metrics
 
     def compute_target(

@@ -55,7 +55,14 @@ from eqxrl.blocks.returns import (
     state_values,
     td_target,
 )
-from eqxrl.blocks.rollout import Collector, EnvBatch, Episodes, Transition, map_in_chunks
+from eqxrl.blocks.rollout import (
+    Collector,
+    EnvBatch,
+    Episodes,
+    Transition,
+    map_in_chunks,
+    with_memories,
+)
 from eqxrl.blocks.schedules import Clock, Schedule, learning_rate
 from eqxrl.envs.host.callbacks import close_envs
 
@@ -132,5 +139,6 @@ __all__ = [
     "valid_mean",
     "value_of",
     "when",
+    "with_memories",
     "with_noise",
 ]

@@ -104,6 +104,8 @@ class Learner(eqx.Module):
         """
         if not self._flat:
             return self.optimizer_state
+        if any(leaf.ndim > 1 for leaf in jax.tree.leaves(self.optimizer_state)):
+            raise InputError("This is a batch of learners. Read its optimisers under jax.vmap.")
 
         def unravel(flat: Array, like: PyTree) -> PyTree:
             return ravel_pytree(like)[1](flat.ravel())

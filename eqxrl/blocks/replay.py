@@ -37,6 +37,7 @@ from eqxrl.blocks.returns import td_target
 from eqxrl.blocks.rollout import Transition
 from eqxrl.envs.spaces import Discrete, Space
 from eqxrl.errors import InputError
+from eqxrl.trees import leaves_by_path
 
 PRIORITIES = "priorities"
 
@@ -130,6 +131,12 @@ class AbstractReplay(eqx.Module):
                 f"transitions, not {count}."
             )
         transitions = jax.tree.map(_with_invalid_flags, transitions, is_leaf=_is_transition)
+        given, stored = leaves_by_path(transitions), leaves_by_path(self.ring.slots)
+        if odd := sorted(given.keys() ^ stored.keys()):
+            raise InputError(
+                f"Replay was built for other transitions than these: only one has {odd[0]!r}. "
+                "In an agent, override example_transition to match store_transition."
+            )
         if count == num_envs:
             return self._add_vector_step(transitions)
         steps = jax.tree.map(lambda x: x.reshape(-1, num_envs, *x.shape[1:]), transitions)
@@ -150,7 +157,8 @@ class AbstractReplay(eqx.Module):
 
         Args:
             importance_exponent: With priorities, how far the batch's weights undo them.
-            indices: Uniform draws of slots, if `draw_ahead` has already made them.
+            indices: Uniform draws of slots, if `draw_ahead` has already made them. Prioritised
+                replay uses only one in a thousand, and draws the other slots by priority.
         """
         if indices is None:
             key, uniform_key = jax.random.split(key)
@@ -186,7 +194,7 @@ class AbstractReplay(eqx.Module):
         indices = jax.random.randint(key, (num_steps, *shape), 0, filled[:, None, None], jnp.int32)
         return indices.astype(np.min_scalar_type(-ring.size))
 
-    def rewound(self, iteration: Int[Array, ""]) -> "AbstractReplay":
+    def for_iteration(self, iteration: Int[Array, ""]) -> "AbstractReplay":
         """The same buffer, ready for an iteration in which all runs add as many vector steps.
 
         Whole laps come off its count, which would otherwise overflow after 2³² vector steps. Runs
@@ -213,7 +221,7 @@ class Replay(AbstractReplay):
     batch has no other, one from a slot nearby is.
 
     Attributes:
-        added: The vector steps added so far, less the laps that `rewound` has taken off.
+        added: The vector steps added so far, less the laps that `for_iteration` has taken off.
     """
 
     slots: PyTree[Shaped[Array, "..."]]

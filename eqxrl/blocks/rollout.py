@@ -31,7 +31,8 @@ from eqxrl.envs.guard import (
 from eqxrl.envs.host.base import AbstractHostedEnv
 from eqxrl.envs.host.callbacks import draw_seed, open_envs, step_envs
 from eqxrl.envs.spaces import zeros_of
-from eqxrl.trees import cast_like, select
+from eqxrl.errors import InputError
+from eqxrl.trees import cast_like, leaves_by_path, select
 
 # Reset states of up to this many numbers are drawn for a whole rollout at once. Larger ones would
 # cost too much memory traffic or time, and come from a pool.
@@ -207,6 +208,31 @@ class Collector(eqx.Module):
             return collector, *outputs
         collector, outputs = scan(collect_chunk, self, _unflatten(randomness, chunks))
         return collector, *flatten(outputs)
+
+
+def with_memories(network: Network, collected: Transition, changed: Transition) -> Transition:
+    """A changed rollout, with the memory that the network would have had before each step.
+
+    It must have the steps and envs of the one that was `collected`.
+    """
+    shape = collected.reward.shape
+    for path, leaf in leaves_by_path(changed).items():
+        if jnp.shape(leaf)[:2] != shape:
+            raise InputError(
+                f"after_rollout must keep the rollout's axes [step, env] = {shape}, but its "
+                f"{path} has shape {jnp.shape(leaf)}."
+            )
+    if changed.memory is None:
+        return changed
+
+    def remember(memory: PyTree[Array], step: Transition) -> PyTree[Array]:
+        _, memory = forward(network, step.obs, memory)
+        memory = after_action(network, memory, step.action)
+        return select(step.ended, initial_memory(network), memory)
+
+    first = jax.tree.map(lambda leaf: leaf[0], changed.memory)
+    _, memories = scan(lambda old, step: (jax.vmap(remember)(old, step), old), first, changed)
+    return changed._replace(memory=memories)
 
 
 def map_in_chunks(function: Callable[[Any], Any], rollout: PyTree[Array], chunks: int) -> Any:

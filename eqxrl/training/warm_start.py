@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +20,8 @@ from jaxtyping import Array, Bool, PyTree
 from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.apply import unfrozen
 from eqxrl.blocks.learner import Learner
-from eqxrl.blocks.normalizers import RunningMoments
+from eqxrl.blocks.normalizers import ObservationNormalizer, RunningMoments
+from eqxrl.blocks.rollout import EnvBatch
 from eqxrl.envs.spaces import describe_space, spaces_by_path
 from eqxrl.errors import InputError
 from eqxrl.nn.base import is_default
@@ -165,7 +167,7 @@ class StateLayout:
 
         state, self._policy = jax.eval_shape(trace, for_jit(agent))
         self.state, self._shapes = state, leaves_by_path(state)
-        self.parts = list(nodes_by_path(state, (Packed, RunningMoments)))
+        self.parts = _learned_parts(state)
         self.parts += [name for name in agent._learned_fields if name in self._shapes]
         self._check_learners(list(nodes_by_path(state, Learner)))
 
@@ -237,6 +239,26 @@ def _traits(policy: Policy) -> dict[str, str]:
         names = ("hidden_sizes", "critic_hidden_sizes", "activation", "channels_first")
         traits |= {name: show(architecture[name]) for name in names if name in architecture}
     return traits
+
+
+def _learned_parts(state: PyTree) -> list[str]:
+    """The paths of all running moments, and of all networks, in a `Learner` or not."""
+
+    def is_learned(node: Any) -> bool:
+        is_network = isinstance(node, eqx.Module) and callable(node)
+        return isinstance(node, RunningMoments) or (
+            is_network and not isinstance(node, ObservationNormalizer)
+        )
+
+    def without_envs_and_optimizers(node: Any) -> Any:
+        if isinstance(node, Learner):
+            return {"network": node.network}
+        return None if isinstance(node, EnvBatch) else node
+
+    state = jax.tree.map(
+        without_envs_and_optimizers, state, is_leaf=lambda x: isinstance(x, Learner | EnvBatch)
+    )
+    return [path for path, node in leaves_by_path(state, is_learned).items() if is_learned(node)]
 
 
 def warm_start(fresh: PyTree, taken: Arrays) -> PyTree:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 
+import distrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -72,6 +73,73 @@ def test_a_loss_sees_each_sample_s_reward_final_observation_and_extras(name):
     _, report = one_step(subclass(name, Plateau(), methods, reward_scale=3))
     assert report.metrics["paid"].all()
     assert report.metrics["reached"].min() == 1
+
+
+@pytest.mark.parametrize("name", ["ppo", "pqn"])
+def test_targets_bootstrap_from_a_changed_next_obs(name):
+    class Echo(eqx.Module):
+        def __call__(self, obs):
+            values = jnp.full(2, obs[0])
+            return (distrax.Categorical(logits=values), obs[0]) if name == "ppo" else values
+
+    def after_rollout(self, state, rollout, key):
+        return state, rollout._replace(next_obs=rollout.next_obs * 10), {}
+
+    def compute_loss(self, network, batch, key):
+        target = batch.value + batch.advantage if name == "ppo" else batch.target
+        return 0.0, {"bootstrap": target - batch.reward}
+
+    settings = {"network": lambda *_, key: Echo(), "hidden_sizes": None}
+    settings["gae_lambda" if name == "ppo" else "q_lambda"] = 0
+    methods = {"after_rollout": after_rollout, "compute_loss": compute_loss}
+    _, report = one_step(subclass(name, Plateau(), methods, **settings))
+    np.testing.assert_allclose(report.metrics["bootstrap"], 0.5 * 10, rtol=1e-6)
+
+
+def test_a_memory_follows_changed_observations_and_episode_ends():
+    def after_rollout(self, state, rollout, key):
+        terminated = jax.random.bernoulli(key, 0.3, rollout.reward.shape)
+        return state, rollout._replace(obs=rollout.obs - 3, terminated=terminated), {}
+
+    def compute_loss(self, network, batch, key):
+        (log_prob, _, value), _ = self.evaluate_actions(network, batch, key)
+        return 0.0, {"gap": jnp.abs(value - batch.value) + jnp.abs(log_prob - batch.log_prob)}
+
+    methods = {"after_rollout": after_rollout, "compute_loss": compute_loss}
+    _, report = one_step(subclass("recurrent_ppo", Plateau(), methods))
+    assert report.metrics["gap"].max() < 1e-5
+
+
+@pytest.mark.parametrize("name", ["ppo", "pqn"])
+def test_a_rollout_of_another_shape_is_refused(name):
+    def after_rollout(self, state, rollout, key):
+        return state, jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf], 1), rollout), {}
+
+    with pytest.raises(eqxrl.InputError, match=r"must keep the rollout's axes .* \(16, 8\)"):
+        one_step(subclass(name, Plateau(), {"after_rollout": after_rollout}))
+
+
+def test_a_warm_start_takes_a_network_that_is_kept_outside_a_learner():
+    own = collections.namedtuple("Own", ["learner", "collector", "reward_normalizer", "target"])
+
+    def init(self, key):
+        return own(*eqxrl.PPO.init(self, key), nn.MLP([1, 2], "relu", key=key))
+
+    agent = subclass("ppo", Match(), {"init": init}, total_timesteps=128)
+    first = eqxrl.train(agent, KEY)
+    assert_identical(
+        eqxrl.train(agent, jax.random.key(1), start_from=first).state.target, first.state.target
+    )
+
+
+def test_extras_that_replay_has_no_room_for_are_refused():
+    def store_transition(self, state, transition):
+        return eqxrl.DQN.store_transition(
+            self, state, transition._replace(extras=transition.reward)
+        )
+
+    with pytest.raises(eqxrl.InputError, match=r"'extras'.*override example_transition"):
+        one_step(subclass("dqn", Match(), {"store_transition": store_transition}))
 
 
 @pytest.mark.parametrize("name", slow_except(AGENTS, "ppo", "pqn", "dqn", "c51", "sac", "td3"))
@@ -172,3 +240,14 @@ def test_an_optimiser_s_state_is_read_and_reset_by_layer(optimizer, elementwise)
         assert_identical(after.first, before.first)
         assert differ(after.last, before.last)
         assert not after.last.weight.any()
+
+
+def test_a_batch_of_flat_optimisers_is_read_only_under_vmap():
+    def init(key):
+        return blocks.Learner.init(nn.Dense(2, 3, key=key), optax.rmsprop, elementwise=True)
+
+    learners = jax.vmap(init)(jax.random.split(KEY))
+    with pytest.raises(eqxrl.InputError, match="batch of learners"):
+        learners.optimizer_state_by_layer()
+    state = jax.vmap(blocks.Learner.optimizer_state_by_layer)(learners)
+    assert optax.tree.get(state, "nu").weight.shape == (2, 2, 3)

@@ -227,18 +227,18 @@ def test_a_target_moves_by_tau_in_its_float_arrays_alone():
 
 
 @pytest.mark.parametrize("added", [3, 7, 2**31 + 5, 2**32 - 1])
-def test_rewinding_a_buffer_keeps_its_position_and_its_count_small(added):
+def test_a_buffer_begins_an_iteration_with_its_position_and_its_count_small(added):
     replay = blocks.Replay.init(jnp.zeros(2), 14)
     replay = eqx.tree_at(lambda replay: replay.added, replay, jnp.uint32(added).astype(jnp.int32))
-    for each in (replay, replay.rewound(jnp.int32(0))):
+    for each in (replay, replay.for_iteration(jnp.int32(0))):
         assert (each.position, each.filled) == (added % 7 * 2, min(added, 7) * 2)
-    assert 0 <= replay.rewound(jnp.int32(0)).added < 14
+    assert 0 <= replay.for_iteration(jnp.int32(0)).added < 14
 
 
 def test_runs_at_other_iterations_keep_their_own_positions():
     def position(added, iteration):
         replay = eqx.tree_at(lambda x: x.added, blocks.Replay.init(jnp.zeros(2), 14), added)
-        return replay.rewound(iteration).position
+        return replay.for_iteration(iteration).position
 
     counts = jnp.array([1, 3], jnp.int32)
     assert jax.vmap(position)(counts, counts).tolist() == [2, 6]
