@@ -27,7 +27,7 @@ from tests.toy_envs import ContinuousMatch, ContinuousPlateau, Lock, Masked, Mat
 STRONGER_DQN = {"double": True, "dueling": True, "n_step": 3}
 
 
-@pytest.fixture(params=slow_except(SMALL_AGENTS, "ppo", "dqn"))
+@pytest.fixture(params=slow_except(SMALL_AGENTS, "ppo", "dqn"), scope="module")
 def make(request):
     return SMALL_AGENTS[request.param]
 
