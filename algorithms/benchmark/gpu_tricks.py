@@ -55,7 +55,7 @@ def with_plain_scans() -> Iterator[None]:
 
 
 def with_backward_gae() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(returns, "_discounted_sums", _backward_sums)
+    return mock.patch.object(returns, "discounted_sums", _backward_sums)
 
 
 def _backward_sums(

@@ -127,7 +127,13 @@ def test_an_episode_that_ends_on_a_tenth_s_last_step_counts_in_that_tenth():
 
 @pytest.mark.slow
 def test_both_sides_of_dqn_are_cut_at_the_same_steps(tmp_path):
-    config = {"ENV_NAME": "MountainCar-v0", "NUM_ENVS": 1, "TOTAL_TIMESTEPS": 750, "TAU": 1.0}
+    config = {
+        "ENV_NAME": "MountainCar-v0",
+        "NUM_ENVS": 1,
+        "TOTAL_TIMESTEPS": 750,
+        "LEARNING_STARTS": 100,
+        "TAU": 1.0,
+    }
     case = Case("dqn", config | SMALL_DQN, seeds=2)
     curves = returns.check_case(case, tmp_path / "linen.json")["curves"]
     # Tenths end at 100, 150, 250, 300, 400, 450, 550, 600, 700 and 750; episodes at each 200.
