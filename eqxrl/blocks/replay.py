@@ -37,7 +37,7 @@ from eqxrl.blocks.returns import td_target
 from eqxrl.blocks.rollout import Transition
 from eqxrl.envs.spaces import Discrete, Space
 from eqxrl.errors import InputError
-from eqxrl.trees import leaves_by_path
+from eqxrl.trees import leaves_by_path, loses_values
 
 PRIORITIES = "priorities"
 
@@ -280,6 +280,11 @@ class Replay(AbstractReplay):
         position = self.position
 
         def write(slots: Array, new: Array) -> Array:
+            is_narrowed_action = self._action_dtype is not None and slots is self.slots.action
+            if loses_values(new.dtype, slots.dtype) and not is_narrowed_action:
+                raise InputError(
+                    f"Replay was built for {slots.dtype}, and cannot hold {new.dtype}."
+                )
             new = new.astype(slots.dtype)
             return jax.lax.dynamic_update_slice_in_dim(slots, new, position, axis=0)
 

@@ -244,3 +244,8 @@ def test_runs_at_other_iterations_keep_their_own_positions():
     assert jax.vmap(position)(counts, counts).tolist() == [2, 6]
     # With `out_axes=None`, `vmap` refuses a result that has an axis of runs.
     assert jax.vmap(position, (0, None), None)(jnp.full(2, 3, jnp.int32), counts[0]) == 6
+
+
+def test_a_buffer_refuses_values_that_its_dtype_would_truncate():
+    with pytest.raises(eqxrl.InputError, match="built for int32, and cannot hold float32"):
+        blocks.Replay.init(jnp.zeros(2, jnp.int32), 4).add(jnp.full(2, 0.5))
