@@ -53,9 +53,7 @@ def _mean_return(metrics: dict[str, Any]) -> Any:
 
 def timed_agent(case: Case) -> Any:
     """As users run it, although bootstrapping is work that the reference does not do."""
-    from eqxrl.purejaxrl.make_train import agent_from_config
-
-    return agent_from_config({**case.config, "BOOTSTRAP_TRUNCATION": True})
+    return case.eqxrl_agent(BOOTSTRAP_TRUNCATION=True)
 
 
 def trainer(side: Side, case: Case) -> Callable[..., Any]:

@@ -185,9 +185,8 @@ class PPO(AbstractAgent[PPOState]):
         )
         next_value = None
         if rollout is not evaluated.transition:  # a subclass changed it
-            evaluated, next_value = self._evaluate_changed(
-                old_network, evaluated.transition, rollout
-            )
+            evaluated = self._evaluate_changed(old_network, evaluated.transition, rollout)
+            next_value = evaluated.final_value
 
         # Advantages.
         if self.normalize_reward:
@@ -386,8 +385,8 @@ class PPO(AbstractAgent[PPOState]):
 
     def _evaluate_changed(
         self, network: Network, collected: Transition, changed: Transition
-    ) -> tuple[blocks.Judged, Float[Array, "step env"]]:
-        """A changed rollout's values and log-probabilities, and the value of each `next_obs`."""
+    ) -> blocks.Judged:
+        """A changed rollout's values and log-probabilities, with a final value at every step."""
 
         def evaluate(steps: Transition) -> blocks.Judged:
             # As if each step were cut off, so that no step need lead to the one after it.
@@ -395,8 +394,7 @@ class PPO(AbstractAgent[PPOState]):
             return blocks.judge(network, self.env.action_space, cut_off)._replace(transition=steps)
 
         rollout = blocks.with_memories(network, collected, changed)
-        evaluated = blocks.map_in_chunks(evaluate, rollout, self.num_minibatches)
-        return evaluated, evaluated.final_value
+        return blocks.map_in_chunks(evaluate, rollout, self.num_minibatches)
 
 
 def adam(lr: Any) -> optax.GradientTransformation:

@@ -8,7 +8,6 @@ from jaxtyping import PRNGKeyArray
 
 import eqxrl
 from algorithms.parity import cases, contenders
-from eqxrl.purejaxrl.make_train import agent_from_config
 
 Train = Callable[[PRNGKeyArray], Any]
 
@@ -19,7 +18,7 @@ class Raced(NamedTuple):
     case: cases.Case
 
     def agent(self) -> eqxrl.AbstractAgent:
-        return agent_from_config(self.case.config)
+        return self.case.eqxrl_agent()
 
     def sides(self) -> dict[str, Train]:
         return {side: contenders.trainer(side, self.case) for side in ("eqxrl", "Linen")}
