@@ -31,13 +31,14 @@ FIRST_METRICS: tuple[str, ...] = ("episodes", "episode_return", "episode_length"
 INVALID = "invalid_steps"
 COUNTS = ("episodes", INVALID)
 """The metrics that are whole numbers."""
-EVAL_RETURN = "eval_return"
+EVAL_RETURN, EVAL_INFO = "eval_return", "eval_info/"
+"""Metrics of the evaluations: the return, and after a prefix each scalar of the env's `info`."""
 BEST = "best"
 """The label of the best policy, among the snapshots of a run."""
 TUNED, COPIED = "pbt/", "pbt_copied"
 """Metrics of a population's member: each setting, after a prefix, and the config that it copied."""
 SELECTION_RETURN = "pbt_selection_return"
-"""At a member's last point, the greedy return by which the best member is chosen."""
+"""At a member's last point, the evaluation's return by which the best member is chosen."""
 
 Status = Literal["finished", "diverged", "failed", "unfinished"]
 
@@ -85,7 +86,7 @@ class Run:
         settings: The env, its parameters and every setting of the agent, as plain data.
         status: `diverged` if the final weights are not finite, `failed` if there is an `error`, and
             `unfinished` if it has steps left to train.
-        eval_return: The mean greedy return of the final policy, if it was evaluated.
+        eval_return: The mean return of the final policy, if it was evaluated.
         steps: The env steps taken at each point.
         metrics: A curve per name, as in `TrainResult`. Where an exception stopped the run, they
             have no values.
@@ -94,8 +95,11 @@ class Run:
         eval_mishaps: Empty, or of the final evaluation's `episodes` how many were `cut` off, ended
             by an `invalid` step, or had their start `replaced`. `earlier` counts the cut and
             invalid ones of the evaluations before.
-        best_eval_return: The mean greedy return of `best_policy`, on other episodes than those that
-            it was chosen by.
+        best_eval_return: The mean return of `best_policy`, on other episodes than those that it was
+            chosen by.
+        eval_info: For each scalar of the env's `info`, its mean at the last steps of the final
+            evaluation's episodes. One with no finite mean is left out.
+        eval_greedy: Whether its evaluations took the best actions. Otherwise they sampled them.
         eval_env: The name of the env that it was evaluated on, if that was not its own.
         eval_env_params: That env's parameters.
     """
@@ -118,6 +122,8 @@ class Run:
         default_factory=dict, repr=False
     )
     best_eval_return: float | None = dataclasses.field(default=None, repr=False)
+    eval_info: dict[str, float] = dataclasses.field(default_factory=dict, repr=False)
+    eval_greedy: bool = dataclasses.field(default=True, repr=False)
     eval_env: str | None = dataclasses.field(default=None, repr=False)
     eval_env_params: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     # The envs with those of their parameters that are not defaults, which only training can tell.
@@ -186,7 +192,8 @@ class Run:
             steps = np.diff(self.steps, prepend=0)
             if too_many_invalid(_sums(self.metrics[INVALID], edges)[-1], _sums(steps, edges)[-1]):
                 return np.nan
-        if metric == "eval_return" and np.isnan(self.metrics[metric][-1]):
+        is_evaluation = metric == EVAL_RETURN or metric.startswith(EVAL_INFO)
+        if is_evaluation and np.isnan(self.metrics[metric][-1]):
             return np.nan  # the last point is always scored, so this is no gap
         if self.status != "finished" or not measured.any():
             return float(means[-1])
@@ -209,6 +216,7 @@ class Runs:
         agent: The agent's name on the command line.
         configs: For each config, the settings that a sweep gave it.
         seeds: The seeds, which every config shares.
+        eval_greedy: Whether their evaluations took the best actions. Otherwise they sampled them.
         eval_env: The name of the env that they were evaluated on, if that was not their own.
         eval_env_params: That env's parameters.
         winner: After a search, the best config on each env and set of its parameters, or on the
@@ -218,6 +226,7 @@ class Runs:
     agent: str
     configs: list[dict[str, Any]]
     seeds: list[int]
+    eval_greedy: bool
     eval_env: str | None
     eval_env_params: dict[str, Any]
     winner: "Runs | None" = None
@@ -228,6 +237,7 @@ class Runs:
         for run in runs:
             self._grid[run.config].append(run)
         self.seeds = [run.seed for run in self._grid[0]]
+        self.eval_greedy = runs[0].eval_greedy
         self.eval_env, self.eval_env_params = runs[0].eval_env, runs[0].eval_env_params
 
     def __getitem__(self, index: tuple[int, int | slice]) -> Any:

@@ -116,6 +116,7 @@ class Outcomes:
             yield dataclasses.replace(
                 run,
                 recipe=request.variants[run.config].recipe,
+                eval_greedy=request.options.eval_greedy,
                 _env_label=labels[task_of(run)],
                 _hidden_params=hidden_params(request.variants[run.config].agent.env),
                 _hidden_eval_params=hidden_params(request.eval_env),

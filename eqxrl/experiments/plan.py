@@ -200,7 +200,8 @@ class Plan:
         return steps
 
     def trace(self, inputs: BlockInputs) -> Program:
-        return Program.trace(inputs, self.options.log_points, self.options.eval_episodes)
+        options = self.options
+        return Program.trace(inputs, options.log_points, options.eval_episodes, options.eval_greedy)
 
     def _width(self, group: Group) -> int:
         runs = len(group.configs) * len(self.options.seed_list)

@@ -73,6 +73,7 @@ class Evaluation(NamedTuple):
     policy: Policy
     finite: Bool[Array, "*run"]
     eval_return: Float[Array, "*run"]
+    info: dict[str, Float[Array, "*run"]]
     faults: EvaluationFaults | None = None
 
 
@@ -84,12 +85,12 @@ class Program(NamedTuple):
     score: Any
 
     @staticmethod
-    def trace(inputs: BlockInputs, log_points: int, eval_episodes: int) -> "Program":
+    def trace(inputs: BlockInputs, log_points: int, eval_episodes: int, greedy: bool) -> "Program":
         carry, iteration = _start.eval_shape(inputs, log_points), np.int32(0)
         return Program(
             _start.trace(inputs, log_points),
             _advance.trace(inputs, carry, iteration, iteration),
-            _score.trace(inputs, carry, eval_episodes),
+            _score.trace(inputs, carry, eval_episodes, greedy),
         )
 
     def compile(self) -> "Program":
@@ -116,17 +117,19 @@ def _advance(
     return inputs.map(advance, carry)
 
 
-@functools.partial(jax.jit, static_argnames="episodes")
-def _score(inputs: BlockInputs, carry: loop.Carry, episodes: int) -> Evaluation:
+@functools.partial(jax.jit, static_argnames=("episodes", "greedy"))
+def _score(inputs: BlockInputs, carry: loop.Carry, episodes: int, greedy: bool) -> Evaluation:
     def score(agent: AbstractAgent, keys: loop.Keys, state: Any) -> Evaluation:
         policy = loop.policy_of(agent, state)
         finite = all_finite((policy._network, policy.normalizer))
         if not episodes:
-            return Evaluation(policy, finite, jnp.float32(jnp.nan))
+            return Evaluation(policy, finite, jnp.float32(jnp.nan), {})
         env = checked_env(policy, inputs.packed_eval_env.unpack() or agent.env, keys.evaluate)
         limit = EvaluationOptions().max_steps
-        returns, faults = play(policy, for_jit(env), keys.evaluate, episodes, True, limit)
-        return Evaluation(policy, finite, jnp.where(finite, returns.mean(), jnp.nan), faults)
+        played = play(policy, for_jit(env), keys.evaluate, episodes, greedy, limit, with_info=True)
+        means = played.returns.mean(), played.info
+        eval_return, info = jax.tree.map(lambda mean: jnp.where(finite, mean, jnp.nan), means)
+        return Evaluation(policy, finite, eval_return, info, played.faults)
 
     return inputs.map(score, carry.state)
 

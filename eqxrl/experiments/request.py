@@ -37,7 +37,10 @@ class RunOptions(AbstractOptions):
     seed: int = setting(0, "The first seed.", at_least=0, at_most=INT32_MAX)
     log_points: int = log_points_setting()
     eval_episodes: int = setting(
-        128, "Greedy episodes that score a policy; 0 for none.", at_least=0, at_most=10**6
+        128, "Episodes that score a policy; 0 for none.", at_least=0, at_most=10**6
+    )
+    eval_greedy: bool = setting(
+        True, "Score a policy by its best actions; false samples them, as in training."
     )
     eval_points: int = setting(
         0, "How many times to score the policy during training.", at_least=0, at_most=10**6

@@ -79,7 +79,8 @@ def run(
     snapshots: int = 0,
     checkpoint_seconds: float = 60,
     log_points: int = 200,
-    eval_episodes: int = 128,
+    eval_episodes: int | None = None,
+    eval_greedy: bool = True,
     eval_points: int = 0,
     eval_env: EnvLike | None = None,
     block_width: int | None = None,
@@ -110,16 +111,18 @@ def run(
         start_from: A policy, a result, runs, a policy file or a run folder, whose networks and
             statistics the runs begin with. One with as many seeds is taken seed by seed.
         out: A folder for the settings, checkpoints and results. One that holds a run is refused.
-            With `None`, nothing is written, and nothing is evaluated without `eval_points`.
+            With `None`, nothing is written.
         resume: Continue from the checkpoint in `out`, if it has one. A finished run that kept its
             state is extended, if `agent` has more `total_timesteps`.
         keep_state: Keep in `out` all that is needed to extend the runs, replay included.
         snapshots: How many policies to keep on the way, evenly spaced, for `Run.snapshots`.
         checkpoint_seconds: The time between checkpoints. A signal brings one forward.
         log_points: The most points on each curve.
-        eval_episodes: How many greedy episodes score a policy.
-        eval_points: At how many of its points the metric `eval_return` scores the policy. The
-            best of those is kept as `Run.best_policy`.
+        eval_episodes: How many episodes score a policy. By default 128 if there is an `out` or
+            another setting of evaluation is given, and otherwise none.
+        eval_greedy: Score a policy by its best actions. `False` samples them, as in training.
+        eval_points: At how many of its points the metrics `eval_return` and `eval_info/NAME` score
+            the policy. The one with the best return is kept as `Run.best_policy`.
         eval_env: The env that policies are scored on, if not their own.
         block_width: How many runs train side by side. Results depend on it in their rounding.
         callback: Gets a `Chunk` per run after each chunk, one at a time, from a worker thread.
@@ -130,11 +133,15 @@ def run(
         progress: Show progress on standard error.
     """
     check_agent(agent)
+    if eval_episodes is None:
+        wanted = out is not None or eval_points or eval_env is not None or not eval_greedy
+        eval_episodes = RunOptions().eval_episodes if wanted else 0
     options = RunOptions(
         seeds=tuple(seeds) if isinstance(seeds, range) else cast(Any, seeds),
         seed=seed,
         log_points=log_points,
         eval_episodes=eval_episodes,
+        eval_greedy=eval_greedy,
         eval_points=eval_points,
         snapshots=snapshots,
         start_from=None if start_from is None else name_of(start_from),
@@ -151,8 +158,6 @@ def run(
             raise InputError("Resuming, TensorBoard and several processes need out, a run folder.")
         if output.keep_state:
             raise InputError("keep_state needs out, a run folder.")
-        if not options.eval_points:
-            options = dataclasses.replace(options, eval_episodes=0)
     configs = expand(sweep, agent, trials, options.seed, len(options.seed_list))
 
     def request_for(configs: list[Config]) -> Request:

@@ -26,10 +26,10 @@ from eqxrl.experiments.monitor import Monitor
 from eqxrl.experiments.outcomes import Outcomes
 from eqxrl.experiments.plan import ConfigError, Plan, RunBlock, config_at_fault
 from eqxrl.experiments.program import BlockInputs, Evaluation, Program, policies_of
-from eqxrl.experiments.request import Earlier
+from eqxrl.experiments.request import Earlier, RunOptions
 from eqxrl.experiments.warm_starts import warm_start_block
 from eqxrl.policy import Policy
-from eqxrl.results import BEST, EVAL_RETURN, Run, continued
+from eqxrl.results import BEST, EVAL_INFO, EVAL_RETURN, Run, continued
 from eqxrl.storage.checkpoints import Checkpoints, Finished
 from eqxrl.storage.layouts import from_raw, raw_arrays
 from eqxrl.training.evaluate import EvaluationFaults, evaluate
@@ -214,9 +214,11 @@ class BlockTrainer:
         with config_at_fault():
             self._carry = envs.take_over(jax.block_until_ready(program.start(inputs)))
         self._scores = np.full((np.size(inputs.seeds), len(self._ends)), np.nan, np.float32)
+        names = program.score.out_info.info if options.eval_points else ()
+        self._info = {name: self._scores.copy() for name in names}
         self._partial = np.zeros(len(self._scores), np.int32)  # episodes, in earlier evaluations
         self._best = _BestPolicies(program.score.out_info.policy) if options.eval_points else None
-        self._eval_episodes = options.eval_episodes
+        self._options = options
         self._earlier = plan.request.extends.runs_of(block.runs) if plan.request.extends else []
         self.iteration = 0
         self.faults: list[EvaluationFaults] = []
@@ -284,6 +286,7 @@ class BlockTrainer:
         self._copying_seconds = time.thread_time() - began
         if len(self._evaluations):
             metrics[EVAL_RETURN] = self._scores.copy()
+            metrics |= {EVAL_INFO + name: means.copy() for name, means in self._info.items()}
         metrics = {name: curves[: len(self.block.runs)] for name, curves in metrics.items()}
         if not self._earlier:
             return metrics
@@ -305,10 +308,12 @@ class BlockTrainer:
         if self._best:
             with config_at_fault():
                 best_returns = self._best.fresh_returns(
-                    self._inputs, scored.policy, self._eval_episodes, self._earlier
+                    self._inputs, scored.policy, self._options, self._earlier
                 )[:count]
         self._outcomes.add_states(self.block, self._carry.state)
-        return Finished(self.metrics(), finite, eval_return, faults, best_returns), scored.policy
+        info = {name: means[:count] for name, means in scored.info.items()}
+        finished = Finished(self.metrics(), finite, eval_return, info, faults, best_returns)
+        return finished, scored.policy
 
     def _run(self, last: int) -> None:
         with config_at_fault():
@@ -353,7 +358,10 @@ class BlockTrainer:
         self._best.offer(
             scored.policy, returns[: len(self.block.runs)], self.metrics()[EVAL_RETURN]
         )
-        self._scores[:, np.searchsorted(self._ends, self.iteration)] = returns
+        point = np.searchsorted(self._ends, self.iteration)
+        self._scores[:, point] = returns
+        for name, means in scored.info.items():
+            self._info[name][:, point] = means
         if scored.faults is not None and not self.is_done:
             self._partial += np.asarray(scored.faults.cut) + np.asarray(scored.faults.invalid)
 
@@ -381,6 +389,7 @@ class BlockTrainer:
 
     def _restore(self, arrays: dict[str, Any]) -> None:
         self._scores = np.array(arrays["eval_returns"])
+        self._info = jax.tree.map(np.array, arrays["eval_info"])
         self._partial = np.array(arrays["eval_partial"])
         if self._best:
             self._best.restore(arrays["best"])
@@ -407,7 +416,7 @@ class BlockTrainer:
         evaluations: dict[str, Any] = {"eval_returns": self._scores, "eval_partial": self._partial}
         if self._best:
             evaluations["best"] = self._best.saved()
-        return {"state": state, "curves": curves.columns(), **evaluations}
+        return {"state": state, "curves": curves.columns(), "eval_info": self._info, **evaluations}
 
 
 class _BestPolicies:
@@ -446,14 +455,14 @@ class _BestPolicies:
         return from_raw(self._arrays, self._shapes)
 
     def fresh_returns(
-        self, inputs: BlockInputs, final: Policy, episodes: int, earlier: Sequence[Run]
+        self, inputs: BlockInputs, final: Policy, options: RunOptions, earlier: Sequence[Run]
     ) -> Float[np.ndarray, " row"]:
         """The highest of many scores is partly luck, so each best policy plays new episodes.
 
         Args:
             inputs: The block's.
             final: Its last policies, which stand in where a run has no best one here.
-            episodes: How many to play.
+            options: How many episodes to play, and how to act.
             earlier: The runs that it extends, if any, whose best may still be the best.
         """
         returns = np.full(len(self.held), np.nan, np.float32)
@@ -462,7 +471,8 @@ class _BestPolicies:
             arrays = {name: np.array(leaf) for name, leaf in raw_arrays(final).items()}
             for name, leaf in arrays.items():
                 leaf[self.held] = self._arrays[name][self.held]
-            played = _play_anew(inputs, from_raw(arrays, self._shapes), episodes)
+            policies = from_raw(arrays, self._shapes)
+            played = _play_anew(inputs, policies, options.eval_episodes, options.eval_greedy)
             returns[self.held] = np.asarray(played)[self.held]
         return returns
 
@@ -473,11 +483,13 @@ class _BestPolicies:
         self.held, self._arrays = jax.tree.map(np.array, (saved["held"], saved["policy"]))
 
 
-@functools.partial(jax.jit, static_argnames="episodes")
-def _play_anew(inputs: BlockInputs, policies: Policy, episodes: int) -> Float[Array, " row"]:
+@functools.partial(jax.jit, static_argnames=("episodes", "greedy"))
+def _play_anew(
+    inputs: BlockInputs, policies: Policy, episodes: int, greedy: bool
+) -> Float[Array, " row"]:
     def play(agent: AbstractAgent, keys: Keys, policy: Policy) -> Float[Array, ""]:
         env = inputs.packed_eval_env.unpack() or agent.env
-        return evaluate(policy, env, spare_keys(keys.evaluate, ()), episodes).mean()
+        return evaluate(policy, env, spare_keys(keys.evaluate, ()), episodes, greedy=greedy).mean()
 
     return inputs.map(play, policies)
 

@@ -84,7 +84,7 @@ def _play(policy: Policy, env: AbstractEnv, key: PRNGKeyArray, greedy: bool) -> 
         yield env.draw(jax.device_get(now.state)), float(now.total)
         if now.ended:
             return
-        now = step(policy, env, now, play_key, greedy=greedy)
+        now, _ = step(policy, env, now, play_key, greedy=greedy)
         if now.invalid:  # its state may hold NaN, and it earns nothing
             return
 

@@ -47,6 +47,7 @@ class Outcome(NamedTuple):
 
     status: Status
     eval_return: float | None
+    eval_info: dict[str, float]
     error: str | None
     eval_mishaps: dict[str, int]
     best_eval_return: float | None
@@ -58,6 +59,7 @@ class Finished(NamedTuple):
     metrics: dict[str, Shaped[np.ndarray, "run point"]]
     finite: Bool[np.ndarray, " run"]
     eval_return: Float[np.ndarray, " run"]
+    eval_info: dict[str, Float[np.ndarray, " run"]]
     eval_mishaps: dict[str, Int[np.ndarray, " run"]]
     best_eval_return: Float[np.ndarray, " run"] | None = None
 
@@ -69,7 +71,9 @@ class Finished(NamedTuple):
         faults = counts if any(counts[kind] for kind in counts if kind != "episodes") else {}
         best = math.nan if self.best_eval_return is None else self.best_eval_return[index]
         score, best = (plain(each) if math.isfinite(each) else None for each in (score, best))
-        return Outcome(status, score, error, faults, best)
+        means = {name: each[index] for name, each in sorted(self.eval_info.items())}
+        info = {name: plain(mean) for name, mean in means.items() if math.isfinite(mean)}
+        return Outcome(status, score, info, error, faults, best)
 
 
 class Checkpoints:
@@ -120,7 +124,7 @@ class Checkpoints:
         arrays, manifest = self._read(path, runs)
         env_steps = manifest["iteration"] * steps_per_iteration
         arrays = migrations.upgrade_state(arrays, like, manifest["format"], env_steps)
-        curves = leaves_by_path({"curves": like["curves"]})
+        curves = leaves_by_path({name: like.get(name) for name in ("curves", "eval_info")})
         return manifest["iteration"], _restored(path, curves | arrays, like)
 
     def curves(self, block: str) -> tuple[RunNames, int, dict[str, np.ndarray]]:
@@ -150,10 +154,9 @@ class Checkpoints:
         arrays, manifest = self._read(self._path(block), runs)
         metrics = {name: arrays[f"metrics/{name}"] for name in manifest["metrics"]}
         metrics = migrations.upgrade_metrics(metrics)
-        names = [name for name in arrays if name.startswith("eval_mishaps/")]
-        faults = {name.partition("/")[2]: arrays[name] for name in names}
+        info, faults = _under("eval_info/", arrays), _under("eval_mishaps/", arrays)
         best = arrays.get("best_eval_return")
-        finished = Finished(metrics, arrays["finite"], arrays["eval_return"], faults, best)
+        finished = Finished(metrics, arrays["finite"], arrays["eval_return"], info, faults, best)
         return finished, manifest["policies"]
 
     def _write(self, block: str, runs: RunNames, arrays: dict[str, Any], **facts: Any) -> None:
@@ -232,7 +235,7 @@ class KeptStates(NamedTuple):
     def part(self, run: tuple[int, int], wanted: Callable[[str], bool]) -> Arrays:
         """Some leaves by their path in the state. The others, such as replay, are only checked."""
         arrays, _ = self._read(run, lambda name: wanted(name.removeprefix("state/")))
-        return {name.removeprefix("state/"): array for name, array in arrays.items()}
+        return _under("state/", arrays)
 
     def check(self, run: tuple[int, int]) -> None:
         self._read(run, keep=False)
@@ -268,6 +271,10 @@ def write_start(folder: Path, arrays: dict[str, Any]) -> None:
 
 def read_start(folder: Path) -> dict[str, np.ndarray]:
     return read_arrays(folder / START, "start", FORMAT, "Delete it to read start_from again.")[0]
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {x.removeprefix(prefix): array for x, array in arrays.items() if x.startswith(prefix)}
 
 
 def _restored(path: Path, arrays: Arrays, like: PyTree) -> PyTree:

@@ -16,7 +16,7 @@ from jaxtyping import Shaped
 from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
-from eqxrl.results import EVAL_RETURN, FIRST_METRICS, Run, Runs, continued
+from eqxrl.results import EVAL_INFO, EVAL_RETURN, FIRST_METRICS, Run, Runs, continued
 from eqxrl.storage import migrations
 from eqxrl.storage.checkpoints import (
     CHECKPOINT,
@@ -165,6 +165,8 @@ def _read_run(
         _get_state=state if located(folder, state_path(*run)).exists() else None,
         _on_the_way=on_the_way,
         best_eval_return=entry["best_eval_return"],
+        eval_info=entry["eval_info"],
+        eval_greedy=summary["settings"].get("eval_greedy", True),
         eval_env=summary["settings"].get("eval_env"),
         eval_env_params=summary["settings"].get("eval_env_params", {}),
         _env_label=entry["env_label"],
@@ -217,6 +219,7 @@ class _CheckpointReader:
                     "hidden_params": planned["hidden_params"],
                     "hidden_eval_params": planned["hidden_eval_params"],
                     "status": "unfinished",
+                    "eval_info": {},
                     "eval_mishaps": {},
                     **dict.fromkeys(["steps", "error", "eval_return", "best_eval_return"]),
                     **dict.fromkeys(["policy", "policy_checksum", "env_label", "eval_env_label"]),
@@ -236,6 +239,7 @@ class _CheckpointReader:
         metrics = metrics_of(columns)
         if self._settings.get("eval_points"):
             metrics[EVAL_RETURN] = arrays["eval_returns"]
+            metrics |= {name: arrays[name] for name in arrays if name.startswith(EVAL_INFO)}
         metrics |= {x.removeprefix("points/"): arrays[x] for x in arrays if x.startswith("points/")}
         for index, run in self._enumerate(block, runs):
             self._add_curves(run, {name: x[index] for name, x in metrics.items()}, iteration)

@@ -184,7 +184,13 @@ def upgrade_summary(summary: Record) -> Record:
     for run in runs if isinstance(runs, list) else ():
         if isinstance(run, dict):
             nulls = ("error", "best_eval_return", "policy_checksum", "env_label", "eval_env_label")
-            empty = ("eval_mishaps", "snapshots", "hidden_params", "hidden_eval_params")
+            empty = (
+                "eval_info",
+                "eval_mishaps",
+                "snapshots",
+                "hidden_params",
+                "hidden_eval_params",
+            )
             run |= _missing(run, dict.fromkeys(nulls) | {name: {} for name in empty})
     return summary
 

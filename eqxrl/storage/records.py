@@ -48,6 +48,7 @@ class _Settings(TypedDict):
     env_params: NotRequired[dict]
     eval_env: NotRequired[str]
     eval_env_params: NotRequired[dict]
+    eval_greedy: NotRequired[bool]
     sweep: NotRequired[dict[str, list] | list[_Config]]
     log_points: int
 
@@ -96,6 +97,7 @@ class _Run(TypedDict):
     status: Status
     error: str | None
     eval_return: _Finite | None
+    eval_info: dict[str, _Finite]
     eval_mishaps: dict[str, int]
     best_eval_return: _Finite | None
     env_label: str | None

@@ -170,6 +170,7 @@ def _entry(run: Run, results: Results) -> dict[str, Any]:
         "status": run.status,
         "error": run.error,
         "eval_return": run.eval_return,
+        "eval_info": run.eval_info,
         "eval_mishaps": run.eval_mishaps,
         "best_eval_return": run.best_eval_return,
         "env_label": run._env_label,

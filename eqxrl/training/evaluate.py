@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
@@ -30,6 +31,8 @@ from eqxrl.policy import Policy, check_observation, flat_action, with_entries
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
 from eqxrl.training.train import check_key
 from eqxrl.trees import Packed, cast_like, for_jit, select
+
+Info = dict[str, Float[Array, "*episode"]]
 
 # A copy of a Python env is costly, so each plays several episodes in turn.
 _HOSTED_COPIES = 8
@@ -64,14 +67,27 @@ def evaluate(
             warning tells of that, and of invalid steps and starts. If most episodes end in an
             invalid step, all returns are NaN.
     """
-    env, options = checked_env(policy, env, key), EvaluationOptions(episodes, max_steps)
+    options = EvaluationOptions(episodes, max_steps)
+    return checked_play(policy, env, key, options, greedy=greedy, with_info=False).returns
+
+
+def checked_play(
+    policy: Policy,
+    env: EnvLike,
+    key: PRNGKeyArray,
+    options: EvaluationOptions,
+    *,
+    greedy: bool,
+    with_info: bool,
+) -> "Played":
+    env, episodes, max_steps = checked_env(policy, env, key), options.episodes, options.max_steps
     check_categories(env)
     with raising_env_errors():
-        played = play(policy, for_jit(env), key, options.episodes, greedy, options.max_steps)
+        played = play(policy, for_jit(env), key, episodes, greedy, max_steps, with_info)
         if not isinstance(played.returns, Tracer):
             for line in jax.device_get(played.faults).describe(env.name).values():
                 logging.getLogger("eqxrl").warning(line)
-    return played.returns
+    return played
 
 
 def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
@@ -143,11 +159,14 @@ class EvaluationFaults(NamedTuple):
 
 
 class Played(NamedTuple):
+    """`info` has the mean of each scalar in the env's, at the episodes' last steps."""
+
     returns: Float[Array, " episode"]
     faults: EvaluationFaults
+    info: dict[str, Float[Array, ""]]
 
 
-@functools.partial(jax.jit, static_argnames=("episodes", "greedy", "max_steps"))
+@functools.partial(jax.jit, static_argnames=("episodes", "greedy", "max_steps", "with_info"))
 def play(
     policy: Policy,
     packed_env: Packed,
@@ -155,27 +174,33 @@ def play(
     episodes: int,
     greedy: bool,
     max_steps: int,
+    with_info: bool,
 ) -> Played:
-    """`evaluate` without its checks and warnings."""
+    """`evaluate` without its checks and warnings. A Python env's `info` costs a trial episode."""
     env = packed_env.unpack()
     if isinstance(env, AbstractHostedEnv):
-        return _play_hosted(policy, env, key, episodes, greedy, max_steps)
+        return _play_hosted(policy, env, key, episodes, greedy, max_steps, with_info)
 
-    def play_episode(start: EpisodeState, key: PRNGKeyArray) -> EpisodeState:
+    def play_episode(start: EpisodeState, key: PRNGKeyArray) -> tuple[EpisodeState, Info]:
+        @functools.partial(jax.jit, inline=True)  # so that the names in `info` cost no second trace
+        def step(now: EpisodeState) -> tuple[EpisodeState, Info]:
+            after, info = play_step(policy, env, now, key, greedy)
+            return after, info if with_info else {}
+
         return jax.lax.while_loop(
-            lambda now: ~now.ended & (now.time < max_steps),
-            lambda now: play_step(policy, env, now, key, greedy),
-            start,
+            lambda at: ~at[0].ended & (at[0].time < max_steps),
+            lambda at: step(at[0]),
+            (start, dict.fromkeys(step.eval_shape(start)[1], np.float32(np.nan))),
         )
 
     reset_keys, play_keys = jax.vmap(jax.random.split, out_axes=1)(jax.random.split(key, episodes))
     drawn = jax.vmap(lambda key: EpisodeState.start(policy, env, key))(reset_keys)
     starts = take(drawn, _finite_starts(drawn.invalid))
-    last = jax.vmap(play_episode)(starts, play_keys)
+    last, info = jax.vmap(play_episode)(starts, play_keys)
     invalid, replaced = last.invalid.sum(), drawn.invalid.sum() - starts.invalid.sum()
     cut = jnp.sum(~last.ended)
     faults = EvaluationFaults(cut, invalid, replaced, jnp.int32(episodes), last.time.max())
-    return _played(last.total, faults)
+    return _played(last.total, faults, info, last.invalid)
 
 
 class EpisodeState(NamedTuple):
@@ -199,19 +224,25 @@ class EpisodeState(NamedTuple):
 
 def play_step(
     policy: Policy, env: AbstractEnv, now: EpisodeState, key: PRNGKeyArray, greedy: bool
-) -> EpisodeState:
+) -> tuple[EpisodeState, Info]:
     action_key, step_key = jax.random.split(jax.random.fold_in(key, now.time))
     action, memory = flat_action(policy, now.obs, now.memory, None if greedy else action_key)
     step = guarded_step(env, now.state, _within_bounds(env, action), step_key)
     total, ended = now.total + step.reward, step.terminated | step.truncated
     after = EpisodeState(now.time + 1, step.obs, step.state, memory, total, ended, step.invalid)
-    return cast_like(after, now)
+    return cast_like(after, now), step.info
 
 
-def _played(returns: Float[Array, " episode"], faults: EvaluationFaults) -> Played:
+def _played(
+    returns: Float[Array, " episode"],
+    faults: EvaluationFaults,
+    info: Info,
+    left_out: Bool[Array, " episode"],
+) -> Played:
     """If most episodes ended in an invalid step, the policy has no score."""
     has_no_score = too_many_invalid(faults.invalid, len(returns))
-    return Played(jnp.where(has_no_score, jnp.nan, returns), faults)
+    means = {x: jnp.nanmean(jnp.where(left_out | has_no_score, jnp.nan, info[x])) for x in info}
+    return Played(jnp.where(has_no_score, jnp.nan, returns), faults, means)
 
 
 def _finite_starts(bad: Bool[Array, " episode"]) -> Int[Array, " episode"]:
@@ -238,6 +269,7 @@ class _Outcomes(NamedTuple):
     cut: Bool[Array, " episode"]
     invalid: Bool[Array, " episode"]
     replaced: Bool[Array, " episode"]
+    info: Info
 
 
 class _HostedCarry(NamedTuple):
@@ -268,6 +300,7 @@ def _play_hosted(
     episodes: int,
     greedy: bool,
     max_steps: int,
+    with_info: bool,
 ) -> Played:
     copies = min(episodes, _HOSTED_COPIES)
     env_key, play_key = jax.random.split(key)
@@ -277,11 +310,12 @@ def _play_hosted(
         key = None if greedy else jax.random.fold_in(play_key, now.time)
         action, memory = act_in_batch(policy, env, now.obs, now.memory, key)
         cut = now.length + 1 >= max_steps
-        handle, step = step_envs(env, now.handle, action, seed, logged=False, cut=cut)
+        handle, step = step_envs(env, now.handle, action, seed, logged=with_info, cut=cut)
         again = step.skipped | now.bad_start & (now.tries < _MOST_BAD_STARTS_IN_A_ROW)
         finished = step.over & ~again
         total, length = jnp.where(now.bad_start, jnp.nan, now.total + step.score), now.length + 1
-        entry = _Outcomes(total, length, step.cut, step.invalid, (now.tries > 0) & ~now.bad_start)
+        replaced = (now.tries > 0) & ~now.bad_start
+        entry = _Outcomes(total, length, step.cut, step.invalid, replaced, step.info)
         place = jnp.where(finished, now.episode, episodes)
         after = _HostedCarry(
             time=now.time + 1,
@@ -299,18 +333,22 @@ def _play_hosted(
         )
         return cast_like(after, now)
 
-    handle, obs, bad_start = open_envs(env, env_key, copies, logged=False)
+    handle, obs, bad_start = open_envs(env, env_key, copies, logged=with_info)
     counts, flags = jnp.zeros(copies, jnp.int32), jnp.zeros(episodes, bool)
-    outcomes = _Outcomes(flags.astype(jnp.float32), flags.astype(jnp.int32), flags, flags, flags)
+    zeros, names = flags.astype(jnp.float32), env.info_names if with_info else ()
+    info = dict.fromkeys(names, zeros)
+    outcomes = _Outcomes(zeros, flags.astype(jnp.int32), flags, flags, flags, info)
     progress = (jnp.arange(copies), counts.astype(jnp.float32), counts, bad_start, counts)
     start = _HostedCarry(jnp.int32(0), handle, obs, blank, *progress, outcomes)
     # Under `vmap` all runs step together, since a step of the envs cannot be taken back.
     last = jax.lax.while_loop(lambda now: in_any_run((now.episode < episodes).any()), step, start)
     close_envs(last.handle)
 
-    returns, lengths, cut, invalid, replaced = last.outcomes
+    returns, lengths, cut, invalid, replaced, info = last.outcomes
     sums = (cut.sum(), invalid.sum(), replaced.sum())
-    return _played(returns, EvaluationFaults(*sums, jnp.int32(episodes), lengths.max()))
+    faults = EvaluationFaults(*sums, jnp.int32(episodes), lengths.max())
+    # An episode that was cut off gives no `info`, and a mean of the rest would favour short ones.
+    return _played(returns, faults, info, invalid | cut.any())
 
 
 def act_in_batch(
