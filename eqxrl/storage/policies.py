@@ -67,12 +67,17 @@ def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
 
 
 def save_policies(paths: Iterable[Path], batch: Policy) -> None:
-    """Write the first policies of a batch, a file each. They are described once for all."""
-    batch = jax.device_get(batch)
-    manifest = _manifest(jax.tree.map(lambda leaf: leaf[0], batch))
-    arrays = _stored_arrays(batch, manifest)
+    """Write the first policies of a batch, a file each."""
+    arrays, manifest = stored_batch(batch)
     for index, path in enumerate(paths):
         write_arrays(path, {name: array[index] for name, array in arrays.items()}, manifest)
+
+
+def stored_batch(batch: Policy) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arrays of their files, stacked, and the manifest that they share."""
+    batch = jax.device_get(batch)
+    manifest = _manifest(jax.tree.map(lambda leaf: leaf[0], batch))
+    return _stored_arrays(batch, manifest), manifest
 
 
 def load_policy(
@@ -86,7 +91,11 @@ def load_policy(
             policy, or any policy or network with the same code. Other code is refused.
     """
     path = Path(path)
-    arrays, manifest = read_arrays(path, "policy", FORMAT)
+    return build_policy(path, *read_arrays(path, "policy", FORMAT), like)
+
+
+def build_policy(path: Path, arrays: dict[str, Any], manifest: dict[str, Any], like: Any) -> Policy:
+    """From what was read at `path`."""
     try:
         manifest = migrations.upgrade_policy(manifest)
         observations = OrderedDict(
