@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from eqxrl.agent import AbstractAgent
-from eqxrl.cli.arguments import axis_of
 from eqxrl.cli.devices import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP, Values
 from eqxrl.envs.base import AbstractEnv
@@ -21,6 +20,7 @@ from eqxrl.envs.registry import full_name, make_env
 from eqxrl.envs.spaces import Discrete
 from eqxrl.errors import InputError
 from eqxrl.experiments import distributed
+from eqxrl.experiments.axes import axis_of, listed_seeds
 from eqxrl.experiments.plan import Plan
 from eqxrl.experiments.request import (
     OutputOptions,
@@ -46,7 +46,6 @@ from eqxrl.settings import (
     setting,
     settings_of,
     show,
-    split_commas,
     without_idle,
 )
 from eqxrl.storage.migrations import upgrade_settings
@@ -195,8 +194,7 @@ def _filled_in(config: Config, others: Config) -> Config:
 def _with_seed_list(values: Values) -> Values:
     """`seed=1,42,123`, as Hydra's users write it, is `seeds=[1,42,123]`."""
     seed = values.get("seed")
-    seeds = split_commas(seed) if isinstance(seed, str) else seed
-    if not isinstance(seeds, list) or len(seeds) < 2:
+    if not (seeds := listed_seeds(seed)):
         return values
     if "seeds" in values:
         raise InputError(f"seed={show(seed)} lists the seeds, so seeds would have no effect.")
@@ -209,9 +207,9 @@ def _split_axes(agent_class: type[AbstractAgent], values: Values) -> tuple[Confi
     fixed, axes = {}, {}
     for name, value in values.items():
         if name.startswith(f"{SWEEP}."):
-            name = name.removeprefix(f"{SWEEP}.")
-            listed = value if isinstance(value, list) else axis_of(name, value, settings.get(name))
-            axes[name] = [value] if listed is None else listed
+            axes[name.removeprefix(f"{SWEEP}.")] = (
+                value if isinstance(value, list | str) else [value]
+            )
         elif name in settings or name.startswith(ENV_PARAMS):
             axis = axis_of(name, value, settings.get(name))
             (fixed if axis is None else axes)[name] = value if axis is None else axis

@@ -17,6 +17,7 @@ from eqxrl.cli.devices import HostOptions
 from eqxrl.envs.params import ENV_PARAMS, RANDOMIZE, displaced_by, in_env_params
 from eqxrl.envs.registry import full_name
 from eqxrl.errors import InputError, match_name
+from eqxrl.experiments.axes import listed_seeds
 from eqxrl.purejaxrl import purejaxql
 from eqxrl.purejaxrl.keys import env_names, translate, with_implied
 from eqxrl.settings import Pairs, settings_of, show, split_commas, without_repeats
@@ -140,9 +141,9 @@ def _override(earlier: Values, later: Values) -> Values:
         values[SWEEP] = [{x: c[x] for x in c if x not in gone} for c in values[SWEEP]]
     if len({show(x["env"]).lower() for x in (earlier, later) if "env" in x}) > 1:
         values = _without_env_params(values, earlier["env"])
-    if "," in show(later.get("seed")):
+    if listed_seeds(later.get("seed")):
         values.pop("seeds", None)
-    if "seeds" in later and "," in show(values.get("seed")):
+    if "seeds" in later and listed_seeds(values.get("seed")):
         del values["seed"]
     return values | later
 

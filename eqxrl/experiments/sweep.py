@@ -10,7 +10,15 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Hashable,
+    Iterable,
+    Mapping,
+    MutableSequence,
+    Sequence,
+)
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +29,7 @@ from eqxrl.agent import AbstractAgent, describe_agent, schedules_for
 from eqxrl.envs.params import ENV_PARAMS, in_env_params, is_randomizing, is_whole, split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
+from eqxrl.experiments.axes import axis_of
 from eqxrl.recipes import whole_recipe
 from eqxrl.results import describe_config
 from eqxrl.settings import (
@@ -55,9 +64,7 @@ def expand(
 ) -> list[Config]:
     """The configs of a sweep over an agent, or its class and `env`. The last axis is fastest."""
     if isinstance(sweep, Mapping) or sweep is None:
-        axes = spell(sweep or {}, agent)
-        # Episodes draw from such a distribution, and a search does not.
-        axes |= {x: [axes[x]] for x in axes if is_randomizing(x) and is_distribution(axes[x])}
+        axes = {name: _axis(name, x, agent) for name, x in spell(sweep or {}, agent).items()}
         configs = cross(_factors(axes, agent, trials, seed), seeds)
         drawn = [
             x for x in axes if trials and x.startswith(ENV_PARAMS) and is_distribution(axes[x])
@@ -92,7 +99,7 @@ def spell(changes: Mapping[str, Any], agent: Any) -> Config:
     """Each key as its setting spells it. Env parameters are matched once the env is known."""
     known, pairs = ["env", *settings_of(agent)], []
     for key, value in changes.items():
-        key = in_env_params(str(key))
+        key, value = in_env_params(str(key)), _with_plain_lists(value)
         if key.lower() == "env_params" and isinstance(value, Mapping):
             pairs += [(f"{ENV_PARAMS}{name}".lower(), each) for name, each in value.items()]
         elif key.lower().startswith(ENV_PARAMS):
@@ -102,6 +109,21 @@ def spell(changes: Mapping[str, Any], agent: Any) -> Config:
         else:
             pairs.append((match_name("setting to sweep", key, known), value))
     return without_repeats(pairs)
+
+
+def _with_plain_lists(value: Any) -> Any:
+    """Hydra hands a program lists and dicts of OmegaConf's own classes."""
+    if isinstance(value, Mapping):
+        return {name: _with_plain_lists(each) for name, each in value.items()}
+    return list(map(_with_plain_lists, value)) if isinstance(value, MutableSequence) else value
+
+
+def _axis(name: str, values: Any, agent: Any) -> Any:
+    """A list of values, or a distribution to search."""
+    if isinstance(values, str):
+        return axis_of(name, values, settings_of(agent).get(name)) or [values]
+    # Episodes draw from such a distribution, and a search does not.
+    return [values] if is_randomizing(name) and is_distribution(values) else values
 
 
 def _factors(axes: Config, agent: Any, trials: int | None, seed: int) -> list[list[Config]]:

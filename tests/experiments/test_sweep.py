@@ -7,8 +7,10 @@ import shutil
 import numpy as np
 import pytest
 import scipy.stats
+from omegaconf import OmegaConf
 
 import eqxrl
+from eqxrl.experiments.request import RunOptions
 from eqxrl.experiments.sweep import describe_sweep, expand, make_variants
 from eqxrl.ranking import rank
 from eqxrl.results import config_labels
@@ -209,6 +211,57 @@ def test_a_file_can_hold_a_sweep_and_the_command_line_wins(content, tmp_path):
 
 def test_seeds_can_be_listed_as_in_hydra():
     assert request(eqxrl.PPO, "seed=1,42,123").options.seeds == (1, 42, 123)
+    assert request(eqxrl.PPO, "seed=choice(1,42)").options.seeds == (1, 42)
+    assert request(eqxrl.PPO, "seed=range(3)").options.seeds == (0, 1, 2)
+
+
+def configs_in_python(sweep, trials=None):
+    agent = eqxrl.PPO("CartPole-v1")
+    return [each.config for each in make_variants(agent, expand(sweep, agent, trials, 0, 1))]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "values"),
+    [
+        ("lr", "1e-3, 3e-4", [1e-3, 3e-4]),
+        ("lr", "choice(1e-3,3e-4)", [1e-3, 3e-4]),
+        ("hidden_sizes", "[64,64],[32]", [[64, 64], [32]]),
+        ("hidden_sizes", "choice([64,64],[32])", [[64, 64], [32]]),
+        ("activation", "tanh,relu", ["tanh", "relu"]),
+        ("update_epochs", "range(1,4)", [1, 2, 3]),
+        ("update_epochs", "range(8,2,-4)", [8, 4]),
+        ("ent_coef", "range(2)", [0, 1]),
+        ("gae_lambda", "range(0.7,1,0.1)", [0.7, 0.8, 0.9]),
+        ("env_params.gravity", "range(5,16,5)", [5, 10, 15]),
+    ],
+)
+def test_hydra_s_lists_mean_the_same_everywhere(name, text, values, tmp_path):
+    expected = [{name: value} for value in values]
+    assert configs_in_python({name: text}) == expected
+    assert configs_in_python(OmegaConf.create({name: text})) == expected
+    assert configs_in_python(OmegaConf.create({name: values})) == expected
+    assert configs_in_python(OmegaConf.create(expected)) == expected
+    (tmp_path / "top").write_text(f"{name}: '{text}'")
+    (tmp_path / "under").write_text(f"sweep:\n  {name}: '{text}'")
+    for word in (f"{name}={text}", *(f"config={path}" for path in tmp_path.iterdir())):
+        assert [each.config for each in configs_of(word, "recipe=none")[1]] == expected
+
+
+def test_a_hydra_config_gives_nested_axes_and_seeds():
+    config = OmegaConf.create({"sweep": {"env_params": {"gravity": [5, 15]}}, "seeds": [1, 42]})
+    assert configs_in_python(config.sweep) == [{"env_params.gravity": x} for x in (5, 15)]
+    assert RunOptions(seeds=config.seeds).seeds == (1, 42)
+
+
+def test_a_search_samples_a_range_and_crosses_a_comma_list():
+    configs = configs_in_python({"gamma": "0.9,0.99", "update_epochs": "range(1,9)"}, trials=4)
+    assert [config["gamma"] for config in configs] == [0.9] * 4 + [0.99] * 4
+    assert sorted((config["update_epochs"] - 1) // 2 for config in configs[:4]) == [0, 1, 2, 3]
+
+
+def test_a_decimal_comma_is_refused_in_python_too():
+    with pytest.raises(eqxrl.InputError, match="no decimal point"):
+        configs_in_python({"ent_coef": "0,01"})
 
 
 @pytest.mark.parametrize(
@@ -221,6 +274,10 @@ def test_seeds_can_be_listed_as_in_hydra():
         ("total_timesteps=524,288", "not thousands. Write total_timesteps=524288, or"),
         ("seed=1,42 seeds=8", "seeds would have no effect"),
         ("memory=s5 memory_size=1e6", "memory_size=1e6: must be"),
+        ("num_envs=range(8,4)", "num_envs=range(8,4): must be range(stop)"),
+        ("lr=range(0,1,0)", "from 1 to 100,000 values"),
+        ("lr=range(0,1,1e-99)", "from 1 to 100,000 values"),
+        ("lr=range(a,nan,1,2)", "must be range(stop)"),
         ("lr=1e-3,", "a comma lacks a value"),
         ("-m +lr=1e-3,0.001", "train lr=0.001 twice"),
         ("lr=1e-3,-1", "lr=-1: must be a positive"),
