@@ -329,4 +329,4 @@ def built_in_agents(base: type[AbstractAgent] = AbstractAgent) -> Iterator[type[
 def describe_agent(agent: AbstractAgent, *, implied: bool = True) -> dict[str, Any]:
     """The env and every setting, as plain data."""
     settings = values_of(agent) | (plain(agent.implied_settings) if implied else {})
-    return {"env": agent.env.name, "env_params": plain(agent.env.params), **settings}
+    return {"env": agent.env._recorded_name, "env_params": plain(agent.env.params), **settings}

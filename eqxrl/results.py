@@ -18,7 +18,7 @@ from eqxrl.envs.guard import too_many_invalid
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
-from eqxrl.settings import plain, show
+from eqxrl.settings import plain, show, without_brackets
 
 if TYPE_CHECKING:
     import pandas
@@ -134,6 +134,8 @@ class Run:
     _hidden_eval_params: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
     # After a warm start, equal for runs that go back to the same weights.
     _origin: int | None = dataclasses.field(default=None, repr=False)
+    # The agent's name and the config, from its `Runs`, by which `compare` labels a part of those.
+    _labels: tuple[str, dict[str, Any]] | None = dataclasses.field(default=None, repr=False)
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -212,6 +214,8 @@ class Run:
 class Runs:
     """A grid of runs: `runs[config, seed position]`. Iterating gives them all.
 
+    With a slice in either place, it gives a list of runs, which `compare` takes too.
+
     Attributes:
         agent: The agent's name on the command line.
         configs: For each config, the settings that a sweep gave it.
@@ -235,17 +239,23 @@ class Runs:
         self.agent, self.configs = agent, configs
         self._grid: list[list[Run]] = [[] for _ in configs]
         for run in runs:
-            self._grid[run.config].append(run)
+            self._grid[run.config].append(
+                dataclasses.replace(run, _labels=(agent, configs[run.config]))
+            )
         self.seeds = [run.seed for run in self._grid[0]]
         self.eval_greedy = runs[0].eval_greedy
         self.eval_env, self.eval_env_params = runs[0].eval_env, runs[0].eval_env_params
 
-    def __getitem__(self, index: tuple[int, int | slice]) -> Any:
+    def __getitem__(self, index: tuple[int | slice, int | slice]) -> Any:
         if not isinstance(index, tuple):
             raise TypeError(
                 "Index runs by [config, seed position], as in runs[0, 3] or runs[0, :]."
             )
-        return self._grid[index[0]][index[1]]
+        configs, seeds = index
+        if not isinstance(configs, slice):
+            return self._grid[configs][seeds]
+        found = [row[seeds] for row in self._grid[configs]]
+        return [run for row in found for run in row] if isinstance(seeds, slice) else found
 
     def __iter__(self) -> Iterator[Run]:
         return (run for row in self._grid for run in row)
@@ -293,6 +303,7 @@ class Runs:
         by_run = {name: [getattr(run, name) for run in runs] for name in own[:3]}
         for name in swept:
             values = [self.configs[x.config].get(name, setting_of(x, name)) for x in runs]
+            values = list(map(without_brackets, values)) if name == "env" else values
             column = f"setting/{name}" if name in own or name in metrics else name
             by_run[column] = [_hashable(plain(value)) for value in values]
 
@@ -414,7 +425,7 @@ def setting_of(run: Run, name: str) -> Any:
 
 
 def describe_config(config: dict[str, Any]) -> str:
-    return " ".join(f"{name}={show(value)}" for name, value in config.items())
+    return without_brackets(" ".join(f"{name}={show(value)}" for name, value in config.items()))
 
 
 def config_labels(configs: list[dict[str, Any]]) -> list[str]:

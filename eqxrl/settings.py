@@ -395,6 +395,11 @@ def plain(value: Any) -> Any:
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 
+def without_brackets(text: str) -> str:
+    """For people to read. Only a file needs to tell an object's label from a name."""
+    return re.sub(r"(?<![^\s(,=])<(?=\w)|(?<=\S)>(?![^\s),])", "", text)
+
+
 def show(value: Any) -> str:
     """A value as it would be typed on the command line."""
     value = plain(value)

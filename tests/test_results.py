@@ -15,8 +15,8 @@ def test_an_env_shows_its_name_and_what_was_changed():
     heavy = eqxrl.make_env("cartpole-v1", gravity=20)
     assert repr(eqxrl.make_env("CartPole-v1")) == "make_env('CartPole-v1')"
     assert repr(heavy) == "make_env('CartPole-v1', gravity=20.0)"
-    assert repr(eqxrl.make_env(heavy.raw)) == "<CartPole>"
-    assert (repr(Match()), repr(Match(prize=2))) == ("<Match>", "<Match prize=2.0>")
+    assert repr(eqxrl.make_env(heavy.raw)) == "CartPole()"
+    assert (repr(Match()), repr(Match(prize=2))) == ("Match()", "Match(prize=2.0)")
     assert len(repr(jax.vmap(lambda prize: Match(prize=prize))(np.arange(1000.0)))) < 100
 
 

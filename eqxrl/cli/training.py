@@ -22,7 +22,7 @@ from eqxrl.experiments.run import Job
 from eqxrl.report.formatting import counted
 from eqxrl.report.tables import print_results
 from eqxrl.results import Runs, config_labels
-from eqxrl.settings import settings_of, values_of
+from eqxrl.settings import settings_of, values_of, without_brackets
 from eqxrl.storage.checkpoints import START
 from eqxrl.storage.extensions import EXTENSION, settle
 from eqxrl.storage.loading import load_runs
@@ -98,8 +98,8 @@ def _agent_of(
         )
     if labels := re.findall(r"'(<[^']*>)'", repr(settings)):
         raise InputError(
-            f"{folder} uses {labels[0]}, which only Python can supply. Call eqxrl.run as before, "
-            "with resume=True."
+            f"{folder} uses {without_brackets(labels[0])}, which only Python can supply. Call "
+            "eqxrl.run as before, with resume=True."
         )
     return agent_class
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.envs.spaces import ActionLayout, Box, Space, zeros_of
 from eqxrl.errors import InputError, match_name
-from eqxrl.settings import declare_settings, defaults_of, plain, settings_of, show
+from eqxrl.settings import declare_settings, defaults_of, plain, settings_of, show, without_brackets
 from eqxrl.trees import cast_like, is_key, leaves_by_path, shape_mismatch
 
 ParamValue: TypeAlias = PyTree[ArrayLike | str]
@@ -98,9 +98,8 @@ class AbstractEnv(eqx.Module):
 
     @property
     def name(self) -> str:
-        """What reports call this env: a name for `make_env`, or a label in angle brackets."""
-        inner = ",".join(env.name for env in self._inner_envs().values())
-        return f"<{type(self).__name__}{inner and f'({inner})'}>"
+        """What reports call this env: by default its class's name, which a subclass may change."""
+        return without_brackets(self._class_label())
 
     @property
     def params(self) -> dict[str, Any]:
@@ -128,9 +127,22 @@ class AbstractEnv(eqx.Module):
         for name, value in self.params.items():
             if name not in defaults or show(value) != show(defaults[name]):
                 changed.append(f"{name}={reprlib.repr(plain(value))}")
-        if self.name.startswith("<"):
-            return f"<{' '.join([self.name[1:-1], *changed])}>"
-        return f"make_env({', '.join([repr(self.name), *changed])})"
+        if not self._recorded_name.startswith("<"):
+            return f"make_env({', '.join([repr(self.name), *changed])})"
+        name, _, inner = self.name.removesuffix(")").partition("(")
+        return f"{name}({', '.join(filter(None, [inner, *changed]))})"
+
+    @property
+    def _recorded_name(self) -> str:
+        """Its name in files. That of an object is in angle brackets, so nothing looks it up."""
+        if registered := getattr(self, "registered_name", None):
+            return registered
+        name, label = without_brackets(self.name), self._class_label()
+        return label if name == without_brackets(label) else f"<{name}>"
+
+    def _class_label(self) -> str:
+        inner = ",".join(env._recorded_name for env in self._inner_envs().values())
+        return f"<{type(self).__name__}{inner and f'({inner})'}>"
 
     @property
     def _action_layout(self) -> ActionLayout | None:

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree, Shaped
 
 from eqxrl.envs.base import AbstractEnv, step_env
 from eqxrl.envs.spaces import Box, is_category, spaces_by_path
+from eqxrl.settings import without_brackets
 from eqxrl.trees import all_finite
 
 LARGEST = 1e15
@@ -103,7 +104,9 @@ def too_many_invalid(invalid: Shaped[ArrayLike, "..."], steps: Any) -> Any:
 
 
 def describe_invalid(env: str, invalid: float, steps: float) -> str:
-    found = f"env={env} gave NaN or infinity in {invalid:,.0f} of {steps:,.0f} steps"
+    found = (
+        f"env={without_brackets(env)} gave NaN or infinity in {invalid:,.0f} of {steps:,.0f} steps"
+    )
     also = f"Numbers beyond {LARGEST:g} count too, and so do categories outside a Discrete space."
     if too_many_invalid(invalid, steps):
         return f"{found}, which leaves too little to go on. {also} eqxrl.check_env may tell why."

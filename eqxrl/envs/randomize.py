@@ -109,6 +109,10 @@ class Randomized(AbstractEnv):
         return self.inner.name
 
     @property
+    def _recorded_name(self) -> str:
+        return self.inner._recorded_name
+
+    @property
     def params(self) -> dict[str, Any]:
         drawn = dict(self.distributions)
         params = {name: value for name, value in self.inner.params.items() if name not in drawn}

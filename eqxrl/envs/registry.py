@@ -24,7 +24,7 @@ from eqxrl.envs.suites.jumanji import JumanjiEnv
 from eqxrl.envs.suites.navix import NavixEnv
 from eqxrl.envs.suites.playground import PlaygroundEnv
 from eqxrl.errors import InputError, match_name
-from eqxrl.settings import show
+from eqxrl.settings import show, without_brackets
 
 SUITES: dict[str, type[AbstractSuiteEnv]] = {
     each.suite: each for each in (BraxEnv, PlaygroundEnv, NavixEnv, CraftaxEnv, JumanjiEnv)
@@ -114,7 +114,9 @@ def full_name(name: str) -> str:
 
 def _from_name(name: str) -> AbstractEnv:
     if name.startswith("<"):
-        raise InputError(f"env={name}: is the label of an object, which only Python can supply.")
+        raise InputError(
+            f"env={without_brackets(name)}: is an object, which only Python can supply."
+        )
     name = full_name(name)
     if "/" in name:
         return ALL_SUITES[match_name("suite", name.partition("/")[0], ALL_SUITES)].from_name(name)
@@ -136,7 +138,7 @@ def _from_object(env: Any) -> Any:
         return suite.from_pair(*env) if suite else gymnax.GymnaxEnv(*env)
     if "gymnasium" in _packages(type(env)):
         raise InputError(
-            f"env=<{type(env).__name__}>: is one env of Gymnasium, and training needs many. Give "
+            f"env={type(env).__name__}: is one env of Gymnasium, and training needs many. Give "
             "its name, as gymnasium/NAME, or its class, or a function that builds one."
         )
     return GymnasiumEnv.from_callable(env) if _makes_envs(env) else env

@@ -173,7 +173,7 @@ def _loggers(
 
 def _title(request: Request) -> str:
     variants, seeds = request.variants, request.options.seed_list
-    envs = ", ".join(dict.fromkeys(variant.settings["env"] for variant in variants))
+    envs = ", ".join(dict.fromkeys(variant.agent.env.name for variant in variants))
     title = f"{type(request.agent).__name__} on {envs}"
     if variants[0].config:
         title += f", {counted(len(variants), 'config')} of {counted(len(seeds), 'seed')},"

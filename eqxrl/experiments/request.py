@@ -198,7 +198,7 @@ class Request:
         """Every setting that decides the results, as a run folder records them."""
         settings = {"agent": self.agent_name, **describe_sweep(self.agent, self.variants)}
         if env := self.eval_env:
-            settings |= {"eval_env": env.name, "eval_env_params": recorded_params(env)}
+            settings |= {"eval_env": env._recorded_name, "eval_env_params": recorded_params(env)}
         return settings | values_of(self.options)
 
     def unrecorded(self) -> dict[str, Any]:

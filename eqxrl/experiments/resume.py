@@ -93,7 +93,8 @@ def _as_in_format(request: Request, begun_in: int) -> Request:
     def former(variant: Variant) -> Variant:
         agent = with_former_env(variant.agent)
         settings = describe_agent(agent) | {"env_params": variant.settings["env_params"]}
-        return variant._replace(agent=agent, settings=settings)
+        config = {x: settings[x] if x == "env" else value for x, value in variant.config.items()}
+        return variant._replace(agent=agent, settings=settings, config=config)
 
     return dataclasses.replace(
         request,
@@ -168,9 +169,9 @@ def _given(request: Request, stored: dict[str, Any]) -> Iterator[tuple[str, Any,
     # A sweep over a new setting is not the stored one, so the first config speaks for all.
     agent = request.variants[0].agent
     yield from _settings(agent)
-    if agent.env.name == stored.get("env"):
+    if agent.env._recorded_name == stored.get("env"):
         yield from _params(agent.env, ENV_PARAMS)
-    if request.eval_env and request.eval_env.name == stored.get("eval_env"):
+    if request.eval_env and request.eval_env._recorded_name == stored.get("eval_env"):
         yield from _params(request.eval_env, f"eval_{ENV_PARAMS}")
 
 

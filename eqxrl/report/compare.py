@@ -20,6 +20,7 @@ from eqxrl.report.methods import (
     by_task,
     check_one_eval_env,
     describe_choice,
+    env_of,
     match_metric,
 )
 from eqxrl.report.references import Reference, read_references
@@ -161,9 +162,7 @@ def _scales(reference: Reference, tasks: ByTask, measure: Measure) -> Scales:
     for task, methods in tasks.items():
         run = next(iter(methods.values()))[0]
         eval_env = run.eval_env if measure.is_of_evaluations else None
-        scales[task] = references.scale(
-            eval_env or task, eval_env or run.settings["env"], measure.sign
-        )
+        scales[task] = references.scale(eval_env or task, eval_env or env_of(run), measure.sign)
     return scales
 
 

@@ -22,6 +22,7 @@ from jaxtyping import Float, Int, Shaped
 from eqxrl.errors import InputError, import_extra
 from eqxrl.report.formatting import counted
 from eqxrl.results import BlockChunk, Chunk
+from eqxrl.settings import without_brackets
 from eqxrl.storage.extensions import EXTENSION
 from eqxrl.storage.records import WINNER
 
@@ -166,7 +167,7 @@ def wandb_logger(folder: Folder | None, run_id: str, **options: Any) -> Iterator
             f"{run_id}-{series.id}{suffix}",
             name=f"{series.label} {series.name}".strip(),
             group=_shortened(f"{group} {series.label}".strip()),
-            config=series.config,
+            config={x: without_brackets(y) if x == "env" else y for x, y in series.config.items()},
             dir=folder and folder(),
             reinit="create_new",
             resume="allow" if online else None,

@@ -29,7 +29,7 @@ from eqxrl.results import (
     share_a_source,
     trained_part,
 )
-from eqxrl.settings import defaults_of, plain, show
+from eqxrl.settings import defaults_of, plain, show, without_brackets
 from eqxrl.storage.fingerprints import hide
 from eqxrl.storage.migrations import FORMERLY
 
@@ -97,12 +97,16 @@ def _join_seeds(method: str, runs: list[Run], more: list[Run]) -> list[Run]:
     return runs + more
 
 
+def env_of(run: Run) -> str:
+    return without_brackets(run.settings["env"])
+
+
 def task_label(run: Run, everyone: list[Run]) -> str:
     """The env, with the parameters in which any run on it differs."""
-    rivals = [each for each in everyone if each.settings["env"] == run.settings["env"]]
+    rivals = [each for each in everyone if env_of(each) == env_of(run)]
     pairs = [(each.settings["env_params"], each._hidden_params) for each in [*rivals, run]]
     *_, own = differences(_comparable_params(pairs))
-    return f"{run.settings['env']} {describe_config(own)}".strip()
+    return f"{env_of(run)} {describe_config(own)}".strip()
 
 
 def _comparable_params(pairs: list[tuple[dict[str, Any], dict[str, str]]]) -> list[dict[str, Any]]:
@@ -218,15 +222,16 @@ def env_label(env: AbstractEnv, recorded: dict[str, Any]) -> str:
 
 
 def trained_on(run: Run) -> str:
-    return run._env_label or run.settings["env"]
+    return without_brackets(run._env_label or run.settings["env"])
 
 
 def evaluated_on(run: Run) -> str:
     """Where a folder has no label, what tells the `eval_env` from the run's own stands in."""
     if run.eval_env is None:
         return trained_on(run)
-    own = run.settings["env_params"] if run.eval_env == run.settings["env"] else {}
-    return run._eval_env_label or _label(run.eval_env, _differing(run.eval_env_params, own))
+    own = run.settings["env_params"] if run.eval_env == env_of(run) else {}
+    label = run._eval_env_label or _label(run.eval_env, _differing(run.eval_env_params, own))
+    return without_brackets(label)
 
 
 def steps_taken(run: Run) -> int:
@@ -240,7 +245,7 @@ def recipes_of(runs: Iterable[Run]) -> list[str]:
 def describe_conditions(tasks: ByTask, *, evaluated: bool) -> list[str]:
     """Sentences for a caption. `evaluated` scores come from evaluations, and not from training."""
     runs = [run for methods in tasks.values() for seeds in methods.values() for run in seeds]
-    names = {trained_on(run): run.settings["env"] for run in runs}
+    names = {trained_on(run): env_of(run) for run in runs}
     where = next(iter(names))
     if len(names) > 1:
         changed = "; ".join(label for label, name in names.items() if label != name)

@@ -32,6 +32,7 @@ from eqxrl.report.methods import (
     ByTask,
     Measure,
     describe_conditions,
+    env_of,
     if_independent,
     steps_taken,
     task_label,
@@ -140,7 +141,7 @@ def _panels_by_env(name: str, runs: Runs) -> ByTask:
     labels = [describe_config({x: c[x] for x in c if x != "env"}) for c in configs]
     panels: ByTask = {}
     for config in (each for each in order if each is not None):
-        panel = panels.setdefault(f"{name} on {runs[config, 0].settings['env']}", {})
+        panel = panels.setdefault(f"{name} on {env_of(runs[config, 0])}", {})
         label = labels[config]
         panel[f"{label} #{config}" if label in panel else label] = runs[config, :]
     return panels
@@ -501,7 +502,7 @@ def _draw_populations(name: str, runs: Runs) -> bytes:
                 axes.set_yscale("log")
                 axes.yaxis.set_major_formatter("{x:.0e}")
                 axes.yaxis.set_minor_formatter("")
-        returns.set_title(grid.fit(f"{name} on {best[0].settings['env']}"))
+        returns.set_title(grid.fit(f"{name} on {env_of(best[0])}"))
         grid.legend.append(("copied by another member", {"color": "black", **_COPY_MARKER}))
         grid.legend.append(("all members", {"color": GREY}))
         seeds = counted(len(runs.seeds), "seed")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eqxrl.errors import InputError
+from eqxrl.settings import without_brackets
 from eqxrl.storage.documents import LARGEST_FILE, Entries, parse_document
 from eqxrl.storage.files import read_bytes
 from eqxrl.storage.metrics import read_table
@@ -103,7 +104,7 @@ def _spelling(synonyms: Sequence[str], names: Sequence[Any]) -> str:
 def _by_env(entries: Any) -> dict[str, tuple[float, float]]:
     scores = {}
     for env, given in entries:
-        name = str(env).strip().lower()
+        name = without_brackets(str(env).strip()).lower()
         if name in scores:
             raise ValueError(f"it lists {env} twice")
         try:

@@ -17,6 +17,7 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.results import EVAL_INFO, EVAL_RETURN, FIRST_METRICS, Run, Runs, continued
+from eqxrl.settings import without_brackets
 from eqxrl.storage import migrations
 from eqxrl.storage.checkpoints import (
     CHECKPOINT,
@@ -167,7 +168,7 @@ def _read_run(
         best_eval_return=entry["best_eval_return"],
         eval_info=entry["eval_info"],
         eval_greedy=summary["settings"].get("eval_greedy", True),
-        eval_env=summary["settings"].get("eval_env"),
+        eval_env=without_brackets(summary["settings"].get("eval_env", "")) or None,
         eval_env_params=summary["settings"].get("eval_env_params", {}),
         _env_label=entry["env_label"],
         _eval_env_label=entry["eval_env_label"],

@@ -24,7 +24,7 @@ from eqxrl.envs.params import split_env_params
 from eqxrl.envs.spaces import ALL, spaces_by_path
 from eqxrl.errors import InputError
 from eqxrl.results import INVALID
-from eqxrl.settings import show
+from eqxrl.settings import show, without_brackets
 from eqxrl.storage.layouts import Arrays, join_path, split_moments
 from eqxrl.trees import leaves_by_path, nodes_by_path
 
@@ -297,7 +297,10 @@ def was_recorded_as(name: str, stored: Any, value: Any, unrecorded: Record) -> b
     """Whether an earlier format would have written `stored` for a setting that is `value` today.
 
     It had null for an actor that read everything, and it had the `unrecorded` keywords of an env.
+    It had no brackets around the name that an env object gave itself.
     """
+    if name in ("env", "eval_env") and show(value).startswith("<"):
+        return without_brackets(show(stored)) == without_brackets(value)
     if name in unrecorded:
         return show(stored) == show(unrecorded[name])
     return (name, stored, value) == ("actor_obs", None, ALL)

@@ -216,7 +216,7 @@ def _env_checksum(env: AbstractEnv) -> UInt[Array, ""]:
     itself would copy its arrays for every seed of a `vmap`.
     """
     fixed = {name: show(x) for name, x in env.params.items() if not isinstance(x, Tracer)}
-    checksum = jnp.uint32(zlib.crc32(f"{env.name} {fixed}".encode()))
+    checksum = jnp.uint32(zlib.crc32(f"{env._recorded_name} {fixed}".encode()))
     for leaf in jax.tree.leaves(for_jit(env)):
         values = jax.random.key_data(leaf) if is_key(leaf) else jnp.real(leaf)
         values = jax.lax.stop_gradient(jnp.ravel(values).astype(jnp.float32))

@@ -168,7 +168,7 @@ def test_an_env_may_declare_a_step_invalid_and_then_starts_afresh():
 
 def test_an_env_that_gives_little_else_fails_loudly():
     agent = SMALL_AGENTS["ppo"](Shaky(share=0.9), reward_scale=3)
-    with pytest.raises(eqxrl.InputError, match=r"<Shaky> gave NaN or infinity in 11,\d+ of 12,800"):
+    with pytest.raises(eqxrl.InputError, match=r"Shaky gave NaN or infinity in 11,\d+ of 12,800"):
         eqxrl.train(agent, KEY)
     traced = jax.jit(eqxrl.train)(agent, KEY)
     assert all(np.isnan(leaf).all() for leaf in arrays(traced.policy.network))
@@ -178,14 +178,14 @@ def test_evaluation_ends_there_and_has_no_score_if_most_episodes_do(caplog):
     policy = eqxrl.Policy(lambda obs: jnp.zeros(2), Shaky().observation_space, Discrete(2))
     returns = eqxrl.evaluate(policy, Shaky(), KEY, 4000, max_steps=2)
     assert returns.mean() == pytest.approx(0.75 + 0.75**2, abs=0.05)
-    assert f"{(returns < 2).sum():,} of 4,000 evaluation episodes on <Shaky> ended" in caplog.text
+    assert f"{(returns < 2).sum():,} of 4,000 evaluation episodes on Shaky ended" in caplog.text
     assert np.isnan(eqxrl.evaluate(policy, Shaky(share=0.35), KEY, 4000, max_steps=2)).all()
 
 
 def test_evaluation_scores_no_bad_start(caplog):
     policy = eqxrl.Policy(lambda obs: obs[0], Sunk().observation_space, Sunk().action_space)
     assert set(eqxrl.evaluate(policy, Sunk(0.75), KEY).tolist()) == {-4}
-    assert "of 128 evaluation episodes on <Sunk> began with NaN" in caplog.text
+    assert "of 128 evaluation episodes on Sunk began with NaN" in caplog.text
     assert np.isnan(eqxrl.evaluate(policy, Sunk(1.0), KEY)).all()
 
 
@@ -239,7 +239,7 @@ def test_a_report_warns_and_a_hopeless_run_fails(command, tmp_path, caplog):
     assert (sound.status, sound.error, hopeless.status) == ("finished", None, "failed")
     assert f"in {hopeless.metrics['invalid_steps'].sum():,} of 1,280 steps" in hopeless.error
     assert "of 2,560 steps" in caplog.text
-    assert "evaluation episodes on <Shaky> ended" in caplog.text
+    assert "evaluation episodes on Shaky ended" in caplog.text
 
     status, out, _ = command(f"compare {tmp_path / 'both'} out={tmp_path / 'both.png'}")
     assert status == 0

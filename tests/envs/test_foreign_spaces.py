@@ -87,7 +87,7 @@ def test_look_alikes_are_read_too():
     ],
 )
 def test_other_actions_are_refused_by_name(declared, name):
-    with pytest.raises(eqxrl.InputError, match=f"env=<Declaring>: Its action space has {name}"):
+    with pytest.raises(eqxrl.InputError, match=f"env=Declaring: Its action space has {name}"):
         eqxrl.make_env(Declaring(declared))
 
 

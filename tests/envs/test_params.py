@@ -30,7 +30,7 @@ class Knobs(Match):
 @pytest.mark.parametrize("params", [{"idle_float": 2}, {"idle_count": 2}, {"wind": 2}])
 def test_an_unread_parameter_cannot_be_set(params):
     [name] = params
-    with pytest.raises(eqxrl.InputError, match=f"env_params.{name}=2.*<Knobs> never reads {name}"):
+    with pytest.raises(eqxrl.InputError, match=f"env_params.{name}=2.*Knobs never reads {name}"):
         eqxrl.make_env(Knobs(), prize=3, **params)
 
 

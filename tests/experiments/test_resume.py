@@ -215,7 +215,7 @@ def test_only_the_same_run_is_resumed(halfway, command):
         run(halfway, agent=dataclasses.replace(AGENT, env=Match(prize=2)), resume=True)
     with pytest.raises(eqxrl.InputError, match="begun with sweep=null"):
         run(halfway, sweep={"lr": [1, 2]}, resume=True)
-    assert "uses <Match>, which only Python can supply" in command(f"resume {halfway}")[2]
+    assert "uses Match, which only Python can supply" in command(f"resume {halfway}")[2]
 
     plan = halfway / "checkpoint/plan.json"
     plan.write_text(plan.read_text().replace('"format": 3', '"format": 7'))

@@ -286,6 +286,6 @@ def test_a_stateful_network_is_resumed_over_seeds(tmp_path):
 
 def test_reprs_are_short():
     agent = eqxrl.DQN(Match(), lr=0.001, hidden_sizes=[4])
-    assert repr(agent) == "DQN(<Match>, lr=0.001, hidden_sizes=[4])"
+    assert repr(agent) == "DQN(Match(), lr=0.001, hidden_sizes=[4])"
     policy = jax.eval_shape(lambda: agent.policy(agent.init(KEY)))
     assert repr(policy) == "Policy(QNetwork of 18 numbers, obs=(1,), actions=Discrete(2))"

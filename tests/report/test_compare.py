@@ -167,7 +167,7 @@ def test_compare_gives_each_env_their_aggregate_and_the_chance_of_improvement(co
     folders = f"{tmp_path / 'slow'} {tmp_path / 'fast'}"
     status, out, _ = command(f"compare {folders} score=training out={tmp_path / 'a.pdf'}")
     assert status == 0
-    assert re.findall(r"^<Match> prize=(\S+)", out, re.MULTILINE) == ["1.0", "100.0"]
+    assert re.findall(r"^Match prize=(\S+)", out, re.MULTILINE) == ["1.0", "100.0"]
     aggregate, chance = out.split("over 2 envs")[1].split("against slow")
     assert re.search(r"^fast +0\.9\d \[0\.\d\d, [01]\.\d\d\]", aggregate, re.MULTILINE)
     assert re.search(r"^fast +2 +(0\.[89]\d|1\.00) \[0\.[5-9]", chance, re.MULTILINE)

@@ -35,17 +35,17 @@ def caption(figure):
 
 def test_runs_know_the_env_that_scored_them(figures, tmp_path):
     scored = eqxrl.run(AGENT, eval_env=Match(offset=3), out=tmp_path / "a", **OPTIONS)
-    assert "Trained and scored on <Match> prize=2.0. Each run has 256 steps." in caption(figures[0])
+    assert "Trained and scored on Match prize=2.0. Each run has 256 steps." in caption(figures[0])
     plain = eqxrl.run(AGENT, out=tmp_path / "b", **OPTIONS)
     assert (plain.eval_env, plain.eval_env_params) == (None, {})
     for runs in (scored, eqxrl.load_runs(tmp_path / "a")):
-        assert (runs.eval_env, runs.eval_env_params) == ("<Match>", {"offset": 3, "prize": 1})
+        assert (runs.eval_env, runs.eval_env_params) == ("Match", {"offset": 3, "prize": 1})
         [row] = eqxrl.compare(runs).to_frame().itertuples()
-        assert (row.trained_on, row.scored_on) == ("<Match> prize=2.0", "<Match> offset=3.0")
+        assert (row.trained_on, row.scored_on) == ("Match prize=2.0", "Match offset=3.0")
         with pytest.raises(eqxrl.InputError, match="a and b have different eval_env"):
             eqxrl.compare({"a": runs, "b": plain})
     training = eqxrl.compare({"a": scored, "b": plain}, score="training")
-    assert set(training.to_frame().scored_on) == {"<Match> prize=2.0"}
+    assert set(training.to_frame().scored_on) == {"Match prize=2.0"}
 
 
 def test_every_file_gives_the_env_the_steps_and_the_recipe(figures, capsys, tmp_path):

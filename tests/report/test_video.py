@@ -43,7 +43,7 @@ def test_an_own_env_draws_if_it_can(tmp_path):
     assert eqxrl.render(tmp_path / "a.gif", matching(), Drawn(), KEY) == 1
     with Image.open(tmp_path / "a.gif") as video:
         assert video.size == (21, 15)
-    with pytest.raises(eqxrl.InputError, match="<Match>: it cannot be drawn"):
+    with pytest.raises(eqxrl.InputError, match="Match: it cannot be drawn"):
         eqxrl.render(tmp_path / "b.gif", matching(), Match(), KEY)
 
 

@@ -82,7 +82,7 @@ def test_compare_tells_tasks_apart_by_keywords_that_are_not_recorded(tmp_path):
     del entry["hidden_params"]
     entry["settings"]["env_params"] |= {"limit": 5, "password": "swordfish"}
     (tmp_path / "a/summary.json").write_text(json.dumps(summary))
-    assert tasks(eqxrl.load_runs(tmp_path / "a"), one) == ["<env>"]
+    assert tasks(eqxrl.load_runs(tmp_path / "a"), one) == ["env"]
     assert len(tasks(eqxrl.load_runs(tmp_path / "a"), one, other)) == 2
 
 

@@ -14,7 +14,7 @@ def test_an_evaluation_that_is_cut_off_says_so(caplog):
     assert list(eqxrl.evaluate(policy, Plateau(), KEY, 2, max_steps=3)) == [2, 2]
     assert not caplog.text
     assert list(eqxrl.evaluate(policy, Plateau(), KEY, 2, max_steps=2)) == [1, 1]
-    assert "2 of 2 evaluation episodes on <Plateau> were cut off after 2 steps" in caplog.text
+    assert "2 of 2 evaluation episodes on Plateau were cut off after 2 steps" in caplog.text
 
 
 class Shifted(Match):

@@ -30,6 +30,7 @@ class Spaces(NamedTuple):
             `None` where any such mask is ignored.
         stacked_frames: How many of the latest frames the first axis of an image holds.
         choices: The entries of an action, where an agent chooses one of all their combinations.
+        env_name: What the instance that declared them calls itself.
     """
 
     observations: Any
@@ -37,6 +38,7 @@ class Spaces(NamedTuple):
     masked: bool | None = False
     stacked_frames: int = 1
     choices: MultiDiscrete | None = None
+    env_name: str | None = None
 
 
 class VectorStep(NamedTuple):
@@ -92,6 +94,7 @@ class AbstractHostedEnv(AbstractEnv):
         changes: The parameters that are not at their defaults. All are static.
         as_in_format_2: Read it as a run of that format did: a stack of frames is one image, and a
             mask on the side binds only `Discrete` and `MultiDiscrete` actions.
+        built_name: The name of the env that the source builds, once one has been built.
     """
 
     suite: ClassVar[str]
@@ -101,6 +104,7 @@ class AbstractHostedEnv(AbstractEnv):
     registered_name: str | None = eqx.field(static=True, default=None)
     changes: "Changes" = eqx.field(static=True, default_factory=lambda: Changes({}))
     as_in_format_2: bool = eqx.field(static=True, default=False)
+    built_name: str | None = eqx.field(static=True, default=None)
 
     @classmethod
     @abc.abstractmethod
@@ -138,7 +142,9 @@ class AbstractHostedEnv(AbstractEnv):
     def name(self) -> str:
         source = getattr(self.source.raw, "func", self.source.raw)
         label = getattr(source, "__name__", type(source).__name__).strip("<>")
-        return self.registered_name or f"<{label}>"
+        if label == "lambda" and self.built_name and not self.as_in_format_2:
+            return self.built_name
+        return self.registered_name or label
 
     @property
     def params(self) -> Options:
@@ -153,8 +159,8 @@ class AbstractHostedEnv(AbstractEnv):
             if name in defaults and plain(values[name]) == plain(defaults[name]):
                 del values[name]
         env = dataclasses.replace(self, changes=Changes(values))
-        _ = env.spaces  # a constructor may refuse the values
-        return env
+        spaces = env.spaces  # a constructor may refuse the values
+        return env if self.registered_name else dataclasses.replace(env, built_name=spaces.env_name)
 
     @property
     def _fields(self) -> tuple[Any, ...]:

@@ -113,7 +113,10 @@ class GymnasiumEnv(AbstractHostedEnv):
                 masked, stacked_frames = masked if was_maskable else None, 1
             conformed = wrappers.Conformed(env, masked, stacked_frames)
             conformed.reset(seed=0)
-            return Spaces(conformed.observation_space, env.action_space, masked, stacked_frames)
+            spaces = Spaces(conformed.observation_space, env.action_space, masked, stacked_frames)
+            raw = env.unwrapped
+            name = f"gymnasium/{raw.spec.id}" if raw.spec else type(raw).__name__
+            return spaces._replace(env_name=name)
 
     def _find_info_names(self) -> tuple[str, ...]:
         """Those of one episode of random play, since many envs give some only at its end."""

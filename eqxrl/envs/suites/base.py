@@ -82,7 +82,7 @@ class AbstractSuiteEnv(AbstractEnv):
     @classmethod
     def from_pair(cls, raw: Any, params: Any) -> Self:
         """From `(env, params)`, as gymnax would have them."""
-        raise InputError(f"env=<{type(raw).__name__}>: pass it alone, without its params.")
+        raise InputError(f"env={type(raw).__name__}: pass it alone, without its params.")
 
     @classmethod
     def imported(cls, module: str = "") -> Any:
@@ -104,7 +104,7 @@ class AbstractSuiteEnv(AbstractEnv):
 
     @property
     def name(self) -> str:
-        return self.registered_name or f"<{type(self.raw).__name__}>"
+        return self.registered_name or type(self.raw).__name__
 
     @property
     def params(self) -> Options:
@@ -152,7 +152,7 @@ class AbstractSuiteEnv(AbstractEnv):
 
 def buried_wrapper(outer: Any, wrapper: Any) -> InputError:
     return InputError(
-        f"env=<{type(outer).__name__}>: it wraps the suite's {type(wrapper).__name__}. Wrap the "
+        f"env={type(outer).__name__}: it wraps the suite's {type(wrapper).__name__}. Wrap the "
         "raw env instead: eqxrl batches, times and resets it."
     )
 

@@ -82,7 +82,7 @@ class GymnaxEnv(AbstractEnv):
     ) -> None:
         if any(type(layer).__name__ == "VecEnv" for layer in gymnax_legacy.layers(raw)):
             raise InputError(
-                f"env=<{type(raw).__name__}>: it is batched by VecEnv, and eqxrl does its own "
+                f"env={type(raw).__name__}: it is batched by VecEnv, and eqxrl does its own "
                 "batching. Pass the env inside that, and set normalize_obs and normalize_reward "
                 "in place of any wrappers around it."
             )
@@ -98,7 +98,7 @@ class GymnaxEnv(AbstractEnv):
 
     @property
     def name(self) -> str:
-        return self.registered_name or f"<{type(self.raw).__name__}>"
+        return self.registered_name or type(self.raw).__name__
 
     @property
     def params(self) -> dict[str, Any]:

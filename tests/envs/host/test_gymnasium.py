@@ -140,7 +140,7 @@ def test_subprocesses_give_the_same_steps_and_their_own_errors():
 
 def test_a_subprocess_that_dies_is_told_of():
     env = eqxrl.make_env(Dying, subprocesses=True, info_keys=[])
-    with pytest.raises(RuntimeError, match="subprocess of env=<Dying> died"), raising_env_errors():
+    with pytest.raises(RuntimeError, match="subprocess of env=Dying died"), raising_env_errors():
         jax.block_until_ready(play(env, by_env([0])))
 
 

@@ -67,7 +67,7 @@ def test_evaluate_plays_whole_episodes_in_each_vmapped_run(caplog):
     keys = jax.random.split(KEY)
     assert_identical(pick(jax.vmap(play)(keys), 1), returns := play(keys[1]))
     assert returns.max() == 3
-    assert "11 of 11 evaluation episodes on <Cue> were cut off after 3 steps" in caplog.text
+    assert "11 of 11 evaluation episodes on Cue were cut off after 3 steps" in caplog.text
 
 
 def test_render_records_one_episode(tmp_path):
@@ -83,7 +83,7 @@ def test_a_result_continues_with_new_episodes_but_not_in_pieces():
     assert more.metrics["episode_return"][0] > 3.5
     assert set(more.metrics["episode_length"].tolist()) == {4}
     assert not more.metrics["invalid_steps"].any()
-    with pytest.raises(eqxrl.InputError, match="pieces=2: <Cue> runs in Python"):
+    with pytest.raises(eqxrl.InputError, match="pieces=2: Cue runs in Python"):
         eqxrl.train(PPO, KEY, piece=0, pieces=2)
 
 

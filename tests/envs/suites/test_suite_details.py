@@ -103,7 +103,7 @@ def test_brax_s_objects_lose_their_training_wrappers_and_keep_their_timing():
     from brax import envs
 
     env = eqxrl.make_env(envs.create("fast", episode_length=6, action_repeat=3, batch_size=4))
-    assert (env.name, env.params) == ("<Fast>", {"episode_length": 6, "action_repeat": 3})
+    assert (env.name, env.params) == ("Fast", {"episode_length": 6, "action_repeat": 3})
     first = env.step(env.reset(KEY)[1], jnp.ones(1), KEY)
     second = env.step(first.state, jnp.ones(1), KEY)
     assert (first.truncated, second.truncated) == (False, True)
