@@ -8,11 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
 
+from eqxrl.annealing import ANNEAL_SETTING, checked_ends, ends_of
 from eqxrl.blocks.rollout import Episodes
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.registry import make_env
@@ -148,6 +150,8 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
     converted and checked by that annotation, and by the range given to `eqxrl.setting`.
 
     Attributes:
+        anneal: End values, as in `{"ent_coef": 0, "env_params.g": 12}`. The driver moves each of
+            those floats in a straight line, from its own value to that one, over the run.
         acts_in: The classes of action space that the agent can act in.
         usual_env: What its command trains on if no env is named. `None` is CartPole-v1 if it can
             act there, and otherwise Pendulum-v1.
@@ -162,6 +166,9 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
     _learned_fields: ClassVar[tuple[str, ...]] = ()  # of the state, beside networks and moments
 
     env: AbstractEnv = eqx.field(converter=make_env)
+    anneal: Mapping[str, Any] | None = eqx.field(
+        converter=ANNEAL_SETTING, default=None, kw_only=True
+    )
     total_timesteps: eqx.AbstractVar[int]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -187,6 +194,11 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
                 given.append(f"{name}={show(value) if callable(value) else repr(plain(value))}")
         return f"{type(self).__name__}({', '.join(given)})"
 
+    def __hash__(self) -> int:
+        """Equinox would hash each field, and `anneal` is a dict."""
+        leaves, structure = jax.tree.flatten(self)
+        return hash((structure, *leaves))
+
     def __check_init__(self) -> None:
         if not isinstance(space := self.env.action_space, self.acts_in):
             able = [x.__name__ for x in built_in_agents() if isinstance(space, x.acts_in)]
@@ -207,6 +219,8 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
             )
         check_network_settings(self, self.network_spec)
         refuse_idle(self, but=["anneal_lr"] if _anneal_lr_agrees(self) else [])
+        if ends_of(self):
+            object.__setattr__(self, "anneal", checked_ends(self))
 
     @property
     @abc.abstractmethod

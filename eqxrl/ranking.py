@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from eqxrl import stats
-from eqxrl.results import COPIED, SELECTION_RETURN, Run, Runs
+from eqxrl.results import COPIED, SELECTION_RETURN, Run, Runs, final_env_params
 
 
 def rank(runs: Runs, *, scored_on_one_env: bool = False) -> list[list[int]]:
@@ -49,7 +49,7 @@ def best_of_each_seed(runs: Runs) -> list[Run]:
 
 def task_of(run: Run) -> str:
     """Equal for runs on one env with the same parameters."""
-    params = run._hidden_params | run.settings["env_params"]
+    params = run._hidden_params | final_env_params(run.settings)
     return repr((run.settings["env"], sorted(params.items())))
 
 

@@ -15,10 +15,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from eqxrl.envs.guard import too_many_invalid
-from eqxrl.envs.params import ENV_PARAMS
+from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
-from eqxrl.settings import plain, show, without_brackets
+from eqxrl.settings import ANNEAL, plain, show, without_brackets
 
 if TYPE_CHECKING:
     import pandas
@@ -421,7 +421,19 @@ def setting_of(run: Run, name: str) -> Any:
     """A setting by the name that a sweep gives it, or `None` where the run has no such."""
     if name.startswith(ENV_PARAMS):
         return plain(run.settings["env_params"].get(name.removeprefix(ENV_PARAMS)))
+    if name.startswith(ANNEAL):
+        return end_values(run.settings).get(name.removeprefix(ANNEAL))
     return plain(run.settings.get(name))
+
+
+def end_values(settings: Mapping[str, Any]) -> dict[str, float]:
+    """What a run's `anneal` holds, if anything."""
+    return ends if isinstance(ends := settings.get("anneal"), dict) else {}
+
+
+def final_env_params(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The env's parameters at the end of a run. Its policies are scored on those."""
+    return settings["env_params"] | split_env_params(end_values(settings))[0]
 
 
 def describe_config(config: dict[str, Any]) -> str:

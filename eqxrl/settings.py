@@ -28,6 +28,9 @@ from eqxrl.errors import InputError, match_name, unknown_name
 Pairs = list[tuple[str, Any]]
 """Settings as they were typed or saved, in order and with any repeats."""
 
+ANNEAL = "anneal."
+"""What comes before a setting's name, for the value that it has at the end of the run."""
+
 INT32_MAX = 2**31 - 1
 _INT64_MAX = 2**63 - 1
 _FLOAT32_MAX = float(str(np.finfo(np.float32).max))  # as a file spells it, which is a little more
@@ -266,7 +269,7 @@ def without_idle(
 ) -> dict[str, Any]:
     """Those of the values that have an effect, by themselves or beside any one of the `others`."""
     idle = always_idle(owner, [{**values, **other} for other in others or [{}]])
-    return {name: value for name, value in values.items() if name not in idle}
+    return {name: value for name, value in values.items() if name.removeprefix(ANNEAL) not in idle}
 
 
 # Parsing: from a value, as typed or as passed, to the type that an annotation names.

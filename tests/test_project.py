@@ -11,8 +11,8 @@ from tests.helpers import OPTIMISED, ROOT, python
 # packages: `check_env` plays an env through the blocks, and checkpoints hold curves.
 LAYERS = [
     *["errors", "_compat", "settings", "trees", "envs", "blocks", "envs.check", "nn", "policy"],
-    *["agent", "agents", "recipes", "results", "stats", "ranking", "training.metrics", "storage"],
-    *["training", "exporting", "report", "experiments", "purejaxrl", "cli"],
+    *["annealing", "agent", "agents", "recipes", "results", "stats", "ranking", "training.metrics"],
+    *["storage", "training", "exporting", "report", "experiments", "purejaxrl", "cli"],
 ]
 
 

@@ -17,7 +17,7 @@ from eqxrl.settings import Pairs
 from eqxrl.storage.documents import LONGEST_SLOW_TEXT, Entries, read_document
 
 # The keys that hold other keys, and so may be empty.
-_GROUP = re.compile("(eval_)?(env_params|randomize)|env_kwargs|alg|sweep", re.IGNORECASE)
+_GROUP = re.compile("(eval_)?(env_params|randomize)|env_kwargs|alg|sweep|anneal", re.IGNORECASE)
 
 
 def parse_words(words: Iterable[str]) -> Pairs:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.annealing import annealed, with_ends_gathered
 from eqxrl.cli.devices import HostOptions
 from eqxrl.cli.gather import EVAL_ENV_PARAMS, SWEEP, Values
 from eqxrl.envs.base import AbstractEnv
@@ -41,6 +42,7 @@ from eqxrl.experiments.sweep import (
 from eqxrl.recipes import is_untried, recipe_name_for, whole_recipe
 from eqxrl.results import describe_config
 from eqxrl.settings import (
+    ANNEAL,
     AbstractOptions,
     always_idle,
     setting,
@@ -164,7 +166,7 @@ def _request_for(
     # A swept setting starts at its first value, since its default may not suit the others.
     first = {name: configs[0][name] for name in set.intersection(*map(set, configs))}
     base = without_idle(agent_class, fixed, first) | first
-    params, settings = split_env_params(base)
+    params, settings = split_env_params(with_ends_gathered(base))
     env = make_env(_env_name(agent_class, base), **params)
     agent = agent_class(env, **parse_given(agent_class, settings))
     idle_in_base = {name: value for name, value in fixed.items() if name not in base}
@@ -210,8 +212,8 @@ def _split_axes(agent_class: type[AbstractAgent], values: Values) -> tuple[Confi
             axes[name.removeprefix(f"{SWEEP}.")] = (
                 value if isinstance(value, list | str) else [value]
             )
-        elif name in settings or name.startswith(ENV_PARAMS):
-            axis = axis_of(name, value, settings.get(name))
+        elif name in settings or name.startswith((ENV_PARAMS, ANNEAL)):
+            axis = axis_of(name, value, settings.get(name.removeprefix(ANNEAL)))
             (fixed if axis is None else axes)[name] = value if axis is None else axis
     return fixed, axes
 
@@ -224,9 +226,10 @@ def _eval_env(values: Values, agent: AbstractAgent, configs: list[Config]) -> Ab
     params, _ = split_env_params(values, EVAL_ENV_PARAMS)
     if name := settings_of(EnvOptions)["eval_env"](values.get("eval_env")):
         return make_env(name, **params)
-    if params and any(key.startswith("env") for config in configs for key in config):
+    of_env = ("env", ANNEAL + ENV_PARAMS)
+    if params and any(key.startswith(of_env) for config in configs for key in config):
         raise InputError("eval_env_params: the env is swept, so name the eval_env too.")
-    return make_env(agent.env, **params) if params else None
+    return make_env(annealed(agent).env, **params) if params else None
 
 
 def _choose_recipes(
@@ -267,9 +270,12 @@ def _choose_recipes(
 def _added_by(agent_class: type[AbstractAgent], recipe_name: str, given: list[Config]) -> Config:
     """A recipe sets nothing that is given or idle, nor a switch that would idle what is given."""
     taken = set.intersection(*map(set, given))
+    named = {key for config in given for key in config}
     for name, each in settings_of(agent_class).items():
-        if each.description.unless and any(name in config for config in given):
+        if each.description.unless and named & {name, ANNEAL + name}:
             taken.add(each.description.unless)
+    if f"{ANNEAL}lr" in named:  # which is a schedule of its own
+        taken.add("lr_schedule")
     whole = whole_recipe(agent_class, recipe_name)
     recipe = {key: value for key, value in whole.items() if key not in taken}
     return without_idle(agent_class, recipe, *given)

@@ -20,7 +20,7 @@ from eqxrl.errors import InputError, match_name
 from eqxrl.experiments.axes import listed_seeds
 from eqxrl.purejaxrl import purejaxql
 from eqxrl.purejaxrl.keys import env_names, translate, with_implied
-from eqxrl.settings import Pairs, settings_of, show, split_commas, without_repeats
+from eqxrl.settings import ANNEAL, Pairs, settings_of, show, split_commas, without_repeats
 from eqxrl.storage.documents import Entries
 from eqxrl.storage.files import refuse_links
 from eqxrl.storage.records import EXTENDED_FROM, LENGTH, PLAN, SUMMARY
@@ -74,6 +74,8 @@ def canonical(pairs: Pairs, known: list[str]) -> Values:
     def spell(key: str) -> str:
         if in_env_params(key).lower().startswith(prefixes):
             return in_env_params(key).lower()
+        if key.lower().startswith(ANNEAL) and "anneal" in known:
+            return key.lower()
         if in_env_params(f"{key}.").lower().startswith(tuple(x + RANDOMIZE for x in prefixes)):
             raise InputError(f"{key} takes a name and a value, as in {key}.gravity=uniform(5,15).")
         if f"{key.lower()}." in prefixes:
@@ -136,6 +138,9 @@ def under_typed(stored: Values, typed: Values, *, of_a_run: bool) -> Values:
 def _override(earlier: Values, later: Values) -> Values:
     """A later value also takes the place of an axis, and of its entries in a list of configs."""
     gone = {*later, *displaced_by(later), *([EXTENDED_FROM] if LENGTH in later else [])}
+    if "anneal" in later:
+        named = (key for config in (earlier, *earlier.get(SWEEP, [])) for key in config)
+        gone |= {key.removeprefix(f"{SWEEP}.") for key in named if ANNEAL in key}
     values = {key: x for key, x in earlier.items() if key.removeprefix(f"{SWEEP}.") not in gone}
     if SWEEP in values:
         values[SWEEP] = [{x: c[x] for x in c if x not in gone} for c in values[SWEEP]]
@@ -149,7 +154,8 @@ def _override(earlier: Values, later: Values) -> Values:
 
 
 def _without_env_params(values: Values, env: Any) -> Values:
-    kept = {x: values[x] for x in values if not x.removeprefix(f"{SWEEP}.").startswith(ENV_PARAMS)}
+    of_env = (ENV_PARAMS, ANNEAL + ENV_PARAMS)
+    kept = {x: values[x] for x in values if not x.removeprefix(f"{SWEEP}.").startswith(of_env)}
     if len(kept) < len(values):
         _log.warning(
             f"The file's env_params are those of {show(env)}, so another env does not get them."

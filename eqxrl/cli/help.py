@@ -23,6 +23,7 @@ GROUPS = {
     "Observations and rewards": "normalize_obs normalize_input normalize_reward reward_scale "
     "frame_stack channels_first actor_obs critic_obs bootstrap_truncation",
     "Env": "env_params.NAME randomize.NAME randomize.privileged",
+    "Annealing": "anneal.NAME anneal.env_params.NAME anneal",
     "Evaluation": "eval_episodes eval_points eval_env eval_env_params.NAME eval_randomize.NAME",
     "Tuning": "trials winner_seeds pbt_rounds",
     "Saving and resuming": "resume checkpoint_seconds keep_state snapshots start_from",
@@ -35,6 +36,8 @@ DOTTED = {
     "env_params.NAME": ("", "A parameter of the env; `eqxrl list ENV` names them."),
     "randomize.NAME": ("", "Draw a parameter anew for each episode, as from uniform(5,15)."),
     "randomize.privileged": ("false", "Show the drawn values to the critic."),
+    "anneal.NAME": ("", "Move a float setting to this value over the run, in a straight line."),
+    "anneal.env_params.NAME": ("", "The same for a parameter of the env."),
     "eval_env_params.NAME": ("", "A parameter of the env that policies are scored on."),
     "eval_randomize.NAME": ("", "Draw a parameter of that env anew for each episode."),
 }

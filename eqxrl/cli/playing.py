@@ -22,7 +22,16 @@ from eqxrl.ranking import best_run
 from eqxrl.report.formatting import counted, score
 from eqxrl.report.tables import describe_failures, print_table, summarise
 from eqxrl.report.video import RenderOptions, render
-from eqxrl.results import BEST, EVAL_RETURN, Run, Runs, config_labels, share_a_source
+from eqxrl.results import (
+    BEST,
+    EVAL_RETURN,
+    Run,
+    Runs,
+    config_labels,
+    end_values,
+    final_env_params,
+    share_a_source,
+)
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, settings_of
 from eqxrl.storage.loading import load_runs
 from eqxrl.storage.migrations import upgrade_settings
@@ -153,7 +162,7 @@ class _Source:
         if self.options.env is None:
             refuse_untyped({"env": trained["env"]})
         env = make_env(self.options.env or trained["env"])
-        params = trained["env_params"] if env.name == trained.get("env") else {}
+        params = final_env_params(trained) if env.name == trained.get("env") else {}
         # What is replaced is left out, since it may be the label of an object.
         gone = {*self.env_changes, *displaced_by(self.env_changes)}
         kept = {name: value for name, value in params.items() if name.lower() not in gone}
@@ -167,6 +176,8 @@ class _Source:
         def like(settings: dict[str, Any]) -> AbstractAgent | None:
             """An agent of the user's own has the code of its network."""
             values = {x: settings[x] for x in settings if x not in ("env", "env_params")}
+            if end_values(settings):  # they need not fit the env that is played
+                del values["anneal"]
             for agent in (each for each in agents if not is_built_in(each)):
                 if agent_name(agent) == runs.agent and "'<" not in repr(values):
                     return agent(self.env(settings), **upgrade_settings(values))

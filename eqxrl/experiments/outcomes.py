@@ -9,11 +9,12 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from eqxrl.annealing import annealed
 from eqxrl.experiments.plan import Plan, RunBlock
 from eqxrl.policy import Policy
 from eqxrl.ranking import task_of
 from eqxrl.report.methods import env_label
-from eqxrl.results import COUNTS, FIRST_METRICS, Run, Status
+from eqxrl.results import COUNTS, FIRST_METRICS, Run, Status, final_env_params
 from eqxrl.storage.checkpoints import (
     Finished,
     KeptStates,
@@ -108,7 +109,7 @@ class Outcomes:
             shared = {"eval_env": env.name, "eval_env_params": params, "_eval_env_label": label}
         variants = {task_of(run): request.variants[run.config] for run in runs}
         labels = {
-            task: env_label(variant.agent.env, variant.settings["env_params"])
+            task: env_label(annealed(variant.agent).env, final_env_params(variant.settings))
             for task, variant in variants.items()
         }
         origins = origins_of(request.start, request.options.seed_list) if request.start else {}

@@ -256,7 +256,8 @@ class _Members(BlockTrainer):
     def finish(self) -> tuple[Finished, Policy]:
         """The best member is chosen on the episodes of the rounds, and reported on others."""
         with config_at_fault():
-            returns = np.asarray(self._program.score(self._inputs, self._carry).eval_return)
+            scored = self._program.score(self._inputs, self._carry, np.int32(self.iteration))
+            returns = np.asarray(scored.eval_return)
         self._selection[:, -1] = returns[: len(self._selection)]
         return super().finish()
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.annealing import annealed
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.policy import Policy
 from eqxrl.training import loop
@@ -53,6 +54,10 @@ class BlockInputs(eqx.Module):
     def agent(self) -> AbstractAgent:
         return self.packed_agent.unpack()
 
+    def eval_env(self, agent: AbstractAgent) -> AbstractEnv:
+        """An annealed env is played as it ends, so that all of a run's scores compare."""
+        return self.packed_eval_env.unpack() or annealed(agent).env
+
     def map(self, function: Callable[..., Any], *batched: Any) -> Any:
         """Map `function(agent, keys, ...)`. A lone run skips `vmap`, which would slow it."""
         is_own = jax.tree.unflatten(jax.tree.structure(self.packed_agent), self.swept)
@@ -90,7 +95,7 @@ class Program(NamedTuple):
         return Program(
             _start.trace(inputs, log_points),
             _advance.trace(inputs, carry, iteration, iteration),
-            _score.trace(inputs, carry, eval_episodes, greedy),
+            _score.trace(inputs, carry, iteration, eval_episodes, greedy),
         )
 
     def compile(self) -> "Program":
@@ -118,13 +123,15 @@ def _advance(
 
 
 @functools.partial(jax.jit, static_argnames=("episodes", "greedy"))
-def _score(inputs: BlockInputs, carry: loop.Carry, episodes: int, greedy: bool) -> Evaluation:
+def _score(
+    inputs: BlockInputs, carry: loop.Carry, iteration: Int[Array, ""], episodes: int, greedy: bool
+) -> Evaluation:
     def score(agent: AbstractAgent, keys: loop.Keys, state: Any) -> Evaluation:
-        policy = loop.policy_of(agent, state)
+        policy = loop.policy_of(agent, state, iteration)
         finite = all_finite((policy._network, policy.normalizer))
         if not episodes:
             return Evaluation(policy, finite, jnp.float32(jnp.nan), {})
-        env = checked_env(policy, inputs.packed_eval_env.unpack() or agent.env, keys.evaluate)
+        env = checked_env(policy, inputs.eval_env(agent), keys.evaluate)
         limit = EvaluationOptions().max_steps
         played = play(policy, for_jit(env), keys.evaluate, episodes, greedy, limit, with_info=True)
         means = played.returns.mean(), played.info
@@ -135,9 +142,9 @@ def _score(inputs: BlockInputs, carry: loop.Carry, episodes: int, greedy: bool) 
 
 
 @jax.jit
-def policies_of(inputs: BlockInputs, state: Any) -> Policy:
+def policies_of(inputs: BlockInputs, state: Any, iteration: Int[Array, ""]) -> Policy:
     """For snapshots, which need no evaluation."""
-    return inputs.map(lambda agent, _, state: loop.policy_of(agent, state), state)
+    return inputs.map(lambda agent, _, state: loop.policy_of(agent, state, iteration), state)
 
 
 class _CompiledMeanwhile:

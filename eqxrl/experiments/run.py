@@ -101,7 +101,8 @@ def run(
         seeds: How many seeds to train, or a list of them.
         seed: The first of them. Seed `s` starts from `jax.random.key(s)`.
         sweep: A grid such as `{"lr": [1e-4, 1e-3]}`, or a list of configs such as `{"lr": 1e-4}`.
-            Keys are settings, `env` and `env_params.NAME`.
+            Keys are settings, `env`, `env_params.NAME` and `anneal.NAME`. An axis may be text as in
+            Hydra, such as `"1e-4,1e-3"` or `"range(1,4)"`.
         trials: How many configs to sample, where entries of `sweep` are distributions: frozen ones
             of `scipy.stats`, or text such as `"loguniform(1e-4,1e-2)"`.
         winner_seeds: How many fresh seeds train the best config again, for `Runs.winner`. By

@@ -26,6 +26,7 @@ import numpy as np
 import scipy
 
 from eqxrl.agent import AbstractAgent, describe_agent, schedules_for
+from eqxrl.annealing import ANNEAL_SETTING, ends_of, with_ends_gathered
 from eqxrl.envs.params import ENV_PARAMS, in_env_params, is_randomizing, is_whole, split_env_params
 from eqxrl.envs.registry import make_env
 from eqxrl.errors import InputError, match_name
@@ -33,6 +34,7 @@ from eqxrl.experiments.axes import axis_of
 from eqxrl.recipes import whole_recipe
 from eqxrl.results import describe_config
 from eqxrl.settings import (
+    ANNEAL,
     always_idle,
     choices_of,
     idle_settings,
@@ -102,7 +104,13 @@ def spell(changes: Mapping[str, Any], agent: Any) -> Config:
         key, value = in_env_params(str(key)), _with_plain_lists(value)
         if key.lower() == "env_params" and isinstance(value, Mapping):
             pairs += [(f"{ENV_PARAMS}{name}".lower(), each) for name, each in value.items()]
-        elif key.lower().startswith(ENV_PARAMS):
+        elif (
+            key.lower() == "anneal"
+            and isinstance(value, Mapping)
+            and (ends := ANNEAL_SETTING(value))
+        ):
+            pairs += [(f"{ANNEAL}{name}".lower(), end) for name, end in ends.items()]
+        elif key.lower().startswith((ENV_PARAMS, ANNEAL)):
             pairs.append((key.lower(), value))
         elif key.lower() in ("seed", "seeds") and key not in known:
             raise InputError(f"{key} is no axis of a sweep. List seeds as seeds=[1,42,123].")
@@ -121,7 +129,7 @@ def _with_plain_lists(value: Any) -> Any:
 def _axis(name: str, values: Any, agent: Any) -> Any:
     """A list of values, or a distribution to search."""
     if isinstance(values, str):
-        return axis_of(name, values, settings_of(agent).get(name)) or [values]
+        return axis_of(name, values, settings_of(agent).get(name.removeprefix(ANNEAL))) or [values]
     # Episodes draw from such a distribution, and a search does not.
     return [values] if is_randomizing(name) and is_distribution(values) else values
 
@@ -234,6 +242,7 @@ def make_variants(
     for changes, values in zip(configs, switches, strict=True):
         idle = idle_settings(agent, values).keys() - unused
         defaults = {name: settings_of(agent)[name].default for name in idle}
+        defaults |= {ANNEAL + name: None for name in idle if _has_anneal(agent)}
         variants.append(_vary(agent, changes, (idle_in_base or {}) | defaults))
     for variant in variants:
         values = tuple(value.tobytes() for value in traced_values(variant.agent).values())
@@ -254,8 +263,9 @@ def settings_idle_in_base(agent: AbstractAgent, variants: list[Variant]) -> Conf
     idle_in_base, idle = {}, idle_settings(agent, _settings(agent)).keys()
     for variant in variants:
         values = _settings(variant.agent)
-        for name in idle - idle_settings(agent, values).keys() - variant.changes.keys():
-            idle_in_base[name] = values[name]
+        in_use, ends = idle - idle_settings(agent, values).keys(), ends_of(variant.agent)
+        used = {x: values[x] for x in in_use} | {ANNEAL + x: ends[x] for x in in_use & {*ends}}
+        idle_in_base |= {name: used[name] for name in used if name not in variant.changes}
     return idle_in_base
 
 
@@ -264,8 +274,10 @@ def _settings(agent: AbstractAgent) -> Config:
 
 
 def _vary(agent: AbstractAgent, changes: Config, implied: Config) -> Variant:
+    if "anneal" in changes and _has_anneal(agent):
+        changes = _with_an_entry_for_each_end(changes, agent)
     if changes or implied:
-        params, settings = split_env_params(implied | changes)
+        params, settings = split_env_params(with_ends_gathered(implied | changes, ends_of(agent)))
         env = make_env(settings.pop("env", agent.env), **params)
         agent = dataclasses.replace(agent, env=env, **settings)
     settings, config = describe_agent(agent), {}
@@ -277,6 +289,10 @@ def _vary(agent: AbstractAgent, changes: Config, implied: Config) -> Variant:
         elif key.startswith(ENV_PARAMS):
             name = match_name("env parameter", key[len(ENV_PARAMS) :], settings["env_params"])
             config[ENV_PARAMS + name] = settings["env_params"][name]
+        elif key.startswith(ANNEAL):
+            ends = {ANNEAL + name: end for name, end in plain(ends_of(agent)).items()}
+            name = next((name for name in ends if name.lower() == key.lower()), key)
+            config[name] = ends.get(name)
         else:
             config[key] = settings[key]
     variant = Variant(changes, agent, config, settings)
@@ -284,12 +300,25 @@ def _vary(agent: AbstractAgent, changes: Config, implied: Config) -> Variant:
     return variant if is_named else variant._replace(config=_with_env(variant))
 
 
+def _has_anneal(agent: AbstractAgent) -> bool:
+    """A user's agent may have another setting of that name."""
+    return settings_of(agent).get("anneal") is ANNEAL_SETTING
+
+
+def _with_an_entry_for_each_end(changes: Config, agent: AbstractAgent) -> Config:
+    """A whole `anneal` takes the place of the agent's own. Labels and records name each entry."""
+    ends = dict.fromkeys(ends_of(agent)) | (ANNEAL_SETTING(changes["anneal"]) or {})
+    others = {name: value for name, value in changes.items() if name != "anneal"}
+    return {f"{ANNEAL}{name}".lower(): end for name, end in ends.items()} | others
+
+
 def describe_sweep(agent: AbstractAgent, variants: list[Variant]) -> dict[str, Any]:
     """Settings that give these variants back: those they start from, and under `sweep` the rest."""
     base = describe_agent(agent, implied=False) | plain(settings_idle_in_base(agent, variants))
     base["env_params"] = recorded_params(agent.env)
     for name, value in variants[0].settings.items():
-        if base[name] is None and all(each.settings[name] == value for each in variants):
+        is_implied = base[name] is None and name != "anneal"
+        if is_implied and all(each.settings[name] == value for each in variants):
             base[name] = value
     configs = [each.config for each in variants]
     if configs == [{}]:
@@ -301,6 +330,10 @@ def describe_sweep(agent: AbstractAgent, variants: list[Variant]) -> dict[str, A
     base["env_params"] = {
         x: v for x, v in base["env_params"].items() if ENV_PARAMS + x not in swept
     }
+    if ends := plain(ends_of(agent)):
+        base["anneal"] = {
+            x: ends[x] for x in ends if (ANNEAL + x).lower() not in map(str.lower, swept)
+        } or None
     base = {name: value for name, value in base.items() if name not in swept}
     return {**base, "sweep": _as_axes(configs) or configs}
 

@@ -255,7 +255,9 @@ class BlockTrainer:
         self._iterations_per_call = max(1, min(fitting, 8 * self._iterations_per_call))
         if last in self._snapshots:
             with config_at_fault():
-                policies = jax.device_get(policies_of(self._inputs, self._carry.state))
+                policies = jax.device_get(
+                    policies_of(self._inputs, self._carry.state, np.int32(self.iteration))
+                )
             step = last * self._iteration_steps
             self._outcomes.add_snapshots(self.block.runs, str(step), policies)
         if last in self._evaluations:
@@ -367,7 +369,9 @@ class BlockTrainer:
 
     def _score(self) -> Evaluation:
         with config_at_fault():
-            scored = jax.block_until_ready(self._program.score(self._inputs, self._carry))
+            scored = jax.block_until_ready(
+                self._program.score(self._inputs, self._carry, np.int32(self.iteration))
+            )
         if scored.faults is not None:  # rows beyond the runs only repeat them
             count = len(self.block.runs)
             self.faults.append(jax.tree.map(lambda x: np.asarray(x)[:count], scored.faults))
@@ -488,7 +492,7 @@ def _play_anew(
     inputs: BlockInputs, policies: Policy, episodes: int, greedy: bool
 ) -> Float[Array, " row"]:
     def play(agent: AbstractAgent, keys: Keys, policy: Policy) -> Float[Array, ""]:
-        env = inputs.packed_eval_env.unpack() or agent.env
+        env = inputs.eval_env(agent)
         return evaluate(policy, env, spare_keys(keys.evaluate, ()), episodes, greedy=greedy).mean()
 
     return inputs.map(play, policies)

@@ -26,10 +26,12 @@ from eqxrl.results import (
     Runs,
     describe_config,
     differences,
+    end_values,
+    final_env_params,
     share_a_source,
     trained_part,
 )
-from eqxrl.settings import defaults_of, plain, show, without_brackets
+from eqxrl.settings import ANNEAL, defaults_of, plain, show, without_brackets
 from eqxrl.storage.fingerprints import hide
 from eqxrl.storage.migrations import FORMERLY
 
@@ -56,7 +58,10 @@ def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
             continue
         runs = found.winner or found
         for at, config in enumerate(differences(runs.configs)):
-            own = {x: config[x] for x in config if x != "env" and not x.startswith(ENV_PARAMS)}
+            # Where an annealed parameter ends is part of the task, and where it starts is not.
+            of_task = {x for x in config if x.removeprefix(ANNEAL).startswith(ENV_PARAMS)}
+            of_task -= end_values(runs[at, 0].settings).keys()
+            own = {x: config[x] for x in config if x != "env" and x not in of_task}
             label = "winner" if found.winner else describe_config(own)
             groups.append((f"{name} {label}".strip(), runs[at, :], runs.agent))
 
@@ -104,7 +109,7 @@ def env_of(run: Run) -> str:
 def task_label(run: Run, everyone: list[Run]) -> str:
     """The env, with the parameters in which any run on it differs."""
     rivals = [each for each in everyone if env_of(each) == env_of(run)]
-    pairs = [(each.settings["env_params"], each._hidden_params) for each in [*rivals, run]]
+    pairs = [(final_env_params(each.settings), each._hidden_params) for each in [*rivals, run]]
     *_, own = differences(_comparable_params(pairs))
     return f"{env_of(run)} {describe_config(own)}".strip()
 
@@ -229,7 +234,7 @@ def evaluated_on(run: Run) -> str:
     """Where a folder has no label, what tells the `eval_env` from the run's own stands in."""
     if run.eval_env is None:
         return trained_on(run)
-    own = run.settings["env_params"] if run.eval_env == env_of(run) else {}
+    own = final_env_params(run.settings) if run.eval_env == env_of(run) else {}
     label = run._eval_env_label or _label(run.eval_env, _differing(run.eval_env_params, own))
     return without_brackets(label)
 

@@ -245,7 +245,7 @@ def _pairs(stored: dict[str, Any], settings: dict[str, Any]) -> Iterator[Differe
         then, now = stored.get(name), settings.get(name)
         if name == "sweep":
             continue
-        if isinstance(then, dict) and isinstance(now, dict):
+        if isinstance(then, dict) and isinstance(now, dict) and name != "anneal":
             yield from ((f"{name}.{key}", then[key], now.get(key)) for key in then)
         else:
             yield name, then, now

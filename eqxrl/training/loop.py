@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
 from eqxrl.agent import AbstractAgent, Report
+from eqxrl.annealing import annealed, ends_of
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy, for_env
+from eqxrl.settings import ANNEAL
 from eqxrl.training.metrics import Curves, point_ends
-from eqxrl.trees import Packed, cast_like, for_jit, is_key, widened
+from eqxrl.trees import Packed, cast_like, for_jit, inputs_read, is_key, leaves_by_path, widened
 
 
 class Keys(NamedTuple):
@@ -39,7 +41,10 @@ def initial_state(agent: AbstractAgent, key: PRNGKeyArray) -> PyTree:
     """`agent.init(key)`, in dtypes that can hold what `agent.step` gives."""
     packed = for_jit(agent)
     state = _initial_state(packed, key)
-    return widened(state, lambda state: _step.eval_shape(packed, state, jnp.int32(0), key)[0])
+    state = widened(state, lambda state: _step.eval_shape(packed, state, jnp.int32(0), key)[0])
+    if ends_of(agent):
+        _refuse_unread_ends(agent, state, key)
+    return state
 
 
 # This and `_step` are jitted so that all their callers share one trace.
@@ -100,19 +105,40 @@ def step(
 def _step(
     packed: Packed[AbstractAgent], state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
 ) -> tuple[PyTree, Report]:
-    agent = packed.unpack()
+    agent = annealed(packed.unpack(), iteration)
     new_state, report = agent.step(state, iteration, jax.random.fold_in(key, iteration))
     _check_report(agent, report)
     return new_state, report
 
 
-def policy_of(agent: AbstractAgent, state: PyTree) -> Policy:
+def policy_of(
+    agent: AbstractAgent, state: PyTree, iteration: Int[ArrayLike, ""] | None = None
+) -> Policy:
+    """The policy after so many iterations, or by default at the end of the run."""
+    agent = annealed(agent, iteration)
     if not isinstance(policy := agent.policy(state), Policy):
         raise InputError(
             f"{type(agent).__name__}.policy must return eqxrl.Policy(network, observation_space, "
             "action_space)."
         )
     return for_env(policy, agent.env)
+
+
+def _refuse_unread_ends(agent: AbstractAgent, state: PyTree, key: PRNGKeyArray) -> None:
+    """A value that only `init` reads, such as `initial_std`, would stay where it began."""
+
+    def step_and_policy(packed: Packed[AbstractAgent], state: PyTree, key: PRNGKeyArray) -> Any:
+        return _step(packed, state, jnp.int32(0), key), policy_of(packed.unpack(), state)
+
+    packed = for_jit(agent)
+    reads = inputs_read(step_and_policy, packed, state, key)
+    is_read = dict(zip(leaves_by_path(packed.arrays), reads, strict=False))
+    for name in ends_of(agent):
+        if not is_read[f"anneal/{name}"]:
+            raise InputError(
+                f"{ANNEAL}{name}: would have no effect, as with these settings {name} is read only "
+                "at the start, if at all."
+            )
 
 
 def _check_report(agent: AbstractAgent, report: Any) -> None:

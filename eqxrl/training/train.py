@@ -121,12 +121,14 @@ def _train(
     if piece is None:
         carry, iterations = loop.start(agent, state, keys.train, split.log_points), agent.iterations
         state, curves = loop.advance(agent, carry, keys.train, 0, iterations)
+        reached = None
     else:
         piece = jax.lax.convert_element_type(piece, jnp.int32)
         (state, curves), iterations = split.train(agent, state, keys.train, piece)
+        reached = jnp.asarray(split.edges, jnp.int32)[piece + 1]
 
     # Gather the result.
-    metrics, policy = curves.metrics(), loop.policy_of(agent, state)
+    metrics, policy = curves.metrics(), loop.policy_of(agent, state, reached)
     policy = nan_weights_if(is_mostly_invalid(agent, metrics[INVALID], iterations), policy)
     state = _with_env_checksum(close_envs(state), checksum)
     return TrainResult(metrics, policy, state, piece, split, agent.steps_per_iteration)
