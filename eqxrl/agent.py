@@ -15,6 +15,7 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
 
 from eqxrl.annealing import ANNEAL_SETTING, checked_ends, ends_of
+from eqxrl.blocks.demonstrations import Demonstrations
 from eqxrl.blocks.rollout import Episodes
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.registry import make_env
@@ -103,7 +104,9 @@ _COMMON_SETTINGS = {
 }
 
 
-def _with_invalid_flags(episodes: Any) -> Episodes:
+def _as_episodes(episodes: Any) -> Episodes:
+    if episodes is None:
+        episodes = Episodes(*(jnp.zeros((0, 0), x) for x in (bool, jnp.float32, jnp.int32)))
     if not isinstance(episodes, Episodes):
         raise InputError(
             f"Report's episodes must be the eqxrl.blocks.Episodes that a Collector gives, not "
@@ -118,12 +121,13 @@ class Report(eqx.Module):
     """What one iteration saw.
 
     Attributes:
-        episodes: The episode ends in the rollout, shaped `[step, env]`.
+        episodes: The episode ends in the rollout, shaped `[step, env]`. An agent that takes no env
+            steps gives `None`.
         metrics: Losses and diagnostics. The driver averages each over its entries and over the
             iterations of a log point. NaN marks an entry as missing.
     """
 
-    episodes: Episodes = eqx.field(converter=_with_invalid_flags)
+    episodes: Episodes = eqx.field(converter=_as_episodes)
     metrics: Mapping[str, Shaped[ArrayLike, "..."]]
 
 
@@ -207,6 +211,11 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
                 f"{type(self).__name__} needs {' or '.join(x.__name__ for x in self.acts_in)}. "
                 f"These can act there: {', '.join(sorted(able))}."
             )
+        if self.steps_per_iteration < 1:
+            raise InputError(
+                f"{type(self).__name__}.steps_per_iteration must be at least 1. An agent that "
+                "takes no env steps counts its updates there, and gives Report(None, metrics)."
+            )
         if self.steps_per_iteration > INT32_MAX:  # they are indexed in 32 bits
             raise InputError(
                 f"One iteration would take {self.steps_per_iteration:,} env steps, and may take at "
@@ -218,6 +227,9 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
                 f"{self.steps_per_iteration} steps, and at most {INT32_MAX} iterations."
             )
         check_network_settings(self, self.network_spec)
+        for value in vars(self).values():
+            if isinstance(value, Demonstrations):
+                value.check(self.env)
         refuse_idle(self, but=["anneal_lr"] if _anneal_lr_agrees(self) else [])
         if ends_of(self):
             object.__setattr__(self, "anneal", checked_ends(self))
@@ -225,7 +237,7 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
     @property
     @abc.abstractmethod
     def steps_per_iteration(self) -> int:
-        """The env steps, summed over envs, that one call of `step` takes."""
+        """The env steps of one call of `step`, summed over envs. If it takes none, its updates."""
 
     @property
     def iterations(self) -> int:

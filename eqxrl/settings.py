@@ -16,7 +16,7 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -137,8 +137,12 @@ class Setting:
                 "Loop over its values instead."
             )
         for kind in self.kinds:
-            with contextlib.suppress(ValueError):
+            try:
                 return kind.parse(value)
+            except InputError:  # it is of this kind, and the parser knows what is wrong with it
+                raise
+            except ValueError:
+                continue
         meaning = f" ({self.name}: {self.meaning})" if self.meaning else ""
         raise InputError(f"{self.name}={show(value)}: must be {self.allowed}.{meaning}")
 
@@ -237,7 +241,8 @@ def without_repeats(pairs: Pairs) -> dict[str, Any]:
 def refuse_idle(module: Any, but: Sequence[str] = ()) -> None:
     """Refuse a value, other than its default, of a setting that has no effect."""
     settings = settings_of(module)
-    static = {name: getattr(module, name) for name, each in settings.items() if not each.traced}
+    values = {name: getattr(module, name) for name in settings}
+    static = {name: value for name, value in values.items() if not eqx.is_array(value)}
     for name, switch in idle_settings(module, static).items():
         value, default = getattr(module, name), settings[name](settings[name].default)
         if name not in but and not isinstance(value, Tracer) and value != default:
@@ -283,6 +288,8 @@ def _kinds_of(annotation: Any, limits: Limits) -> list[Kind]:
         options = sorted(arguments, key=lambda option: option is not types.NoneType)
         kinds = [_kinds_of(option, limits) for option in options]
         return [kind for group in kinds for kind in group] if all(kinds) else []
+    if origin is Annotated and isinstance(arguments[1], Kind):
+        return [arguments[1]]
     if origin is Literal:
         allowed = ", ".join(map(str, arguments))
         return [Kind(allowed, lambda value: _choice(value, arguments), is_choice=True)]
@@ -392,6 +399,8 @@ def plain(value: Any) -> Any:
         return {str(name): plain(item) for name, item in value.items()}
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if hasattr(type(value), "as_setting"):  # data that is recorded by where it came from
+        return value.as_setting()
     if isinstance(value, functools.partial):
         given = [*map(show, value.args), *(f"{x}={show(y)}" for x, y in value.keywords.items())]
         return f"<{show(value.func)[1:-1]}({', '.join(given)})>"

@@ -16,6 +16,7 @@ from eqxrl.agent import AbstractAgent, Report
 from eqxrl.blocks import Metrics, ReplayBatch, Transition
 from eqxrl.blocks.replay import PRIORITIES
 from eqxrl.blocks.schedules import schedule_of
+from eqxrl.envs.goals import check_goal_env
 from eqxrl.envs.spaces import Box
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
@@ -113,6 +114,17 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
         needs="prioritized",
     )
     n_step: int = setting(1, "Rewards in a target before it bootstraps.", at_least=1, at_most=1000)
+    hindsight: bool = setting(False, "Replay steps as if their goal had been one that was reached.")
+    demonstrations: blocks.DemonstrationsLike | None = setting(
+        None, "Recorded steps to put into each batch."
+    )
+    demonstration_share: float = setting(
+        0.5,
+        "The share of each batch that is demonstrations.",
+        at_least=0,
+        at_most=1,
+        needs="demonstrations",
+    )
     tau: float = 0.005
     lr: float = 3e-4
     anneal_lr: bool = False
@@ -133,6 +145,8 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
 
     def __check_init__(self) -> None:
         blocks.check_bounded(self.env)
+        if self.hindsight:
+            check_goal_env(self.env)
         steps, interval = self.iterations * self.steps_per_iteration, self.training_interval
         if steps < (first_update := (self.learning_starts // interval + 1) * interval):
             raise InputError(
@@ -165,7 +179,11 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             replay = blocks.FrameReplay.init(example, self.buffer_size, depth, action_space=space)
         else:
             replay = blocks.Replay.init(example, self.buffer_size, action_space=space)
-        return blocks.PrioritizedReplay.init(replay) if self.prioritized else replay, collector
+        if self.prioritized:
+            replay = blocks.PrioritizedReplay.init(replay)
+        if self.hindsight:
+            replay = blocks.HindsightReplay.init(replay)
+        return replay, collector
 
     def example_transition(self, collector: blocks.Collector) -> Transition:
         """The shapes and dtypes of what is stored. Override this to make room for `extras`."""
@@ -223,6 +241,15 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             importance_exponent=exponent,
             indices=indices,
         )
+        goal_key, demonstration_key = blocks.spare_keys(now.key, (2,))
+        span = {"gamma": self.gamma, "n_step": self.n_step}
+        if self.hindsight:
+            batch = state.replay.relabel(batch, self.env, goal_key, **span)
+        if self.demonstrations is not None:
+            demonstrated = self.demonstrations.sample(
+                self.env, demonstration_key, len(indices), frame_stack=self.frame_stack, **span
+            )
+            batch = blocks.with_demonstrations(batch, demonstrated, self.demonstration_share)
         # Replay holds raw observations, so that old ones follow the current statistics.
         return state.collector.normalize(batch)._replace(
             reward=batch.reward * self.reward_scale,

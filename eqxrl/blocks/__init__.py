@@ -26,7 +26,9 @@ from eqxrl.blocks.apply import (
     is_plain,
     unroll,
 )
+from eqxrl.blocks.demonstrations import Demonstrations, DemonstrationsLike, with_demonstrations
 from eqxrl.blocks.derivatives import held_constant, safe_sqrt
+from eqxrl.blocks.hindsight import HindsightReplay
 from eqxrl.blocks.learner import Learner, move_towards, name_metrics
 from eqxrl.blocks.loops import Metrics, repeat, scan, scan_until, spare_keys, when
 from eqxrl.blocks.losses import (
@@ -70,9 +72,12 @@ __all__ = [
     "AbstractReplay",
     "Clock",
     "Collector",
+    "Demonstrations",
+    "DemonstrationsLike",
     "EnvBatch",
     "Episodes",
     "FrameReplay",
+    "HindsightReplay",
     "Judged",
     "Learner",
     "Metrics",
@@ -139,6 +144,7 @@ __all__ = [
     "valid_mean",
     "value_of",
     "when",
+    "with_demonstrations",
     "with_memories",
     "with_noise",
 ]

@@ -10,6 +10,7 @@ batch = replay.sample(key, 128, gamma=0.99)
 import abc
 import dataclasses
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -49,7 +50,7 @@ _UNIFORM_SHARE = 1e-3
 
 
 class ReplayBatch(NamedTuple):
-    """Sampled transitions, with the fields of a `Transition` and three more.
+    """Sampled transitions, with the fields of a `Transition` and some more.
 
     With `n_step`, each spans several steps, and its reward is their discounted sum. A loss gets
     its observations normalised and its rewards scaled.
@@ -59,6 +60,7 @@ class ReplayBatch(NamedTuple):
         discount: What the value of `next_obs` is multiplied by.
         weight: With prioritised replay, what each sample's loss is multiplied by.
         slots: Where the samples came from, for `update_priorities`.
+        is_demonstration: With `demonstrations`, which samples are among those.
     """
 
     obs: PyTree[Array]
@@ -73,6 +75,7 @@ class ReplayBatch(NamedTuple):
     discount: Any = None
     weight: Any = None
     slots: Any = None
+    is_demonstration: Any = None
 
     @property
     def ended(self) -> Bool[Array, "..."]:
@@ -92,7 +95,47 @@ class ReplayBatch(NamedTuple):
 
     def priorities(self, errors: Float[Array, " sample"]) -> dict[str, Array]:
         """What a loss adds to its metrics for prioritised replay, which takes it out again."""
-        return {} if self.weight is None else {PRIORITIES: errors}
+        if self.weight is None:
+            return {}
+        if self.is_demonstration is not None:  # NaN leaves the slot that it displaced alone
+            errors = jnp.where(self.is_demonstration, jnp.nan, errors)
+        return {PRIORITIES: errors}
+
+    def where(self, which: Bool[Array, " sample"], other: "ReplayBatch") -> "ReplayBatch":
+        """This batch, with the samples of another in some of its places."""
+
+        def choose(own: Any, others: Any) -> Array:
+            chosen = jnp.where(which, jnp.transpose(others), jnp.transpose(own)).T
+            return chosen.astype(jnp.result_type(own))
+
+        return jax.tree.map(choose, self, other)
+
+
+def n_step_batch(
+    step_at: Callable[[Int[ArrayLike, "..."]], ReplayBatch],
+    later_steps: Int[Array, " sample"],
+    n_step: int,
+    gamma: Float[ArrayLike, ""],
+) -> ReplayBatch:
+    """Samples that each span up to `n_step` steps, and stop at a terminal one.
+
+    `step_at(ahead)` gives the single step that lies so far ahead of each sample, and `later_steps`
+    says how far that may be.
+    """
+    if n_step == 1:
+        return step_at(0)
+    ahead = jnp.arange(n_step, dtype=jnp.int32)[:, None]
+    span = jax.vmap(step_at)(jnp.minimum(ahead, later_steps))
+    counted = (ahead <= later_steps) & (jnp.cumsum(span.terminated, axis=0) == span.terminated)
+    length = counted.sum(axis=0, dtype=jnp.int32)
+    last = step_at(length - 1)
+    return step_at(0)._replace(
+        reward=jnp.where(counted, gamma**ahead * span.reward, 0).sum(axis=0),
+        next_obs=last.next_obs,
+        terminated=(counted & span.terminated).any(axis=0),
+        truncated=last.truncated,
+        discount=gamma**length,
+    )
 
 
 class AbstractReplay(eqx.Module):

@@ -211,7 +211,7 @@ class Plan:
     def _group(self, configs: list[int]) -> Group:
         variants = [self.variants[config] for config in configs]
         columns = zip(*(traced_values(each.agent).values() for each in variants), strict=True)
-        swept = tuple(bool((np.stack(column) != column[0]).any()) for column in columns)
+        swept = tuple(map(_varies, columns))
         if (footprint := self._traced(configs, lambda: footprint_of(variants[0].agent))) is None:
             return Group(configs, swept, None)
         settings = variants[0].settings
@@ -270,6 +270,11 @@ class Plan:
             raise next(iter(self.errors.values()))
         curves = f"Keeping log_points={self.options.log_points} for every run"
         check_fits(curves, points * self._configs // len(self.variants), host_bytes(), "Lower it.")
+
+
+def _varies(column: Sequence[np.ndarray]) -> bool:
+    """Configs often share one large array, such as a dataset, which need not be read."""
+    return any(each is not column[0] and (each != column[0]).any() for each in column)
 
 
 def _workers(footprints: Sequence[Footprint], widths: Sequence[int]) -> list[SingleDeviceSharding]:

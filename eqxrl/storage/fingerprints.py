@@ -30,6 +30,7 @@ import jax
 import numpy as np
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.blocks.demonstrations import Demonstrations
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.host.gymnasium import GymnasiumEnv
 from eqxrl.settings import plain, settings_of
@@ -114,11 +115,14 @@ def _of_env(env: AbstractEnv, role: str) -> dict[str, Any]:
 
 
 def _beside_settings(module: Any, prefix: str) -> dict[str, Any]:
-    """A setting that is callable is stored only by name, and may be an object with fields."""
+    """A setting that is callable or holds data is stored only by name, so it counts here too."""
     if _is_registered(module):
         return {}
-    settings = settings_of(module)
-    return {prefix + x: v for x, v in _fields(module).items() if x not in settings or callable(v)}
+    settings, fields = settings_of(module), {}
+    for name, value in _fields(module).items():
+        if name not in settings or callable(value) or isinstance(value, Demonstrations):
+            fields[prefix + name] = value
+    return fields
 
 
 def _is_registered(value: Any) -> bool:

@@ -148,7 +148,7 @@ def _check_report(agent: AbstractAgent, report: Any) -> None:
             f"{name}.step must return (state, eqxrl.Report(episodes, metrics)), where the metrics "
             "are a flat dict of arrays."
         )
-    if (steps := report.episodes.ended.size) != agent.steps_per_iteration:
+    if (steps := report.episodes.ended.size) not in (0, agent.steps_per_iteration):
         raise InputError(
             f"{name}.steps_per_iteration is {agent.steps_per_iteration}, but step reports {steps} "
             "env steps, summed over envs."

@@ -121,6 +121,19 @@ def step_envs(
     )
 
 
+def call_on_host(
+    function: Callable[[list[np.ndarray], list[np.ndarray]], None],
+    shapes: Sequence[jax.ShapeDtypeStruct],
+    inputs: list[Array],
+) -> list[Array]:
+    """Have `function(outputs, inputs)` fill in arrays of these shapes. It must have no state."""
+
+    def call(outputs: list[np.ndarray], inputs: list[np.ndarray]) -> None:
+        function(outputs[1:], inputs)
+
+    return _callback(call, [_HANDLE, *shapes], jnp.zeros(HANDLE_SIZE, jnp.uint32), inputs)[1:]
+
+
 def close_envs(state: Tree) -> Tree:
     """Close the Python envs that an agent's state, or any pytree, holds.
 

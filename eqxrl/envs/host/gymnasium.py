@@ -89,15 +89,15 @@ class GymnasiumEnv(AbstractHostedEnv):
             return functools.partial(source, **given)
         return functools.partial(self.imported().make, source, disable_env_checker=True, **given)
 
-    def _one_env(self) -> contextlib.closing[Any]:
+    def one_env(self) -> contextlib.closing[Any]:
         """An env as its author made it."""
         return contextlib.closing(_wrappers().checked(self._maker()()))
 
     def _find_spaces(self) -> Spaces:
         wrappers = _wrappers()
-        with self._one_env() as other:
+        with self.one_env() as other:
             pass
-        with self._one_env() as env:
+        with self.one_env() as env:
             if env.unwrapped is other.unwrapped:
                 raise InputError("returns the same env each time, and must build a new one.")
             start = env.reset(seed=0)
@@ -124,7 +124,7 @@ class GymnasiumEnv(AbstractHostedEnv):
             return (chosen,) if isinstance(chosen, str) else tuple(dict.fromkeys(chosen))
         wrappers, names = _wrappers(), set()
         # Training will meet any fault too, and can then write a checkpoint.
-        with contextlib.suppress(Exception), self._one_env() as raw:
+        with contextlib.suppress(Exception), self.one_env() as raw:
             env = wrappers.Conformed(wrappers.RecordInfoNames(raw, names), self.spaces.masked)
             obs, _ = env.reset(seed=0)
             env.action_space.seed(0)

@@ -1,0 +1,1 @@
+"""What hindsight replay and demonstrations gain: `python -m algorithms.goals`."""
