@@ -1,19 +1,27 @@
 """The `compare` command."""
 
+import re
 from pathlib import Path
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.cli.arguments import parse_words
 from eqxrl.cli.gather import canonical
-from eqxrl.errors import printable
+from eqxrl.envs.params import ENV_PARAMS
+from eqxrl.errors import InputError, match_name, printable
 from eqxrl.report.compare import Comparison, FigureOptions, MeasureOptions, check_destination
-from eqxrl.report.methods import Named
-from eqxrl.settings import setting, settings_of
+from eqxrl.report.naming import name_sources
+from eqxrl.results import Runs, setting_of
+from eqxrl.settings import setting, settings_of, show, split_commas, without_brackets
+from eqxrl.storage.loading import load_runs
 
 
 class Options(FigureOptions, MeasureOptions):
     reference: str | None = setting(
         None, "A CSV, YAML or JSON file of each env's poor and good score, which count as 0 and 1."
+    )
+    rename: str | None = setting(
+        None,
+        "OLD:NEW prints NEW for those words of a method's or an env's label. Repeat it for more.",
     )
     out: str = setting(
         "compare.png", "A PNG, PDF or SVG file for a figure, or a .tex, .csv or .md for the table."
@@ -24,25 +32,65 @@ def compare_command(_: list[type[AbstractAgent]], words: list[str]) -> None:
     """Compare run folders and their configs, with intervals, and write a figure or a table.
 
     The first is the baseline. NAME=FOLDER,FOLDER makes one method of several, such as one per env.
-    A search is represented by its winner's fresh seeds.
+    FOLDER:lr=1e-3 takes the configs with that value. A search is represented by its winner's fresh
+    seeds.
     """
     known = list(settings_of(Options))
-    methods = [word for word in words if _folders_of(word, known)]
-    options = Options(**canonical(parse_words(x for x in words if x not in methods), known))
+    methods = {word: found for word in words if (found := _folders_of(word, known))}
+    pairs = parse_words(word for word in words if word not in methods)
+    new_names = dict(_old_and_new(value) for key, value in pairs if key.lower() == "rename")
+    options = Options(**canonical([x for x in pairs if x[0].lower() != "rename"], known))
     out = Path(options.out).expanduser()
     check_destination(out, options)
-    sources: Named = [pair for word in methods for pair in _folders_of(word, known)]
-    comparison = Comparison(sources, options, options.reference)
+    sources = [_source(*folder) for word in words for folder in methods.get(word, ())]
+    comparison = Comparison(sources, options, options.reference, new_names)
     comparison.print()
     comparison.save(out, plot=options.plot, width=options.width)
     print(printable(f"Saved in {out}"))
 
 
-def _folders_of(word: str, settings: list[str]) -> list[tuple[str, Path]]:
+def _folders_of(word: str, settings: list[str]) -> list[tuple[str, str]]:
     """The folders that a word names, each with the name that it gives. A setting names none."""
-    if "=" not in word or Path(word).expanduser().is_dir():
-        return [("", Path(word).expanduser())]
+    if "=" not in word or _split(word)[0].is_dir():
+        return [("", word)]
     name, _, paths = word.partition("=")
-    folders = [Path(path).expanduser() for path in paths.split(",") if path]
-    is_method = name.lower() not in settings and any(map(Path.is_dir, folders))
+    folders = [path for path in split_commas(paths) if path]
+    is_method = name.lower() not in settings and any(_split(x)[0].is_dir() for x in folders)
     return [(name, folder) for folder in folders] if is_method else []
+
+
+def _split(text: str) -> tuple[Path, list[str]]:
+    """A folder, and each `SETTING=VALUE` that follows it after a colon."""
+    path, *wanted = [text] if Path(text).is_dir() else re.split(r":(?=[\w.]+=)", text)
+    return Path(path).expanduser(), wanted
+
+
+def _source(name: str, text: str) -> tuple[str, Runs | Path]:
+    folder, wanted = _split(text)
+    if not wanted:
+        return name, folder
+    runs = list(load_runs(folder))
+    for setting_name, value in parse_words(wanted):
+        known = [*runs[0].settings, *(ENV_PARAMS + x for x in runs[0].settings["env_params"])]
+        key = match_name("setting", setting_name, known)
+        values = [without_brackets(show(setting_of(run, key))) for run in runs]
+        runs = [run for run, own in zip(runs, values, strict=True) if _is_same(own, value)]
+        if not runs:
+            found = ", ".join(dict.fromkeys(values))
+            raise InputError(f"{text}: no config has {key}={value}. They have {found:.200}.")
+    [named] = name_sources({name or " ".join([folder.resolve().name, *wanted]): runs})
+    return named
+
+
+def _is_same(one: str, other: str) -> bool:
+    try:
+        return float(one) == float(other)
+    except ValueError:
+        return one.lower() == other.lower().replace(" ", "")
+
+
+def _old_and_new(text: str) -> tuple[str, str]:
+    old, colon, new = text.partition(":")
+    if not colon:
+        raise InputError(f"rename={text}: must be OLD:NEW, as in rename=Pong-misc:Pong.")
+    return old, new

@@ -3,7 +3,7 @@
 import os
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -16,24 +16,24 @@ from eqxrl.report.methods import (
     RETURN,
     ByTask,
     Measure,
-    Named,
+    actions_of,
     by_task,
     check_one_eval_env,
     describe_choice,
     env_of,
+    is_evaluation,
     match_metric,
+    runs_in,
 )
+from eqxrl.report.naming import Named, Sources, load, name_sources, renamed, renamer, with_names
 from eqxrl.report.references import Reference, read_references
-from eqxrl.results import EVAL_RETURN, Runs
+from eqxrl.results import EVAL_INFO, EVAL_RETURN, INFO
 from eqxrl.settings import AbstractOptions, setting
 from eqxrl.storage.files import read_bytes, write_atomically
-from eqxrl.storage.loading import load_runs
 
 if TYPE_CHECKING:
     import pandas
 
-Source = Runs | str | os.PathLike[str]
-Sources = Source | Sequence[Source]
 Plot = Literal["curves", "profiles", "settings"]
 
 _TABLE_WRITERS = {".tex": tables.as_latex, ".csv": tables.as_csv, ".md": tables.as_markdown}
@@ -50,31 +50,43 @@ _SIGNATURES = {".tex": "% Written by eqxrl, {:08x}\n", ".md": "<!-- Written by e
 def compare(
     methods: Sources | Mapping[str, Sources],
     *,
-    metric: str = RETURN,
-    score: Literal["greedy", "training"] = "greedy",
+    metric: str | None = None,
+    score: str | None = None,
     better: Literal["higher", "lower"] = "higher",
     reference: Reference | None = None,
+    rename: Mapping[str, str] | None = None,
 ) -> "Comparison":
     """Compare runs as the command `eqxrl compare` does.
 
     Args:
-        methods: A run folder or `Runs`, a list of them, or a dict from a method's name to either.
-            The first is the baseline. A search is represented by its winner's fresh seeds.
-        metric: The curve to draw. A run's score is its mean in the last tenth of training.
-        score: With `greedy`, a return is that of the final policy, if every run was evaluated.
-        better: Which way the metric improves.
+        methods: A run folder, `Runs` or some of their runs, as in `runs[0, :]`; a list of those; or
+            a dict from a method's name to any of these. The first is the baseline. A search is
+            represented by its winner's fresh seeds.
+        metric: The curve to draw, and by default what is scored. It defaults to the return, or to
+            what `score` names.
+        score: By default, the final evaluation scores a return or `eval_info/NAME`, and the last
+            tenth of training any other metric. `training` always takes the last tenth, and `greedy`
+            refuses evaluations that sampled their actions. A metric's name scores that metric.
+        better: Which way the score improves.
         reference: The poor and the good score of each env, which count as 0 and 1: a CSV, YAML or
             JSON file, or a dict of pairs.
+        rename: What to print in place of a method's or an env's label, or of whole words in one, as
+            in `{"ppo lr=0.001": "Ours", "Breakout-MinAtar": "Breakout"}`.
     """
-    return Comparison(_name_sources(methods), MeasureOptions(metric, score, better), reference)
+    options = MeasureOptions(metric, score, better)
+    return Comparison(name_sources(methods), options, reference, rename)
 
 
 class MeasureOptions(AbstractOptions):
-    metric: str = setting(RETURN, "The curve to draw. A run's score is its last tenth.")
-    score: Literal["greedy", "training"] = setting(
-        "greedy", "Compare the final policies' returns, or those of the last tenth of training."
+    metric: str | None = setting(
+        None, "The curve to draw and to score; null is the return, or what score names."
     )
-    better: Literal["higher", "lower"] = setting("higher", "Which way the metric improves.")
+    score: str | None = setting(
+        None,
+        "A metric such as eval_info/is_success; training, for the last tenth; or greedy, which "
+        "refuses sampled actions. Null takes the final evaluation where it can.",
+    )
+    better: Literal["higher", "lower"] = setting("higher", "Which way the score improves.")
 
 
 class FigureOptions(AbstractOptions):
@@ -96,16 +108,24 @@ class Comparison:
     scores: dict[str, dict[str, list[float]]]
 
     def __init__(
-        self, sources: Named, options: MeasureOptions, reference: Reference | None
+        self,
+        sources: Named,
+        options: MeasureOptions,
+        reference: Reference | None,
+        new_names: Mapping[str, str] | None,
     ) -> None:
-        sources = _with_names(sources)
-        self._sweeps = [(name, x if isinstance(x, Runs) else load_runs(x)) for name, x in sources]
-        tasks = by_task(self._sweeps)
+        sweeps = [(name, load(source)) for name, source in with_names(sources)]
+        tasks = by_task(sweeps)
         measure = _measure(tasks, options)
-        if measure.is_of_evaluations:
-            check_one_eval_env(self._sweeps)
-        scales = None if reference is None else _scales(reference, tasks, measure)
-        choices = dict.fromkeys(describe_choice(name, runs) for name, runs in self._sweeps)
+        if measure.is_of_evaluations or is_evaluation(measure.metric):
+            check_one_eval_env(sweeps)
+        rename = renamer({} if new_names is None else new_names, tasks)
+        scales = None
+        if reference is not None:
+            scales = {rename(x): scale for x, scale in _scales(reference, tasks, measure).items()}
+        tasks = renamed(tasks, rename)
+        choices = dict.fromkeys(describe_choice(name, runs, rename) for name, runs in sweeps)
+        self._sweeps = [(rename(name), runs) for name, runs in sweeps]
         self._findings = Findings(tasks, measure, scales, list(filter(None, choices)))
         self.scores = {}
         for task, methods in tasks.items():
@@ -154,7 +174,10 @@ class Comparison:
         if options.plot == "settings":
             return plots.draw_settings(self._sweeps, file_format, measure, width)
         panels = plots.best_first(findings.tasks, measure)
-        return plots.draw_curves(panels, file_format, measure, width, findings.choices)
+        notes = list(findings.choices)
+        if measure.is_of_info and not any(measure.scored in x.metrics for x in runs_in(panels)):
+            notes.append(f"A curve of {measure.scored} needs training with eval_points.")
+        return plots.draw_curves(panels, file_format, measure, width, notes)
 
 
 def _scales(reference: Reference, tasks: ByTask, measure: Measure) -> Scales:
@@ -167,44 +190,28 @@ def _scales(reference: Reference, tasks: ByTask, measure: Measure) -> Scales:
 
 
 def _measure(tasks: ByTask, options: MeasureOptions) -> Measure:
-    metric = match_metric(options.metric, tasks)
-    evaluated = all(is_evaluated(runs) for methods in tasks.values() for runs in methods.values())
-    greedy = options.score == "greedy" and metric in (RETURN, EVAL_RETURN) and evaluated
-    return Measure(metric, greedy, 1 if options.better == "higher" else -1)
-
-
-def _name_sources(methods: Sources | Mapping[str, Sources]) -> Named:
-    """Each folder or `Runs` with the name that it was given, if any."""
-    by_name = methods if isinstance(methods, Mapping) else {"": methods}
-    named: Named = []
-    for name, sources in by_name.items():
-        for source in sources if isinstance(sources, list | tuple) else [sources]:
-            if isinstance(source, Runs):
-                named.append((str(name), source))
-            elif isinstance(source, str | os.PathLike):
-                named.append((str(name), Path(source).expanduser()))
-            else:
-                raise InputError(f"compare takes run folders and Runs, not {source!r:.60}.")
-    return named
-
-
-def _with_names(given: Named) -> Named:
-    """A folder with no name goes by its own, and `Runs` by their agent's, where that is enough."""
-    if not given:
-        raise InputError("compare needs one run folder or more.")
-    if len({x.resolve() if isinstance(x, Path) else id(x) for _, x in given}) < len(given):
-        raise InputError("compare was given the same folder or Runs twice.")
-
-    def own_name(source: Runs | Path) -> str:
-        return source.resolve().name if isinstance(source, Path) else source.agent
-
-    own = [own_name(source) for name, source in given if not name]
-    named: Named = []
-    for place, (name, source) in enumerate(given):
-        if not name and len(set(own)) < len(own):
-            name = str(source) if isinstance(source, Path) else f"{source.agent} #{place}"
-        named.append((name or own_name(source), source))
-    return named
+    runs, word = runs_in(tasks), (options.score or "").lower()
+    final, named = word != "training", None
+    if options.score and word not in ("greedy", "training"):
+        named = match_metric("score", options.score, tasks, final=True)
+    metric = named or RETURN
+    if options.metric:
+        metric = match_metric("metric", options.metric, tasks, final=final)
+    scored = named or metric
+    if not scored.startswith(EVAL_INFO):
+        evaluated = all(is_evaluated(x) for methods in tasks.values() for x in methods.values())
+        final = final and evaluated and scored in (RETURN, EVAL_RETURN) and named != RETURN
+    if metric.startswith(EVAL_INFO) and not any(metric in run.metrics for run in runs):
+        in_training = INFO + metric.removeprefix(EVAL_INFO)  # there were no eval_points
+        metric = in_training if any(in_training in run.metrics for run in runs) else RETURN
+    sign = 1 if options.better == "higher" else -1
+    measure = Measure(metric, scored, final, sign, actions_of(runs))
+    if word == "greedy" and measure.is_of_evaluations and measure.actions != "greedy":
+        raise InputError(
+            "score=greedy: some of these runs were evaluated with eval_greedy=false. Leave score "
+            "out to compare the evaluations that they have, or use score=training."
+        )
+    return measure
 
 
 # Files. An earlier table or figure is replaced, but never any other file.

@@ -15,8 +15,11 @@ from eqxrl.report.methods import (
     TOO_FEW,
     ByTask,
     Measure,
+    Summary,
+    actions_of,
     describe_conditions,
     if_independent,
+    summary_of,
 )
 from eqxrl.results import Run, share_a_source
 
@@ -59,14 +62,16 @@ class Entry(NamedTuple):
     Attributes:
         runs: The method's on those tasks, whatever became of them.
         envs: How many tasks they are.
+        merit: What ranks it among the other methods, the highest first, if anything does.
     """
 
     method: str
     task: str
     statistic: str
-    estimate: stats.Estimate | None
+    estimate: Summary | None
     runs: list[Run]
     envs: int
+    merit: float = -math.inf
 
 
 class Findings:
@@ -99,7 +104,7 @@ class Findings:
         evaluated = self.measure.is_of_evaluations
         return [*describe_conditions(self.tasks, evaluated=evaluated), *self.choices]
 
-    def why_no_interval(self, estimates: Sequence[stats.Estimate]) -> list[str]:
+    def why_no_interval(self, estimates: Sequence[stats.Estimate | Summary]) -> list[str]:
         if all(each.low is not None for each in estimates):
             return []
         groups = [runs for methods in self.tasks.values() for runs in methods.values()]
@@ -111,23 +116,26 @@ class Findings:
         return [reason for reason, holds in reasons.items() if holds]
 
     @functools.cached_property
-    def overall(self) -> dict[str, dict[str, stats.Estimate]]:
+    def overall(self) -> dict[str, dict[str, Summary]]:
         """By method and statistic."""
         scores = self.normalised.scores if self.normalised.is_informative else {}
-        return {
-            method: {
-                name: if_independent(statistic(found), self.groups_of(method, found))
-                for name, statistic in {IQM: stats.iqm_interval, GAP: stats.optimality_gap}.items()
-            }
-            for method, found in scores.items()
-        }
+        return {method: {x: self._overall(method, x) for x in (IQM, GAP)} for method in scores}
+
+    def _overall(self, method: str, name: str) -> Summary:
+        """Its spread is among the values that one seed on every task would give."""
+        statistic = stats.iqm_interval if name == IQM else stats.optimality_gap
+        scores = self.normalised.scores[method]
+        estimate = if_independent(statistic(scores), self.groups_of(method, scores))
+        seeds = range(min(map(len, scores.values())))
+        alone = [statistic({task: scores[task][[at]] for task in scores}) for at in seeds]
+        return Summary.of(estimate, [float(each.value) for each in alone])
 
     @functools.cached_property
-    def profiles(self) -> dict[str, dict[str, stats.Estimate]]:
+    def profiles(self) -> dict[str, dict[str, Summary]]:
         """By method and threshold. Only references make a threshold worth quoting."""
         scores = self.normalised.scores if self.has_references else {}
         return {
-            method: {f"above {x}": self.profile(method, x) for x in _THRESHOLDS}
+            method: {f"above {x}": Summary.of(self.profile(method, x)) for x in _THRESHOLDS}
             for method in scores
         }
 
@@ -147,20 +155,24 @@ class Findings:
     def entries(self, *, profiles: bool) -> Iterator[Entry]:
         for task, methods in self.tasks.items():
             for method, runs in methods.items():
-                known = [x for x in map(self.measure.score, runs) if not math.isnan(x)]
-                estimate = if_independent(stats.iqm_interval(known), [runs]) if known else None
-                yield Entry(method, task, f"IQM of {self.measure.basis}", estimate, runs, 1)
+                estimate = summary_of(map(self.measure.score, runs), runs)
+                basis = self.measure._replace(actions=actions_of(runs)).basis
+                merit = (
+                    float(stats.iqm(self.measure.signed_scores(runs))) if estimate else -math.inf
+                )
+                yield Entry(method, task, f"IQM of {basis}", estimate, runs, 1, merit)
         for method, estimates in self.overall.items():
             for statistic, estimate in estimates.items():
-                yield self._over(self.normalised.scores[method], method, statistic, estimate)
+                entry = self._over(self.normalised.scores[method], method, statistic, estimate)
+                yield entry._replace(merit=-estimate.value if statistic == GAP else estimate.value)
         for method, baseline, shared, probability in self.improvements:
-            yield self._over(shared, method, f"P(better than {baseline})", probability)
+            yield self._over(shared, method, f"P(better than {baseline})", Summary.of(probability))
         for method, estimates in self.profiles.items() if profiles else ():
             for above, estimate in estimates.items():
                 yield self._over(self.tasks, method, f"share of runs {above}", estimate)
 
     def _over(
-        self, tasks: Collection[str], method: str, statistic: str, estimate: stats.Estimate
+        self, tasks: Collection[str], method: str, statistic: str, estimate: Summary
     ) -> Entry:
         runs = [run for group in self.groups_of(method, tasks) for run in group]
         return Entry(method, "", statistic, estimate, runs, len(tasks))

@@ -6,9 +6,12 @@ A label must stay text: no format may read one as a command, as markup or as a f
 import math
 import re
 import unicodedata
+from collections.abc import Iterable
 
 CREATOR = "eqxrl figure"
 """In the metadata of every figure, so that `compare` knows its own."""
+SHARE = "z.2f"
+"""The format of a probability or a normalised score."""
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -49,13 +52,29 @@ def score(value: float | None) -> str:
     return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
+def even_format(values: Iterable[float]) -> str:
+    """A format that gives these numbers the same decimals, and the largest about four digits."""
+    sizes = sorted(abs(x) for x in values if x and math.isfinite(x))
+    if not sizes:
+        return "z.0f"
+    if not 1e-4 <= sizes[-1] < 1e9:
+        return "z.2e"
+    decimals, typical = _decimals(sizes[-1]), _decimals(sizes[len(sizes) // 2])
+    # An outlier must leave the typical number two digits, which may take two more decimals.
+    decimals = max(decimals, min(typical - 2, decimals + 2))
+    while decimals and all(f"{x:.{decimals}f}".endswith("0") for x in sizes):
+        decimals -= 1
+    return f"z.{decimals}f"
+
+
+def _decimals(size: float) -> int:
+    """Those of 1234, 123.4, 1.234, 0.123 and 0.0123."""
+    power = math.floor(math.log10(size))
+    return max(0, 3 - power if power >= 0 else 2 - power)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def share(value: float) -> str:
-    """A probability or a normalised score."""
-    return f"{value:z.2f}"
 
 
 def for_latex(label: str) -> str:

@@ -6,8 +6,7 @@ env with its parameters.
 
 import collections
 import math
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from eqxrl.errors import InputError, match_name
 from eqxrl.ranking import best_of_each_seed, is_evaluated, is_finished_population
 from eqxrl.report.formatting import counted
 from eqxrl.results import (
+    EVAL_INFO,
     EVAL_RETURN,
     Run,
     Runs,
@@ -35,12 +35,11 @@ from eqxrl.settings import ANNEAL, defaults_of, plain, show, without_brackets
 from eqxrl.storage.fingerprints import hide
 from eqxrl.storage.migrations import FORMERLY
 
-Named = list[tuple[str, Runs | Path]]
 ByTask = dict[str, dict[str, list[Run]]]
 
 
 RETURN = "episode_return"
-_TITLES = {RETURN: "Episode return", EVAL_RETURN: "Greedy return"}
+MIXED = "greedy or sampled"
 _LONGEST_VALUE = 40
 TOO_FEW = f"An interval needs at least {stats.FEWEST_SEEDS} seeds."
 ONE_SOURCE = "Seeds that began from one source are not independent, and get no interval."
@@ -99,7 +98,13 @@ def _join_seeds(method: str, runs: list[Run], more: list[Run]) -> list[Run]:
     both_scored = all(any(run.status == "finished" for run in each) for each in (runs, more))
     if both_scored and is_evaluated(runs) != is_evaluated(more):
         raise InputError(f"The folders of {method} cannot be joined: only some were evaluated.")
+    if both_scored and is_evaluated(runs) and runs[0].eval_greedy != more[0].eval_greedy:
+        raise InputError(f"The folders of {method} cannot be joined: they differ in eval_greedy.")
     return runs + more
+
+
+def runs_in(tasks: ByTask) -> list[Run]:
+    return [run for methods in tasks.values() for seeds in methods.values() for run in seeds]
 
 
 def env_of(run: Run) -> str:
@@ -131,15 +136,14 @@ def _comparable_params(pairs: list[tuple[dict[str, Any], dict[str, str]]]) -> li
 
 
 def check_one_eval_env(sweeps: list[tuple[str, Runs]]) -> None:
-    first, runs = sweeps[0]
-    params = _comparable_params(
-        [(x.eval_env_params, next(iter(x))._hidden_eval_params) for _, x in sweeps]
-    )
-    for (name, other), own in zip(sweeps, params, strict=True):
-        if (other.eval_env, own) != (runs.eval_env, params[0]):
+    firsts = [(name, run) for name, runs in sweeps for run in runs[:, 0]]
+    params = _comparable_params([(x.eval_env_params, x._hidden_eval_params) for _, x in firsts])
+    first, run = firsts[0]
+    for (name, other), own in zip(firsts, params, strict=True):
+        if (other.eval_env, own) != (run.eval_env, params[0]):
             which = f"Two folders of {name}" if name == first else f"{first} and {name}"
             raise InputError(
-                f"{which} have different eval_env settings, so their greedy returns do not "
+                f"{which} have different eval_env settings, so their evaluations do not "
                 "compare. Use score=training, with a metric of training."
             )
 
@@ -147,38 +151,60 @@ def check_one_eval_env(sweeps: list[tuple[str, Runs]]) -> None:
 # Scores
 
 
+def is_evaluation(metric: str) -> bool:
+    return metric == EVAL_RETURN or metric.startswith(EVAL_INFO)
+
+
+def actions_of(runs: Iterable[Run]) -> str:
+    """A word for how these runs acted in their evaluations."""
+    kinds = {"greedy" if run.eval_greedy else "sampled" for run in runs}
+    return kinds.pop() if len(kinds) == 1 else MIXED
+
+
 class Measure(NamedTuple):
     """A metric to draw, and how a run is scored.
 
     Attributes:
-        greedy: The score is the final policy's return, and not the metric's last tenth.
+        scored: The metric that gives the score.
+        final: The score is that of the final evaluation, and not the metric's last tenth.
         sign: 1 where higher is better, and -1 where lower is.
+        actions: What `actions_of` says of the runs.
     """
 
     metric: str = RETURN
-    greedy: bool = False
+    scored: str = RETURN
+    final: bool = False
     sign: int = 1
+    actions: str = "greedy"
 
     @property
     def title(self) -> str:
-        return _TITLES.get(self.metric, self.metric)
+        titles = {RETURN: "Episode return", EVAL_RETURN: f"{self.actions.capitalize()} return"}
+        return titles.get(self.metric, self.metric)
 
     @property
     def basis(self) -> str:
-        if self.greedy:
-            return "greedy return"
-        return f"{'return' if self.metric == RETURN else self.metric} in the last tenth"
+        if self.final:
+            return f"{self.actions} {self.scored if self.is_of_info else 'return'}"
+        return f"{'return' if self.scored == RETURN else self.scored} in the last tenth"
+
+    @property
+    def is_of_info(self) -> bool:
+        return self.final and self.scored.startswith(EVAL_INFO)
 
     @property
     def is_of_evaluations(self) -> bool:
         """Whether the scores are on the `eval_env`, where there is one."""
-        return self.greedy or self.metric == EVAL_RETURN
+        return self.final or is_evaluation(self.scored)
 
     def score(self, run: Run) -> float:
         """NaN for a run that did not finish, or has no finite score."""
         if run.status != "finished":
             return math.nan
-        score = run.eval_return if self.greedy else run.last_tenth(self.metric)
+        if self.is_of_info:
+            score = run.eval_info.get(self.scored.removeprefix(EVAL_INFO))
+        else:
+            score = run.eval_return if self.final else run.last_tenth(self.scored)
         return score if score is not None and math.isfinite(score) else math.nan
 
     def signed_scores(self, runs: Sequence[Run]) -> list[float]:
@@ -187,29 +213,65 @@ class Measure(NamedTuple):
         return [-math.inf if math.isnan(score) else self.sign * score for score in scores]
 
 
-def match_metric(name: str, tasks: ByTask) -> str:
-    """The metric that `name` spells. Every method that has finished must have logged it."""
-    runs = [run for methods in tasks.values() for seeds in methods.values() for run in seeds]
-    known = dict.fromkeys([RETURN, *(metric for run in runs for metric in run.metrics)])
+def match_metric(option: str, name: str, tasks: ByTask, *, final: bool) -> str:
+    """The metric that `name` spells. Every method that has finished must have logged it.
+
+    With `final`, the `info` of the final evaluation counts too, though it has no curve.
+    """
+    known = {RETURN: None}
+    for run in runs_in(tasks):
+        known |= dict.fromkeys([*run.metrics, *(EVAL_INFO + x for x in run.eval_info if final)])
     if name.lower() == EVAL_RETURN and EVAL_RETURN not in known:
         raise InputError(
-            f"metric={name}: these runs were trained without eval_points. By default, compare "
-            "scores them by their final policies' greedy returns."
+            f"{option}={name}: these runs were trained without eval_points. By default, compare "
+            "scores them by their final policies' returns."
         )
-    metric = match_name("metric", name, known)
+    words = ["greedy", "training"] if option == "score" else []  # for the error to suggest
+    metric = match_name(option, name, [*words, *known])
     for task, methods in tasks.items():
         for method, seeds in methods.items():
-            if metric != RETURN and _lacks_metric(seeds, metric):
-                raise InputError(f"metric={metric}: {method} did not log it on {task}.")
+            if metric != RETURN and _lacks_metric(seeds, metric, final=final):
+                raise InputError(f"{option}={metric}: {method} did not log it on {task}.")
     return metric
 
 
-def _lacks_metric(runs: list[Run], metric: str) -> bool:
+def _lacks_metric(runs: list[Run], metric: str, *, final: bool) -> bool:
     """In a folder, a config that lacks a metric of another has an empty column."""
-    curves = [run.metrics.get(metric) for run in runs if run.status == "finished"]
-    if any(curve is None for curve in curves):
+    finished = [run for run in runs if run.status == "finished"]
+    if final and metric.startswith(EVAL_INFO):
+        name = metric.removeprefix(EVAL_INFO)
+        return bool(finished) and not any(name in run.eval_info for run in finished)
+    if any(metric not in run.metrics for run in finished):
         return True
-    return bool(curves) and all(np.isnan(np.asarray(curve)).all() for curve in curves)
+    return bool(finished) and all(np.isnan(run.metrics[metric]).all() for run in finished)
+
+
+class Summary(NamedTuple):
+    """A statistic, its 95% interval, and its standard deviation over seeds, where those exist."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+    std: float | None = None
+
+    @classmethod
+    def of(cls, estimate: stats.Estimate, by_seed: Sequence[float] = ()) -> "Summary":
+        low, high = (None if x is None else float(x) for x in estimate[1:])
+        std = float(np.std(by_seed, ddof=1)) if len(by_seed) > 1 else None
+        return cls(float(estimate.value), low, high, std)
+
+    @property
+    def spread(self) -> list[float]:
+        """What a table shows of it: the interval, or else the standard deviation."""
+        if self.low is not None and self.high is not None:
+            return [self.low, self.high]
+        return [] if self.std is None else [self.std]
+
+
+def summary_of(scores: Iterable[float | None], runs: Sequence[Run]) -> Summary | None:
+    """The IQM of the finite scores. `runs` are those that the scores came from."""
+    known = [each for each in scores if each is not None and math.isfinite(each)]
+    return Summary.of(if_independent(stats.iqm_interval(known), [runs]), known) if known else None
 
 
 def if_independent(estimate: stats.Estimate, groups: Iterable[Sequence[Run]]) -> stats.Estimate:
@@ -249,7 +311,7 @@ def recipes_of(runs: Iterable[Run]) -> list[str]:
 
 def describe_conditions(tasks: ByTask, *, evaluated: bool) -> list[str]:
     """Sentences for a caption. `evaluated` scores come from evaluations, and not from training."""
-    runs = [run for methods in tasks.values() for seeds in methods.values() for run in seeds]
+    runs = runs_in(tasks)
     names = {trained_on(run): env_of(run) for run in runs}
     where = next(iter(names))
     if len(names) > 1:
@@ -259,7 +321,20 @@ def describe_conditions(tasks: ByTask, *, evaluated: bool) -> list[str]:
         envs = f"Scored on {evaluated_on(runs[0])}, after training on {where}."
     else:
         envs = f"Trained and scored on {where}."
-    return [envs, _describe_training(tasks)]
+    sampling = _describe_sampling(tasks) if evaluated else ""
+    return list(filter(None, [envs, sampling, _describe_training(tasks)]))
+
+
+def _describe_sampling(tasks: ByTask) -> str:
+    actions = actions_of(runs_in(tasks))
+    if actions != MIXED:
+        return "Evaluations sampled their actions." if actions == "sampled" else ""
+    parts = []
+    for task, methods in tasks.items():
+        if names := [method for method, runs in methods.items() if not runs[0].eval_greedy]:
+            whose = f"for {', '.join(names)} " if len(names) < len(methods) else ""
+            parts.append(f"{whose}on {task}")
+    return f"Evaluations were greedy, but sampled their actions {'; '.join(parts)}."
 
 
 def _describe_training(tasks: ByTask) -> str:
@@ -290,11 +365,13 @@ def _steps_and_recipe(runs: Sequence[Run]) -> str:
     return text
 
 
-def describe_choice(name: str, runs: Runs) -> str:
+def describe_choice(name: str, runs: Runs, rename: Callable[[str], str]) -> str:
     """The further training that went into a method which was chosen by its score."""
     if is_finished_population(runs):
+        name = rename(f"{name} best member").removesuffix(" best member")
         return f"The best member of {name} is one of {len(runs.configs):,}, all trained as long."
     if runs.winner:
+        name = rename(f"{name} winner").removesuffix(" winner")
         configs = counted(len(runs.configs), "config")
         return f"The winner of {name} is one of {configs}, trained again on fresh seeds."
     return ""

@@ -31,15 +31,16 @@ from eqxrl.report.methods import (
     RETURN,
     ByTask,
     Measure,
+    actions_of,
     describe_conditions,
     env_of,
     if_independent,
+    is_evaluation,
     steps_taken,
     task_label,
 )
 from eqxrl.report.tables import describe_failures, summarise
 from eqxrl.results import (
-    EVAL_RETURN,
     INFO,
     TUNED,
     Run,
@@ -82,7 +83,7 @@ def folder_figures(name: str, runs: Runs) -> dict[str, bytes]:
     """The figures of a run folder, by the names of their files."""
     figures = {CURVES: draw_curves(_panels_by_env(name, runs))}
     if runs.winner and _has_varied_settings(runs):
-        measure = Measure(greedy=is_evaluated(list(runs)))
+        measure = Measure(final=is_evaluated(list(runs)), actions=actions_of(runs))
         figures[SETTINGS_PLOT] = draw_settings([(name, runs)], "png", measure)
     if is_finished_population(runs):
         figures[POPULATION_PLOT] = _draw_populations(name, runs)
@@ -102,6 +103,7 @@ def draw_curves(
     """Titled panels, each with a curve per labelled group of seeds. `notes` end the caption."""
     styles = line_styles([list(groups) for groups in panels.values()])
     by_label: dict[str, list[Run]] = collections.defaultdict(list)
+    drawn_on: dict[str, list[str]] = collections.defaultdict(list)
     with_seeds = max(map(len, panels.values())) <= _MOST_GROUPS_WITH_SEEDS
     if width is None and max(map(len, styles)) > _LONGEST_LABEL_IN_A_COLUMN:
         width = PAGE
@@ -109,9 +111,10 @@ def draw_curves(
         for axes, (title, groups) in zip(grid.panels, panels.items(), strict=True):
             for label, runs in groups.items():
                 by_label[label] += runs
-                style = styles.get(label, BACKGROUND)
+                style, lines = styles.get(label, BACKGROUND), len(axes.lines)
                 _draw_finished(axes, runs, measure.metric, style, with_seeds=with_seeds)
                 _draw_unfinished(axes, runs, measure.metric, style)
+                drawn_on[label] += [title] if len(axes.lines) > lines else []
             _set_steps_axis(axes, max(steps_taken(run) for x in groups.values() for run in x))
             if not axes.lines:
                 axes.text(0.5, 0.5, "nothing to show", ha="center", transform=axes.transAxes)
@@ -119,7 +122,11 @@ def draw_curves(
             axes.set_title(grid.fit(title))
         grid.label_axes("Environment steps", measure.title)
         for label, style in styles.items():
-            if text := _legend_label(label, by_label[label], measure.metric):
+            # Among a search's many configs, each is on one env by design.
+            expected = [x for x in panels if label in panels[x] or len(styles) == len(by_label)]
+            missing = [title for title in expected if title not in drawn_on[label]]
+            absence = _describe_absence(label, missing, panels, measure.metric)
+            if text := _legend_label(label, by_label[label], measure.metric, absence):
                 grid.legend.append((text, style))
         if rest := [label for label in by_label if label not in styles]:
             runs = [run for label in rest for run in by_label[label]]
@@ -128,8 +135,28 @@ def draw_curves(
             grid.legend.append(("unfinished, so far", {"color": "black", **UNFINISHED}))
         shown = {title: {x: y[x] for x in y if x in styles} for title, y in panels.items()}
         seeds = _seeds_note([x for y in shown.values() for x in y.values()], with_seeds=with_seeds)
-        conditions = describe_conditions(shown, evaluated=measure.metric == EVAL_RETURN)
+        conditions = describe_conditions(shown, evaluated=is_evaluation(measure.metric))
+        if undrawn := [label for label in rest if not drawn_on[label]]:
+            notes = [f"No curve for {', '.join(undrawn)}.", *notes]
         return grid.finish([f"{seeds}.", *conditions, *notes], file_format)
+
+
+def _describe_absence(label: str, missing: list[str], panels: ByTask, metric: str) -> str:
+    """Say that a label has no curve in the `missing` panels, and why if its seeds finished."""
+    if not missing:
+        return ""
+    text = "no curve" if len(missing) == len(panels) else f"no curve on {', '.join(missing)}"
+    runs = [run for title in missing for run in panels[title].get(label, [])]
+    finished = [run for run in runs if run.status == "finished"]
+    if not finished:
+        return text
+    if is_evaluation(metric) and not any(metric in run.metrics for run in finished):
+        return f"{text}: trained without eval_points"
+    idle = sum(not np.any(run.metrics["episodes"]) for run in finished)
+    if idle and _is_of_episodes(metric):
+        whose = "" if idle == len(finished) else f" in {counted(idle, 'seed')}"
+        return f"{text}: no training episode ended{whose}"
+    return text
 
 
 def _panels_by_env(name: str, runs: Runs) -> ByTask:
@@ -163,12 +190,12 @@ def best_first(tasks: ByTask, measure: Measure) -> ByTask:
     return ordered
 
 
-def _legend_label(label: str, runs: list[Run], metric: str = RETURN) -> str:
+def _legend_label(label: str, runs: list[Run], metric: str = RETURN, absence: str = "") -> str:
     """A label, and what became of the seeds that its curve lacks."""
     marks = [describe_failures(runs)]
     if non_finite := sum(run.status == "finished" and _has_non_finite(run, metric) for run in runs):
         marks.append(f"{non_finite} with values that are not finite")
-    text = ", ".join(filter(None, marks))
+    text = ", ".join(filter(None, [*marks, absence]))
     return f"{label} ({text})" if label and text else label or text
 
 
@@ -236,7 +263,7 @@ def curves_of(
     if not runs or not all(len(run.steps) and metric in run.metrics for run in runs):
         return np.empty(0, int), np.empty((len(runs), 0))
     # Evaluations are few, and pooling would move each to a later step.
-    parts = len(runs[0].steps) if metric == EVAL_RETURN else _MOST_POINTS
+    parts = len(runs[0].steps) if is_evaluation(metric) else _MOST_POINTS
     steps = runs[0].pooled(parts, metric)[0]
     curves = np.array([_forward_filled(run, parts, metric) for run in runs])
     known = np.isfinite(curves).all(axis=0)
@@ -246,13 +273,17 @@ def curves_of(
 def _has_non_finite(run: Run, metric: str) -> bool:
     if metric == RETURN:
         return not np.isfinite(run.metrics[metric][run.metrics["episodes"] > 0]).all()
-    return bool(np.isinf(run.metrics[metric]).any())
+    return bool(np.isinf(run.metrics.get(metric, 0)).any())
+
+
+def _is_of_episodes(metric: str) -> bool:
+    return metric in (RETURN, "episode_length") or metric.startswith(INFO)
 
 
 def _forward_filled(run: Run, parts: int, metric: str) -> Float[np.ndarray, " point"]:
     """Where no episode ended, keep the last value that was seen. A NaN return is no such gap."""
     curve = run.pooled(parts, metric)[1]
-    if metric not in (RETURN, "episode_length") and not metric.startswith(INFO):
+    if not _is_of_episodes(metric):
         return curve
     ended = run.pooled(parts, "episodes")[1] > 0
     return curve[np.maximum.accumulate(np.where(ended, np.arange(len(curve)), 0))]
@@ -299,9 +330,9 @@ def draw_profiles(findings: Findings, file_format: str, width: float | None) -> 
             notes.append("0 and 1 are each env's worst and best seed")
         if banded:
             notes.append("bands are 95% intervals")
-        if missing := [method for method in findings.methods if method not in by_method]:
-            notes.append(f"{counted(len(missing), 'method')} left out, with no score on some env")
         reasons = findings.why_no_interval(list(profiles.values()))
+        if missing := [method for method in findings.methods if method not in by_method]:
+            reasons.append(f"No curve, for want of a score on every env: {', '.join(missing)}.")
         return grid.finish([f"{'; '.join(notes)}.", *reasons, *findings.conditions], file_format)
 
 

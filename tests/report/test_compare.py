@@ -63,7 +63,15 @@ def test_bad_input_is_named():
     for methods, options, phrase in [
         ([], {}, "one run folder or more"),
         ([SLOW, SLOW], {}, "twice"),
-        (SLOW[0, 0], {}, "takes run folders and Runs"),
+        (3, {}, "takes run folders and Runs"),
+        ({"a": SLOW, "b": SLOW[2:, :]}, {}, "no runs for b"),
+        ([SLOW[0, 0], SLOW[0, :]], {}, "same run twice"),
+        (SLOW, {"rename": {"Mace": "A"}}, "Did you mean 'Maze'"),
+        (SLOW, {"rename": ["A"]}, "must be a dict"),
+        (SLOW, {"rename": {"ppo": ""}}, "without a name"),
+        ({"a": SLOW, "b": FAST}, {"rename": {"a": "b"}}, "two methods on Pong the name b"),
+        (SLOW, {"score": "trainig"}, "Did you mean 'training'"),
+        (SLOW, {"score": "eval_info/won"}, "Unknown score"),
         (SLOW, {"metric": "los"}, "Did you mean 'loss'"),
         (SLOW, {"metric": "eval_return"}, "without eval_points"),
         ({"a": SLOW, "b": changed(FAST, without_loss)}, {"metric": "loss"}, "b did not log it"),
@@ -124,7 +132,8 @@ def test_an_unfinished_seed_is_marked_and_has_no_score(padded, capsys, tmp_path)
     assert "until a seed has ended on each: going." in out
     comparison.save(tmp_path / "a.md")
     table = (tmp_path / "a.md").read_text()
-    assert "| Pong | -15 | 10 (1 unfinished) |\n| Maze | 20 | (2 unfinished) |" in table
+    assert "| Pong | -15.00 ± 21.21 | **10.00** (1 unfinished) |" in table
+    assert "| Maze | **20.00** ± 14.14 | (2 unfinished) |" in table
     assert "| 1.00 (on 1 env, 1 unfinished) |" in table
 
 
@@ -182,6 +191,91 @@ def test_compare_gives_each_env_their_aggregate_and_the_chance_of_improvement(co
     for words, phrase in [("", "needs one"), (f"{folders} out=a.txt", ".png"), ("no", "not a run")]:
         status, _, err = command(f"compare {words}")
         assert (status, phrase in err) == (2, True)
+
+
+def test_some_runs_of_a_sweep_are_compared_under_any_name():
+    configs = [{"env": env, "lr": lr} for env in ("Pong", "Maze") for lr in (1, 2)]
+    runs = made_up([[1, 2], [3, 4], [5, 6], [7, 8]], configs)
+
+    def scores(methods, **options):
+        return eqxrl.compare(methods, **options).scores
+
+    assert scores(runs[1, :]) == {"ppo lr=2": {"Pong": [3, 4]}}
+    assert scores([runs[1, :], runs[0, 1]]) == {
+        "ppo lr=2": {"Pong": [3, 4]},
+        "ppo lr=1": {"Pong": [2]},
+    }
+    assert scores(runs[:2, 0]) == {"ppo lr=1": {"Pong": [1]}, "ppo lr=2": {"Pong": [3]}}
+    tuned = {"tuned": runs[1:3, :], "slow": (x for x in runs if x.settings["lr"] == 1)}
+    assert scores(tuned) == {
+        "tuned": {"Pong": [3, 4], "Maze": [5, 6]},
+        "slow": {"Pong": [1, 2], "Maze": [5, 6]},
+    }
+    names = {"ppo": "PPO", "ppo lr=2": "ppo", "Maze": "Pong", "Pong": "Tennis"}
+    assert scores(runs, rename=names, reference=REFERENCE) == {
+        "PPO lr=1": {"Tennis": [1, 2], "Pong": [5, 6]},
+        "ppo": {"Tennis": [3, 4], "Pong": [7, 8]},
+    }
+
+
+def test_a_renamed_winner_has_its_new_name_in_the_caption(tmp_path):
+    runs = made_up([[1], [9]], [{"lr": 1}, {"lr": 2}])
+    runs.winner = made_up([[4]], [{"lr": 2}])
+    eqxrl.compare(runs, rename={"ppo winner": "Ours"}).save(tmp_path / "a.md")
+    table = (tmp_path / "a.md").read_text()
+    assert ("The winner of Ours is" in table, "ppo" in table) == (True, False)
+
+
+def test_the_command_takes_some_configs_of_a_folder_and_renames(command, tmp_path):
+    sweep = {"lr": [0.001, 0.01], "env_params.prize": [1, 100]}
+    eqxrl.run(AGENT, sweep=sweep, out=tmp_path / "a", block_width=1)
+    with contextlib.chdir(tmp_path):
+        words = "a:lr=1e-2 slow=a:LR=1e-3:env_params.prize=1 rename=a:PPO rename=Match:Guess"
+        assert command(f"compare {words} out=a.md")[0] == 0
+        header, _, first, second, *_ = (tmp_path / "a.md").read_text().splitlines()
+        assert header == "|  | PPO lr=1e-2 | slow |"
+        assert re.fullmatch(r"\| Guess prize=1.0 \| \S+ \| \S+ \|", first)
+        assert re.fullmatch(r"\| Guess prize=100.0 \| \S+ \|  \|", second)
+        for words, phrase in [("a:lr=3", "They have 0.001, 0.01"), ("a rename=a", "OLD:NEW")]:
+            status, _, err = command(f"compare {words}")
+            assert (status, phrase in err) == (2, True)
+
+
+def test_the_final_evaluation_s_info_is_a_score(capsys):
+    def with_info(run):
+        return dataclasses.replace(run, eval_info={"won": run.eval_return / 100})
+
+    methods = {"slow": changed(SLOW, with_info), "fast": changed(FAST, with_info)}
+    for option in ("score", "metric"):
+        comparison = eqxrl.compare(methods, **{option: "eval_info/won"})
+        assert comparison.scores["fast"] == {"Pong": [0.1, 0.5], "Maze": [0.5, 0.9]}
+    comparison.print()
+    assert re.search(r"greedy eval_info/won\n.*\nslow .* -0.150 ± 0.212", capsys.readouterr().out)
+    print_results("ppo", methods["fast"])
+    assert re.search(r"eval_info/won +0.300 ± 0.283 +0.700 ± 0.283", capsys.readouterr().out)
+    with pytest.raises(eqxrl.InputError, match="old did not log it on Pong"):
+        eqxrl.compare(methods | {"old": SLOW}, score="eval_info/won")
+
+
+def test_sampled_evaluations_are_never_called_greedy_or_pooled_with_those(capsys, tmp_path):
+    def texts(methods):
+        comparison = eqxrl.compare(methods)
+        comparison.print()
+        for name in ("a.md", "a.csv"):
+            comparison.save(tmp_path / name)
+        return [capsys.readouterr().out, *((tmp_path / x).read_text() for x in ("a.md", "a.csv"))]
+
+    greedy, sampled = made_up([[1]]), made_up([[2]], eval_greedy=False, seed=1)
+    print_results("ppo", sampled)
+    assert all("sampled return" in text and "greedy" not in text for text in texts(sampled))
+    printed, table, rows = texts({"a": greedy, "b": sampled})
+    assert all("sampled their actions for b on Toy" in text for text in (printed, table))
+    assert "| 1 | **2** (sampled) |" in table
+    assert re.search('"a",.*IQM of greedy return.*\n"b",.*IQM of sampled return', rows)
+    with pytest.raises(eqxrl.InputError, match="differ in eval_greedy"):
+        eqxrl.compare({"a": [greedy, sampled]})
+    with pytest.raises(eqxrl.InputError, match="eval_greedy=false"):
+        eqxrl.compare(sampled, score="greedy")
 
 
 def test_compare_joins_folders_under_a_name_and_says_what_it_leaves_out(command, tmp_path):

@@ -41,6 +41,10 @@ def legend_of(figure):
     return {" ".join(text.get_text().split()): line.get_color() for text, line in pairs}
 
 
+def caption_of(figure):
+    return " ".join(figure.legends[0].get_title().get_text().split())
+
+
 def test_grids_are_even():
     assert [grid_of(panels, 6.75) for panels in (3, 4, 6, 9)] == [(1, 3), (1, 4), (2, 3), (3, 3)]
     assert [grid_of(panels, 3.25) for panels in (1, 3, 4)] == [(1, 1), (3, 1), (2, 2)]
@@ -81,6 +85,46 @@ def test_a_method_keeps_its_colour_across_panels_and_figures(draw):
     assert legend_of(profiles) == {name: colours[name] for name in ("slow", "fast")}
     thresholds, shares = profiles.axes[0].lines[1].get_data()
     assert (list(thresholds[1:-1]), list(shares)) == ([0, 1], [1, 1, 0, 0])
+
+
+def test_a_method_with_no_curve_is_named(draw):
+    def idle(run):
+        none = {"episodes": 0 * run.steps, "episode_return": np.nan * run.steps}
+        return dataclasses.replace(run, metrics=none)
+
+    both = {"Pong": [1], "Maze": [2]}
+    methods = {
+        "all": made_up(both),
+        "idle": changed(made_up(both), idle),
+        "lost": made_up(both, status="diverged"),
+        "partial": made_up({"Maze": [3]}),
+    }
+    assert list(legend_of(draw(eqxrl.compare(methods)))) == [
+        "all",
+        "idle (no curve: no training episode ended)",
+        "lost (2 diverged, no curve)",
+        "partial (no curve on Pong)",
+    ]
+    scaled = eqxrl.compare(methods, reference=dict.fromkeys(both, (0, 1)))
+    assert "every env: partial." in caption_of(draw(scaled, plot="profiles"))
+    many = made_up([[x] for x in range(9)], [{"lr": x} for x in range(9)])
+    many = changed(many, lambda run: idle(run) if run.config == 1 else None)
+    assert "No curve for ppo lr=1." in caption_of(draw(eqxrl.compare(many)))
+
+
+def test_a_score_from_the_evaluation_s_info_has_its_curve_or_else_that_of_training(draw):
+    def with_curve(name, curve):
+        runs = made_up([[1]], eval_info={"won": 1})
+        return changed(runs, lambda x: dataclasses.replace(x, metrics=x.metrics | {name: curve}))
+
+    trained = with_curve("info/won", np.ones(20))
+    evaluated = with_curve("eval_info/won", np.where(np.arange(20) % 10 == 9, 0.5, np.nan))
+    figure = draw(eqxrl.compare({"a": evaluated, "b": trained}, score="eval_info/won"))
+    assert figure.axes[0].lines[0].get_xydata().tolist() == [[1000, 0.5], [2000, 0.5]]
+    assert list(legend_of(figure)) == ["a", "b (no curve: trained without eval_points)"]
+    figure = draw(eqxrl.compare(trained, score="eval_info/won"))
+    assert figure.axes[0].get_ylabel() == "info/won"
+    assert "eval_info/won needs training with eval_points" in caption_of(figure)
 
 
 def test_of_many_methods_the_first_and_the_best_finished_are_in_colour(draw):

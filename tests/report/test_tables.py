@@ -1,6 +1,7 @@
-"""A label stays text in every kind of table."""
+"""A table is fit for a paper, and a label stays text in every kind."""
 
 import csv
+import dataclasses
 import html
 import re
 import shutil
@@ -11,8 +12,8 @@ import pandas
 import pytest
 
 import eqxrl
-from eqxrl.report.formatting import for_latex
-from tests.made_up_runs import made_up
+from eqxrl.report.formatting import even_format, for_latex
+from tests.made_up_runs import changed, made_up
 
 LABELS = ["a_b 50% #1 $x$ & {y}", "[z] *s* ~^\\cmd <b>|`c`", "=1+1", "@at;-2", "Q(λ) --x"]
 
@@ -20,6 +21,53 @@ LABELS = ["a_b 50% #1 $x$ & {y}", "[z] *s* ~^\\cmd <b>|`c`", "=1+1", "@at;-2", "
 @pytest.fixture(scope="module")
 def labelled():
     return eqxrl.compare({x: made_up([[at - 1.5, 3e-5]]) for at, x in enumerate(LABELS)})
+
+
+def rows_of(path, methods, **options):
+    eqxrl.compare(methods, **options).save(path)
+    return path.read_text(encoding="utf-8").splitlines()
+
+
+@pytest.mark.parametrize(
+    ("values", "texts"),
+    [
+        ([2584.6, 269.94], "2585 270"),
+        ([9.754, 11.36, -0.001], "9.75 11.36 0.00"),
+        ([1, 0.07881], "1.000 0.079"),
+        ([500, 499.5], "500.0 499.5"),
+        ([500, 0], "500 0"),
+        ([-1e6, 0.52, 0.71], "-1000000.0 0.5 0.7"),
+        ([3e-5, 0], "3.00e-05 0.00e+00"),
+    ],
+)
+def test_numbers_get_the_same_decimals(values, texts):
+    assert [format(value, even_format(values)) for value in values] == texts.split()
+
+
+def test_the_best_is_bold_and_two_seeds_have_a_spread(tmp_path):
+    methods = {
+        "a": made_up({"Pong": [1, 2, 3], "Maze": [7, 7, 7]}),
+        "b": made_up({"Pong": [9.5, 10.5], "Maze": [7, 7]}),
+    }
+    reference = {"Pong": (0, 10), "Maze": (0, 7)}
+    assert rows_of(tmp_path / "a.md", methods, reference=reference)[2:7] == [
+        "| Pong | 2.00 ± 1.00 | **10.00** ± 0.71 |",
+        "| Maze | 7 ± 0 | 7 ± 0 |",
+        "| normalised IQM | 0.62 ± 0.05 | **1.00** ± 0.04 |",
+        "| optimality gap | 0.40 ± 0.05 | **0.01** ± 0.02 |",
+        "| P(better than a) |  | 0.75 |",
+    ]
+    lower = rows_of(tmp_path / "a.tex", methods, better="lower")
+    assert r"Pong & $\mathbf{2.00} \pm 1.00$ & $10.00 \pm 0.71$ \\" in lower
+    assert list(eqxrl.compare(methods).to_frame()["std"][:2]) == pytest.approx([1, 0.5**0.5])
+
+
+def test_one_lucky_seed_among_diverged_ones_is_not_the_best(tmp_path):
+    def diverge(run):
+        return dataclasses.replace(run, status="diverged") if run.seed else None
+
+    methods = {"a": made_up([[1]]), "lucky": changed(made_up([[9] * 3]), diverge)}
+    assert rows_of(tmp_path / "a.md", methods)[2] == "| Toy | **1** | 9 (2 diverged) |"
 
 
 def test_labels_stay_text_in_csv(labelled, tmp_path):
@@ -50,9 +98,10 @@ def test_labels_stay_text_in_latex(tmp_path):
     rows = [x for x in (tmp_path / "a.tex").read_text().splitlines() if x.endswith(r"\\")]
     assert rows == [
         r" & a\_b & 5\% \\",
-        r"Toy & $-2$ [$-2$, $-2$] & $3\times10^{-5}$ \\",
+        r"Toy & $-2$ [$-2$, $-2$] & $\mathbf{0}$ \\",
         r"P(better than a\_b) &  & $1.00$ \\",
     ]
+    assert r"Toy & $3.00\times10^{-5}$ \\" in rows_of(tmp_path / "a.tex", made_up([[3e-5]]))
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs a TeX engine")
