@@ -254,8 +254,9 @@ class Runs:
         configs, seeds = index
         if not isinstance(configs, slice):
             return self._grid[configs][seeds]
-        found = [row[seeds] for row in self._grid[configs]]
-        return [run for row in found for run in row] if isinstance(seeds, slice) else found
+        if isinstance(seeds, slice):
+            return [run for row in self._grid[configs] for run in row[seeds]]
+        return [row[seeds] for row in self._grid[configs]]
 
     def __iter__(self) -> Iterator[Run]:
         return (run for row in self._grid for run in row)

@@ -24,6 +24,7 @@ from eqxrl.report.methods import (
     is_evaluation,
     match_metric,
     runs_in,
+    usual_curve,
 )
 from eqxrl.report.naming import Named, Sources, load, name_sources, renamed, renamer, with_names
 from eqxrl.report.references import Reference, read_references
@@ -201,9 +202,12 @@ def _measure(tasks: ByTask, options: MeasureOptions) -> Measure:
     if not scored.startswith(EVAL_INFO):
         evaluated = all(is_evaluated(x) for methods in tasks.values() for x in methods.values())
         final = final and evaluated and scored in (RETURN, EVAL_RETURN) and named != RETURN
+    if not (named or options.metric):
+        metric = usual_curve(runs)
     if metric.startswith(EVAL_INFO) and not any(metric in run.metrics for run in runs):
         in_training = INFO + metric.removeprefix(EVAL_INFO)  # there were no eval_points
-        metric = in_training if any(in_training in run.metrics for run in runs) else RETURN
+        is_logged = any(in_training in run.metrics for run in runs)
+        metric = in_training if is_logged else usual_curve(runs)
     sign = 1 if options.better == "higher" else -1
     measure = Measure(metric, scored, final, sign, actions_of(runs))
     if word == "greedy" and measure.is_of_evaluations and measure.actions != "greedy":

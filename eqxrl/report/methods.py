@@ -20,6 +20,7 @@ from eqxrl.errors import InputError, match_name
 from eqxrl.ranking import best_of_each_seed, is_evaluated, is_finished_population
 from eqxrl.report.formatting import counted
 from eqxrl.results import (
+    COUNTS,
     EVAL_INFO,
     EVAL_RETURN,
     Run,
@@ -211,6 +212,20 @@ class Measure(NamedTuple):
         """Scores where higher is better. A failure has the worst, an unfinished run none."""
         scores = [self.score(run) for run in runs if run.status != "unfinished"]
         return [-math.inf if math.isnan(score) else self.sign * score for score in scores]
+
+
+def ended_an_episode(run: Run) -> bool:
+    """In training. An agent that takes no env steps never does."""
+    return bool(np.nansum(run.metrics["episodes"]))
+
+
+def usual_curve(runs: Sequence[Run]) -> str:
+    """The return in training. Where no run has one, that in evaluations, or else the loss."""
+    if any(map(ended_an_episode, runs)):
+        return RETURN
+    logged = [x for run in runs for x, curve in run.metrics.items() if np.isfinite(curve).any()]
+    own = [name for name in logged if name not in COUNTS]
+    return next((name for name in (EVAL_RETURN, "loss", *own) if name in own), RETURN)
 
 
 def match_metric(option: str, name: str, tasks: ByTask, *, final: bool) -> str:

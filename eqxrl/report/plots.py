@@ -33,11 +33,14 @@ from eqxrl.report.methods import (
     Measure,
     actions_of,
     describe_conditions,
+    ended_an_episode,
     env_of,
     if_independent,
     is_evaluation,
+    runs_in,
     steps_taken,
     task_label,
+    usual_curve,
 )
 from eqxrl.report.tables import describe_failures, summarise
 from eqxrl.results import (
@@ -57,7 +60,6 @@ from eqxrl.storage.run_folder import CURVES, POPULATION_PLOT, SETTINGS_PLOT
 _MOST_POINTS = 50
 _MOST_GROUPS_WITH_SEEDS = 4  # among more, the lines of single seeds only clutter
 _LONGEST_LABEL_IN_A_COLUMN = 45
-_RETURNS = Measure()
 _MOST_MEMBER_POINTS = 40
 _LOG_SCALE_FROM = 20  # times the lowest value
 _COPY_MARKER: LineStyle = {"marker": "o", "markersize": 3, "linestyle": "", "zorder": 3}
@@ -81,9 +83,10 @@ _MOST_NAMED_VALUES = 5  # so few numbers, as in a grid, each get a tick
 
 def folder_figures(name: str, runs: Runs) -> dict[str, bytes]:
     """The figures of a run folder, by the names of their files."""
-    figures = {CURVES: draw_curves(_panels_by_env(name, runs))}
+    measure = Measure(usual_curve(list(runs)), actions=actions_of(runs))
+    figures = {CURVES: draw_curves(_panels_by_env(name, runs), "png", measure)}
     if runs.winner and _has_varied_settings(runs):
-        measure = Measure(final=is_evaluated(list(runs)), actions=actions_of(runs))
+        measure = measure._replace(final=is_evaluated(list(runs)))
         figures[SETTINGS_PLOT] = draw_settings([(name, runs)], "png", measure)
     if is_finished_population(runs):
         figures[POPULATION_PLOT] = _draw_populations(name, runs)
@@ -95,8 +98,8 @@ def folder_figures(name: str, runs: Runs) -> dict[str, bytes]:
 
 def draw_curves(
     panels: ByTask,
-    file_format: str = "png",
-    measure: Measure = _RETURNS,
+    file_format: str,
+    measure: Measure,
     width: float | None = None,
     notes: Sequence[str] = (),
 ) -> bytes:
@@ -120,7 +123,10 @@ def draw_curves(
                 axes.text(0.5, 0.5, "nothing to show", ha="center", transform=axes.transAxes)
                 axes.set_yticks([])
             axes.set_title(grid.fit(title))
-        grid.label_axes("Environment steps", measure.title)
+        # An agent that takes no env steps counts its updates. It is one that ends no episode.
+        trained = [run for run in runs_in(panels) if run.status != "failed" and steps_taken(run)]
+        steps = "Environment steps" if all(map(ended_an_episode, trained)) else "Steps"
+        grid.label_axes(steps, measure.title)
         for label, style in styles.items():
             # Among a search's many configs, each is on one env by design.
             expected = [x for x in panels if label in panels[x] or len(styles) == len(by_label)]
@@ -152,7 +158,7 @@ def _describe_absence(label: str, missing: list[str], panels: ByTask, metric: st
         return text
     if is_evaluation(metric) and not any(metric in run.metrics for run in finished):
         return f"{text}: trained without eval_points"
-    idle = sum(not np.any(run.metrics["episodes"]) for run in finished)
+    idle = sum(not ended_an_episode(run) for run in finished)
     if idle and _is_of_episodes(metric):
         whose = "" if idle == len(finished) else f" in {counted(idle, 'seed')}"
         return f"{text}: no training episode ended{whose}"

@@ -179,14 +179,15 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], note: str 
     table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in header:
         table.add_column(printable(name), overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row))
     console = rich.console.Console(markup=False, highlight=False, emoji=False)
+    plus_minus = "+/-" if console.options.ascii_only else "±"
+    for row in rows:
+        table.add_row(*(printable(cell).replace("±", plus_minus) for cell in row))
     if not console.is_terminal:
         console.width = 10_000  # a file or a pipe gets each row on one line
     console.print(table)
     if note:
-        console.print(printable_lines(note), style="dim", soft_wrap=True)
+        console.print(printable_lines(note).replace("±", plus_minus), style="dim", soft_wrap=True)
 
 
 def describe_failures(runs: Sequence[Run]) -> str:

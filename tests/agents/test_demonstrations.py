@@ -69,7 +69,11 @@ def test_a_fixed_share_of_a_batch_is_demonstrations_as_replay_would_give_them():
     def first_batch():
         state, _ = agent.step(agent.init(KEY), jnp.int32(0), KEY)
         batch = agent.sample_batch(state, jnp.arange(32), Moment(KEY, None))
-        return batch, batch.priorities(jnp.ones(32)), state.collector.normalizer(jnp.asarray(data["obs"]))
+        return (
+            batch,
+            batch.priorities(jnp.ones(32)),
+            state.collector.normalizer(jnp.asarray(data["obs"])),
+        )
 
     batch, priorities, normalised = jax.device_get(first_batch())
     assert batch.is_demonstration.tolist() == [False] * 24 + [True] * 8

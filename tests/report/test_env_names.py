@@ -8,7 +8,7 @@ import pytest
 
 import eqxrl
 from eqxrl.agent import describe_agent
-from eqxrl.storage.migrations import former_env
+from eqxrl.storage.migrations import former_env, was_recorded_as
 from tests.helpers import SMALL_AGENTS
 from tests.made_up_runs import made_up
 from tests.toy_envs import Match
@@ -34,6 +34,12 @@ def test_an_object_has_a_plain_name_and_is_recorded_as_before():
     assert repr(Wrapper(inner=Match(prize=2))) == "Wrapper(Match, inner.prize=2.0)"
     assert recorded(eqxrl.randomize(Match(), prize="uniform(1,2)")) == "<Match>"
     assert recorded(eqxrl.randomize("CartPole-v1", gravity="uniform(1,2)")) == "CartPole-v1"
+
+
+def test_a_run_resumes_that_recorded_an_object_s_own_name_without_brackets():
+    assert was_recorded_as("env", "CartPole-v1", recorded(Impostor()), {})
+    assert not was_recorded_as("env", "<Match>", recorded(Impostor()), {})
+    assert not was_recorded_as("env", "<CartPole-v1>", "CartPole-v1", {})
 
 
 def test_a_lambda_goes_by_the_env_that_it_builds():

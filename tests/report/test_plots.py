@@ -45,6 +45,12 @@ def caption_of(figure):
     return " ".join(figure.legends[0].get_title().get_text().split())
 
 
+def idle(run, **metrics):
+    """As if it had ended no episode in training."""
+    none = {"episodes": 0 * run.steps, "episode_return": np.nan * run.steps}
+    return dataclasses.replace(run, metrics=run.metrics | none | metrics)
+
+
 def test_grids_are_even():
     assert [grid_of(panels, 6.75) for panels in (3, 4, 6, 9)] == [(1, 3), (1, 4), (2, 3), (3, 3)]
     assert [grid_of(panels, 3.25) for panels in (1, 3, 4)] == [(1, 1), (3, 1), (2, 2)]
@@ -88,10 +94,6 @@ def test_a_method_keeps_its_colour_across_panels_and_figures(draw):
 
 
 def test_a_method_with_no_curve_is_named(draw):
-    def idle(run):
-        none = {"episodes": 0 * run.steps, "episode_return": np.nan * run.steps}
-        return dataclasses.replace(run, metrics=none)
-
     both = {"Pong": [1], "Maze": [2]}
     methods = {
         "all": made_up(both),
@@ -110,6 +112,16 @@ def test_a_method_with_no_curve_is_named(draw):
     many = made_up([[x] for x in range(9)], [{"lr": x} for x in range(9)])
     many = changed(many, lambda run: idle(run) if run.config == 1 else None)
     assert "No curve for ppo lr=1." in caption_of(draw(eqxrl.compare(many)))
+
+
+def test_runs_that_end_no_training_episode_are_drawn_by_their_evaluations_or_loss(draw):
+    runs = changed(made_up([[1, 2]]), idle)
+    evaluated = changed(runs, lambda run: idle(run, eval_return=np.ones(20)))
+    for each, label in [(runs, "loss"), (evaluated, "Greedy return")]:
+        comparison = eqxrl.compare(each)
+        assert comparison.scores == {"ppo": {"Toy": [1, 2]}}
+        [axes] = draw(comparison).axes
+        assert (axes.get_xlabel(), axes.get_ylabel(), len(axes.lines)) == ("Steps", label, 3)
 
 
 def test_a_score_from_the_evaluation_s_info_has_its_curve_or_else_that_of_training(draw):

@@ -1,8 +1,10 @@
 """A table is fit for a paper, and a label stays text in every kind."""
 
+import contextlib
 import csv
 import dataclasses
 import html
+import io
 import re
 import shutil
 import subprocess
@@ -68,6 +70,13 @@ def test_one_lucky_seed_among_diverged_ones_is_not_the_best(tmp_path):
 
     methods = {"a": made_up([[1]]), "lucky": changed(made_up([[9] * 3]), diverge)}
     assert rows_of(tmp_path / "a.md", methods)[2] == "| Toy | **1** | 9 (2 diverged) |"
+
+
+def test_a_spread_is_printed_where_the_output_takes_only_ascii():
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as out:
+        eqxrl.compare(made_up([[1, 2, 3]])).print()
+    out.seek(0)
+    assert "2 +/- 1" in out.read()
 
 
 def test_labels_stay_text_in_csv(labelled, tmp_path):
