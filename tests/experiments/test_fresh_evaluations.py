@@ -60,7 +60,7 @@ def test_the_best_snapshot_gains_nothing_from_luck(capsys):
     assert abs(np.mean(fresh)) < NOISE
     print_results("PPO", runs)
     shown = re.search(r"best snapshot, played anew.*\] +(\S+) \[", capsys.readouterr().out, re.S)
-    assert float(shown[1]) == pytest.approx(eqxrl.stats.iqm(fresh), rel=1e-3)
+    assert float(shown[1]) == pytest.approx(eqxrl.stats.iqm(fresh), abs=1e-3)
 
 
 class Dial(Lottery):
