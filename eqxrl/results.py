@@ -139,9 +139,13 @@ class Run:
 
     @functools.cached_property
     def policy(self) -> Policy:
-        """The final policy. From a folder, it is read on first use."""
+        """The final policy, or that of an unfinished run's last checkpoint.
+
+        From a folder, it is read on first use.
+        """
         if self._get_policy is None:
-            cause = "has not finished." if self.status == "unfinished" else f"failed: {self.error}"
+            unfinished = "has not finished, and no checkpoint holds one yet. Resume it."
+            cause = unfinished if self.status == "unfinished" else f"failed: {self.error}"
             raise InputError(
                 f"Config {self.config}, seed {self.seed} has no policy, because it {cause}"
             )

@@ -21,7 +21,8 @@ seeds, of the final policy's greedy return, in 128 episodes, unless the row says
 
 A command applies its env's tuned settings, or [recipe](command-line.md#recipes), unless it says
 `recipe=none`. All tuning was done on other seeds than these. A goal is the score that eqxrl set out
-to reach, and an aim a higher one.
+to reach, and an aim a higher one. The recipes for Snake and Craftax evaluate with sampled actions,
+so their commands give a greedy return only with `eval_greedy=true`.
 
 `python scripts/scores.py` writes this page from the summaries beside the curves, and
 `--train NAME...` measures them again. "Zoo" is RL Baselines3 Zoo, which gives one run of each.
@@ -50,10 +51,12 @@ def results_page(results: Path) -> str:
 
 
 def _cells(experiment: Experiment, words: str, row: dict[str, Any], curves: str) -> list[str]:
-    scores = row["last_tenth" if experiment.metric else "greedy"]
+    acting = "sampled" if "sampled" in row else "greedy"
+    scores = row["last_tenth" if experiment.metric else acting]
     notes = [
         experiment.metric and f"`{experiment.metric}` in the last tenth of training",
-        experiment.metric and f"greedy return {summarise(row['greedy'])}",
+        experiment.metric and f"{acting} return {summarise(row[acting])}",
+        not experiment.metric and acting == "sampled" and "with sampled actions",
         row["diverged"] and f"{row['diverged']} more diverged",
     ]
     judged = [min(scores)] if scores and experiment.by_worst else scores

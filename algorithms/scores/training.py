@@ -44,7 +44,7 @@ def _row(experiment: Experiment, label: str, runs: list[eqxrl.Run]) -> dict[str,
         "steps": int(runs[0].steps[-1]),
         "seeds": [run.seed for run in finished],
         "diverged": len(runs) - len(finished),
-        "greedy": [run.eval_return for run in finished],
+        "greedy" if runs[0].eval_greedy else "sampled": [run.eval_return for run in finished],
         "last_tenth": [run.last_tenth(metric) for run in finished],
         "random": _random_return(settings["env"]) if experiment.against_random else None,
     }

@@ -39,7 +39,7 @@ from eqxrl.experiments.sweep import (
     spot_checks,
     usual_schedules,
 )
-from eqxrl.recipes import is_untried, recipe_name_for, whole_recipe
+from eqxrl.recipes import EVAL_GREEDY, is_untried, recipe_name_for, samples_actions, whole_recipe
 from eqxrl.results import describe_config
 from eqxrl.settings import (
     ANNEAL,
@@ -51,6 +51,7 @@ from eqxrl.settings import (
     without_idle,
 )
 from eqxrl.storage.migrations import upgrade_settings
+from eqxrl.storage.records import has_record, read_record
 from eqxrl.training.warm_start import name_of
 
 Options = TypeVar("Options", bound=AbstractOptions)
@@ -185,7 +186,22 @@ def _request_for(
         progress=True,
         start_from=options.start_from,
     )
-    return request.with_recipes(recipe_names)
+    request = request.with_recipes(recipe_names)
+    return request if EVAL_GREEDY in values else _with_recipe_evaluation(request)
+
+
+def _with_recipe_evaluation(request: Request) -> Request:
+    """All configs act alike, so one recipe that samples is enough. A resumed run keeps its way."""
+    names = dict.fromkeys(variant.recipe for variant in request.variants)
+    sampling = [name for name in names if name and samples_actions(type(request.agent), name)]
+    if not sampling:
+        return request
+    folder = request.out if request.resume else None
+    if folder and has_record(folder) and read_record(folder)["settings"].get(EVAL_GREEDY, True):
+        return request
+    _say(f"Evaluation samples actions, as the recipe for {sampling[0]} has {EVAL_GREEDY}=false.")
+    options = dataclasses.replace(request.options, eval_greedy=False)
+    return dataclasses.replace(request, options=options)
 
 
 def _filled_in(config: Config, others: Config) -> Config:

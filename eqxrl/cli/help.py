@@ -24,7 +24,8 @@ GROUPS = {
     "frame_stack channels_first actor_obs critic_obs bootstrap_truncation",
     "Env": "env_params.NAME randomize.NAME randomize.privileged",
     "Annealing": "anneal.NAME anneal.env_params.NAME anneal",
-    "Evaluation": "eval_episodes eval_points eval_env eval_env_params.NAME eval_randomize.NAME",
+    "Evaluation": "eval_episodes eval_greedy eval_points eval_env eval_env_params.NAME "
+    "eval_randomize.NAME",
     "Tuning": "trials winner_seeds pbt_rounds",
     "Saving and resuming": "resume checkpoint_seconds keep_state snapshots start_from",
     "Logging": "log_points tensorboard wandb_mode wandb_project wandb_entity",

@@ -5,7 +5,7 @@ from eqxrl.envs.registry import ALL_SUITES, make_env
 from eqxrl.envs.spaces import describe_space, spaces_by_path
 from eqxrl.envs.suites.gymnax import gymnax_names
 from eqxrl.errors import InputError, is_installed
-from eqxrl.recipes import load_recipe, recipe_name_for
+from eqxrl.recipes import EVAL_GREEDY, load_recipe, recipe_name_for, samples_actions
 from eqxrl.results import describe_config
 from eqxrl.settings import plain, show
 
@@ -34,6 +34,7 @@ def list_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
     for name, value in plain(env.params).items():
         print(f"  env_params.{name}={show(value)}")
     for agent in agents:
-        if recipe_name_for(agent, env.name):
+        if name := recipe_name_for(agent, env.name):
             recipe = load_recipe(agent, env.name)
+            recipe |= {EVAL_GREEDY: False} if samples_actions(agent, name) else {}
             print(f"  recipe of {agent_name(agent)}: {describe_config(recipe)}")

@@ -24,6 +24,7 @@ from eqxrl.report.tables import describe_failures, print_table, summarise
 from eqxrl.report.video import RenderOptions, render
 from eqxrl.results import (
     BEST,
+    EVAL_INFO,
     EVAL_RETURN,
     Run,
     Runs,
@@ -36,20 +37,24 @@ from eqxrl.settings import INT32_MAX, AbstractOptions, setting, settings_of
 from eqxrl.storage.loading import load_runs
 from eqxrl.storage.migrations import upgrade_settings
 from eqxrl.storage.policies import load_policy
-from eqxrl.training.evaluate import EvaluationOptions, evaluate
+from eqxrl.training.evaluate import EvaluationOptions, checked_play
 
 Agents = list[type[AbstractAgent]]
+
+_MOST_INFO_COLUMNS = 4
 
 
 class _SnapshotOptions(AbstractOptions):
     snapshot: Literal["best"] | int | None = setting(
-        None, "Of a folder: best, or the step of a snapshot; null is the final policy.", at_least=1
+        None, "Of a folder: best, or the step of a snapshot; null is the last policy.", at_least=1
     )
 
 
 class _PlayOptions(AbstractOptions):
     env: str | None = setting(None, "The env to play; null is the one it was trained on.")
-    greedy: bool = setting(True, "Take the best action; false explores as in training.")
+    greedy: bool | None = setting(
+        None, "Take the best action; false samples one. null is a folder's eval_greedy, or true."
+    )
     seed: int = setting(0, "Seed of the episodes.", at_least=0, at_most=INT32_MAX)
 
 
@@ -78,15 +83,14 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
     env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
     """
     source = _Source("evaluate", EvaluateOptions, words)
-    options, rows, notes = source.options, [], []
+    options, rows, infos, notes = source.options, [], [], []
 
     def play(label: str, policy: Policy, trained: dict[str, Any], seed: int) -> float:
         # Seeds that shared their episodes would share their luck, which no interval could show.
         env, key = source.env(trained), jax.random.fold_in(jax.random.key(options.seed), seed)
-        returns = evaluate(
-            policy, env, key, options.episodes, greedy=options.greedy, max_steps=options.max_steps
-        )
-        returns = np.asarray(returns)
+        played = checked_play(policy, env, key, options, greedy=source.greedy, with_info=True)
+        returns = np.asarray(played.returns)
+        infos.append({EVAL_INFO + name: float(mean) for name, mean in played.info.items()})
         figures = (returns.mean(), returns.std(), returns.min(), returns.max())
         rows.append([label, env.name, str(len(returns)), *(score(float(x)) for x in figures)])
         return float(returns.mean())
@@ -96,10 +100,13 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
     else:
         runs = source.runs(agents)
         for config, label in enumerate(config_labels(runs.configs)):
-            means = [
-                play(f"{label} seed {x.seed}".strip(), source.policy_of(x), x.settings, x.seed)
+            by_run = {
+                x: play(source.label_of(x, label), source.policy_of(x), x.settings, x.seed)
                 for x in source.playable(runs[config, :])
-            ]
+            }
+            # A final policy and a checkpoint's are no samples of one thing.
+            finals = [by_run[x] for x in by_run if not source.is_checkpoint(x)]
+            means = finals or list(by_run.values())
             summary = summarise(means, runs[config, :])
             note = f"{label} IQM over {counted(len(means), 'seed')}: {summary}".strip()
             if share_a_source(runs[config, :]):
@@ -108,7 +115,22 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
                 note += f" ({failures})"
             notes += [note] * (len(runs.seeds) > 1 or bool(failures))
     header = ["policy", "env", "episodes", "mean return", "std", "min", "max"]
-    print_table(header, rows, "\n".join(notes))
+    notes += [] if source.greedy else ["Actions were sampled. greedy=true takes the best ones."]
+    _print_with_info(header, rows, infos, "\n".join(notes))
+
+
+def _print_with_info(
+    header: list[str], rows: list[list[str]], infos: list[dict[str, float]], note: str
+) -> None:
+    """A few entries of `info` are further columns. Many, as on Craftax, get their own table."""
+    names = sorted({name for info in infos for name in info})
+    cells = [[score(info.get(name)) for name in names] for info in infos]
+    if len(names) <= _MOST_INFO_COLUMNS:
+        print_table(header + names, [x + y for x, y in zip(rows, cells, strict=True)], note)
+        return
+    print_table(header, rows, note)
+    print()
+    print_table(["mean", *(row[0] for row in rows)], list(zip(names, *cells, strict=True)))
 
 
 def render_command(agents: Agents, words: list[str]) -> None:
@@ -121,9 +143,10 @@ def render_command(agents: Agents, words: list[str]) -> None:
     policy, trained = source.one_policy(agents, "Playing")
     env, key = source.env(trained), jax.random.key(options.seed)
     total = render(
-        out, policy, env, key, greedy=options.greedy, max_steps=options.max_steps, fps=options.fps
+        out, policy, env, key, greedy=source.greedy, max_steps=options.max_steps, fps=options.fps
     )
-    print(f"Return {score(total)}. Saved in {out}")
+    how = "" if source.greedy else ", with sampled actions"
+    print(f"Return {score(total)}{how}. Saved in {out}")
 
 
 def export_command(agents: Agents, words: list[str]) -> None:
@@ -154,6 +177,12 @@ class _Source:
         values = canonical(parse_words(words[1:]), list(settings_of(options_class)))
         self.env_changes, values = split_env_params(values)
         self.path, self.options = Path(words[0]).expanduser(), options_class(**values)
+        self._eval_greedy = True
+
+    @property
+    def greedy(self) -> bool:
+        """As it was typed, or else as the runs that have been read were evaluated."""
+        return self._eval_greedy if self.options.greedy is None else self.options.greedy
 
     def env(self, trained: dict[str, Any]) -> AbstractEnv:
         """The env to play, given the settings that the policy was trained with."""
@@ -184,21 +213,36 @@ class _Source:
             return None
 
         runs = load_runs(self.path, like=like)
-        statuses = {run.status for run in runs.winner or runs}
+        chosen, self._eval_greedy = runs.winner or runs, runs.eval_greedy
         if self.options.snapshot:
-            self._check_snapshot(runs.winner or runs)
-        elif "finished" not in statuses:
-            fate = " or ".join(sorted(statuses))
+            self._check_snapshot(chosen)
+        elif not self.playable(chosen):
+            fate = " or ".join(sorted({run.status for run in chosen}))
+            fate = fate.replace(
+                "unfinished", "is unfinished, with no finite policy in a checkpoint"
+            )
             raise InputError(f"{self.path}: every seed {fate}, so there is no policy to play.")
         if runs.winner:
             print("Playing the search's winner, as trained on fresh seeds.")
-        return runs.winner or runs
+        return chosen
 
     def playable(self, runs: Iterable[Run]) -> list[Run]:
         """A run that diverged, or has not finished, may have had a finite policy on its way."""
         if self.options.snapshot:
             return [run for run in runs if str(self.options.snapshot) in run._on_the_way]
-        return [run for run in runs if run.status == "finished"]
+        return [
+            run
+            for run in runs
+            if run.status == "finished" or (self.is_checkpoint(run) and _is_finite(run.policy))
+        ]
+
+    def is_checkpoint(self, run: Run) -> bool:
+        """Whether the policy to play is that of its last checkpoint."""
+        return run.status == "unfinished" and bool(run._get_policy) and not self.options.snapshot
+
+    def label_of(self, run: Run, config: str) -> str:
+        stage = ", last checkpoint" if self.is_checkpoint(run) else ""
+        return f"{config} seed {run.seed}{stage}".strip()
 
     def policy_of(self, run: Run) -> Policy:
         if self.options.snapshot == BEST:
@@ -209,7 +253,7 @@ class _Source:
         if self.options.snapshot:
             raise InputError(f"snapshot={self.options.snapshot}: needs a run folder, not a file.")
         policy = load_policy(self.path)
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy._network)):
+        if not _is_finite(policy):
             raise InputError(f"{self.path}: its seed diverged, so its weights are not finite.")
         return policy
 
@@ -218,7 +262,7 @@ class _Source:
         if self.path.is_file():
             return self.policy_of_file(), {}
         best = self._best(self.runs(agents))
-        print(f"{verb} config {best.config}, seed {best.seed}.")
+        print(f"{verb} {self.label_of(best, f'config {best.config},')}.")
         return self.policy_of(best), best.settings
 
     def destination(self, suffix: str) -> Path:
@@ -232,7 +276,7 @@ class _Source:
             return max(playable, key=lambda run: np.nanmax(run.metrics[EVAL_RETURN]))
         if any(run.status == "finished" for run in playable) and best_run(runs) in playable:
             return best_run(runs)
-        return playable[0]
+        return playable[0] if self.options.snapshot else max(playable, key=_latest_return)
 
     def _check_snapshot(self, runs: Runs) -> None:
         if not self.playable(runs):
@@ -241,3 +285,13 @@ class _Source:
             known = ", ".join([*map(str, steps), *[BEST] * has_best])
             advice = f"It has {known}." if known else "Train with snapshots=K or eval_points=K."
             raise InputError(f"snapshot={self.options.snapshot}: {self.path} has none. {advice}")
+
+
+def _is_finite(policy: Policy) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policy._network))
+
+
+def _latest_return(run: Run) -> float:
+    """The training return in the latest tenth of its points in which an episode ended."""
+    tenths = run.pooled(10)[1] if len(run.steps) else []
+    return next((float(x) for x in reversed(tenths) if not np.isnan(x)), -np.inf)

@@ -143,7 +143,7 @@ def _score(
 
 @jax.jit
 def policies_of(inputs: BlockInputs, state: Any, iteration: Int[Array, ""]) -> Policy:
-    """For snapshots, which need no evaluation."""
+    """For snapshots and checkpoints, which need no evaluation."""
     return inputs.map(lambda agent, _, state: loop.policy_of(agent, state, iteration), state)
 
 

@@ -254,12 +254,8 @@ class BlockTrainer:
         fitting = int((last - first) * seconds / (time.perf_counter() - began))
         self._iterations_per_call = max(1, min(fitting, 8 * self._iterations_per_call))
         if last in self._snapshots:
-            with config_at_fault():
-                policies = jax.device_get(
-                    policies_of(self._inputs, self._carry.state, np.int32(self.iteration))
-                )
             step = last * self._iteration_steps
-            self._outcomes.add_snapshots(self.block.runs, str(step), policies)
+            self._outcomes.add_snapshots(self.block.runs, str(step), self._policies())
         if last in self._evaluations:
             self._evaluate()
         if self._envs.error:
@@ -269,7 +265,8 @@ class BlockTrainer:
         """Write a checkpoint, unless the last is that many seconds old or holds the same."""
         due = time.monotonic() - self._saved_when >= unless_within
         if self._checkpoints and due and self.iteration > self._saved_at:
-            self._checkpoints.save(self.block.name, self.block.runs, self.iteration, self._arrays())
+            name, runs = self.block.name, self.block.runs
+            self._checkpoints.save(name, runs, self.iteration, self._arrays(), self._policies())
             self._saved_at, self._saved_when = self.iteration, time.monotonic()
 
     @contextlib.contextmanager
@@ -316,6 +313,11 @@ class BlockTrainer:
         info = {name: means[:count] for name, means in scored.info.items()}
         finished = Finished(self.metrics(), finite, eval_return, info, faults, best_returns)
         return finished, scored.policy
+
+    def _policies(self) -> Policy:
+        with config_at_fault():
+            policies = policies_of(self._inputs, self._carry.state, np.int32(self.iteration))
+            return jax.device_get(policies)
 
     def _run(self, last: int) -> None:
         with config_at_fault():

@@ -11,9 +11,14 @@ from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import plain, settings_of, show, without_idle
 
+EVAL_GREEDY = "eval_greedy"
+"""The one setting of a run, and not of its agent, that a recipe may hold."""
+
 
 def load_recipe(agent: type[AbstractAgent], env: str) -> dict[str, Any]:
     """The tuned settings of an agent on an env, as in `PPO(env, **load_recipe(PPO, env))`.
+
+    A recipe's `eval_greedy` is left out, because `run` takes that, and not the agent.
 
     Args:
         agent: The agent's class.
@@ -46,10 +51,15 @@ def recipes_of(agent: type[AbstractAgent]) -> dict[str, dict[str, Any]]:
     """By env. A subclass, or an edited copy of the same name, keeps the recipes that still fit."""
     settings = settings_of(agent)
     return {
-        env: {name: plain(settings[name](value)) for name, value in recipe.items()}
+        env: {x: plain(settings[x](value)) for x, value in recipe.items() if x != EVAL_GREEDY}
         for env, recipe in read_recipes(agent).items()
-        if recipe.keys() <= settings.keys()
+        if recipe.keys() <= {*settings, EVAL_GREEDY}
     }
+
+
+def samples_actions(agent: type[AbstractAgent], name: str) -> bool:
+    """Whether the recipe of that name evaluates with sampled actions."""
+    return not read_recipes(agent)[name].get(EVAL_GREEDY, True)
 
 
 def read_recipes(agent: type[AbstractAgent]) -> dict[str, dict[str, Any]]:

@@ -101,6 +101,7 @@ craftax/Craftax-Classic-Symbolic-v1:
   num_minibatches: 8
   lr: 2e-3
   gae_lambda: 0.8
+  eval_greedy: false  # a greedy policy stalls, and earns about half as much
 
 jumanji/Snake-v1:
   total_timesteps: 1e6
@@ -112,6 +113,7 @@ jumanji/Snake-v1:
   gamma: 0.95
   activation: relu
   normalize_obs: true  # it observes a step count that reaches 4,000
+  eval_greedy: false  # a greedy policy stalls, and earns about two thirds as much
 
 gymnasium/LunarLander-v3:
   total_timesteps: 1e6

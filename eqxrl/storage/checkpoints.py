@@ -17,6 +17,7 @@ from jaxtyping import Bool, Float, Int, PyTree, Shaped
 
 from eqxrl.envs.guard import describe_invalid, too_many_invalid
 from eqxrl.errors import InputError
+from eqxrl.policy import Policy
 from eqxrl.results import BEST, INVALID, Status
 from eqxrl.settings import plain
 from eqxrl.storage import migrations
@@ -29,11 +30,13 @@ from eqxrl.storage.files import (
     write_arrays,
 )
 from eqxrl.storage.layouts import Arrays, from_raw, from_stored, raw_arrays, to_stored
+from eqxrl.storage.policies import build_policy, stored_batch
 from eqxrl.storage.records import located
 from eqxrl.trees import is_key, leaves_by_path, shape_mismatch
 
 CHECKPOINT, SNAPSHOTS = "checkpoint", "snapshots"
 STATES, START = "states", "start.safetensors"
+_POLICY = "policy/"
 
 RunNames = list[tuple[int, int]]
 """The config and the seed of each run."""
@@ -90,8 +93,18 @@ class Checkpoints:
     ) -> None:
         self._folder, self._plan, self._before_write = folder, plan, before_write
 
-    def save(self, block: str, runs: RunNames, iteration: int, tree: PyTree) -> None:
-        self._write(block, runs, to_stored(tree), iteration=iteration)
+    def save(
+        self,
+        block: str,
+        runs: RunNames,
+        iteration: int,
+        tree: PyTree,
+        policies: Policy | None = None,
+    ) -> None:
+        """The policies are stored too, since only the agent's code could make them of its state."""
+        arrays, manifest = ({}, None) if policies is None else stored_batch(policies)
+        arrays = to_stored(tree) | {_POLICY + name: array for name, array in arrays.items()}
+        self._write(block, runs, arrays, iteration=iteration, policy=manifest)
 
     def latest_iteration(self, block: str) -> int:
         return max(self._iterations(block), default=0)
@@ -121,19 +134,29 @@ class Checkpoints:
         if not (iteration := self.latest_iteration(block)):
             return None
         path = self._path(block, iteration)
-        arrays, manifest = self._read(path, runs)
+        arrays, manifest = self._read(path, runs, keep=lambda name: not name.startswith(_POLICY))
         env_steps = manifest["iteration"] * steps_per_iteration
         arrays = migrations.upgrade_state(arrays, like, manifest["format"], env_steps)
         curves = leaves_by_path({name: like.get(name) for name in ("curves", "eval_info")})
         return manifest["iteration"], _restored(path, curves | arrays, like)
 
-    def curves(self, block: str) -> tuple[RunNames, int, dict[str, np.ndarray]]:
-        """The runs, iteration and curves of a block's latest checkpoint, without its state."""
+    def curves(self, block: str) -> tuple[Arrays, dict[str, Any]]:
+        """The curves and the manifest of a block's latest checkpoint."""
         path = self._path(block, self.latest_iteration(block))
-        arrays, manifest = self._read(
-            path, None, keep=lambda x: not x.startswith(("state", "best"))
-        )
-        return list(map(tuple, manifest["runs"])), manifest["iteration"], arrays
+        return self._read(path, None, keep=lambda x: not x.startswith(("state", "best", _POLICY)))
+
+    def policies(self, block: str, runs: RunNames) -> Callable[[int, Any], Policy] | None:
+        """A function from an index in `runs`, and `like`, to a policy of the latest checkpoint."""
+        if not (iteration := self.latest_iteration(block)):
+            return None
+        path = self._path(block, iteration)
+        arrays, manifest = self._read(path, runs, keep=lambda name: name.startswith(_POLICY))
+
+        def build(index: int, like: Any) -> Policy:
+            own = {name: array[index] for name, array in _under(_POLICY, arrays).items()}
+            return build_policy(path, own, manifest["policy"], like)
+
+        return build
 
     def save_finished(
         self, block: str, runs: RunNames, finished: Finished, policies: list[str]

@@ -49,6 +49,8 @@ from eqxrl.storage.run_folder import METRICS, policy_path, read_policy
 from eqxrl.training.metrics import metrics_of, point_ends
 
 AgentFor = AbstractAgent | Callable[[dict[str, Any]], Any]
+_PolicyReaders = dict[tuple[int, int], Callable[[Any], Policy]]
+"""By config and seed of an unfinished run: a function from `like` to its policy so far."""
 
 ORIGINS = "__origins__"
 """Among the leaves of a warm start whose sources were warm starts too: the origin of each."""
@@ -59,7 +61,8 @@ _MOST_ATTEMPTS = 20
 def load_runs(folder: str | os.PathLike[str], *, like: AgentFor | None = None) -> Runs:
     """Read what `run(..., out=folder)` or the command line wrote, or has written so far.
 
-    A run with steps left has the status `unfinished`, and the curves of its last checkpoint.
+    A run with steps left has the status `unfinished`, and the curves and the policy of its last
+    checkpoint.
 
     Args:
         folder: A run folder.
@@ -101,17 +104,19 @@ def _last_changes(folder: Path) -> list[Any]:
 def _read_runs(folder: Path, like: AgentFor | None) -> Runs:
     if located(folder, SUMMARY).exists():
         summary = read_summary(folder)
-        curves = read_metrics(located(folder, METRICS), summary)
+        curves, so_far = read_metrics(located(folder, METRICS), summary), {}
     else:
         plan = read_record(folder)
         earlier = read_runs(_extended_by(folder)) if plan["extends"] else None
-        summary, curves = _read_unfinished(folder, plan, earlier)
+        summary, curves, so_far = _read_unfinished(folder, plan, earlier)
         if located(folder, SUMMARY).exists():  # just finished, and its checkpoints may have gone
             return _read_runs(folder, like)
     pairs = zip(summary["runs"], curves, strict=True)
     seeds = list(dict.fromkeys(entry["seed"] for entry in summary["runs"]))
     origins = _read_origins(folder, seeds) if summary["settings"].get("start_from") else {}
-    entries = [_read_run(folder, summary, x, own, like, origins.get(x["seed"])) for x, own in pairs]
+    entries = [
+        _read_run(folder, summary, x, own, like, origins.get(x["seed"]), so_far) for x, own in pairs
+    ]
     runs = Runs(summary["agent"], summary["configs"], entries)
     runs.winner = read_runs(folder / WINNER, like) if summary["winner"] else None
     return runs
@@ -132,10 +137,13 @@ def _read_run(
     curves: Curves,
     like: AgentFor | None,
     origin: int | None,
+    so_far: _PolicyReaders,
 ) -> Run:
+    def agent() -> Any:
+        return like(entry["settings"]) if inspect.isroutine(like) else like
+
     def get_policy(path: str, checksum: str | None) -> Policy:
-        agent = like(entry["settings"]) if inspect.isroutine(like) else like
-        return read_policy(located(folder, path), checksum, agent)
+        return read_policy(located(folder, path), checksum, agent())
 
     def final() -> Policy:
         """If the run has been extended since it was read, this policy has become a snapshot."""
@@ -147,6 +155,7 @@ def _read_run(
         return get_policy(path, checksum)
 
     run = entry["config"], entry["seed"]
+    checkpointed = (lambda: so_far[run](agent())) if run in so_far else None
     state = functools.partial(KeptStates(folder, summary["id"]).part, run)
     on_the_way = {
         label: functools.partial(get_policy, snapshot_path(*run, label), checksum)
@@ -159,7 +168,7 @@ def _read_run(
         entry["eval_return"],
         curves["step"],
         {name: curve for name, curve in curves.items() if name != "step"},
-        None if entry["policy"] is None else final,
+        checkpointed if entry["policy"] is None else final,
         entry["error"],
         recipe_of(summary, entry["config"]),
         entry["eval_mishaps"],
@@ -180,7 +189,7 @@ def _read_run(
 
 def _read_unfinished(
     folder: Path, plan: dict[str, Any], earlier: Runs | None
-) -> tuple[dict[str, Any], list[Curves]]:
+) -> tuple[dict[str, Any], list[Curves], _PolicyReaders]:
     """A summary and curves, from the plan and checkpoints. `earlier` is what the folder extends."""
     reader = _CheckpointReader(folder, plan, earlier)
     for block in _blocks(folder):
@@ -191,7 +200,7 @@ def _read_unfinished(
         "winner": WINNER if has_record(folder / WINNER) else None,
         "runs": list(reader.entries.values()),
     }
-    return summary, list(reader.curves.values())
+    return summary, list(reader.curves.values()), reader.policies
 
 
 def _blocks(folder: Path) -> list[str]:
@@ -210,6 +219,7 @@ class _CheckpointReader:
         self.planned = migrations.planned_configs(folder, plan, configs)
         self.entries: dict[tuple[int, int], dict[str, Any]] = {}
         self.curves: dict[tuple[int, int], Curves] = {}
+        self.policies: _PolicyReaders = {}
         snapshots = list_snapshots(folder)
         for config, planned in enumerate(self.planned):
             for seed in _seeds(folder, self._settings):
@@ -232,7 +242,8 @@ class _CheckpointReader:
     def read_block(self, block: str) -> None:
         if self._store.is_finished(block):
             return self._read_finished(block)
-        runs, iteration, arrays = self._store.curves(block)
+        arrays, manifest = self._store.curves(block)
+        runs, iteration = list(map(tuple, manifest["runs"])), manifest["iteration"]
         columns: dict[str, dict[str, np.ndarray]] = {}
         for path in (name for name in arrays if name.startswith("curves/")):
             name, _, part = path.removeprefix("curves/").rpartition("/")
@@ -244,7 +255,20 @@ class _CheckpointReader:
         metrics |= {x.removeprefix("points/"): arrays[x] for x in arrays if x.startswith("points/")}
         for index, run in self._enumerate(block, runs):
             self._add_curves(run, {name: x[index] for name, x in metrics.items()}, iteration)
+        if manifest.get("policy"):  # which earlier formats lack
+            self._add_policies(block, runs)
         return None
+
+    def _add_policies(self, block: str, runs: RunNames) -> None:
+        """They are read on first use, and by then the block may have gone on, or finished."""
+        latest = functools.cache(functools.partial(self._store.policies, block, runs))
+
+        def read(index: int, like: Any) -> Policy:
+            if build := latest():
+                return build(index, like)
+            return read_policy(self._folder / policy_path(*runs[index]), None, like)
+
+        self.policies |= {run: functools.partial(read, index) for index, run in enumerate(runs)}
 
     def _read_finished(self, block: str) -> None:
         runs = self._store.finished_runs(block)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
@@ -190,7 +189,7 @@ def play(
         return jax.lax.while_loop(
             lambda at: ~at[0].ended & (at[0].time < max_steps),
             lambda at: step(at[0]),
-            (start, dict.fromkeys(step.eval_shape(start)[1], np.float32(np.nan))),
+            (start, {name: jnp.float32(jnp.nan) for name in step.eval_shape(start)[1]}),
         )
 
     reset_keys, play_keys = jax.vmap(jax.random.split, out_axes=1)(jax.random.split(key, episodes))

@@ -1,15 +1,19 @@
 """What the evaluations of `run` report, how they act, and what a folder keeps of them."""
 
 import dataclasses
+import json
+import re
+import shutil
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import eqxrl
-from tests.helpers import SMALL_AGENTS, assert_same_runs
+from eqxrl.training.evaluate import EvaluationOptions, checked_play
+from tests.helpers import KEY, ROOT, SMALL_AGENTS, assert_identical, assert_same_runs, request
 from tests.python_envs import Cue
-from tests.toy_envs import Match
+from tests.toy_envs import Match, Plateau
 
 
 class Scored(Match):
@@ -66,6 +70,7 @@ def test_the_info_survives_a_resume_and_an_extension(sampled, tmp_path):
         assert run.metrics["eval_info/success"][1] == run.metrics["eval_return"][1]
     resumed = eqxrl.run(AGENT, out=tmp_path, resume=True, **SAMPLED)
     assert_same_runs(resumed, sampled[0])
+    assert [run.eval_info for run in resumed] == [run.eval_info for run in sampled[0]]
     longer = dataclasses.replace(AGENT, total_timesteps=1024)
     for run in eqxrl.run(longer, out=tmp_path, resume=True, **SAMPLED):
         np.testing.assert_array_equal(run.metrics["eval_info/success"], run.metrics["eval_return"])
@@ -86,3 +91,76 @@ def test_a_python_env_s_info_is_read_at_the_last_step():
     [run] = eqxrl.run(agent, eval_episodes=11, eval_points=1)
     assert (run.eval_return, run.eval_info) == (8, {"last": 2})
     assert run.metrics["eval_info/last"][-1] == 2
+
+    # A mean over the episodes that were not cut off would favour the short ones.
+    cut = checked_play(
+        run.policy, agent.env, KEY, EvaluationOptions(2, 3), greedy=True, with_info=True
+    )
+    assert np.isnan(cut.info["last"])
+
+
+class Clock(Plateau):
+    def step(self, state, action, key):
+        return super().step(state, action, key)._replace(info={"time": state + 1})
+
+
+@pytest.mark.parametrize(("max_steps", "time"), [(9, 3), (2, 2)])
+def test_the_info_is_read_where_an_episode_ends_or_is_cut_off(max_steps, time):
+    policy = eqxrl.Policy(lambda obs: jnp.zeros(2), Clock().observation_space, eqxrl.Discrete(2))
+    options = EvaluationOptions(2, max_steps)
+    played = checked_play(policy, Clock(), KEY, options, greedy=True, with_info=True)
+    assert played.info == {"time": time}
+
+
+def test_an_unfinished_run_gives_the_policy_of_its_last_checkpoint(tmp_path):
+    options = SAMPLED | {"snapshots": 2, "out": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        eqxrl.run(AGENT, callback=stop_at(256), **options)
+    unread = eqxrl.load_runs(tmp_path)
+    for run in eqxrl.load_runs(tmp_path):
+        assert run.status == "unfinished"
+        assert_identical(run.policy, run.snapshots[256])
+    # By the time that these are read, the checkpoints have gone.
+    for run, final in zip(unread, eqxrl.run(AGENT, resume=True, **options), strict=True):
+        assert_identical(run.policy, final.policy)
+
+
+def test_a_checkpoint_of_an_earlier_format_holds_no_policy(command):
+    folder = ROOT / "tests/fixtures/format-2/unfinished/ppo"
+    [run] = eqxrl.load_runs(folder)
+    assert (run.eval_greedy, run.eval_info) == (True, {})
+    with pytest.raises(eqxrl.InputError, match="no checkpoint holds one yet"):
+        _ = run.policy
+    status, _, err = command(f"evaluate {folder}")
+    assert (status, "every seed is unfinished" in err) == (2, True)
+
+
+@pytest.mark.slow
+def test_the_commands_play_a_checkpoint_as_its_run_was_evaluated(command, tmp_path):
+    agent = SMALL_AGENTS["ppo"]("gymnasium/FrozenLake-v1", total_timesteps=512, hidden_sizes=())
+    with pytest.raises(KeyboardInterrupt):
+        eqxrl.run(agent, out=tmp_path, callback=stop_at(128), eval_greedy=False, eval_episodes=2)
+    status, out, _ = command(f"evaluate {tmp_path} episodes=4")
+    assert (status, "Actions were sampled" in out) == (0, True)
+    assert re.search(r"max +eval_info/prob\s.*seed 0, last checkpoint .* 0\.3333", out, re.DOTALL)
+    assert "sampled" not in command(f"evaluate {tmp_path} episodes=4 greedy=true")[1]
+    status, out, _ = command(f"render {tmp_path} max_steps=2")
+    assert (status, "Playing config 0, seed 0, last checkpoint." in out) == (0, True)
+
+
+def test_a_recipe_samples_actions_unless_it_is_told_or_resumes_a_greedy_run(tmp_path, capsys):
+    def is_greedy(*words):
+        return request(eqxrl.PPO, "recipe=jumanji/Snake-v1", *words).options.eval_greedy
+
+    assert not is_greedy()
+    assert "Evaluation samples actions" in capsys.readouterr().err
+    assert is_greedy("eval_greedy=true")
+    assert request(eqxrl.PPO, "env=CartPole-v1").options.eval_greedy
+    assert not request(eqxrl.PPO, "recipe=craftax/Craftax-Classic-Symbolic-v1").options.eval_greedy
+    assert eqxrl.PPO("CartPole-v1", **eqxrl.load_recipe(eqxrl.PPO, "jumanji/Snake-v1")).lr == 2e-3
+
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-2/unfinished/ppo", tmp_path / "run")
+    assert is_greedy(f"out={folder}", "resume=true")
+    plan = json.loads((file := folder / "checkpoint/plan.json").read_text())
+    file.write_text(json.dumps(plan | {"settings": plan["settings"] | {"eval_greedy": False}}))
+    assert not is_greedy(f"out={folder}", "resume=true")

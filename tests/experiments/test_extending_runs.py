@@ -228,8 +228,6 @@ def test_a_folder_is_read_while_it_trains(kept, command, tmp_path):
         run(DQN, tmp_path / "b", callback=stop_at(1600))
     status, out, _ = command(f"compare {kept} {tmp_path / 'b'} out={tmp_path / 'c.png'}")
     assert (status, "3 (3 unfinished)" in out, "1,600 so far" in out) == (0, True, True)
-    with pytest.raises(eqxrl.InputError, match="has not finished"):
-        _ = eqxrl.load_runs(tmp_path / "b")[0, 0].policy
     latest = max(tmp_path.glob("b/checkpoint/block*"))
     latest.write_bytes(latest.read_bytes()[:-1] + b"x")
     with pytest.raises(eqxrl.InputError, match=f"{latest.name} is damaged"):
