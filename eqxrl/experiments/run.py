@@ -272,7 +272,9 @@ class Job:
             keep_final_policies(self._request.extends, folder.writable())
 
     def _agent_with(self, settings: dict[str, Any]) -> AbstractAgent:
-        matches = (each.agent for each in self._request.variants if each.settings == settings)
+        """A record lacks the settings that were added after it was written."""
+        variants = self._request.variants
+        matches = (each.agent for each in variants if settings.items() <= each.settings.items())
         return next(matches, self._request.agent)
 
     def _train(self, plan: Plan, folder: RunFolder | None, began: float) -> Results:

@@ -80,7 +80,7 @@ def by_task(folders: list[tuple[str, Runs]]) -> ByTask:
 def _full_settings(run: Run, agent: str) -> dict[str, Any]:
     """A run's settings. One that its version lacked gets the value that it then had in effect."""
     classes = [each for each in built_in_agents() if agent_name(each) == agent]
-    defaults = plain(defaults_of(classes[0])) if classes else {}
+    defaults = plain(defaults_of(classes[0])) if classes else {"anneal": None}
     settings = {name: FORMERLY.get(name, defaults[name]) for name in defaults} | run.settings
     if settings.get("channels_first") is False:  # which a run records only where it was given
         settings["channels_first"] = None

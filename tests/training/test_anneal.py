@@ -139,6 +139,15 @@ def test_a_resume_cannot_add_an_end_value(tmp_path):
         eqxrl.run(AGENT, **options)
 
 
+def test_seeds_from_before_the_setting_join_those_that_leave_it_off(whole):
+    run = whole[0][0, 0]
+    earlier = {name: value for name, value in run.settings.items() if name != "anneal"}
+    old = dataclasses.replace(run, settings=earlier)
+    new = dataclasses.replace(run, settings=earlier | {"anneal": None}, seed=1)
+    [methods] = by_task([("a", eqxrl.Runs("probe", [{}], [x])) for x in (old, new)]).values()
+    assert [run.seed for run in methods["a"]] == [0, 1]
+
+
 def test_a_sweep_compiles_once_and_tasks_are_told_apart_by_where_they_end():
     sweep = {"anneal.env_params.prize": [5, 9], "env_params.prize": [1, 2]}
     with compilations() as seen:
@@ -152,6 +161,7 @@ def test_a_sweep_compiles_once_and_tasks_are_told_apart_by_where_they_end():
     assert set(runs.to_frame()["anneal.env_params.prize"]) == {5, 9}
 
 
+@pytest.mark.slow
 def test_a_population_tunes_where_the_line_starts():
     agent = Probe(Paid(), anneal={"rate": 5})
     runs = eqxrl.run(agent, sweep={"rate": [1, 3]}, pbt_rounds=2, block_width=2)
@@ -253,6 +263,7 @@ def test_a_value_that_is_read_only_at_the_start_is_refused():
             train()
 
 
+@pytest.mark.slow
 def test_a_parameter_moves_beside_one_that_is_randomised():
     env = eqxrl.randomize(Paid(), offset="uniform(0,1)")
     result = eqxrl.train(Probe(env, anneal={"env_params.prize": 9}), KEY)
