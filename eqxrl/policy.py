@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.actions import (
     action_scores,
@@ -20,6 +20,7 @@ from eqxrl.blocks.actions import (
     epsilon_greedy,
     greedy,
     mask_distribution,
+    squash_action,
     to_env_action,
 )
 from eqxrl.blocks.apply import (
@@ -44,10 +45,11 @@ from eqxrl.envs.spaces import (
     ActionLayout,
     Discrete,
     Entries,
-    Part,
     Space,
     blanked,
     describe_space,
+    is_mask,
+    map_spaces,
     needed_spaces,
     resolve,
     spaces_by_path,
@@ -86,7 +88,7 @@ class Policy(eqx.Module):
     _observation_keys: tuple[Keys, ...] = eqx.field(static=True)
     _observation_spaces: tuple[Space, ...]
     _actor_obs: tuple[str, ...] | None = eqx.field(static=True)
-    action_space: Space
+    action_space: PyTree[Space]
     normalizer: ObservationNormalizer
     exploration: Float[Array, "..."]
     squashed: bool = eqx.field(static=True)
@@ -99,7 +101,7 @@ class Policy(eqx.Module):
         self,
         network: Network,
         observation_space: PyTree[Space],
-        action_space: Space,
+        action_space: PyTree[Space],
         *,
         normalizer: ObservationNormalizer | None = None,
         exploration: Float[ArrayLike, ""] = 0.0,
@@ -159,10 +161,11 @@ class Policy(eqx.Module):
         holds no array of JAX.
         """
         action, memory = flat_action(self, obs, memory, key)
-        layout = self._action_layout or ActionLayout.of(Part(action.shape))
-        if isinstance(action, Tracer) or (not self._hosted and _holds_jax_arrays(obs)):
+        layout = self._action_layout or ActionLayout.like(action)
+        is_traced = any(isinstance(part, Tracer) for part in jax.tree.leaves(action))
+        if is_traced or (not self._hosted and _holds_jax_arrays(obs)):
             return layout(action), memory
-        return layout.to_numpy(layout(np.asarray(action))), memory
+        return layout.to_numpy(layout(jax.tree.map(np.asarray, action))), memory
 
     def initial_memory(self) -> PyTree:
         """The memory at an episode's start: `None`, unless it is recurrent or stacks frames."""
@@ -186,8 +189,8 @@ class _Stacking(NamedTuple):
 
 def flat_action(
     policy: Policy, obs: PyTree[ArrayLike], memory: PyTree, key: PRNGKeyArray | None
-) -> tuple[Shaped[Array, "..."], PyTree]:
-    """A policy's call, but with the action as one array of its `action_space`."""
+) -> tuple[PyTree[Array], PyTree]:
+    """A policy's call, but with the action in the shapes of its `action_space`."""
     check_single(policy)
     spaces = nest(policy._observation_keys, policy._observation_spaces)
     obs = with_entries(policy, obs)
@@ -219,7 +222,7 @@ def network_output(
 @jax.jit
 def _act(
     policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None
-) -> tuple[Shaped[Array, "..."], PyTree]:
+) -> tuple[PyTree[Array], PyTree]:
     check_observation(policy, obs)
     space, initial = policy.action_space, policy.initial_memory()
     if memory is None:
@@ -230,8 +233,8 @@ def _act(
     output = output[0] if isinstance(output, tuple) else output
     if isinstance(output, distrax.Distribution):
         distribution = mask_distribution(output, obs, space)
-        action = jnp.asarray(distribution.mode() if key is None else distribution.sample(seed=key))
-        action = jnp.tanh(action) if policy.squashed else action
+        action: Any = distribution.mode() if key is None else distribution.sample(seed=key)
+        action = squash_action(action) if policy.squashed else action
     elif isinstance(space, Discrete):
         scores = action_scores(output, policy.categorical)
         if key is None:
@@ -246,7 +249,8 @@ def _act(
         memory = memory._replace(of_network=after_action(policy.network, memory.of_network, action))
     else:
         memory = after_action(policy.network, memory, action)
-    return to_env_action(space, jnp.asarray(action), squashed=policy.squashed), memory
+    action = map_spaces(lambda _, part: jnp.asarray(part), space, action)
+    return to_env_action(space, action, squashed=policy.squashed), memory
 
 
 def check_single(policy: Policy) -> None:
@@ -273,7 +277,7 @@ def check_observation(policy: Policy, obs: PyTree) -> None:
     unread = trained_spaces(policy).keys() - expected.keys()
     found = {path: leaf for path, leaf in found.items() if path not in unread}
     mismatch = shape_mismatch(found, expected)
-    if MASK in expected and MASK not in found:
+    if any(map(is_mask, expected)) and not any(map(is_mask, found)):
         raise InputError(
             f"The observation does not suit the policy: {MASK!r} is missing. Give a dict with "
             f"{', '.join(expected)}, though the env may tell its mask by info or by a method."
@@ -290,7 +294,7 @@ def for_env(policy: Policy, env: AbstractEnv) -> Policy:
     if isinstance(env, AbstractHostedEnv):
         return with_layout(policy, env._action_layout, hosted=True)
     layout = env._action_layout
-    is_plain = layout == ActionLayout.of(Part(policy.action_space.shape))
+    is_plain = layout == ActionLayout.like(policy.action_space)
     return with_layout(policy, None if is_plain else layout)
 
 

@@ -9,13 +9,13 @@ import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 import eqxrl.blocks as blocks
 import eqxrl.nn as nn
 from eqxrl.agent import AbstractAgent, Report
 from eqxrl.blocks import Metrics, Network, Transition
-from eqxrl.envs.spaces import Box
+from eqxrl.envs.spaces import boxes_in
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.settings import setting, show
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
     """
 
     obs: PyTree[Array]
-    action: Shaped[Array, "..."]
+    action: PyTree[Array]
     log_prob: Float[Array, "*row"]
     value: Float[Array, "*row"]
     advantage: Float[Array, "*row"]
@@ -56,11 +56,13 @@ class Batch(NamedTuple):
 
 
 class PPO(AbstractAgent[PPOState]):
-    """PPO for discrete, multi-discrete and continuous actions, with or without a memory.
+    """PPO for discrete, multi-discrete, continuous and mixed actions, with or without a memory.
 
     A network maps one observation to `(distrax distribution, value)`. A recurrent one also takes
-    and gives a memory.
+    and gives a memory. For a dict or tuple of actions, the distribution is a `distrax.Joint`.
     """
+
+    acts_in = (*AbstractAgent.acts_in, dict, tuple)
 
     total_timesteps: int = 500_000
     num_envs: int = 4
@@ -121,14 +123,14 @@ class PPO(AbstractAgent[PPOState]):
     optimizer: Literal["adam"] | Callable = "adam"
 
     def __check_init__(self) -> None:
-        env, space = self.env.name, self.env.action_space
+        env, boxes = self.env.name, boxes_in(self.env.action_space)
         for name in ("initial_std", "state_dependent_std", "squash"):
             value = getattr(self, name)
-            if value is not None and value is not False and not isinstance(space, Box):
+            if value is not None and value is not False and not boxes:
                 raise InputError(
                     f"{name}={show(value)}: would have no effect, as {env} has discrete actions."
                 )
-        if self.squash and isinstance(space, Box) and not space.is_bounded:
+        if self.squash and not all(box.is_bounded for box in boxes):
             raise InputError(f"squash=true: needs bounds, and the actions of {env} have none.")
         if self.memory_size and not self.memory:
             raise InputError(
@@ -148,7 +150,7 @@ class PPO(AbstractAgent[PPOState]):
     def network_spec(self) -> nn.Spec:
         settings = ("critic_hidden_sizes", "layer_norm", "initial_std", "state_dependent_std")
         if self.memory is None:
-            widths = (256, 256) if isinstance(self.env.action_space, Box) else (64, 64)
+            widths = (256, 256) if boxes_in(self.env.action_space) else (64, 64)
             return nn.Spec(nn.ActorCritic, {"hidden_sizes": widths, "activation": "tanh"}, settings)
         usual = {"hidden_sizes": (128,), "activation": "relu", "memory_size": 128}
         if self.memory == "s5":
@@ -218,7 +220,7 @@ class PPO(AbstractAgent[PPOState]):
         """Roll out the policy. Only acting is sequential: noise comes before, and values after."""
         space = self.env.action_space
 
-        def sample_action(output: Any, obs: PyTree[Array], noise: Array) -> Array:
+        def sample_action(output: Any, obs: PyTree[Array], noise: PyTree[Array]) -> PyTree[Array]:
             distribution, _ = output
             legal = blocks.mask_distribution(distribution, obs, space)
             return blocks.sample_with_noise(legal, noise)

@@ -2,19 +2,29 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.apply import Network, Statistics, apply, apply_in_training, forward
 from eqxrl.blocks.loops import draw
 from eqxrl.envs.base import AbstractEnv
-from eqxrl.envs.spaces import Box, MultiDiscrete, Space, logits_shape, start_of
+from eqxrl.envs.masks import masks_by_part
+from eqxrl.envs.spaces import (
+    MASK,
+    Box,
+    MultiDiscrete,
+    Space,
+    logits_shape,
+    map_spaces,
+    spaces_by_path,
+    start_of,
+)
 from eqxrl.errors import InputError
 
 _FEW = 8  # categories, up to which a sum over them is written out
@@ -25,8 +35,9 @@ def _action_mask(obs: PyTree, shape: tuple[int, ...]) -> Bool[Array, "..."] | No
     mask = action_mask_of(obs)
     if mask is None:
         return None
-    if mask.shape != shape:
-        raise InputError(f"action_mask has shape {mask.shape}; these actions need {shape}.")
+    if (found := getattr(mask, "shape", None)) != shape:
+        given = f"is a {type(mask).__name__}" if found is None else f"has shape {found}"
+        raise InputError(f"action_mask {given}; these actions need {shape}.")
     # A final observation may allow nothing. Allowing everything there keeps the maths finite.
     mask = jnp.asarray(mask, bool)
     return mask | ~mask.any(axis=-1, keepdims=True)
@@ -43,12 +54,17 @@ def mask_values(values: Float[Array, "*shape"], obs: PyTree) -> Float[Array, "*s
 
 
 def mask_distribution(
-    distribution: distrax.Distribution, obs: PyTree, space: Space
+    distribution: distrax.Distribution, obs: PyTree, space: PyTree[Space]
 ) -> distrax.Distribution:
     """A categorical distribution, or a product of them, over the legal actions alone.
 
-    Those are the ones that `space` has and that the observation's `action_mask` allows.
+    Those are the ones that `space` has and that the observation's `action_mask` allows. For a dict
+    or tuple of actions, it takes and gives a `distrax.Joint`.
     """
+    if isinstance(distribution, distrax.Joint):
+        parts, masks = distribution.distributions, _masks_of_parts(obs, space)
+        legal = jax.tree.map(mask_distribution, parts, masks, space, is_leaf=_is_part)
+        return distrax.Joint(legal)
     padded = isinstance(space, MultiDiscrete) and isinstance(
         _base(distribution), distrax.Categorical
     )
@@ -67,6 +83,27 @@ def mask_distribution(
     return categorical(mask_values(scores, obs))
 
 
+def _masks_of_parts(obs: PyTree, space: PyTree[Space]) -> PyTree:
+    """In the place of each part of the actions, an observation that holds only its mask."""
+    masks = masks_by_part(action_mask_of(obs), space)
+    return _like(space, [{MASK: masks.get(path)} for path in spaces_by_path(space)])
+
+
+def _like(tree: PyTree, parts: Iterable[Any]) -> PyTree:
+    """These parts, in the dicts and tuples that hold the spaces or distributions of `tree`."""
+    return jax.tree.structure(tree, _is_part).unflatten(parts)
+
+
+def _is_part(node: Any) -> bool:
+    return isinstance(node, Space | distrax.Distribution)
+
+
+def parts_of(distribution: distrax.Distribution) -> list[distrax.Distribution]:
+    """Those of a `distrax.Joint`, in the order of an action's leaves. Any other is its own."""
+    is_joint = isinstance(distribution, distrax.Joint)
+    return jax.tree.leaves(distribution.distributions, _is_part) if is_joint else [distribution]
+
+
 def _base(distribution: distrax.Distribution) -> Any:
     while type(distribution) is distrax.Independent:
         distribution = distribution.distribution
@@ -80,12 +117,16 @@ def _is_plain_categorical(distribution: distrax.Distribution) -> bool:
 
 def draw_action_noise(
     distribution: distrax.Distribution, key: PRNGKeyArray, shape: tuple[int, ...]
-) -> Shaped[Array, "..."]:
+) -> PyTree[Array]:
     """The randomness for `shape` samples from distributions like this one.
 
     On a CPU one large draw is far cheaper than a small one at each step of a rollout.
     Distributions other than categorical and normal ones get a key per sample.
     """
+    if isinstance(distribution, distrax.Joint):
+        parts = parts_of(distribution)
+        pairs = zip(parts, jax.random.split(key, len(parts)), strict=True)
+        return tuple(draw_action_noise(part, key, shape) for part, key in pairs)
     base = _base(distribution)
     if _is_plain_categorical(base):
         return draw(jax.random.gumbel, key, (*shape, *base.logits.shape), jnp.float32)
@@ -94,10 +135,11 @@ def draw_action_noise(
     return draw(jax.random.split, key, shape)
 
 
-def sample_with_noise(
-    distribution: distrax.Distribution, noise: Shaped[Array, "..."]
-) -> Shaped[Array, "..."]:
+def sample_with_noise(distribution: distrax.Distribution, noise: PyTree[Array]) -> PyTree[Array]:
     """One sample, from one entry of `draw_action_noise`."""
+    if isinstance(distribution, distrax.Joint):
+        samples = map(sample_with_noise, parts_of(distribution), noise)
+        return _like(distribution.distributions, samples)
     base = _base(distribution)
     if _is_plain_categorical(base):
         return best(scores_of(base) + noise)
@@ -161,8 +203,11 @@ def epsilon_greedy(
     return jnp.where(coin < epsilon, random_action, greedy(q_values, obs))
 
 
-def random_action(space: Space, obs: PyTree, key: PRNGKeyArray) -> Shaped[Array, "..."]:
+def random_action(space: PyTree[Space], obs: PyTree, key: PRNGKeyArray) -> PyTree[Array]:
     """A legal action at random. Along an unbounded axis, it is within 1 of the midpoint."""
+    if not isinstance(space, Space):
+        keys = _like(space, jax.random.split(key, len(spaces_by_path(space))))
+        return map_spaces(random_action, space, _masks_of_parts(obs, space), keys)
     if isinstance(space, Box):
         offset = jax.random.uniform(key, space.shape, minval=-1)
         return to_env_action(space, offset, squashed=space.is_bounded)
@@ -186,19 +231,30 @@ def check_bounded(env: AbstractEnv) -> None:
 
 
 def to_env_action(
-    space: Space, action: Shaped[Array, "*shape"], *, squashed: bool = False
-) -> Shaped[Array, "*shape"]:
+    space: PyTree[Space], action: PyTree[Array], *, squashed: bool = False
+) -> PyTree[Array]:
     """What the env is given. A continuous action is an offset from the midpoint, then clipped.
 
     A `squashed` one is in units of half the box's width, so that [-1, 1] spans the box. A discrete
     action is an offset from the space's `start`.
     """
+    if not isinstance(space, Space):
+        return map_spaces(functools.partial(to_env_action, squashed=squashed), space, action)
     if isinstance(space, Box):
         offset = action * (space.high / 2 - space.low / 2) if squashed else action
         action = jnp.clip(space.midpoint + offset, space.low, space.high)
     elif start_of(space).any():
         action = action + start_of(space)
     return action.astype(space.dtype)
+
+
+def squash_action(action: PyTree[Array]) -> PyTree[Array]:
+    """`tanh` of an action's continuous parts."""
+    return jax.tree.map(lambda x: jnp.tanh(x) if _is_continuous(x) else x, action)
+
+
+def _is_continuous(part: Any) -> bool:
+    return jnp.issubdtype(part.dtype, jnp.floating)
 
 
 def _log_slope(raw: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -208,6 +264,10 @@ def _log_slope(raw: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 def squashed_entropy(distribution: distrax.Distribution) -> Float[Array, ""]:
     """`H(x) + E[log(1 − tanh² x)]` for a normal `x`, by Gauss–Hermite quadrature."""
+    if isinstance(distribution, distrax.Joint):
+        parts = parts_of(distribution)
+        entropies = [squashed_entropy(x) if _is_continuous(x) else x.entropy() for x in parts]
+        return jnp.asarray(sum(entropies))
     base = distribution.distribution if type(distribution) is distrax.Independent else distribution
     if not isinstance(base, distrax.Normal | distrax.MultivariateNormalDiag):
         raise InputError(f"squash=true: needs a normal distribution, not a {type(base).__name__}.")

@@ -209,7 +209,7 @@ class AbstractRecurrent(eqx.Module):
     def head(self, features: Any) -> Any:
         """The network's output, without its memory, from the features of one step."""
 
-    def after_action(self, memory: Any, action: Array) -> PyTree[Array]:
+    def after_action(self, memory: Any, action: PyTree[Array]) -> PyTree[Array]:
         """The memory once an action is chosen. In PQN, override this to read the last action."""
         return memory
 
@@ -223,7 +223,7 @@ def initial_memory(network: Network | None) -> PyTree[Array]:
     return initial_memory(module.module) if isinstance(module, Frozen) else None
 
 
-def after_action(network: Network, memory: PyTree[Array], action: Array) -> PyTree[Array]:
+def after_action(network: Network, memory: PyTree[Array], action: PyTree[Array]) -> PyTree[Array]:
     """The memory once an action is chosen. It changes only in a network that reads its last one."""
     module = module_of(network)
     return module.after_action(memory, action) if isinstance(module, AbstractRecurrent) else memory

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from eqxrl.envs.spaces import MASK, Discrete, MultiDiscrete, Space, spaces_by_path
+from eqxrl.envs.spaces import Discrete, MultiDiscrete, Space, is_mask, spaces_by_path
 
 
 def stacked_space(observation_space: PyTree[Space], depth: int) -> PyTree[Space]:
     def stacked(path: str, space: Space) -> Space:
-        if path == MASK:
+        if is_mask(path):
             return space
         if isinstance(space, Discrete):
             return MultiDiscrete([space.n] * depth, space.start)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Shaped
 
 from eqxrl.blocks.loops import scan
-from eqxrl.envs.spaces import Box, Space, spaces_by_path
+from eqxrl.envs.spaces import Box, Space, is_mask, spaces_by_path
 
 
 class RunningMoments(eqx.Module):
@@ -98,7 +98,7 @@ class ObservationNormalizer(eqx.Module):
 
 
 def _is_numeric(path: str, space: Space) -> bool:
-    return isinstance(space, Box) and space.dtype != bool and path != "action_mask"
+    return isinstance(space, Box) and space.dtype != bool and not is_mask(path)
 
 
 class RewardNormalizer(eqx.Module):

@@ -7,7 +7,7 @@ import chex
 import distrax
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from eqxrl.blocks.actions import mask_distribution, squashed_entropy
 from eqxrl.blocks.apply import Network, apply, forward
@@ -116,10 +116,10 @@ class Judged(NamedTuple):
 
 
 def read_output(
-    space: Space,
+    space: PyTree[Space],
     output: tuple[distrax.Distribution, Array],
     obs: PyTree[Array],
-    action: Shaped[Array, "..."],
+    action: PyTree[Array],
     *,
     squash: bool = False,
 ) -> tuple[Any, Any, Float[Array, ""]]:
@@ -147,7 +147,7 @@ def state_values(
 
 
 def judge(
-    network: Network, space: Space, batch: Transition, *, final_values: bool = True
+    network: Network, space: PyTree[Space], batch: Transition, *, final_values: bool = True
 ) -> Judged:
     """The log-probabilities and values of a flat batch, by an actor-critic.
 
@@ -155,7 +155,9 @@ def judge(
     """
     read = functools.partial(read_output, space)
 
-    def evaluate(network: Network, obs: PyTree[Array], memory: PyTree[Array], action: Array) -> Any:
+    def evaluate(
+        network: Network, obs: PyTree[Array], memory: PyTree[Array], action: PyTree[Array]
+    ) -> Any:
         output, memory = forward(network, obs, memory)
         return *read(output, obs, action), memory
 

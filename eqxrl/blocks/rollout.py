@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped, UInt
 
-from eqxrl.blocks.actions import to_env_action
+from eqxrl.blocks.actions import squash_action, to_env_action
 from eqxrl.blocks.apply import Network, after_action, forward, initial_memory, keys_for
 from eqxrl.blocks.frames import pushed, restarted, stacked_space
 from eqxrl.blocks.loops import draw, scan, when
@@ -30,7 +30,7 @@ from eqxrl.envs.guard import (
 )
 from eqxrl.envs.host.base import AbstractHostedEnv
 from eqxrl.envs.host.callbacks import draw_seed, open_envs, step_envs
-from eqxrl.envs.spaces import zeros_of
+from eqxrl.envs.spaces import map_spaces, zeros_of
 from eqxrl.errors import InputError
 from eqxrl.trees import cast_like, leaves_by_path, select
 
@@ -51,7 +51,7 @@ class Transition(NamedTuple):
     """
 
     obs: PyTree[Array]
-    action: Shaped[Array, "..."]
+    action: PyTree[Array]
     reward: Float[Array, "..."]
     next_obs: PyTree[Array]
     terminated: Bool[Array, "..."]
@@ -126,7 +126,7 @@ class Collector(eqx.Module):
     def step(
         self,
         env: AbstractEnv,
-        action: Shaped[Array, "env ..."],
+        action: PyTree[Shaped[Array, "env ..."]],
         randomness: PyTree,
         *,
         squashed: bool = False,
@@ -145,7 +145,8 @@ class Collector(eqx.Module):
                 transition.ended, jax.vmap(restarted)(frames, envs.obs), reached
             )
         collector = Collector(envs, self.normalizer.update(envs.obs), self.memory, frames)
-        return collector, transition._replace(action=action.astype(env_action.dtype)), episodes
+        action = jax.tree.map(lambda x, taken: x.astype(taken.dtype), action, env_action)
+        return collector, transition._replace(action=action), episodes
 
     def normalize(self, batch: Any) -> Any:
         """Raw transitions or a batch from replay, by the statistics as they are now."""
@@ -156,8 +157,8 @@ class Collector(eqx.Module):
         self,
         env: AbstractEnv,
         network: Network,
-        choose: Callable[[Any, PyTree[Array], Array], Array],
-        noise: Shaped[Array, "step env ..."],
+        choose: Callable[[Any, PyTree[Array], Any], PyTree[Array]],
+        noise: PyTree[Shaped[Array, "step env ..."]],
         key: PRNGKeyArray,
         *,
         postprocess: Callable[[Transition], PyTree[Array]] | None = None,
@@ -176,7 +177,7 @@ class Collector(eqx.Module):
         With `squash`, the `tanh` of an action spans the env's bounds. The rollout has it as chosen.
         """
 
-        def act(obs: PyTree[Array], memory: PyTree[Array], noise: Array, key: Any) -> Any:
+        def act(obs: PyTree[Array], memory: PyTree[Array], noise: Any, key: Any) -> Any:
             output, memory = forward(network, obs, memory, key)
             action = choose(output, obs, noise)
             return action, after_action(network, memory, action)
@@ -184,7 +185,7 @@ class Collector(eqx.Module):
         def step(over_envs: Any, before: Collector, randomness: Any) -> Any:
             noise, network_keys, env_randomness = randomness
             action, memory = over_envs(act)(before.obs, before.memory, noise, network_keys)
-            taken = jnp.tanh(action) if squash else action
+            taken = squash_action(action) if squash else action
             after, transition, episodes = before.step(env, taken, env_randomness, squashed=squash)
             if squash:
                 transition = transition._replace(action=action)
@@ -199,7 +200,7 @@ class Collector(eqx.Module):
                 rollout = _unflatten(postprocess(flatten(rollout)), len(rollout.reward))
             return after, (rollout, episodes)
 
-        num_steps, num_envs = noise.shape[:2]
+        num_steps, num_envs = jax.tree.leaves(noise)[0].shape[:2]
         network_keys = keys_for(network, key, (num_steps, num_envs))
         randomness = (noise, network_keys, self.envs.draw_randomness(env, key, num_steps))
         chunks = _largest_divisor(num_steps, at_most=chunks)
@@ -311,8 +312,8 @@ class EnvBatch(eqx.Module):
 
     def blank_transition(self, env: AbstractEnv) -> Transition:
         """A transition with the shapes and dtypes of those that `step` gives, for a buffer."""
-        space = env.action_space
-        action = jnp.zeros((len(self.returns), *space.shape), space.dtype)
+        rows = len(self.returns)
+        action = map_spaces(lambda x: jnp.zeros((rows, *x.shape), x.dtype), env.action_space)
         flag = jnp.zeros_like(self.returns, bool)
         reward = jnp.zeros_like(self.returns)
         return Transition(self.obs, action, reward, self.obs, flag, flag, invalid=flag)
@@ -333,7 +334,7 @@ class EnvBatch(eqx.Module):
         return _Randomness(step_keys, cast_like(starts, (self.obs, self.state)))
 
     def step(
-        self, env: AbstractEnv, action: Shaped[Array, "env ..."], randomness: PyTree
+        self, env: AbstractEnv, action: PyTree[Shaped[Array, "env ..."]], randomness: PyTree
     ) -> tuple["EnvBatch", Transition, Episodes]:
         """Step every env with one step's `randomness`, and restart those whose episode ended."""
         if isinstance(env, AbstractHostedEnv):
@@ -366,7 +367,7 @@ class EnvBatch(eqx.Module):
         return EnvBatch(obs, state, returns, lengths, pool, self._env_marks), transition, episodes
 
     def _step_on_host(
-        self, env: AbstractHostedEnv, action: Shaped[Array, "env ..."], seed: Array
+        self, env: AbstractHostedEnv, action: PyTree[Shaped[Array, "env ..."]], seed: Array
     ) -> tuple["EnvBatch", Transition, Episodes]:
         """Nothing is learned from a skipped step either, but it is no fault and ends no episode."""
         handle, step = step_envs(env, self.state, action, seed)

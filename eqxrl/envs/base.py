@@ -64,15 +64,15 @@ class AbstractEnv(eqx.Module):
 
     @property
     @abc.abstractmethod
-    def action_space(self) -> Space:
-        """The space of the actions that `step` takes."""
+    def action_space(self) -> PyTree[Space]:
+        """The space of the actions that `step` takes, or a dict or tuple of their parts' spaces."""
 
     @abc.abstractmethod
     def reset(self, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
         """The first observation and state of a new episode."""
 
     @abc.abstractmethod
-    def step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
+    def step(self, state: PyTree, action: PyTree[Array], key: PRNGKeyArray) -> EnvStep:
         """Take one action."""
 
     @property
@@ -175,9 +175,7 @@ def reset_env(env: AbstractEnv, key: PRNGKeyArray) -> tuple[PyTree[Array], PyTre
         start = widened
 
 
-def step_env(
-    env: AbstractEnv, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray
-) -> Any:
+def step_env(env: AbstractEnv, state: PyTree, action: PyTree[Array], key: PRNGKeyArray) -> Any:
     """`env.step` with a float32 reward and boolean flags, and of its `info` the scalars."""
     step = env.step(state, action, key)
     # gymnax's five values would otherwise pass, with their `info` read as a truncation.

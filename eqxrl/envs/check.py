@@ -134,7 +134,7 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
 
 def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
     @jax.jit
-    def choose(obs: PyTree, time: int) -> Array:
+    def choose(obs: PyTree, time: int) -> PyTree[Array]:
         keys = jax.random.split(jax.random.key(time), _EPISODES)
         return jax.vmap(functools.partial(random_action, env.action_space))(obs, keys)
 
@@ -311,8 +311,8 @@ def _check_observations(
             yield f"{name} holds a number beyond {LARGEST:g}, which counts as infinite."
         elif ((values < low) | (values > high)).any():
             yield f"{name} leaves its space, {describe_space(space)}."
-    mask = action_mask_of(obs)
-    if mask is not None and not np.asarray(mask)[may_act].any(axis=-1).all():
+    masks = jax.tree.leaves(action_mask_of(obs))
+    if not all(np.asarray(mask)[may_act].any(axis=-1).all() for mask in masks):
         yield "action_mask allows nothing before the episode has ended. Such a mask is ignored."
 
 

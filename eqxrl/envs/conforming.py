@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
+from eqxrl.envs.masks import discrete_parts, like_logits, module_for, whole_mask
 from eqxrl.envs.spaces import (
     MASK,
     Box,
+    Discrete,
     MultiDiscrete,
     Space,
     describe_entry,
@@ -20,8 +21,8 @@ from eqxrl.envs.spaces import (
     is_category,
     is_needed,
     logits_shape,
+    spaces_by_path,
     start_of,
-    unpadded,
 )
 from eqxrl.errors import InputError
 from eqxrl.settings import show
@@ -33,7 +34,7 @@ _ABSENT: Any = object()
 def conformed(
     obs: Any,
     spaces: Space | dict[str, Any],
-    action_space: Space,
+    action_space: PyTree[Space],
     entries: Sequence[str] | None,
     *,
     hosted: bool,
@@ -50,6 +51,8 @@ def conformed(
 
     def read(given: Any, space: Any, *keys: str) -> Any:
         path = "/".join(keys)
+        if path == MASK and given is not _ABSENT:
+            given = _mask(given, action_space, space, hosted)
         if not isinstance(space, Space):
             return _container(
                 given, space, lambda x, name: read(x, space[name], *keys, name), hosted
@@ -58,8 +61,6 @@ def conformed(
             return np.full(space.shape, start_of(space), space.dtype)
         if given is _ABSENT:
             return None
-        if path == MASK and not isinstance(action_space, Box):
-            given = _mask(given, action_space, space.shape)
         return _array(path, given, space, hosted)
 
     return read(obs, spaces)
@@ -96,25 +97,22 @@ def _container(
     return dict(rebuilt) if list(rebuilt) == sorted(rebuilt, key=str) else rebuilt
 
 
-def _mask(given: Any, actions: Any, shape: tuple[int, ...]) -> Any:
-    """An env may give its flags in any shape, and leave out the padding of short rows."""
-    xp = _module_for(given)
-    is_rows = isinstance(actions, MultiDiscrete) and isinstance(given, Sequence)
-    flags = xp.hstack(given) if is_rows else xp.asarray(given)
-    if flags.shape == shape or shape != logits_shape(actions):
-        return flags
-    if flags.size == np.prod(shape):
-        return flags.reshape(shape)
-    if isinstance(actions, MultiDiscrete) and flags.size == sum(actions.nvec):
-        legal = unpadded(actions)
-        return flags.ravel()[legal.cumsum().reshape(shape) - 1] * legal
-    return flags
+def _mask(given: Any, actions: PyTree[Space], space: Any, hosted: bool) -> Any:
+    """A mask in the form that training had, if that was not the env's own."""
+    shapes = {path: part.shape for path, part in spaces_by_path(space).items()}
+    if shapes != {path: logits_shape(part) for path, part in discrete_parts(actions).items()}:
+        return given
+    if isinstance(actions, Discrete | MultiDiscrete):
+        return like_logits(given, actions)
+    # A Python env's mask on the side became a dict by path. One in its observation stays as it is.
+    is_own = list(space) != list(shapes) or (isinstance(given, tuple) and len(given) == len(space))
+    return whole_mask(given, actions) if hosted and not is_own else given
 
 
 def _array(path: str, given: Any, space: Space, hosted: bool) -> Shaped[ArrayLike, "..."]:
     name = describe_entry(path)
     try:
-        array = _module_for(given).asarray(given)
+        array = module_for(given).asarray(given)
     except (TypeError, ValueError):
         array = None
     if array is None or array.dtype.kind in "OSU":
@@ -138,8 +136,3 @@ def _check_values(name: str, array: Array, space: Space, hosted: bool) -> None:
     if not fits:
         space_name = describe_space(space, bounds=False)
         raise InputError(f"{name} is {show(array)[:80]}, which is not in {space_name}.")
-
-
-def _module_for(values: Any) -> Any:
-    """NumPy where it can be, so that reading an observation runs no program."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)) else np

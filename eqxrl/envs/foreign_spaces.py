@@ -31,12 +31,12 @@ _KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box", *_CONTAINERS, *_OF_
 class Actions(NamedTuple):
     """A space that agents can act in, and the way from its elements to those that the env takes."""
 
-    space: Space
+    space: PyTree[Space]
     convert: ActionLayout
 
 
 def read_actions(declared: Any) -> Actions:
-    """The parts of a `Tuple` or `Dict` are joined into one vector, and so are further axes."""
+    """Further axes are joined into one vector, and so are parts, unless their kinds are mixed."""
     parts, structure = jax.tree.flatten(unpacked(declared), is_leaf=_is_own)
     read = [_read_action(part) for part in parts]
     layout = ActionLayout(structure, tuple(Part(shape) for _, shape in read))
@@ -44,8 +44,10 @@ def read_actions(declared: Any) -> Actions:
         return Actions(read[0][0], layout)
 
     boxes = [space for space, _ in read if isinstance(space, Box)]
-    if not read or 0 < len(boxes) < len(read):
-        raise _refusal("action", declared, "Its parts must be all discrete, or all boxes.")
+    if not read:
+        raise _refusal("action", declared, "It must have at least one part.")
+    if 0 < len(boxes) < len(read):
+        return Actions(structure.unflatten(space for space, _ in read), layout)
     if boxes:
         return Actions(_joined_boxes(boxes), layout)
     spaces: list[Any] = [space for space, _ in read]

@@ -23,9 +23,7 @@ LARGEST = 1e15
 _KEEP_VALUES = ("broadcast_in_dim", "convert_element_type", "reshape", "stop_gradient", "transpose")
 
 
-def guarded_step(
-    env: AbstractEnv, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray
-) -> Any:
+def guarded_step(env: AbstractEnv, state: PyTree, action: PyTree[Array], key: PRNGKeyArray) -> Any:
     """`step_env`, where an invalid step is a truncation, with zeros for its floats."""
     return guarded_step_in_rollout(env, state, action, key, bad_start=False)[0]
 
@@ -33,7 +31,7 @@ def guarded_step(
 def guarded_step_in_rollout(
     env: AbstractEnv,
     state: PyTree,
-    action: Shaped[Array, "..."],
+    action: PyTree[Array],
     key: PRNGKeyArray,
     bad_start: Bool[ArrayLike, ""],
 ) -> tuple[Any, Bool[Array, ""] | None]:

@@ -133,7 +133,7 @@ class Randomized(AbstractEnv):
         return f"randomize({_at_defaults(self.inner, drawn)!r}, {', '.join(given)})"
 
     @property
-    def action_space(self) -> Space:
+    def action_space(self) -> PyTree[Space]:
         return self.inner.action_space
 
     @property
@@ -153,7 +153,7 @@ class Randomized(AbstractEnv):
         obs, state = env.reset(key)
         return self._observe(env, obs), _State(drawn, state)
 
-    def step(self, state: _State, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
+    def step(self, state: _State, action: PyTree[Array], key: PRNGKeyArray) -> EnvStep:
         env = self._as_drawn(state.drawn)
         step = step_env(env, state.inner, action, key)
         return step._replace(

@@ -67,7 +67,7 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
             "gymnax-style class with reset, step and action_space methods, or a callable that "
             "returns an env of Gymnasium."
         )
-    _check_actions(env)
+    _check_actions(env, env.action_space)
     _check_observations(env)
     if not params:
         return env
@@ -172,14 +172,18 @@ def _is_gymnax_style(env: Any) -> bool:
     return all(callable(getattr(env, method, None)) for method in needed)
 
 
-def _check_actions(env: AbstractEnv) -> None:
-    space = env.action_space
+def _check_actions(env: AbstractEnv, space: Any) -> None:
+    if type(space) in (dict, tuple) and space:  # a policy file could not name any other class
+        for part in space.values() if isinstance(space, dict) else space:
+            _check_actions(env, part)
+        return
     if not isinstance(space, Space) and kind_of(space):
         _refuse_foreign(env, "action_space", space, lambda: read_actions(space).space)
     if not isinstance(space, Space):
         raise InputError(
             f"env={env.name}: action_space must be an attribute or a property that gives an "
-            f"eqxrl.Discrete, MultiDiscrete or Box, not {show(space)}."
+            f"eqxrl.Discrete, MultiDiscrete or Box, or a plain dict or tuple of those, not "
+            f"{show(space)}."
         )
     if isinstance(space, Box) and not jnp.issubdtype(space.dtype, jnp.floating):
         raise InputError(f"env={env.name}: for actions that are integers, use MultiDiscrete.")

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
@@ -157,9 +157,18 @@ def is_category(
     return (low <= values) & (high > values) & (values == values.round())
 
 
-def spaces_by_path(observation_space: PyTree[Space]) -> dict[str, Space]:
-    """The spaces in an observation space, in the order of an observation's leaves."""
-    return leaves_by_path(observation_space, _is_space)
+def spaces_by_path(space: PyTree[Space]) -> dict[str, Space]:
+    """The spaces in a tree of them, in the order of an observation's or an action's leaves."""
+    return leaves_by_path(space, _is_space)
+
+
+def map_spaces(function: Callable[..., Any], space: PyTree[Space], *trees: PyTree) -> PyTree:
+    """`function` of each space in a tree of them, and of what the other trees have in its place."""
+    return jax.tree.map(function, space, *trees, is_leaf=_is_space)
+
+
+def boxes_in(space: PyTree[Space]) -> list[Box]:
+    return [part for part in spaces_by_path(space).values() if isinstance(part, Box)]
 
 
 def logits_shape(space: Discrete | MultiDiscrete) -> tuple[int, ...]:
@@ -177,10 +186,17 @@ def zeros_of(space: PyTree[Space]) -> PyTree[Array]:
     def element(leaf: Space) -> Array:
         return jnp.full(leaf.shape, start_of(leaf), leaf.dtype)
 
-    return jax.tree.map(element, space, is_leaf=_is_space)
+    return map_spaces(element, space)
 
 
-def describe_space(space: Space, *, bounds: bool = True) -> str:
+def describe_space(space: PyTree[Space], *, bounds: bool = True) -> str:
+    if isinstance(space, dict):
+        entries = [
+            f"{name}: {describe_space(space[name], bounds=bounds)}" for name in sorted(space)
+        ]
+        return f"{{{', '.join(entries)}}}"
+    if isinstance(space, tuple):
+        return f"({', '.join(describe_space(part, bounds=bounds) for part in space)})"
     start = f", start={show(start_of(space))}" if start_of(space).any() else ""
     if isinstance(space, Discrete):
         return f"Discrete({space.n}{start})"
@@ -217,7 +233,7 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ActionLayout:
-    """Calling it cuts the one array that an agent acts in into the parts that the env declares.
+    """Calling it brings an agent's action into the parts and shapes that the env declares.
 
     Attributes:
         structure: The tuples and dicts that hold the parts.
@@ -233,12 +249,19 @@ class ActionLayout:
         leaves, structure = jax.tree.flatten(parts, lambda node: isinstance(node, Part))
         return ActionLayout(structure, tuple(leaves), choices)
 
+    @staticmethod
+    def like(action: PyTree) -> "ActionLayout":
+        """The layout that leaves an action, or those of a space, as it is."""
+        return ActionLayout.of(map_spaces(lambda part: Part(part.shape), action))
+
     def __call__(self, action: Any) -> PyTree[Array]:
         """An action that is laid out already stays as it is."""
         leaves, structure = jax.tree.flatten(action)
         shapes = [part.shape for part in self.parts]
         if structure == self.structure and list(map(np.shape, leaves)) == shapes:
             return action
+        if not jax.tree_util.treedef_is_leaf(structure):  # mixed actions, which were never joined
+            return self.structure.unflatten(map(lambda x, to: x.reshape(to), leaves, shapes))
         if self.choices:
             return jnp.stack(jnp.unravel_index(action, self.choices.nvec)) + start_of(self.choices)
         flat, ends = action.ravel(), list(itertools.accumulate(map(math.prod, shapes)))
@@ -294,9 +317,14 @@ def is_among(path: str, entries: Sequence[str] | None) -> bool:
     return entries is None or any(f"{path}/".startswith(f"{name}/") for name in entries)
 
 
+def is_mask(path: str) -> bool:
+    """Whether the leaf at `path` is the action mask, or that of a part of the actions."""
+    return is_among(path, [MASK])
+
+
 def is_needed(path: str, entries: Sequence[str] | None) -> bool:
     """Whether acting on these entries needs the leaf at `path`. A mask always binds."""
-    return path == MASK or is_among(path, entries)
+    return is_mask(path) or is_among(path, entries)
 
 
 def needed_spaces(space: PyTree[Space], entries: Sequence[str] | None) -> dict[str, Space]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from eqxrl.blocks.apply import initial_memory
 from eqxrl.blocks.normalizers import RunningMoments
-from eqxrl.envs.spaces import MASK, Discrete, MultiDiscrete, Space, start_of
+from eqxrl.envs.spaces import Discrete, MultiDiscrete, Space, is_mask, start_of
 from eqxrl.exporting.interface import ExportError, Interface, narrow
 from eqxrl.nn.base import is_default
 from eqxrl.policy import Policy, trained_spaces
@@ -32,13 +32,14 @@ def check(model: bytes, interface: Interface) -> None:
     run, act = _runner(model, interface), jax.jit(interface.act)
     memory = [np.stack([leaf] * _ROWS) for leaf in interface.first_memory]
     random, any_finite = np.random.default_rng(0), False
+    parts = len(interface.action_names)
     for _ in range(_steps_to_play(interface.policy)):
         inputs = _observations(interface, random) + memory
         found, expected = run(inputs), jax.device_get(act(interface.policy, *inputs))
         others = (act(each, *inputs) for each in _perturbed(interface.policy))
         _compare(interface.output_names, found, expected, map(jax.device_get, others))
-        any_finite |= np.isfinite(expected[0]).any()
-        memory = [leaf.astype(narrow(leaf.dtype)) for leaf in expected[1:]]
+        any_finite |= all(np.isfinite(part).any() for part in expected[:parts])
+        memory = [leaf.astype(narrow(leaf.dtype)) for leaf in expected[parts:]]
     if not any_finite:
         raise ExportError("it gives no finite action on sample observations")
 
@@ -143,7 +144,7 @@ def _samples(
 ) -> np.ndarray:
     """Values like those of training, as far as the statistics or the space tell."""
     shape = (_ROWS, *space.shape)
-    if path == MASK or space.dtype == bool:
+    if is_mask(path) or space.dtype == bool:
         return random.integers(2, size=shape)
     if isinstance(space, Discrete | MultiDiscrete):
         sizes = space.n if isinstance(space, Discrete) else space.nvec

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from eqxrl.blocks.actions import scores_of
+from eqxrl.blocks.actions import parts_of, scores_of
 from eqxrl.envs.spaces import Space, spaces_by_path, zeros_of
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy, flat_action, network_output
@@ -29,7 +29,7 @@ class Interface:
     """The names, shapes and meaning of a file's inputs and outputs.
 
     The inputs are the observation's leaves and then the memory's, which are zeros at an episode's
-    start. The outputs are the action and then the next memory's leaves.
+    start. The outputs are the action's leaves and then the next memory's.
 
     Args:
         policy: One policy.
@@ -51,7 +51,10 @@ class Interface:
         self.first_memory = [np.zeros(leaf.shape, narrow(leaf.dtype)) for leaf in first]
 
         memories = [_MEMORY] if len(first) == 1 else [f"{_MEMORY}_{i}" for i in range(len(first))]
-        self.output_names = [_RAW if raw else _ACTION, *(f"next_{name}" for name in memories)]
+        action = _RAW if raw else _ACTION
+        parts = spaces_by_path(policy.action_space)
+        self.action_names = [f"{action}/{path}" if path else action for path in parts]
+        self.output_names = [*self.action_names, *(f"next_{name}" for name in memories)]
         names = [path or _OBS for path in self.spaces]
         if set(names) & {*memories, *self.output_names}:
             names = [f"{_OBS}/{name}" for name in names]
@@ -76,18 +79,23 @@ class Interface:
             memory = select(memory[-1], list(memory[:-1]), first)
         obs, memory = structure.unflatten(leaves), memory_structure.unflatten(memory)
         action, memory = self._step(policy, obs, memory)
-        return [action, *jax.tree.leaves(memory), *[jnp.bool(True)] * self._has_flag]
+        return [*jax.tree.leaves((action, memory)), *[jnp.bool(True)] * self._has_flag]
 
 
 @jax.jit
 def _raw_step(policy: Policy, obs: PyTree[Array], memory: PyTree) -> tuple[Any, PyTree]:
     output, memory = network_output(policy, obs, memory, None)
     output = output[0] if isinstance(output, tuple) else output
-    while isinstance(output, distrax.Independent):
-        output = output.distribution
-    if isinstance(output, distrax.Categorical):
-        return scores_of(output), memory
-    return output.mode() if isinstance(output, distrax.Distribution) else output, memory
+    if isinstance(output, distrax.Distribution):
+        output = list(map(_scores_or_mode, parts_of(output)))
+    return output, memory
+
+
+def _scores_or_mode(distribution: Any) -> Array:
+    while isinstance(distribution, distrax.Independent):
+        distribution = distribution.distribution
+    is_categorical = isinstance(distribution, distrax.Categorical)
+    return scores_of(distribution) if is_categorical else distribution.mode()
 
 
 def narrow(dtype: np.dtype) -> np.dtype:

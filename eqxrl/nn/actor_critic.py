@@ -1,6 +1,7 @@
 """PPO's default networks. Their field names are part of the policy file format."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 from eqxrl.blocks.actions import categorical
 from eqxrl.blocks.apply import AbstractRecurrent
 from eqxrl.blocks.restricted import asymmetric
-from eqxrl.envs.spaces import Box, Space, logits_shape
+from eqxrl.envs.spaces import Box, Space, logits_shape, map_spaces
 from eqxrl.nn.base import AbstractDefaultNetwork, Architecture, Task
 from eqxrl.nn.checks import check_actor_critic
 from eqxrl.nn.layers import MLP, Activation, activation_function, orthogonal
@@ -66,6 +67,36 @@ class _Actions(eqx.Module):
         return distrax.Independent(distrax.Normal(mean, std), mean.ndim)
 
 
+class _MixedActions(eqx.Module):
+    """For a dict or tuple of actions: independent parts, each with its own share of the outputs."""
+
+    parts: PyTree[_Actions]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self._flattened()[0])
+
+    @property
+    def arguments(self) -> dict[str, bool]:
+        return {name: x for part in self._flattened()[0] for name, x in part.arguments.items()}
+
+    def __call__(self, outputs: Float[Array, " output"]) -> distrax.Joint:
+        parts, structure = self._flattened()
+        ends = list(itertools.accumulate(part.size for part in parts))
+        pairs = zip(parts, jnp.split(outputs, ends[:-1]), strict=True)
+        return distrax.Joint(structure.unflatten(part(own) for part, own in pairs))
+
+    def _flattened(self) -> tuple[list[_Actions], Any]:
+        return jax.tree.flatten(self.parts, lambda node: isinstance(node, _Actions))
+
+
+def _actions(
+    space: PyTree[Space], initial_std: Float[ArrayLike, ""], state_dependent: bool
+) -> _Actions | _MixedActions:
+    parts = map_spaces(lambda part: _Actions(part, initial_std, state_dependent), space)
+    return parts if isinstance(space, Space) else _MixedActions(parts)
+
+
 class ActorCritic(AbstractDefaultNetwork):
     """Separate towers with orthogonal initial weights: `obs -> (distribution, value)`.
 
@@ -76,13 +107,13 @@ class ActorCritic(AbstractDefaultNetwork):
     actor: MLP
     critic_torso: AnyTorso
     critic: MLP
-    actions: _Actions
+    actions: _Actions | _MixedActions
     architecture: Architecture = eqx.field(static=True)
 
     def __init__(
         self,
         observation_space: PyTree[Space],
-        action_space: Space,
+        action_space: PyTree[Space],
         *,
         key: PRNGKeyArray,
         torso: Torso = "mlp",
@@ -99,7 +130,7 @@ class ActorCritic(AbstractDefaultNetwork):
         sizes = tower_sizes(torso, hidden_sizes, activation, channels_first, layer_norm)
         build = functools.partial(tower, observation_space, init=_HIDDEN, **sizes)
         actor_key, critic_key = jax.random.split(key)
-        self.actions = _Actions(action_space, initial_std, state_dependent_std)
+        self.actions = _actions(action_space, initial_std, state_dependent_std)
         self.actor_torso, self.actor = build(
             actor_obs, self.actions.size, key=actor_key, final_init=orthogonal(0.01)
         )
@@ -136,13 +167,13 @@ class SharedActorCritic(AbstractDefaultNetwork):
 
     torso: AnyTorso
     head: MLP
-    actions: _Actions
+    actions: _Actions | _MixedActions
     architecture: Architecture = eqx.field(static=True)
 
     def __init__(
         self,
         observation_space: PyTree[Space],
-        action_space: Space,
+        action_space: PyTree[Space],
         *,
         key: PRNGKeyArray,
         torso: Torso = "nature",
@@ -161,7 +192,7 @@ class SharedActorCritic(AbstractDefaultNetwork):
             return jnp.hstack([actor, orthogonal(1.0)(critic_key, (inputs, 1), dtype)])
 
         sizes = tower_sizes(torso, hidden_sizes, activation, channels_first, layer_norm)
-        self.actions = _Actions(action_space, initial_std, state_dependent_std)
+        self.actions = _actions(action_space, initial_std, state_dependent_std)
         options: Any = {"key": key, "init": _HIDDEN, "final_init": last, **sizes}
         self.torso, self.head = tower(
             observation_space, actor_obs, self.actions.size + 1, **options
@@ -186,13 +217,13 @@ class RecurrentActorCritic(AbstractDefaultNetwork, AbstractRecurrent):
     cell: AbstractCell
     actor: MLP
     critic: MLP
-    actions: _Actions
+    actions: _Actions | _MixedActions
     architecture: Architecture = eqx.field(static=True)
 
     def __init__(
         self,
         observation_space: PyTree[Space],
-        action_space: Space,
+        action_space: PyTree[Space],
         *,
         key: PRNGKeyArray,
         torso: Torso = "mlp",
@@ -218,7 +249,7 @@ class RecurrentActorCritic(AbstractDefaultNetwork, AbstractRecurrent):
         sizes = [self.torso.out_size, *[memory_size // 2] * isinstance(self.cell, S5), memory_size]
         inits: dict[str, Any] = {"hidden_init": _HIDDEN, "final_init": _HIDDEN}
         self.encoder = MLP(sizes, activation, key=encoder_key, **inits)
-        self.actions = _Actions(action_space, initial_std, state_dependent_std)
+        self.actions = _actions(action_space, initial_std, state_dependent_std)
         self.actor = head(actor_key, hidden_sizes, self.actions.size, gain=0.01)
         widths = hidden_sizes if critic_hidden_sizes is None else critic_hidden_sizes
         self.critic = head(critic_key, widths, 1, gain=1.0)

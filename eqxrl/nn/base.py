@@ -23,7 +23,7 @@ class Task(NamedTuple):
 
     name: str
     observation_space: PyTree[Space]
-    action_space: Space
+    action_space: PyTree[Space]
     settings: Mapping[str, Any]
 
 

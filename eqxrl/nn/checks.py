@@ -6,9 +6,19 @@ from typing import Any
 import distrax
 import equinox as eqx
 import jax
+from jaxtyping import PyTree
 
+from eqxrl.blocks.actions import parts_of
 from eqxrl.blocks.apply import AbstractRecurrent, initial_memory, ready_to_act, takes_key
-from eqxrl.envs.spaces import Box, Discrete, logits_shape, zeros_of
+from eqxrl.envs.spaces import (
+    Box,
+    Discrete,
+    Space,
+    describe_space,
+    logits_shape,
+    spaces_by_path,
+    zeros_of,
+)
 from eqxrl.errors import InputError
 from eqxrl.nn.base import Task
 from eqxrl.settings import show
@@ -17,7 +27,6 @@ from eqxrl.trees import leaves_by_path, shape_mismatch
 
 def check_actor_critic(network: Any, task: Task) -> None:
     """Refuse a network that does not give a distribution over the task's actions and a value."""
-    space = task.action_space
     remember = type(network).after_action if isinstance(network, AbstractRecurrent) else None
     if remember not in (None, AbstractRecurrent.after_action):
         raise InputError("The network reads its last action, and only PQN trains those.")
@@ -29,26 +38,13 @@ def check_actor_critic(network: Any, task: Task) -> None:
             case _:
                 raise InputError(
                     "The network must return (distrax distribution, scalar value), and after "
-                    "those its memory if it has an initial_memory method."
+                    "those its memory if it has an initial_memory method. distrax.Joint makes one "
+                    "distribution of a dict or tuple of them."
                 )
-        _check_shapes(distribution, task)
-        base = getattr(distribution, "distribution", distribution)
-        if isinstance(base, distrax.Categorical):
-            _check_logits(base, task)
-        if isinstance(base, distrax.Beta):
-            raise InputError(
-                "Continuous actions are offsets from the box's midpoint, and a Beta has no "
-                "negative ones. Use a distribution centred on 0."
-            )
-        try:
-            distribution.entropy()
-            mode = jax.numpy.asarray(distribution.mode())
-        except NotImplementedError:
-            raise InputError(
-                f"The network's {type(distribution).__name__} must have an entropy and a mode."
-            ) from None
-        if mode.dtype.kind == "f" and not isinstance(space, Box):
-            raise InputError(f"The network's distribution is continuous; {task.name} is discrete.")
+        if isinstance(task.action_space, Space):
+            _check_distribution(distribution, task)
+        else:
+            _check_joint(distribution, task)
 
     jax.eval_shape(check)
 
@@ -107,6 +103,42 @@ def check_actor_and_critic(network: Any, task: Task) -> None:
             )
 
     jax.eval_shape(check_discrete if isinstance(task.action_space, Discrete) else check)
+
+
+def _check_joint(joint: distrax.Distribution, task: Task) -> None:
+    def structure(tree: PyTree) -> Any:
+        return jax.tree.structure(tree, lambda node: isinstance(node, Space | distrax.Distribution))
+
+    space = task.action_space
+    if not isinstance(joint, distrax.Joint) or structure(joint.distributions) != structure(space):
+        raise InputError(
+            "The network's distribution must be a distrax.Joint with the structure of the actions "
+            f"of {task.name}, {describe_space(space, bounds=False)}."
+        )
+    for (path, part), each in zip(spaces_by_path(space).items(), parts_of(joint), strict=True):
+        _check_distribution(each, task._replace(name=f"{task.name}[{path}]", action_space=part))
+
+
+def _check_distribution(distribution: distrax.Distribution, task: Task) -> None:
+    space = task.action_space
+    _check_shapes(distribution, task)
+    base = getattr(distribution, "distribution", distribution)
+    if isinstance(base, distrax.Categorical):
+        _check_logits(base, task)
+    if isinstance(base, distrax.Beta):
+        raise InputError(
+            "Continuous actions are offsets from the box's midpoint, and a Beta has no "
+            "negative ones. Use a distribution centred on 0."
+        )
+    try:
+        distribution.entropy()
+        mode = jax.numpy.asarray(distribution.mode())
+    except NotImplementedError:
+        raise InputError(
+            f"The network's {type(distribution).__name__} must have an entropy and a mode."
+        ) from None
+    if mode.dtype.kind == "f" and not isinstance(space, Box):
+        raise InputError(f"The network's distribution is continuous; {task.name} is discrete.")
 
 
 def _check_logits(distribution: distrax.Categorical, task: Task) -> None:

@@ -21,10 +21,20 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.blocks.actions import parts_of
 from eqxrl.blocks.apply import Network, forward, in_inference, initial_memory, self_contained
 from eqxrl.blocks.frames import stacked_space
 from eqxrl.blocks.normalizers import ObservationNormalizer
-from eqxrl.envs.spaces import ActionLayout, Box, Discrete, MultiDiscrete, Part, Space, start_of
+from eqxrl.envs.spaces import (
+    ActionLayout,
+    Box,
+    Discrete,
+    MultiDiscrete,
+    Part,
+    Space,
+    spaces_by_path,
+    start_of,
+)
 from eqxrl.errors import InputError
 from eqxrl.nn.actor_critic import ActorCritic, RecurrentActorCritic, SharedActorCritic
 from eqxrl.nn.continuous import Actor
@@ -205,7 +215,16 @@ def _stored_parts(policy: Policy) -> dict[str, Any]:
     }
 
 
-def _describe_space(space: Space) -> dict[str, Any]:
+def _describe_space(space: PyTree[Space]) -> dict[str, Any]:
+    if isinstance(space, tuple):
+        return {"type": "tuple", "parts": list(map(_describe_space, space))}
+    if isinstance(space, dict):
+        keys = sorted(space)
+        return {
+            "type": "dict",
+            "keys": plain(keys),
+            "parts": [_describe_space(space[x]) for x in keys],
+        }
     if isinstance(space, Discrete):
         return {"type": "discrete", "n": space.n, "start": space.start}
     if isinstance(space, MultiDiscrete):
@@ -213,13 +232,22 @@ def _describe_space(space: Space) -> dict[str, Any]:
     return {"type": "box", "shape": space.shape, "dtype": space.dtype.name}
 
 
-def _read_space(described: dict[str, Any], arrays: dict[str, Any], prefix: str) -> Space:
+def _read_space(described: dict[str, Any], arrays: dict[str, Any], prefix: str) -> PyTree[Space]:
+    if described["type"] in ("tuple", "dict"):
+        keys = _read_keys(described) or range(len(described["parts"]))
+        pairs = zip(keys, described["parts"], strict=True)
+        parts = {key: _read_space(part, arrays, f"{prefix}/{key}") for key, part in pairs}
+        return parts if described["type"] == "dict" else tuple(parts.values())
     if described["type"] == "discrete":
         return Discrete(described["n"], described["start"])
     if described["type"] == "multi_discrete":
         return MultiDiscrete(described["nvec"], described["start"])
     low, high = arrays[f"{prefix}/low"], arrays[f"{prefix}/high"]
     return Box(low, high, described["shape"], described["dtype"])
+
+
+def _read_keys(described: dict[str, Any]) -> list[Any]:
+    return [tuple(key) if isinstance(key, list) else key for key in described.get("keys", ())]
 
 
 def _describe_layout(layout: ActionLayout) -> dict[str, Any]:
@@ -234,18 +262,18 @@ def _describe_layout(layout: ActionLayout) -> dict[str, Any]:
     return describe(layout.structure.unflatten(layout.parts)) | choices
 
 
-def _read_layout(described: dict[str, Any], actions: Space) -> ActionLayout:
+def _read_layout(described: dict[str, Any], actions: PyTree[Space]) -> ActionLayout:
     def read(node: dict[str, Any]) -> Any:
         if "parts" in node:
             parts = tuple(map(read, node["parts"]))
-            keys = [tuple(x) if isinstance(x, list) else x for x in node.get("keys", ())]
-            return dict(zip(keys, parts, strict=True)) if "keys" in node else parts
+            return dict(zip(_read_keys(node), parts, strict=True)) if "keys" in node else parts
         bounds: Any = node["bounds"] and tuple(tuple(map(float, x)) for x in node["bounds"])
         return Part(tuple(node["shape"]), node["dtype"] and np.dtype(node["dtype"]).name, bounds)
 
     choices: Any = _read_space(described["choices"], {}, "") if "choices" in described else None
     layout = ActionLayout.of(read(described), choices)
-    if not choices and sum(math.prod(x.shape) for x in layout.parts) != math.prod(actions.shape):
+    size = sum(math.prod(part.shape) for part in spaces_by_path(actions).values())
+    if not choices and sum(math.prod(part.shape) for part in layout.parts) != size:
         raise ValueError("its action_layout does not fit its actions")
     return layout
 
@@ -269,7 +297,7 @@ def _describe_shapes(structure: Any, *shapes: jax.ShapeDtypeStruct) -> dict[str,
     return {"type": "custom", "name": type(network).__name__}
 
 
-def _blank_network(described: dict[str, Any], observations: Any, actions: Space) -> Packed:
+def _blank_network(described: dict[str, Any], observations: Any, actions: PyTree[Space]) -> Packed:
     """The shapes of a default network."""
     build = _DEFAULT_NETWORKS[described["type"]]
     arguments = {name: value for name, value in described.items() if name != "type"}
@@ -343,6 +371,8 @@ def _numbers(output: Any) -> list[Any]:
     """Of a distribution, only what is continuous in its parameters: rounding may flip a choice."""
     if not isinstance(output, distrax.Distribution):
         return jax.tree.leaves(output)
+    if isinstance(output, distrax.Joint):
+        return [number for part in parts_of(output) for number in _numbers(part)]
     mode = jnp.asarray(output.mode())
     densities = [output.log_prob(mode), output.log_prob(jnp.zeros_like(mode))]
     return [*densities, mode] if jnp.issubdtype(mode.dtype, jnp.floating) else densities

@@ -24,7 +24,7 @@ from eqxrl.envs.host.callbacks import (
     step_envs,
 )
 from eqxrl.envs.registry import EnvLike, make_env
-from eqxrl.envs.spaces import MASK, Box, describe_space, spaces_by_path
+from eqxrl.envs.spaces import Box, Space, describe_space, is_mask, map_spaces, spaces_by_path
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy, check_observation, flat_action, with_entries
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
@@ -96,7 +96,7 @@ def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
     check_key(key)
     env = make_env(env)
     is_masked = isinstance(env, AbstractHostedEnv) and env.spaces.masked
-    if is_masked and MASK not in spaces_by_path(policy.observation_space):
+    if is_masked and not any(map(is_mask, spaces_by_path(policy.observation_space))):
         env = as_in_format_2(env)  # its mask may have been ignored when the policy was trained
     observed = with_entries(policy, env.observation_space)
     check_observation(policy, observed)
@@ -106,15 +106,18 @@ def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
         for path, space in spaces_by_path(policy.observation_space).items()
     ]
     for name, found, trained in pairs:
-        # A box may have other bounds than in training: that is a fair test.
-        boxes = isinstance(found, Box) and isinstance(trained, Box)
-        is_rounded = policy._hosted and found.dtype.kind == "f" != trained.dtype.kind
-        if is_rounded or not (found.shape == trained.shape if boxes else found == trained):
+        is_rounded = name == "observations" and found.dtype.kind == "f" != trained.dtype.kind
+        if (policy._hosted and is_rounded) or _without_bounds(found) != _without_bounds(trained):
             found, trained = (describe_space(space, bounds=False) for space in (found, trained))
             raise InputError(
                 f"env={env.name}: its {name} are {found}, and the policy's are {trained}."
             )
     return env
+
+
+def _without_bounds(space: PyTree[Space]) -> PyTree:
+    """A box may have other bounds than in training: that is a fair test."""
+    return map_spaces(lambda part: part.shape if isinstance(part, Box) else part, space)
 
 
 class EvaluationFaults(NamedTuple):
@@ -251,10 +254,13 @@ def _finite_starts(bad: Bool[Array, " episode"]) -> Int[Array, " episode"]:
     return jnp.where(bad, finite[turn], jnp.arange(len(bad)))
 
 
-def _within_bounds(env: AbstractEnv, action: Array) -> Array:
+def _within_bounds(env: AbstractEnv, action: PyTree[Array]) -> PyTree[Array]:
     """The env's bounds may be narrower than those that the policy was trained with."""
-    space = env.action_space
-    return jnp.clip(action, space.low, space.high) if isinstance(space, Box) else action
+
+    def clip(space: Space, part: Array) -> Array:
+        return jnp.clip(part, space.low, space.high) if isinstance(space, Box) else part
+
+    return map_spaces(clip, env.action_space, action)
 
 
 # Python envs
@@ -352,7 +358,7 @@ def _play_hosted(
 
 def act_in_batch(
     policy: Policy, env: AbstractHostedEnv, obs: PyTree, memory: PyTree, key: PRNGKeyArray | None
-) -> tuple[Array, PyTree[Array]]:
+) -> tuple[PyTree[Array], PyTree[Array]]:
     """An action for each copy, within this env's bounds. Without a key, the greedy one."""
     keys = None if key is None else jax.random.split(key, len(jax.tree.leaves(obs)[0]))
     action, memory = jax.vmap(flat_action, (None, 0, 0, 0))(policy, obs, memory, keys)

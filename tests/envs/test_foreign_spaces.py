@@ -54,6 +54,10 @@ ACTIONS = [
     ),
     (gym.Dict(b=gym.Discrete(5), a=gym.Tuple([gym.Discrete(2)])), MultiDiscrete([2, 5])),
     (gym.Dict(a=gym.Box(0, 1, (2,)), b=gym.Box(3, 4, (1, 1))), Box([0, 0, 3], [1, 1, 4])),
+    (
+        gym.Dict(b=gym.Tuple([GRID, gym.Box(3, 4, (1,))]), a=gym.Discrete(2, start=1)),
+        {"a": Discrete(2, 1), "b": (MultiDiscrete([2, 3, 4, 5], [0, 1, 2, 3]), Box([3], [4]))},
+    ),
 ]
 
 
@@ -81,7 +85,7 @@ def test_look_alikes_are_read_too():
         (gym.Sequence(gym.Discrete(2)), "Sequence"),
         (gym.Graph(gym.Discrete(2), None), "Graph"),
         (gym.OneOf([gym.Discrete(2), gym.Discrete(3)]), "OneOf"),
-        (gym.Tuple([gym.Discrete(2), gym.Box(0, 1)]), "Tuple"),
+        (gym.Tuple([]), "Tuple.*at least one part"),
         (gym.Box(0, 10**6, (2,), int), "Box.*at most 65,536"),
         (types.SimpleNamespace(n=3, shape=(3,)), "SimpleNamespace"),
     ],

@@ -176,7 +176,7 @@ class AbstractHostedEnv(AbstractEnv):
         return _info_names(type(self), *self._fields)
 
     @property
-    def action_space(self) -> Space:
+    def action_space(self) -> PyTree[Space]:
         if choices := self.spaces.choices:
             return Discrete(math.prod(choices.nvec))
         return read_actions(self.spaces.actions).space

@@ -1,6 +1,7 @@
 """Open, step and close Python envs from inside a compiled program, and get their exceptions out."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from eqxrl.envs.host import server
 from eqxrl.envs.host.autoreset import Row, StepBuffers
 from eqxrl.envs.host.base import AbstractHostedEnv
 from eqxrl.envs.host.server import HANDLE_SIZE, CallbackServer, Word
-from eqxrl.envs.spaces import Box, Space, sizes_of, start_of, zeros_of
+from eqxrl.envs.spaces import Box, Space, map_spaces, sizes_of, start_of, zeros_of
 from eqxrl.errors import InputError
 
 Tree = TypeVar("Tree")
@@ -85,17 +86,18 @@ def open_envs(
 def step_envs(
     env: AbstractHostedEnv,
     handle: Handle,
-    action: Shaped[Array, "env ..."],
+    action: PyTree[Shaped[Array, "env ..."]],
     seed: UInt32[Array, " 2"],
     *,
     logged: bool = True,
     cut: Bool[Array, " env"] | None = None,
 ) -> tuple[Handle, HostedStep]:
     """`seed` is for new envs, if the handle's were closed. `cut` ends episodes after this step."""
-    num_envs, info_names = len(action), env.info_names if logged else ()
+    parts = jax.tree.leaves(action)
+    num_envs, info_names = len(parts[0]), env.info_names if logged else ()
     host = CallbackServer(env, num_envs, logged=logged)
     obs_shapes, obs_tree = _obs_shapes(env, num_envs)
-    safe_action = _made_safe(env.action_space, _without_gradient(action))
+    safe_action = map_spaces(_made_safe, env.action_space, _without_gradient(action))
     actions = jax.tree.leaves(jax.vmap(env._action_layout)(safe_action))
     num_actions, obs_start = len(actions), 2 + len(obs_shapes)
 
@@ -110,7 +112,8 @@ def step_envs(
     outputs = _callback(step_on_host, shapes, handle.words, inputs)
     table = outputs[1]
     # As with an env in JAX, a diverged seed's NaN is passed on, so that it shows as one.
-    diverged = ~jnp.isfinite(action).reshape(num_envs, -1).all(axis=1)
+    finite = [jnp.isfinite(part).reshape(num_envs, -1).all(axis=1) for part in parts]
+    diverged = ~functools.reduce(jnp.logical_and, finite)
     return Handle(outputs[0]), HostedStep(
         next_obs=obs_tree.unflatten(outputs[2:obs_start]),
         obs=obs_tree.unflatten(outputs[obs_start:]),
@@ -271,7 +274,7 @@ def _made_safe(space: Space, action: Array) -> Array:
 
 
 @jax.custom_jvp
-def _without_gradient(action: Array) -> Array:
+def _without_gradient(action: PyTree[Array]) -> PyTree[Array]:
     return action
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Int8
+from jaxtyping import Int8, PyTree
 
 from eqxrl.envs.foreign_spaces import kind_of, read_actions, unpacked
-from eqxrl.envs.spaces import MASK, Box, MultiDiscrete, logits_shape, unpadded
+from eqxrl.envs.masks import all_legal, discrete_parts, whole_mask
+from eqxrl.envs.spaces import MASK, Box, Discrete, MultiDiscrete, Space, logits_shape
 from eqxrl.errors import InputError
 
 
@@ -29,7 +30,8 @@ def joins_mask(env: str, observations: Any, actions: Any) -> bool:
         )
         return False
     paths = [path for path, _ in jax.tree.leaves_with_path(unpacked(actions))]
-    if any(isinstance(key, jax.tree_util.DictKey) for path in paths for key in path):
+    has_names = any(isinstance(key, jax.tree_util.DictKey) for path in paths for key in path)
+    if has_names and isinstance(read_actions(actions).space, Space):
         raise InputError(
             "it gives a mask for a Dict of actions, whose flags could be in any order. Make the "
             "actions a Tuple or a MultiDiscrete."
@@ -56,25 +58,23 @@ def masked_space(observations: Any, actions: Any) -> Any:
     from gymnasium import spaces
 
     entries = observations.spaces if kind_of(observations) == "Dict" else observations
-    return spaces.Dict(with_mask(entries, spaces.MultiBinary(all_legal(actions).shape)))
+    legal = read_mask(None, read_actions(actions).space)
+    flags = jax.tree.map(lambda part: spaces.MultiBinary(part.shape), legal)
+    return spaces.Dict(with_mask(entries, spaces.Dict(flags) if isinstance(flags, dict) else flags))
 
 
 def with_mask(obs: Any, mask: Any) -> dict[Any, Any]:
     return {**(obs if isinstance(obs, Mapping) else {"obs": obs}), MASK: mask}
 
 
-def all_legal(actions: Any) -> Int8[np.ndarray, "*entry action"]:
-    """For actions of several entries, a row for each, padded with zeros to the longest."""
-    space: Any = read_actions(actions).space
-    if not space.shape:
-        return np.ones(space.n, np.int8)
-    return unpadded(space).astype(np.int8)
-
-
-def read_mask(
-    given: Any, legal: Int8[np.ndarray, "*entry action"]
-) -> Int8[np.ndarray, "*entry action"]:
-    """In the shape of `all_legal`, from that shape or from its rows without their padding."""
+def read_mask(given: Any, actions: PyTree[Space]) -> PyTree[Int8[np.ndarray, "*entry action"]]:
+    """In the shape of the logits, or for mixed actions a dict of such. `None` allows everything."""
+    if not isinstance(actions, Discrete | MultiDiscrete):
+        masks = whole_mask(given, actions)
+        return {path: read_mask(masks[path], x) for path, x in discrete_parts(actions).items()}
+    legal = all_legal(actions)
+    if given is None:
+        return legal
     flags = np.hstack(given) if legal.ndim > 1 else np.ravel(given)
     if flags.size == legal.size:
         return legal * flags.astype(bool).reshape(legal.shape)

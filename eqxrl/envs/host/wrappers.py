@@ -13,8 +13,10 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from eqxrl.envs.foreign_spaces import hosted_layout, read_actions, unpacked
 from eqxrl.envs.host import masks
 from eqxrl.envs.host.base import Spaces
-from eqxrl.envs.spaces import MASK, start_of
+from eqxrl.envs.masks import masks_by_part
+from eqxrl.envs.spaces import MASK, Space, spaces_by_path, start_of
 from eqxrl.errors import InputError
+from eqxrl.trees import leaves_by_path
 
 SCALARS = "scalars"
 """The entry of `info` that holds the scalars of an episode's last step."""
@@ -48,7 +50,7 @@ class Conformed(gymnasium.Wrapper):
         self._maskable = masks.is_maskable(env.observation_space, env.action_space)
         self._by_method = masked and env.has_wrapper_attr("action_masks")
         if masked:
-            self._legal = masks.all_legal(env.action_space)
+            self._actions = read_actions(env.action_space).space
             self.observation_space = masks.masked_space(env.observation_space, env.action_space)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -91,14 +93,14 @@ class Conformed(gymnasium.Wrapper):
             )
         self._stacks = stacks
 
-    def _mask(self, info: dict[str, Any], is_last: bool) -> np.ndarray:
+    def _mask(self, info: dict[str, Any], is_last: bool) -> Any:
         if MASK in info:
-            return masks.read_mask(info[MASK], self._legal)
+            return masks.read_mask(info[MASK], self._actions)
         if self._by_method:
-            return masks.read_mask(self.env.get_wrapper_attr("action_masks")(), self._legal)
+            return masks.read_mask(self.env.get_wrapper_attr("action_masks")(), self._actions)
         if not is_last:
             raise _mask_comes_and_goes()
-        return self._legal
+        return masks.read_mask(None, self._actions)
 
 
 class RecordInfoNames(gymnasium.Wrapper):
@@ -119,8 +121,16 @@ def sample(space: Any, obs: Any) -> Any:
     if not (isinstance(obs, Mapping) and MASK in obs):
         return space.sample()
     own, layout = read_actions(space).space, hosted_layout(space)
-    scores = np.asarray(obs[MASK], bool) * space.np_random.random(np.shape(obs[MASK]))
-    return layout.to_numpy(layout(scores.argmax(axis=-1) + start_of(own)))
+
+    def legal(part: Space, flags: Any) -> np.ndarray:
+        scores = np.asarray(flags, bool) * space.np_random.random(np.shape(flags))
+        return scores.argmax(axis=-1) + start_of(part)
+
+    if isinstance(own, Space):
+        return layout.to_numpy(layout(legal(own, obs[MASK])))
+    action, parts = leaves_by_path(space.sample()), spaces_by_path(own)
+    action |= {path: legal(parts[path], x) for path, x in masks_by_part(obs[MASK], own).items()}
+    return layout.to_numpy(layout(layout.structure.unflatten(action[path] for path in parts)))
 
 
 def make_conformed(make: Callable[[], Any], spaces: Spaces) -> gymnasium.Env:

@@ -129,7 +129,7 @@ class GymnaxEnv(AbstractEnv):
         return GymnaxEnv(raw, params, self.registered_name, tuple(options.items()))
 
     @property
-    def action_space(self) -> Space:
+    def action_space(self) -> PyTree[Space]:
         return self._actions.space
 
     @property
@@ -146,7 +146,7 @@ class GymnaxEnv(AbstractEnv):
             obs, state = self.raw.reset(key, self._raw_params)
         return (obs, state) if self._inherits_step else (obs, (obs, state))
 
-    def step(self, state: PyTree, action: Shaped[Array, "..."], key: PRNGKeyArray) -> EnvStep:
+    def step(self, state: PyTree, action: PyTree[Array], key: PRNGKeyArray) -> EnvStep:
         action, params = self._actions.convert(action), self._raw_params
         with self._naming_what_is_missing():
             if self._inherits_step:
