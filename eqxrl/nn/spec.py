@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 from eqxrl.blocks.apply import self_contained
 from eqxrl.blocks.frames import stacked_space
 from eqxrl.envs.base import AbstractEnv
-from eqxrl.envs.spaces import resolve
+from eqxrl.envs.spaces import is_among, resolve
 from eqxrl.errors import InputError
 from eqxrl.nn.base import AbstractDefaultNetwork, Task
 from eqxrl.nn.torsos import PIXEL_SIZES, has_channels_first, images_in
@@ -70,7 +70,7 @@ def architecture(agent: Any, **usual: Any) -> dict[str, Any]:
     if agent.network in PIXEL_SIZES and "memory" not in usual:
         usual |= {name: x for name, x in PIXEL_SIZES[agent.network].items() if name in usual}
     sizes = {x: usual[x] if getattr(agent, x) is None else getattr(agent, x) for x in usual}
-    return sizes | settings | _image_layout(agent, depth)
+    return sizes | settings | _image_layout(agent, depth, settings)
 
 
 def build_network(
@@ -116,15 +116,22 @@ def _entries_read(agent: Any) -> dict[str, Any]:
     return {name: entries for name, entries in resolved.items() if entries is not None}
 
 
-def _image_layout(agent: Any, depth: int) -> dict[str, bool]:
-    """`channels_first`, where it is given or holds. A stack of grey frames is its channels."""
+def _image_layout(agent: Any, depth: int, entries: Mapping[str, Any]) -> dict[str, bool]:
+    """`channels_first`, where it is given or holds of all images that are read.
+
+    A stack of grey frames is its channels.
+    """
     if agent.network in _FLAT_NETWORKS or "channels_first" not in settings_of(agent):
         return {}
     if agent.channels_first is not None:
         return {"channels_first": agent.channels_first}
-    shapes = images_in(agent.env.observation_space, None).values()
-    first = any(has_channels_first(x) or (len(x) == 2 and depth > 1) for x in shapes)
-    return {"channels_first": True} if first else {}
+    readers = [entries.get(x) for x in ("actor_obs", "critic_obs") if x in settings_of(agent)]
+    layouts = {
+        has_channels_first(shape) or (len(shape) == 2 and depth > 1)
+        for path, shape in images_in(agent.env.observation_space, None).items()
+        if any(is_among(path, read) for read in readers or [None])
+    }
+    return {"channels_first": True} if layouts == {True} else {}
 
 
 def check_network_settings(agent: Any, spec: Spec | None) -> None:

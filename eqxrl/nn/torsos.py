@@ -23,6 +23,7 @@ from eqxrl.envs.spaces import (
     MultiDiscrete,
     Space,
     is_among,
+    is_mask,
     spaces_by_path,
     start_of,
 )
@@ -90,12 +91,13 @@ class ConvTorso(eqx.Module):
     """MinAtar's torso: one unpadded convolution over an image.
 
     The image is multiplied by `scale` first, and `layer_norm` normalises over the filters.
-    Any other leaves of the observation, or of its `entries`, are flattened and appended.
+    Each further image of the observation, or of its `entries`, has filters of its own in `rest`.
+    Any other leaves are flattened and appended.
     """
 
     filters: Dense
     norm: LayerNorm | None
-    rest: FlatTorso
+    rest: "ConvTorso | FlatTorso"
     scale: float = eqx.field(static=True)
     _image_index: int = eqx.field(static=True)
     channels_first: bool = eqx.field(static=True)
@@ -119,13 +121,20 @@ class ConvTorso(eqx.Module):
     ) -> None:
         self.norm, self.scale = LayerNorm(num_filters) if layer_norm else None, scale
         spaces = OrderedDict(spaces_by_path(observation_space))
-        path, (height, width, channels), self.channels_first = _find_image(
+        (path, (height, width, channels), self.channels_first), *others = _find_images(
             "conv", observation_space, entries, channels_first, kernel_size
         )
         self._image_index = list(spaces).index(path)
         del spaces[path]
+        if others:
+            key, rest_key = jax.random.split(key)
+            options: Any = {"activation": activation, "init": init, "layer_norm": layer_norm}
+            options |= {"num_filters": num_filters, "kernel_size": kernel_size, "scale": scale}
+            options |= {"entries": entries, "channels_first": channels_first}
+            self.rest = ConvTorso(spaces, key=rest_key, **options)
+        else:
+            self.rest = FlatTorso(spaces, entries)
         self.filters = Dense(kernel_size**2 * channels, num_filters, key=key, init=init)
-        self.rest = FlatTorso(spaces, entries)
         self.kernel_size, self.activation = kernel_size, activation
         positions = (height - kernel_size + 1) * (width - kernel_size + 1)
         self.out_size = positions * num_filters + self.rest.out_size
@@ -148,11 +157,12 @@ class ConvTorso(eqx.Module):
 class PixelTorso(eqx.Module):
     """A stack of convolutions over an image, whose integers are first divided by 255.
 
-    Any other leaves of the observation, or of its `entries`, are flattened and appended.
+    Each further image of the observation, or of its `entries`, has a stack of its own in `rest`.
+    Any other leaves are flattened and appended.
     """
 
     stack: "_NatureStack | _ImpalaStack"
-    rest: FlatTorso
+    rest: "PixelTorso | FlatTorso"
     _image_index: int = eqx.field(static=True)
     channels_first: bool = eqx.field(static=True)
     out_size: int = eqx.field(static=True)
@@ -172,13 +182,19 @@ class PixelTorso(eqx.Module):
         stacks = {"nature": _NatureStack, "impala": _ImpalaStack}
         stack_class = stacks[match_name("stack", stack, stacks)]
         spaces = OrderedDict(spaces_by_path(observation_space))
-        path, shape, self.channels_first = _find_image(
+        (path, shape, self.channels_first), *others = _find_images(
             stack, observation_space, entries, channels_first, stack_class.least_side
         )
         self._image_index = list(spaces).index(path)
         del spaces[path]
+        if others:
+            key, rest_key = jax.random.split(key)
+            options: Any = {"activation": activation, "init": init, "layer_norm": layer_norm}
+            options |= {"entries": entries, "channels_first": channels_first}
+            self.rest = PixelTorso(spaces, stack, key=rest_key, **options)
+        else:
+            self.rest = FlatTorso(spaces, entries)
         self.stack = layers = stack_class(shape[-1], activation, init, layer_norm, key)
-        self.rest = FlatTorso(spaces, entries)
         maps = jax.eval_shape(lambda: layers(jnp.zeros(shape, jnp.float32)))
         self.out_size = maps.size + self.rest.out_size
 
@@ -259,9 +275,14 @@ def tower_sizes(
 
 
 def described(torsos: Sequence[AnyTorso], sizes: dict[str, Any], **others: Any) -> Architecture:
-    """A network's arguments, with the image's layout as it was read, so that no file guesses it."""
-    layouts = [torso.channels_first for torso in torsos if not isinstance(torso, FlatTorso)]
-    return record(**sizes | {"channels_first": layouts[0] if layouts else None}, **others)
+    """A network's arguments, with the images' layout as it was read, if they all have the same."""
+    layouts = set()
+    for torso in torsos:
+        while not isinstance(torso, FlatTorso):
+            layouts.add(torso.channels_first)
+            torso = torso.rest
+    layout = layouts.pop() if len(layouts) == 1 else None
+    return record(**sizes | {"channels_first": layout}, **others)
 
 
 class _NatureStack(eqx.Module):
@@ -353,7 +374,7 @@ def _windows(image: Array, size: int, stride: int) -> list[Array]:
 def images_in(
     observation_space: PyTree[Space], entries: Sequence[str] | None
 ) -> dict[str, tuple[int, ...]]:
-    """The shapes of the leaves that could be the image: of those that fit, with the most axes."""
+    """The shapes of the leaves that could be images: of those that fit, with the most axes."""
     shapes = {}
     for path, space in spaces_by_path(observation_space).items():
         sides = [side for side in space.shape[-3:] if side >= _LEAST_SIDE]
@@ -363,25 +384,26 @@ def images_in(
     return {path: shape for path, shape in shapes.items() if len(shape) == most}
 
 
-def _find_image(
+def _find_images(
     torso: str,
     observation_space: PyTree[Space],
     entries: Sequence[str] | None,
     channels_first: bool | None,
     least_side: int,
-) -> tuple[str, tuple[int, int, int], bool]:
-    """The one image's path, its height, width and channels, and whether its channels come first."""
-    images = images_in(observation_space, entries)
-    if len(images) == 1:
-        [(path, shape)] = images.items()
+) -> list[tuple[str, tuple[int, int, int], bool]]:
+    """Each image's path, its height, width and channels, and whether its channels come first."""
+    images = []
+    for path, shape in images_in(observation_space, entries).items():
         first = has_channels_first(shape) if channels_first is None else channels_first
         height, width = shape[-2:] if first or len(shape) == 2 else shape[-3:-1]
         if min(height, width) >= least_side:
-            return path, (height, width, math.prod(shape) // (height * width)), first
+            images.append((path, (height, width, math.prod(shape) // (height * width)), first))
+    if images:
+        return [image for image in images if not is_mask(image[0])] or images
     spaces = spaces_by_path(observation_space)
     shapes = [space.shape for path, space in spaces.items() if is_among(path, entries)]
     raise InputError(
-        f"network={torso}: needs one image of at least {least_side}x{least_side} in the "
+        f"network={torso}: needs an image of at least {least_side}x{least_side} in the "
         f"observation, whose shapes are {shapes}."
     )
 

@@ -276,7 +276,7 @@ def test_a_stack_of_vectors_is_no_image():
 
 
 def test_what_does_not_fit_a_screen_is_refused():
-    with pytest.raises(eqxrl.InputError, match="network=nature: needs one image of at least 36x36"):
+    with pytest.raises(eqxrl.InputError, match="network=nature: needs an image of at least 36x36"):
         eqxrl.train(eqxrl.PPO("Breakout-MinAtar", network="nature"), KEY)
     with pytest.raises(eqxrl.InputError, match="channels_first=true: would have no effect"):
         eqxrl.PPO(Screen(), channels_first=True)
