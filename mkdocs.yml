@@ -47,6 +47,7 @@ nav:
       - docs/own-env.md
       - docs/python-envs.md
       - docs/pixels.md
+      - docs/goals.md
       - docs/troubleshooting.md
   - Your idea:
       - docs/own-network.md

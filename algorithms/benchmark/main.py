@@ -27,6 +27,7 @@ from algorithms.benchmark.overhead import MODES, WORKLOADS, time_rounds
 from algorithms.benchmark.pages import Page, update_page
 from algorithms.benchmark.races import HEADER, Entrant, race
 from algorithms.benchmark.stacks import STACKS
+from algorithms.goals import measure as goals
 from algorithms.rounds import median_interval, show_ratio
 
 PEER_STEPS = {  # by agent, then by seeds
@@ -82,6 +83,15 @@ PRIORITIES = Page(
     f"Times are medians, and each multiple is {_ROUNDS}.",
     ["buffer", "rounds", "uniform µs", "prioritised µs", "times uniform", "times the smallest"],
     ["dqn"],
+)
+GOALS = Page(
+    "goals",
+    "Hindsight replay and demonstrations",
+    "Each [task](../../goals/envs.py) with [the same settings](../../goals/measure.py), without "
+    "and with `hindsight=true`, or on MountainCar ten demonstrations that score −106. A score is "
+    f"the median of {goals.SEEDS} seeds, with the lowest and highest. A time is {_ROUNDS}.",
+    ["task", "measure", "without", "with", "with, against without"],
+    goals.ENTRIES,
 )
 PYTHON_ENVS = Page(
     "python-envs",
@@ -148,6 +158,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add("--convolutions", action="store_true", help="time updates of the Nature network")
     add("--priorities", action="store_true", help="time prioritised replay by its size")
+    add(
+        "--goals",
+        nargs="*",
+        choices=goals.ENTRIES,
+        help="score and time hindsight replay and demonstrations; default: all",
+    )
     add("--memories", action="store_true", help="time MinGRU against the GRU")
     add(
         "--gpu-tricks",
@@ -199,6 +215,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         update_page(CONVOLUTIONS, folder, batches, lambda x: convolution.rows(int(x), rounds))
     if arguments.priorities:
         update_page(PRIORITIES, folder, PRIORITIES.entries, lambda _: priorities.rows(rounds))
+    if arguments.goals is not None:
+        update_page(
+            GOALS, folder, arguments.goals or GOALS.entries, lambda x: goals.rows(x, rounds)
+        )
     if arguments.memories:
         update_page(MEMORIES, folder, MEMORIES.entries, lambda x: memories.rows(x, rounds))
     if arguments.gpu_tricks is not None:

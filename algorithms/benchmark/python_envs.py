@@ -1,8 +1,8 @@
 """One library's training on a Python env, to be raced. Its arguments are SIDE RACE STEPS.
 
 The settings are Stable-Baselines3's defaults, on Atari those of its Zoo, and for TQC and CrossQ
-SBX's, with 256-256 networks. Every round builds its envs anew. The other libraries keep their
-model, so that SBX too compiles only once.
+SBX's, with 256-256 networks. Hindsight replay has 64-64 ones, which solve its task. Every round
+builds its envs anew. The other libraries keep their model, so that SBX too compiles only once.
 """
 # pyright: reportMissingImports=false
 
@@ -76,6 +76,14 @@ RACES = {
         {"policy_kwargs": {"net_arch": [256, 256]}, **_SAC},
         ("sbx",),
     ),
+    "sac-hindsight": Race(
+        "SAC",
+        "gymnasium/algorithms.goals.python_reach:Reach-v0",
+        1000,
+        {"num_envs": 1, "hindsight": True, "hidden_sizes": (64, 64), **_SAC},
+        {"policy_kwargs": {"net_arch": [64, 64]}, **_SAC},
+        ("stable_baselines3",),
+    ),
     "ppo-atari": Race(
         "PPO",
         "atari/Breakout",
@@ -135,10 +143,14 @@ def rival(library: str, race: Race, steps: int) -> Callable[[], Any]:
         importlib.import_module("ale_py")
         return VecFrameStack(make_atari_env(f"{name}NoFrameskip-v4", count, seed=0), 4)
 
+    module, settings = importlib.import_module(library), race.theirs
     policy = "CnnPolicy" if suite == "atari" else "MlpPolicy"
-    model = getattr(importlib.import_module(library), race.agent)(
-        policy, build(), seed=0, **race.theirs
-    )
+    if race.ours.get("hindsight"):
+        policy, settings = (
+            "MultiInputPolicy",
+            settings | {"replay_buffer_class": module.HerReplayBuffer},
+        )
+    model = getattr(module, race.agent)(policy, build(), seed=0, **settings)
 
     def train() -> Any:
         model.set_env(build())

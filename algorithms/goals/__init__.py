@@ -1,1 +1,1 @@
-"""What hindsight replay and demonstrations gain: `python -m algorithms.goals`."""
+"""What hindsight replay and demonstrations gain, and what they cost."""
