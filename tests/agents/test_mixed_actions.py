@@ -261,7 +261,7 @@ def test_a_space_that_cannot_be_meant_is_refused(space, settings, message):
     ("changed", "message"),
     [
         ({"spare": Discrete(2)}, "must be a distrax.Joint with the structure"),
-        ({"tool": Discrete(4)}, r"actions of <Other>\[tool\] need \(4,\)"),
+        ({"tool": Discrete(4)}, r"actions of Other\[tool\] need \(4,\)"),
     ],
 )
 def test_a_network_or_a_policy_for_other_parts_is_refused(changed, message):
