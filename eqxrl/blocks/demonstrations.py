@@ -20,12 +20,13 @@ from eqxrl.blocks.frames import pushed, stacked_space
 from eqxrl.blocks.replay import ReplayBatch, n_step_batch
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.spaces import (
-    MASK,
     Box,
     Part,
     Space,
     describe_space,
     is_category,
+    is_mask,
+    map_spaces,
     spaces_by_path,
     start_of,
 )
@@ -99,7 +100,7 @@ class Demonstrations(eqx.Module):
             rows = first + ahead
             obs, next_obs = data._observations(rows, env.observation_space, frame_stack)
             action = _joined({path: leaf[rows] for path, leaf in data.action.items()}, env)
-            action = _as_chosen(action, env.action_space)
+            action = map_spaces(_as_chosen, env.action_space, action)
             flags = data.terminated[rows], data.truncated[rows]
             return ReplayBatch(obs, action, data.reward[rows], next_obs, *flags, discount=gamma)
 
@@ -112,7 +113,7 @@ class Demonstrations(eqx.Module):
         obs, next_obs = [], []
         for path, stacked in spaces_by_path(stacked_space(space, depth)).items():
             seen, reached = (jnp.asarray(each[path]) for each in (self.obs, self.next_obs))
-            if depth == 1 or path == MASK:
+            if depth == 1 or is_mask(path):
                 seen, reached = seen[rows], reached[rows]
             else:
                 seen = seen[rows[:, None] - back].reshape(len(rows), *stacked.shape)
@@ -135,13 +136,14 @@ class Demonstrations(eqx.Module):
             _check_in_space(_entry("obs", path), data.obs[path], space)
             # Nothing reads a terminal observation, so its categories may be any.
             _check_in_space(_entry("next_obs", path), data.next_obs[path], space, data.terminated)
-        action = _joined(data.action, env)
-        _check_in_space("action", action, action_space)
-        if isinstance(action_space, Box):
-            low, high = action_space.low, action_space.high
-            slack = _ROUNDING * np.nan_to_num(np.subtract(high, low), posinf=0)
-            inside = (low - slack <= action) & (action <= high + slack)
-            _refuse_unless(inside, "action", action, f"in {describe_space(action_space)}")
+        actions = leaves_by_path(_joined(data.action, env))
+        for path, space in spaces_by_path(action_space).items():
+            name, action = _entry("action", path), actions[path]
+            _check_in_space(name, action, space)
+            if isinstance(space, Box):
+                slack = _ROUNDING * np.nan_to_num(np.subtract(space.high, space.low), posinf=0)
+                inside = (space.low - slack <= action) & (action <= space.high + slack)
+                _refuse_unless(inside, name, action, f"in {describe_space(space)}")
 
 
 _ALLOWED = "a Minari dataset's id or, in Python, a dict of arrays"
@@ -174,7 +176,7 @@ def with_demonstrations(
 
 def _action_parts(action: ByPath, env: AbstractEnv) -> dict[str, Any]:
     """What an action must consist of: the env's own parts, unless it is joined already."""
-    layout, whole = env._action_layout, {"": env.action_space}
+    layout, whole = env._action_layout, spaces_by_path(env.action_space)
     if layout is None or layout.choices or not shape_mismatch(_one_step(action), whole):
         return whole
     parts = layout.structure.unflatten(layout.parts)
@@ -184,11 +186,14 @@ def _action_parts(action: ByPath, env: AbstractEnv) -> dict[str, Any]:
 def _joined(action: ByPath, env: AbstractEnv) -> Any:
     parts: Any = [action[path] for path in _action_parts(action, env)]
     count, xp = len(parts[0]), parts[0].__array_namespace__()
+    if not isinstance(space := env.action_space, Space):  # mixed actions stay apart
+        apart = jax.tree.structure(space, lambda node: isinstance(node, Space)).unflatten(parts)
+        return map_spaces(lambda own, part: part.reshape(count, *own.shape), space, apart)
     joined = xp.concatenate([part.reshape(count, -1) for part in parts], axis=1)
-    return joined.reshape(count, *env.action_space.shape)
+    return joined.reshape(count, *space.shape)
 
 
-def _as_chosen(action: Shaped[Array, "sample ..."], space: Space) -> Shaped[Array, "sample ..."]:
+def _as_chosen(space: Space, action: Shaped[Array, "sample ..."]) -> Shaped[Array, "sample ..."]:
     """The inverse of `to_env_action`, for an agent that squashes."""
     if not isinstance(space, Box):
         return action.astype(space.dtype) - start_of(space)

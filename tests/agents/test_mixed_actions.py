@@ -201,6 +201,24 @@ def test_check_env_finds_nothing(env):
     assert eqxrl.check_env(env) == []
 
 
+def test_demonstrations_keep_their_parts():
+    env = Workshop()
+    obs, _ = jax.vmap(env.reset)(KEY[None])
+    data = {"obs": obs, "next_obs": obs, "reward": np.ones(1), "terminated": np.ones(1, bool)}
+
+    def read(force):
+        action = {"tool": np.array([2]), "arm": (np.array([[0, 1]]), np.array([[force]]))}
+        demonstrations = blocks.Demonstrations.read(data | {"action": action})
+        demonstrations.check(env)
+        return demonstrations
+
+    demonstrations = read(6.0)
+    action = jax.jit(lambda: demonstrations.sample(env, KEY, 1, frame_stack=2).action)()
+    assert jax.tree.map(lambda x: x[0].tolist(), action) == {"tool": 1, "arm": ([0, 1], [0.5])}
+    with pytest.raises(eqxrl.InputError, match=r"action.*arm/1.*in Box"):
+        read(8.0)
+
+
 ORDERED = (Discrete(2), Box(0, 1, (1,)), MultiDiscrete([1, 2]))
 
 
