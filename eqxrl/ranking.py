@@ -12,7 +12,7 @@ def rank(runs: Runs, *, scored_on_one_env: bool = False) -> list[list[int]]:
 
     A config with an unfinished seed has no rank yet. Those come last, in their own order.
     """
-    greedy, by_task = is_evaluated(list(runs)), {}
+    evaluated, by_task = is_evaluated(list(runs)), {}
     for config in range(len(runs.configs)):
         task = "" if scored_on_one_env else task_of(runs[config, 0])
         by_task.setdefault(task, []).append(config)
@@ -24,7 +24,7 @@ def rank(runs: Runs, *, scored_on_one_env: bool = False) -> list[list[int]]:
         # Many configs may reach the highest return. The one that learned fastest then wins.
         area = float(stats.iqm([_or_worst(run, run.pooled(1)[1][0]) for run in seeds]))
         trained = any(run.status != "failed" for run in seeds)
-        return float(stats.iqm(_scores(seeds, greedy=greedy))), area, trained
+        return float(stats.iqm(_scores(seeds, evaluated=evaluated))), area, trained
 
     return [sorted(configs, key=sort_key, reverse=True) for configs in by_task.values()]
 
@@ -33,7 +33,7 @@ def best_run(runs: Runs) -> Run:
     """The best seed of the best config. A tie goes to a finished run, and then to its training."""
     seeds = best_of_each_seed(runs)
     finished = [run.status == "finished" for run in seeds]
-    keys = _scores(seeds, greedy=is_evaluated(seeds)), finished, _scores(seeds, greedy=False)
+    keys = _scores(seeds, evaluated=is_evaluated(seeds)), finished, _scores(seeds, evaluated=False)
     return seeds[max(range(len(seeds)), key=lambda at: [key[at] for key in keys])]
 
 
@@ -68,9 +68,9 @@ def is_finished_population(runs: Runs) -> bool:
     return all(COPIED in run.metrics and run.status != "unfinished" for run in runs)
 
 
-def _scores(runs: Sequence[Run], *, greedy: bool) -> list[float]:
-    """Each run's greedy return, or that of its last tenth. With no finite one it is the worst."""
-    return [_or_worst(run, run.eval_return if greedy else run.last_tenth()) for run in runs]
+def _scores(runs: Sequence[Run], *, evaluated: bool) -> list[float]:
+    """Each run's `eval_return`, or that of its last tenth. With no finite one it is the worst."""
+    return [_or_worst(run, run.eval_return if evaluated else run.last_tenth()) for run in runs]
 
 
 def _or_worst(run: Run, score: float | None) -> float:
@@ -81,7 +81,7 @@ def _or_worst(run: Run, score: float | None) -> float:
 
 def _member_key(run: Run) -> tuple[bool, float, float]:
     """Neither `eval_return` nor the last tenth counts, so both are fair scores of the chosen."""
-    greedy = float(run.metrics[SELECTION_RETURN][-1]) if SELECTION_RETURN in run.metrics else None
+    chosen = float(run.metrics[SELECTION_RETURN][-1]) if SELECTION_RETURN in run.metrics else None
     earlier = [float(tenth) for tenth in run.pooled(10)[1][:-1] if not math.isnan(tenth)]
     training = earlier[-1] if earlier else None
-    return run.status == "finished", _or_worst(run, greedy), _or_worst(run, training)
+    return run.status == "finished", _or_worst(run, chosen), _or_worst(run, training)
