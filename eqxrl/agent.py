@@ -138,6 +138,8 @@ else:
     class _AgentMeta(type(eqx.Module)):
         def __call__(cls, *arguments: Any, **given: Any) -> Any:
             """Only here is it known which settings were left out."""
+            if given.get("anneal", ...) is None and _leaves_out_anneal(cls):
+                del given["anneal"]  # which sweeps and resumes pass on with every other setting
             if not cls.shortened_with_run:
                 return super().__call__(*arguments, **given)
             agent = super().__call__(*arguments, **_with_schedules(cls, given))
@@ -319,6 +321,12 @@ def _with_schedules(agent_class: type[AbstractAgent], given: dict[str, Any]) -> 
         elif name not in given and _takes_by_default(agent_class, name):
             arguments[name] = fitted
     return arguments
+
+
+def _leaves_out_anneal(agent_class: type[AbstractAgent]) -> bool:
+    """An `__init__` of a user's need not take a setting that the user never declared."""
+    takes_it = "anneal" in inspect.signature(agent_class.__init__).parameters
+    return not takes_it and getattr(agent_class, "anneal", ...) is None
 
 
 def _takes_by_default(agent_class: type[AbstractAgent], name: str) -> bool:
