@@ -9,9 +9,9 @@ from eqxrl.cli.gather import canonical
 from eqxrl.envs.params import ENV_PARAMS
 from eqxrl.errors import InputError, match_name, printable
 from eqxrl.report.compare import Comparison, FigureOptions, MeasureOptions, check_destination
-from eqxrl.report.naming import name_sources
-from eqxrl.results import Runs, setting_of
-from eqxrl.settings import setting, settings_of, show, split_commas, without_brackets
+from eqxrl.report.naming import parts_of
+from eqxrl.results import Runs, end_values, setting_of
+from eqxrl.settings import ANNEAL, Pairs, setting, settings_of, show, split_commas, without_brackets
 from eqxrl.storage.loading import load_runs
 
 
@@ -69,17 +69,42 @@ def _source(name: str, text: str) -> tuple[str, Runs | Path]:
     folder, wanted = _split(text)
     if not wanted:
         return name, folder
-    runs = list(load_runs(folder))
-    for setting_name, value in parse_words(wanted):
-        known = [*runs[0].settings, *(ENV_PARAMS + x for x in runs[0].settings["env_params"])]
-        key = match_name("setting", setting_name, known)
+    name = name or " ".join([folder.resolve().name, *wanted])
+    runs, pairs = load_runs(folder), parse_words(wanted)
+    part = _part(runs, pairs, text)
+    # To choose an env is to choose no trial, so a search is still represented by its winner.
+    of_task = all(_is_of_task(key.lower(), runs) for key, _ in pairs)
+    if of_task and runs.winner and not runs.eval_env:
+        part.winner = _part(runs.winner, pairs, text)
+    return name, part
+
+
+def _is_of_task(name: str, runs: Runs) -> bool:
+    """Where an annealed parameter starts is part of a method."""
+    annealed = {key.lower() for run in runs[:, 0] for key in end_values(run.settings)}
+    return name == "env" or (name.startswith(ENV_PARAMS) and name not in annealed)
+
+
+def _part(whole: Runs, pairs: Pairs, text: str) -> Runs:
+    runs = list(whole)
+    for name, value in pairs:
+        key = match_name("setting", name, _setting_names(whole))
         values = [without_brackets(show(setting_of(run, key))) for run in runs]
         runs = [run for run, own in zip(runs, values, strict=True) if _is_same(own, value)]
         if not runs:
             found = ", ".join(dict.fromkeys(values))
             raise InputError(f"{text}: no config has {key}={value}. They have {found:.200}.")
-    [named] = name_sources({name or " ".join([folder.resolve().name, *wanted]): runs})
-    return named
+    [part] = parts_of(runs, is_named=True).values()
+    return part
+
+
+def _setting_names(runs: Runs) -> list[str]:
+    names = []
+    for run in runs[:, 0]:
+        names += run.settings
+        names += [ENV_PARAMS + name for name in run.settings["env_params"]]
+        names += [ANNEAL + name for name in end_values(run.settings)]
+    return list(dict.fromkeys(names))
 
 
 def _is_same(one: str, other: str) -> bool:

@@ -28,7 +28,7 @@ from eqxrl.report.methods import (
 )
 from eqxrl.report.naming import Named, Sources, load, name_sources, renamed, renamer, with_names
 from eqxrl.report.references import Reference, read_references
-from eqxrl.results import EVAL_INFO, EVAL_RETURN, INFO
+from eqxrl.results import EVAL_INFO, EVAL_RETURN, INFO, Run
 from eqxrl.settings import AbstractOptions, setting
 from eqxrl.storage.files import read_bytes, write_atomically
 
@@ -192,22 +192,19 @@ def _scales(reference: Reference, tasks: ByTask, measure: Measure) -> Scales:
 
 def _measure(tasks: ByTask, options: MeasureOptions) -> Measure:
     runs, word = runs_in(tasks), (options.score or "").lower()
-    final, named = word != "training", None
-    if options.score and word not in ("greedy", "training"):
-        named = match_metric("score", options.score, tasks, final=True)
-    metric = named or RETURN
-    if options.metric:
-        metric = match_metric("metric", options.metric, tasks, final=final)
-    scored = named or metric
-    if not scored.startswith(EVAL_INFO):
-        evaluated = all(is_evaluated(x) for methods in tasks.values() for x in methods.values())
-        final = final and evaluated and scored in (RETURN, EVAL_RETURN) and named != RETURN
-    if not (named or options.metric):
-        metric = usual_curve(runs)
-    if metric.startswith(EVAL_INFO) and not any(metric in run.metrics for run in runs):
-        in_training = INFO + metric.removeprefix(EVAL_INFO)  # there were no eval_points
-        is_logged = any(in_training in run.metrics for run in runs)
-        metric = in_training if is_logged else usual_curve(runs)
+    evaluated = all(is_evaluated(x) for methods in tasks.values() for x in methods.values())
+    drawn = options.metric and match_metric(
+        "metric", options.metric, tasks, final=word != "training"
+    )
+    if word in ("", "greedy", "training"):
+        scored = drawn or RETURN
+        is_return = scored in (RETURN, EVAL_RETURN)
+        final = word != "training" and (evaluated if is_return else is_evaluation(scored))
+    else:
+        is_known = word == EVAL_RETURN and evaluated  # which needs no eval_points
+        scored = word if is_known else match_metric("score", str(options.score), tasks, final=True)
+        drawn, final = drawn or scored, is_evaluation(scored)
+    metric = _curve_for(drawn, runs)
     sign = 1 if options.better == "higher" else -1
     measure = Measure(metric, scored, final, sign, actions_of(runs))
     if word == "greedy" and measure.is_of_evaluations and measure.actions != "greedy":
@@ -216,6 +213,16 @@ def _measure(tasks: ByTask, options: MeasureOptions) -> Measure:
             "out to compare the evaluations that they have, or use score=training."
         )
     return measure
+
+
+def _curve_for(metric: str | None, runs: list[Run]) -> str:
+    """Without `eval_points` an evaluation has no curve, so one of training stands in."""
+    if not metric:
+        return usual_curve(runs)
+    if not is_evaluation(metric) or any(metric in run.metrics for run in runs):
+        return metric
+    in_training = INFO + metric.removeprefix(EVAL_INFO)
+    return in_training if any(in_training in run.metrics for run in runs) else usual_curve(runs)
 
 
 # Files. An earlier table or figure is replaced, but never any other file.

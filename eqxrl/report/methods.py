@@ -14,7 +14,7 @@ import numpy as np
 from eqxrl import stats
 from eqxrl.agent import agent_name, built_in_agents
 from eqxrl.envs.base import AbstractEnv
-from eqxrl.envs.params import ENV_PARAMS
+from eqxrl.envs.params import ENV_PARAMS, split_env_params
 from eqxrl.envs.spaces import ALL
 from eqxrl.errors import InputError, match_name
 from eqxrl.ranking import best_of_each_seed, is_evaluated, is_finished_population
@@ -316,6 +316,14 @@ def evaluated_on(run: Run) -> str:
     return without_brackets(label)
 
 
+def describe_curriculum(run: Run) -> str:
+    """The end of a sentence. An env's label has only the values at which annealing ends."""
+    starts = run.settings["env_params"]
+    moved = split_env_params(end_values(run.settings))[0]
+    parts = [f"{name} annealed from {show(starts[name])}" for name in moved]
+    return f", with {' and '.join(parts)}" if parts else ""
+
+
 def steps_taken(run: Run) -> int:
     return int(trained_part(run).steps.max(initial=0))
 
@@ -377,7 +385,7 @@ def _steps_and_recipe(runs: Sequence[Run]) -> str:
         text += " after a warm start"
     if recipes := recipes_of(runs):
         text += f" with the recipe {' or '.join(recipes)}"
-    return text
+    return text + describe_curriculum(runs[0])
 
 
 def describe_choice(name: str, runs: Runs, rename: Callable[[str], str]) -> str:

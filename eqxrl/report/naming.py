@@ -25,7 +25,7 @@ def name_sources(methods: Sources | Mapping[str, Sources]) -> Named:
     for name, given in by_name.items():
         if not (sources := list(_flattened(given))) and name:
             raise InputError(f"compare was given no runs for {name}.")
-        parts = _parts([x for x in sources if isinstance(x, Run)], is_named=bool(name))
+        parts = parts_of([x for x in sources if isinstance(x, Run)], is_named=bool(name))
         for source in sources:
             if isinstance(source, Run):  # a part goes where its first run was
                 named += [(str(name), parts[source])] if source in parts else []
@@ -46,7 +46,7 @@ def _flattened(given: Any) -> Iterator[Any]:
         yield given
 
 
-def _parts(runs: list[Run], *, is_named: bool) -> dict[Run, Runs]:
+def parts_of(runs: list[Run], *, is_named: bool) -> dict[Run, Runs]:
     """Single runs as a `Runs` for each agent, under the first of its runs."""
     by_agent: dict[str, dict[int, list[Run]]] = {}
     for run in runs:

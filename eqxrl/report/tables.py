@@ -35,6 +35,7 @@ from eqxrl.report.methods import (
     Measure,
     Summary,
     actions_of,
+    describe_curriculum,
     evaluated_on,
     recipes_of,
     steps_taken,
@@ -88,14 +89,16 @@ def print_results(title: str, runs: Runs) -> None:
         note = "The best of many scores is partly luck. Report the one on fresh seeds, below."
     if is_finished_population(runs):
         note = "Members are named by the settings that they began with."
-    print_groups("run", [(labels[config], runs[config, :]) for config in ranked], note)
-    _print_info([(labels[config], runs[config, :]) for config in ranked])
+    groups = [(labels[config], runs[config, :]) for config in ranked]
+    print_groups("run", groups, note)
+    _print_info(groups)
     if winner := runs.winner:
         print()
         groups = [
             (describe_config(x) or title, winner[at, :]) for at, x in enumerate(winner.configs)
         ]
         print_groups("winner, on fresh seeds", groups)
+        _print_info(groups)
     if is_finished_population(runs):
         print()
         _print_best_members(runs)
@@ -376,7 +379,7 @@ def records(findings: Findings) -> list[list[Any]]:
         *numbers, std = (math.nan if x is None else x for x in estimate or Summary(math.nan))
         counts = [sum(run.status == status for run in runs) for status in _STATUSES]
         conditions = [
-            "; ".join(dict.fromkeys(map(trained_on, runs))),
+            "; ".join(dict.fromkeys(trained_on(run) + describe_curriculum(run) for run in runs)),
             "; ".join(dict.fromkeys(map(scored_on, runs))),
             max(map(steps_taken, runs)),
             "; ".join(recipes_of(runs)),

@@ -257,6 +257,36 @@ def test_the_final_evaluation_s_info_is_a_score(capsys):
         eqxrl.compare(methods | {"old": SLOW}, score="eval_info/won")
 
 
+def test_the_final_return_is_a_score_beside_any_curve():
+    for metric in (None, "loss"):
+        comparison = eqxrl.compare({"fast": FAST}, score="eval_return", metric=metric)
+        assert comparison.scores == eqxrl.compare({"fast": FAST}).scores
+        assert comparison._findings.measure.metric == (metric or "episode_return")
+
+
+def searched():
+    configs = [{"env": env, "lr": lr} for env in ("Pong", "Maze") for lr in (1, 2, 3)]
+    runs = made_up([[score] for score in range(6)], configs)
+    runs.winner = made_up([[1.5], [4.5]], configs[2::3], seed=1, eval_info={"won": 0.25})
+    return runs
+
+
+def test_a_search_s_winner_has_its_info_printed(capsys):
+    print_results("ppo", searched())
+    assert re.search(r"fresh seeds.*eval_info/won +0.25 +0.25", capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.slow
+def test_one_env_of_a_search_is_represented_by_its_winner(command, tmp_path):
+    sweep = {"env_params.prize": [1, 2], "lr": [1e-3, 1e-2]}
+    eqxrl.run(AGENT, sweep=sweep, winner_seeds=1, block_width=1, out=tmp_path / "a")
+    with contextlib.chdir(tmp_path):
+        of_env = command("compare ours=a:env_params.prize=2 out=a.md")[1]
+        of_trial = command("compare ours=a:lr=1e-2 out=a.md")[1]
+    assert "The winner of ours is one of 2 configs" in of_env
+    assert "winner" not in of_trial
+
+
 def test_sampled_evaluations_are_never_called_greedy_or_pooled_with_those(capsys, tmp_path):
     def texts(methods):
         comparison = eqxrl.compare(methods)

@@ -279,6 +279,23 @@ def test_an_agent_may_have_its_own_setting_of_that_name():
     assert [each.config for each in make_variants(agent, configs)] == configs
 
 
+def test_an_agent_s_own_constructor_need_not_take_it():
+    class Own(Probe):
+        def __init__(self, env, total_timesteps=8, rate=1.0, first_sum=0.0):
+            self.env, self.total_timesteps = env, total_timesteps
+            self.rate, self.first_sum = rate, first_sum
+
+    variants = make_variants(Own(Paid()), [{"rate": 2}, {"rate": 3}])
+    assert [(x.agent.rate, x.agent.anneal) for x in variants] == [(2, None), (3, None)]
+
+
+def test_compare_picks_by_an_end_value_and_says_where_a_parameter_began(whole, command, tmp_path):
+    status, out, _ = command(f"compare {whole[1]}:anneal.rate=5 out={tmp_path / 'a.csv'}")
+    assert status == 0
+    assert "prize=9.0. Each run has 8 steps, with prize annealed from 1.0." in out
+    assert "prize=9.0, with prize annealed from 1.0" in (tmp_path / "a.csv").read_text()
+
+
 @pytest.mark.slow
 def test_an_annealed_rate_takes_the_place_of_anneal_lr():
     def weights(**settings):
