@@ -50,9 +50,11 @@ class HindsightReplay(AbstractReplay):
         # An invalid step reached no goal, so its episode ends before it.
         written = jnp.where(step.invalid, ring.rows, self.current)
         last_row = self.last_row.at[written, env].set(row, mode="drop")
-        tables = jax.lax.optimization_barrier((self.episode.at[row].set(self.current), last_row))
+        episode = self.episode.at[row].set(self.current)
+        # As in `Replay`, without the barrier XLA may copy the tables.
+        episode, last_row = jax.lax.optimization_barrier((episode, last_row))
         current = (self.current + (step.ended | step.invalid)) % ring.rows
-        return HindsightReplay(self.steps.add(step), *tables, current)
+        return HindsightReplay(self.steps.add(step), episode, last_row, current)
 
     def relabel(
         self,

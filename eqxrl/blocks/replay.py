@@ -105,8 +105,8 @@ class ReplayBatch(NamedTuple):
         """This batch, with the samples of another in some of its places."""
 
         def choose(own: Any, others: Any) -> Array:
-            chosen = jnp.where(which, jnp.transpose(others), jnp.transpose(own)).T
-            return chosen.astype(jnp.result_type(own))
+            rows = jnp.expand_dims(which, range(1, jnp.ndim(own)))
+            return jnp.where(rows, others, own).astype(jnp.result_type(own))
 
         return jax.tree.map(choose, self, other)
 

@@ -6,6 +6,8 @@ and it has `compute_reward(achieved_goal, desired_goal, info)`. It may have `com
 
 import contextlib
 import functools
+import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -19,7 +21,7 @@ from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.host.callbacks import call_on_host
 from eqxrl.envs.host.gymnasium import GymnasiumEnv
 from eqxrl.envs.randomize import Randomized
-from eqxrl.envs.spaces import spaces_by_path, zeros_of
+from eqxrl.envs.spaces import map_spaces, spaces_by_path, zeros_of
 from eqxrl.envs.suites.gymnax import GymnaxEnv
 from eqxrl.errors import InputError
 from eqxrl.trees import inputs_read, shape_mismatch
@@ -28,6 +30,7 @@ ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
 
 Goals = PyTree[Shaped[Array, "sample ..."]]
+Pairs = tuple[PyTree[np.ndarray], PyTree[np.ndarray]]  # achieved and desired goals, by row
 
 
 def check_goal_env(env: AbstractEnv) -> None:
@@ -65,26 +68,39 @@ def _ask_on_host(methods: dict[str, Callable], achieved: Goals, desired: Goals) 
     leaves, structure = jax.tree.flatten((achieved, desired))
 
     def answer(outputs: list[np.ndarray], inputs: list[np.ndarray]) -> None:
-        goals = structure.unflatten([np.array(x) for x in inputs])  # a method may write to them
-        for output, (name, method) in zip(outputs, methods.items(), strict=True):
-            output[...] = _for_each(name, method, goals)
+        for output, method in zip(outputs, methods.values(), strict=True):
+            output[...] = method(structure.unflatten(inputs))
 
     shapes = [jax.ShapeDtypeStruct((len(leaves[0]),), jnp.float32)] * len(methods)
     return dict(zip(methods, call_on_host(answer, shapes, leaves), strict=True))
 
 
-def _for_each(name: str, method: Callable, goals: tuple[PyTree, PyTree]) -> np.ndarray:
-    """Many of these methods take a whole batch, which is far quicker. Some take only one pair."""
-    leaves, structure = jax.tree.flatten(goals)
-    count = len(leaves[0])
-    if all(count not in leaf.shape[1:] for leaf in leaves):  # or the shape would prove nothing
-        with contextlib.suppress(Exception):
-            if np.shape(answers := method(*goals, _NoInfo())) == (count,):
-                return answers
-    info, pairs = _NoInfo(), map(structure.unflatten, zip(*leaves, strict=True))
-    answers = np.array([method(achieved, desired, info) for achieved, desired in pairs])
-    _one_number(name, answers[0])
-    return answers.reshape(count)
+def _for_batches(name: str, method: Callable, trial: Pairs) -> Callable[[Pairs], np.ndarray]:
+    """Many of these methods take a whole batch, which is far quicker. Some take only one pair.
+
+    Some of those give a number for each pair of a batch even so, but a wrong one.
+    """
+
+    def copied(pairs: Pairs) -> tuple[list[np.ndarray], Any]:  # a method may write to them
+        leaves, structure = jax.tree.flatten(pairs)
+        return list(map(np.array, leaves)), structure
+
+    def one_by_one(pairs: Pairs) -> np.ndarray:
+        (leaves, structure), info = copied(pairs), _NoInfo()
+        rows = map(structure.unflatten, zip(*leaves, strict=True))
+        answers = np.array([method(achieved, desired, info) for achieved, desired in rows])
+        _one_number(name, np.asarray(answers[0]))
+        return answers.ravel()
+
+    def at_once(pairs: Pairs) -> np.ndarray:
+        leaves, structure = copied(pairs)
+        return np.reshape(method(*structure.unflatten(leaves), _NoInfo()), len(leaves[0]))
+
+    expected = one_by_one(trial)
+    with contextlib.suppress(Exception):
+        if np.allclose(at_once(trial), expected, atol=1e-6):
+            return at_once
+    return one_by_one
 
 
 def _one_number(name: str, answer: Any) -> Any:
@@ -104,34 +120,59 @@ class _NoInfo(dict):
 
     __getitem__ = __contains__ = get = _refuse  # pyright: ignore[reportAssignmentType]
 
+    def __bool__(self) -> bool:
+        return True  # or `if info:` would skip the reading
+
 
 def _methods_of(env: Any) -> dict[str, Callable]:
+    """Those of a Python env take `Pairs`. Any others take one pair of goals, and `info`."""
     if isinstance(env, GymnasiumEnv):
         return _methods_on_host(env)
     if isinstance(env, Randomized):
         return _methods_of(env.inner)
     owner = env.raw if isinstance(env, GymnaxEnv) else env
-    return {name: getattr(owner, name) for name in (_REWARD, _TERMINATED) if hasattr(owner, name)}
+    methods = {x: getattr(owner, x) for x in (_REWARD, _TERMINATED) if hasattr(owner, x)}
+    for name, method in methods.items():
+        if isinstance(env, GymnaxEnv) and "params" in inspect.signature(method).parameters:
+            methods[name] = functools.partial(method, params=env._raw_params)
+    return methods
 
 
 @functools.lru_cache(maxsize=256)
 def _methods_on_host(env: GymnasiumEnv) -> dict[str, Callable]:
     """Those of an instance of their own, since the envs in training may be in other processes."""
+    methods = {}
     with outside_any_trace(), env.one_env() as instance:
-        names = filter(instance.has_wrapper_attr, (_REWARD, _TERMINATED))
-        methods = {name: instance.get_wrapper_attr(name) for name in names}
-        instance.reset(seed=0)
-        instance.action_space.seed(0)
-        obs, reward, *_, info = instance.step(instance.action_space.sample())
-        if _REWARD in methods:
-            computed = methods[_REWARD](obs[ACHIEVED], obs[DESIRED], info)
-            if np.size(computed) != 1 or not np.allclose(computed, reward, atol=1e-6):
-                raise InputError(
-                    f"hindsight=true: a step of env={env.name} paid {reward}, and its {_REWARD} "
-                    f"gives {computed} for that step. A wrapper that changes rewards or goals "
-                    f"needs a {_REWARD} of its own."
-                )
+        paid, trial = _trial_step(env, instance)
+        for name in filter(instance.has_wrapper_attr, (_REWARD, _TERMINATED)):
+            with contextlib.suppress(NotImplementedError):  # as a base class may leave one
+                methods[name] = _for_batches(name, instance.get_wrapper_attr(name), trial)
+        computed = methods[_REWARD](trial)[0] if _REWARD in methods else paid
+    if not np.isclose(computed, paid, rtol=1e-4, atol=1e-5):
+        raise InputError(
+            f"hindsight=true: a step of env={env.name} paid {paid}, and its {_REWARD} gives "
+            f"{computed} for that step. A wrapper that changes rewards or goals needs a {_REWARD} "
+            "of its own."
+        )
     return methods
+
+
+def _trial_step(env: GymnasiumEnv, instance: Any) -> tuple[float, Pairs]:
+    """One step's reward, and pairs of goals that are met and missed. The first is that step's."""
+    from eqxrl.envs.host import wrappers  # which imports Gymnasium
+
+    instance = wrappers.Conformed(instance, env.spaces.masked)
+    start, _ = instance.reset(seed=0)
+    instance.action_space.seed(0)
+    obs, reward, *_ = instance.step(wrappers.sample(instance.action_space, start))
+    reached = [obs[ACHIEVED], start[ACHIEVED]]
+    achieved, desired = zip(*itertools.product(reached, [obs[DESIRED], *reached]), strict=True)
+
+    def stacked(goals: tuple[PyTree, ...], name: str) -> PyTree[np.ndarray]:
+        space = env.observation_space[name]
+        return map_spaces(lambda part, *rows: np.array(rows, part.dtype), space, *goals)
+
+    return reward, (stacked(achieved, ACHIEVED), stacked(desired, DESIRED))
 
 
 def _refuse_random_outcomes(env: Randomized, goals: Goals) -> None:

@@ -204,6 +204,49 @@ def test_a_python_env_answers_for_each_pair_of_goals(count):
     np.testing.assert_array_equal(reward, terminated)
 
 
+class WithBonus(PythonBits):
+    """Given a batch, its reward has a number for each pair, but the bonus is all or none."""
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        bonus = 10 * np.array_equal(achieved_goal, desired_goal)
+        return bonus - np.sum(achieved_goal != desired_goal, axis=-1)
+
+
+class NeverEnding(PythonBits):
+    def step(self, action):
+        obs = {"achieved_goal": self.bits, "desired_goal": self.goal}
+        return obs, self.compute_reward(self.bits, self.goal, {}), False, True, {}
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        raise NotImplementedError
+
+
+def test_a_python_method_gets_a_batch_only_if_it_answers_one_rightly():
+    achieved, desired = np.zeros((3, 6), np.int8), np.tri(3, 6, -1, np.int8)
+    assert outcomes(eqxrl.make_env(WithBonus), achieved, desired)[0].tolist() == [10, -1, -2]
+    assert outcomes(eqxrl.make_env(NeverEnding), achieved, desired)[1] is None
+
+
+def test_a_gymnax_style_env_judges_goals_by_its_present_params():
+    class Near:
+        default_params = {"radius": 1.0}  # noqa: RUF012
+
+        def action_space(self, params):
+            return spaces.Discrete(2)
+
+        def reset(self, key, params):
+            return {"achieved_goal": jnp.zeros(()), "desired_goal": jnp.ones(())}, 0
+
+        def step(self, key, state, action, params):
+            return *self.reset(key, params), self.compute_reward(0, 1, {}, params), True, {}
+
+        def compute_reward(self, achieved, desired, info, params=default_params):
+            return abs(achieved - desired) < params["radius"]
+
+    env = eqxrl.make_env(Near(), radius=3.0)
+    assert outcomes(env, np.zeros(2), np.array([2.0, 4.0]))[0].tolist() == [1, 0]
+
+
 @pytest.mark.slow
 def test_values_stay_below_the_prize_on_a_python_env_whose_success_ends_it():
     agent = SMALL_AGENTS["dqn"](PythonBits, hindsight=True, hidden_sizes=(64,), gamma=0.9)
@@ -214,7 +257,7 @@ def test_values_stay_below_the_prize_on_a_python_env_whose_success_ends_it():
 
 class ReadsInfo(BitFlip):
     def compute_reward(self, achieved, desired, info):
-        return super().compute_reward(achieved, desired, info) - info.get("cost", 0)
+        return super().compute_reward(achieved, desired, info) - (info or {}).get("cost", 0)
 
 
 class Tolerant(Reach):
