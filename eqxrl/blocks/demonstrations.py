@@ -37,7 +37,7 @@ from eqxrl.trees import leaves_by_path, shape_mismatch
 _NEEDED = ("obs", "action", "reward", "next_obs", "terminated")
 _ROUNDING = 1e-5  # of a box's width, by which an action may lie outside it
 
-ByPath = dict[str, Shaped[ArrayLike, "step ..."]]
+ByPath = Mapping[str, Shaped[Array | np.ndarray, "step ..."]]
 
 
 class Demonstrations(eqx.Module):
@@ -50,12 +50,12 @@ class Demonstrations(eqx.Module):
 
     Attributes:
         earlier_steps: How many steps of its episode come before each; `later_steps` follow it.
-        label: The dataset's id, or else a word in angle brackets.
+        label: The id that they were read by, or else their number, as in `<500 steps>`.
     """
 
     obs: ByPath
     action: ByPath
-    reward: Float[ArrayLike, " step"]
+    reward: Float[Array | np.ndarray, " step"]
     next_obs: ByPath
     terminated: Bool[ArrayLike, " step"]
     truncated: Bool[ArrayLike, " step"]
@@ -74,10 +74,10 @@ class Demonstrations(eqx.Module):
         if isinstance(source, str):
             return _from_minari(source)
         if hasattr(source, "iterate_episodes"):
-            return _from_arrays(_arrays_of(source), f"<{source.id}>")
+            return _from_arrays(_arrays_of(source))
         if not isinstance(source, Mapping):
             raise InputError(f"demonstrations={show(source)[:60]}: must be {_ALLOWED}.")
-        return _from_arrays(source, "<arrays>")
+        return _from_arrays(source)
 
     def as_setting(self) -> str:
         return self.label
@@ -194,12 +194,12 @@ def _joined(action: ByPath, env: AbstractEnv) -> Any:
 
 
 def _as_chosen(space: Space, action: Shaped[Array, "sample ..."]) -> Shaped[Array, "sample ..."]:
-    """The inverse of `to_env_action`, for an agent that squashes."""
+    """The inverse of `to_env_action`, for an agent that squashes wherever there are bounds."""
     if not isinstance(space, Box):
         return action.astype(space.dtype) - start_of(space)
     if not space.is_bounded:
-        return action.astype(space.dtype)
-    half_width = space.high / 2 - space.low / 2
+        return (action - space.midpoint).astype(space.dtype)
+    half_width = jnp.asarray(space.high / 2 - space.low / 2)
     scaled = (action - space.midpoint) / jnp.where(half_width > 0, half_width, 1)
     return jnp.clip(scaled, -1, 1).astype(space.dtype)
 
@@ -213,7 +213,7 @@ def _from_minari(dataset_id: str) -> Demonstrations:
             f"demonstrations={dataset_id}: is the label of an object, which only Python can supply."
         )
     # Minari would follow a path too, and a dataset's files may name code to import.
-    if not re.fullmatch(r"([\w-]+/)*[\w-]+-v\d+", dataset_id):
+    if not re.fullmatch(r"([\w-][\w/-]*[\w-]/)?[\w-]+-v\d+", dataset_id):
         raise InputError(
             f"demonstrations={dataset_id}: must be {_ALLOWED}. An id looks like "
             "mujoco/hopper/expert-v0."
@@ -240,21 +240,22 @@ def _read_dataset(minari: Any, dataset_id: str, *_version: Any) -> Demonstration
 def _arrays_of(dataset: Any) -> dict[str, Any]:
     episodes = []
     for episode in dataset.iterate_episodes():
+        seen = episode.observations  # Minari gives text as lists
         steps = {
-            "obs": jax.tree.map(lambda leaf: leaf[:-1], episode.observations),
+            "obs": jax.tree.map(lambda leaf: leaf[:-1], seen, is_leaf=_is_list),
             "action": episode.actions,
             "reward": episode.rewards,
-            "next_obs": jax.tree.map(lambda leaf: leaf[1:], episode.observations),
+            "next_obs": jax.tree.map(lambda leaf: leaf[1:], seen, is_leaf=_is_list),
             "terminated": episode.terminations,
             "truncated": episode.truncations,
         }
         episodes.append(steps)
     if not episodes:
         raise InputError(f"demonstrations={dataset.id}: the dataset has no episodes.")
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *episodes)
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *episodes, is_leaf=_is_list)
 
 
-def _from_arrays(given: Mapping[str, Any], label: str) -> Demonstrations:
+def _from_arrays(given: Mapping[str, Any], dataset_id: str | None = None) -> Demonstrations:
     for name in given:
         if name not in (known := (*_NEEDED, "truncated")):
             raise unknown_name("entry of demonstrations", str(name), known)
@@ -281,25 +282,50 @@ def _from_arrays(given: Mapping[str, Any], label: str) -> Demonstrations:
 
     terminated = _flags("terminated", data["terminated"][""])
     truncated = _flags("truncated", data.get("truncated", {"": np.zeros_like(reward)})[""])
+    earlier, later = _places_in_episodes(obs, next_obs, terminated | truncated)
+    label = dataset_id or f"<{len(reward)} steps>"
+    return Demonstrations(
+        obs, data["action"], reward, next_obs, terminated, truncated, earlier, later, label
+    )
+
+
+def _places_in_episodes(
+    obs: ByPath, next_obs: ByPath, ended: Bool[np.ndarray, " step"]
+) -> tuple[Int[np.ndarray, " step"], Int[np.ndarray, " step"]]:
+    """How many steps of its episode come before each row, and how many after."""
     # An episode goes on only where the next row begins with what this one reached.
-    goes_on = ~(terminated | truncated)[:-1]
+    goes_on = ~ended[:-1]
     for path, leaf in obs.items():
         goes_on &= (next_obs[path][:-1] == leaf[1:]).all(axis=tuple(range(1, leaf.ndim)))
-    episode = np.cumsum([0, *~goes_on])
-    rows = np.arange(len(reward))
-    earlier = rows - np.searchsorted(episode, episode)
-    later = np.searchsorted(episode, episode, "right") - 1 - rows
-    flags, places = (terminated, truncated), (earlier.astype(np.int32), later.astype(np.int32))
-    return Demonstrations(obs, data["action"], reward, next_obs, *flags, *places, label)
+    episode, rows = np.cumsum(np.r_[False, ~goes_on]), np.arange(len(ended))
+    first, end = (np.searchsorted(episode, episode, side) for side in ("left", "right"))
+    return (rows - first).astype(np.int32), (end - 1 - rows).astype(np.int32)
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
+def _by_entry(rows: Any) -> Any:
+    """A list of dicts as a dict of lists."""
+    if not (_is_list(rows) and rows and all(isinstance(row, Mapping) for row in rows)):
+        return rows
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: _by_entry([row.get(name) for row in rows]) for name in names}
 
 
 def _numbers(name: str, tree: Any) -> dict[str, np.ndarray]:
     """The arrays by path, in the dtypes that JAX will hold them in. A list is an array's rows."""
     arrays = {}
-    for path, leaf in leaves_by_path(tree, lambda node: isinstance(node, list)).items():
+    for path, leaf in leaves_by_path(_by_entry(tree), _is_list).items():
         entry = _entry(name, path)
         try:
             given = np.asarray(leaf)
+        except jax.errors.TracerArrayConversionError:
+            raise InputError(
+                f"demonstrations: {entry} is traced, and so cannot be checked. Outside of jit or "
+                "vmap, call blocks.Demonstrations.read, and pass in what that gives."
+            ) from None
         except (TypeError, ValueError):
             given = np.asarray(None)
         if given.dtype.kind not in "biuf" or not given.ndim:

@@ -8,6 +8,7 @@ import pytest
 import eqxrl
 from eqxrl import blocks, nn
 from eqxrl.agents.off_policy import Moment
+from eqxrl.blocks.actions import to_env_action
 from tests.helpers import KEY, SMALL_AGENTS, assert_identical
 from tests.toy_envs import ContinuousMatch, Match
 
@@ -127,8 +128,29 @@ def test_other_misuse_is_refused():
         eqxrl.SAC(Offset(), demonstrations=counting())
     with pytest.raises(eqxrl.InputError, match="no effect with demonstrations=null"):
         eqxrl.DQN(Match(), demonstration_share=0.1)
-    with pytest.raises(eqxrl.InputError, match="An id looks like"):
-        eqxrl.DQN(Match(), demonstrations="../elsewhere/data-v0")
+    for name in ("../elsewhere/data-v0", "x/data-v0"):
+        with pytest.raises(eqxrl.InputError, match="An id looks like"):
+            eqxrl.DQN(Match(), demonstrations=name)
+    with pytest.raises(eqxrl.InputError, match="is traced"):
+        jax.eval_shape(blocks.Demonstrations.read, counting())
+
+
+def test_observations_may_be_a_list_of_dicts():
+    rows = [{"goal": [time, 1], "arm": {"angle": -time}} for time in range(7)]
+    data = blocks.Demonstrations.read(counting(obs=rows[:-1], next_obs=rows[1:]))
+    assert data.obs["goal"].shape == (6, 2)
+    assert data.next_obs["arm/angle"].tolist() == [-1, -2, -3, -4, -5, -6]
+    with pytest.raises(eqxrl.InputError, match="obs/arm must be an array of numbers"):
+        blocks.Demonstrations.read(counting(obs=[*rows[:5], {"goal": [5, 1]}], next_obs=rows[1:]))
+
+
+def test_a_sampled_action_leads_back_to_the_recorded_one_in_a_box_without_bounds():
+    class HalfOpen(ContinuousMatch):
+        action_space = eqxrl.Box(2, np.inf, ())
+
+    data = blocks.Demonstrations.read(counting(1, action=[5.0]))
+    action = jax.jit(lambda: data.sample(HalfOpen(), KEY, 1).action)()
+    assert to_env_action(HalfOpen().action_space, action) == 5
 
 
 @pytest.mark.slow
@@ -139,7 +161,7 @@ def test_a_folder_knows_its_demonstrations_and_holds_no_copy(tmp_path):
         return eqxrl.run(agent, sweep=sweep, out=tmp_path / "run", progress=False, **options)
 
     runs = run(opening())
-    assert runs[0, 0].settings["demonstrations"] == "<arrays>"
+    assert runs[0, 0].settings["demonstrations"] == "<8 steps>"
     assert_identical(eqxrl.load_runs(tmp_path / "run")[1, 0].policy, runs[1, 0].policy)
     with pytest.raises(eqxrl.InputError, match=r"demonstrations\.reward"):
         run(opening() | {"reward": np.ones(8)}, resume=True)
