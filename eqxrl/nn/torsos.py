@@ -394,10 +394,12 @@ def _find_images(
     """Each image's path, its height, width and channels, and whether its channels come first."""
     images = []
     for path, shape in images_in(observation_space, entries).items():
-        first = has_channels_first(shape) if channels_first is None else channels_first
-        height, width = shape[-2:] if first or len(shape) == 2 else shape[-3:-1]
-        if min(height, width) >= least_side:
-            images.append((path, (height, width, math.prod(shape) // (height * width)), first))
+        likely = has_channels_first(shape)
+        for first in (likely, not likely) if channels_first is None else (channels_first,):
+            height, width = shape[-2:] if first or len(shape) == 2 else shape[-3:-1]
+            if min(height, width) >= least_side:
+                images.append((path, (height, width, math.prod(shape) // (height * width)), first))
+                break
     if images:
         return [image for image in images if not is_mask(image[0])] or images
     spaces = spaces_by_path(observation_space)

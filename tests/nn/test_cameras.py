@@ -1,5 +1,6 @@
 """Several images in one observation, beside a vector."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,3 +87,10 @@ def test_a_mask_or_a_small_table_beside_cameras_is_no_image():
     torso = jax.eval_shape(lambda: nn.PixelTorso(space, key=KEY))
     assert type(torso.rest.rest) is nn.FlatTorso
     assert torso.out_size == 2 * 64 + 36 * 36 + 5 * 7
+
+
+def test_a_camera_that_fits_in_only_one_layout_is_read_so_when_built_and_when_loaded():
+    space = {"front": Box(0, 1, (2, 5, 5)), "wrist": Box(0, 1, (2, 5, 7))}
+    for layout in (None, True):
+        torso = eqx.filter_eval_shape(nn.ConvTorso, space, key=KEY, channels_first=layout)
+        assert torso.out_size == (3 * 3 + 3 * 5) * 16
