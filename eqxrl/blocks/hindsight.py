@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, Integer, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Integer, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.loops import draw
 from eqxrl.blocks.replay import AbstractReplay, Replay, ReplayBatch, n_step_batch
@@ -55,6 +55,12 @@ class HindsightReplay(AbstractReplay):
         episode, last_row = jax.lax.optimization_barrier((episode, last_row))
         current = (self.current + (step.ended | step.invalid)) % ring.rows
         return HindsightReplay(self.steps.add(step), episode, last_row, current)
+
+    def end_episodes(self, when: Bool[Array, ""]) -> "HindsightReplay":
+        """For envs that start anew, though their latest steps ended no episode."""
+        ring = self.ring
+        has_begun = self.episode[ring.latest // ring.num_envs] == self.current
+        return dataclasses.replace(self, current=(self.current + (when & has_begun)) % ring.rows)
 
     def relabel(
         self,

@@ -14,6 +14,7 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree, Shaped, UInt
 
 from eqxrl.agent import AbstractAgent
+from eqxrl.blocks.hindsight import HindsightReplay
 from eqxrl.blocks.normalizers import RewardNormalizer
 from eqxrl.blocks.replay import AbstractReplay
 from eqxrl.blocks.rollout import Collector, EnvBatch
@@ -205,9 +206,11 @@ def _reset_if_env_changed(state: PyTree, fresh: PyTree, checksum: UInt[Array, ""
         if isinstance(node, RewardNormalizer):
             returns = jnp.where(changed, new.discounted_return, node.discounted_return)
             return dataclasses.replace(node, discounted_return=returns)
+        if isinstance(node, HindsightReplay):
+            return node.end_episodes(changed)
         return select(changed, new, node) if isinstance(node, EnvBatch) else node
 
-    kinds = (Collector, RewardNormalizer, EnvBatch)
+    kinds = (Collector, RewardNormalizer, EnvBatch, HindsightReplay)
     return jax.tree.map(reset, state, fresh, is_leaf=lambda node: isinstance(node, kinds))
 
 

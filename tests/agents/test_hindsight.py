@@ -146,6 +146,28 @@ def test_a_new_goal_fills_every_frame_of_a_stack():
     assert 0.2 < batch.reward.mean() < 0.6
 
 
+class Walk(Counter):
+    """It never ends, and each step's goal has the sign of `stride`."""
+
+    stride: float = 1.0
+
+    def step(self, state, action, key):
+        obs = {"achieved_goal": jnp.full(1, self.stride), "desired_goal": jnp.zeros(1)}
+        return eqxrl.EnvStep(obs, state, 0, False, False)
+
+
+@pytest.mark.slow
+def test_no_goal_comes_from_a_later_piece_on_another_env():
+    state = None
+    for piece, stride in enumerate([1.0, -1.0]):
+        agent = SMALL_AGENTS["dqn"](Walk(stride=stride), hindsight=True, total_timesteps=800)
+        state = eqxrl.train(agent, KEY, state=state, piece=piece, pieces=2).state
+    batch = jax.jit(lambda: state.replay.relabel(state.replay.sample(KEY, 200), agent.env, KEY))()
+    reached, goal = (np.ravel(batch.next_obs[x]) for x in ("achieved_goal", "desired_goal"))
+    assert set(reached) == {-1, 1}
+    assert set(reached * goal) == {0, 1}
+
+
 def test_dqn_flips_bits_with_hindsight_and_not_without():
     def success(**settings):
         agent = SMALL_AGENTS["dqn"](BitFlip(bits=10), hidden_sizes=(64,), gamma=0.8, **settings)
