@@ -80,6 +80,7 @@ _COMMON_SETTINGS = {
     "hidden_sizes": Description("Widths of the hidden layers.", _COUNT),
     "activation": Description("Nonlinearity of the hidden layers."),
     "normalize_obs": Description("Standardise observations by their running moments."),
+    "normalize_reward": Description("Scale rewards by the spread of discounted returns."),
     "actor_obs": Description(
         "Entries of a dict observation that the policy reads, or all; null is all but "
         "privileged_state."

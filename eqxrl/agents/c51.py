@@ -101,7 +101,8 @@ class C51(AbstractQAgent):
         terminal = latest.terminated if self.bootstrap_truncation else latest.ended
         discounts = jnp.where(terminal | latest.invalid, 0, self.gamma)
         on_gpu = jax.default_backend() != "cpu"  # where each turn of a loop is a launch
-        returns = blocks.discounted_sums(latest.reward * self.reward_scale, discounts, on_gpu)
+        rewards = state.collector.normalize_rewards(latest.reward) * self.reward_scale
+        returns = blocks.discounted_sums(rewards, discounts, on_gpu)
         # Where no episode has ended, these steps stand in for those that are still to come.
         unseen = discounts.prod(axis=0)
         return jax.lax.stop_gradient(returns / jnp.where(unseen < 1, 1 - unseen, 1))

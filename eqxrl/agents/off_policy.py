@@ -136,6 +136,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     frame_stack: int = 1
     channels_first: bool | None = None
     normalize_obs: bool = False
+    normalize_reward: bool = False
     bootstrap_truncation: bool = True
     network: nn.Torso | Callable = "mlp"
     optimizer: Literal["adam"] | Callable = "adam"
@@ -171,6 +172,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             key,
             self.num_envs,
             normalize_obs=self.normalize_obs,
+            normalize_reward=self.normalize_reward,
             frame_stack=self.frame_stack,
         )
         example, space = self.example_transition(collector), self.env.action_space
@@ -222,7 +224,8 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
 
         Override this to change what is stored. A row that is marked `invalid` is never drawn.
         """
-        return state._replace(replay=state.replay.add(transition))
+        collector = state.collector.track_rewards(transition, self.gamma)
+        return state._replace(replay=state.replay.add(transition), collector=collector)
 
     def sample_batch(
         self, state: Any, indices: Integer[Array, " sample"], now: Moment
@@ -250,9 +253,9 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
                 self.env, demonstration_key, len(indices), frame_stack=self.frame_stack, **span
             )
             batch = blocks.with_demonstrations(batch, demonstrated, self.demonstration_share)
-        # Replay holds raw observations, so that old ones follow the current statistics.
+        # Replay holds raw observations and rewards, so that old ones follow the current statistics.
         return state.collector.normalize(batch)._replace(
-            reward=batch.reward * self.reward_scale,
+            reward=state.collector.normalize_rewards(batch.reward) * self.reward_scale,
             terminated=batch.terminated if self.bootstrap_truncation else batch.ended,
         )
 

@@ -95,7 +95,7 @@ class PPO(AbstractAgent[PPOState]):
     frame_stack: int = 1
     channels_first: bool | None = None
     normalize_obs: bool = False
-    normalize_reward: bool = setting(False, "Scale rewards by the spread of discounted returns.")
+    normalize_reward: bool = False
     bootstrap_truncation: bool = True
     memory: nn.Memory | None = setting(None, "A recurrent layer that both heads share.")
     memory_size: int | None = setting(

@@ -25,7 +25,7 @@ class Batch(NamedTuple):
 
     Attributes:
         target: The Q(λ) return, by the network that acted.
-        reward: The reward as the target saw it, so multiplied by `reward_scale`.
+        reward: The reward as the target saw it, so normalised and scaled.
         next_obs: What the action led to. At an episode's end, its final observation.
         extras: Whatever `after_rollout` put into the rollout's `extras`.
     """
@@ -109,6 +109,7 @@ class PQN(AbstractAgent[PQNState]):
     frame_stack: int = 1
     channels_first: bool | None = None
     normalize_obs: bool = False
+    normalize_reward: bool = False
     bootstrap_truncation: bool = True
     norm: nn.Norm = setting("layer", "What comes before each activation; batch is batch renorm.")
     normalize_input: bool = setting(False, "Put a batch renorm before the first dense layer.")
@@ -156,6 +157,7 @@ class PQN(AbstractAgent[PQNState]):
             self.num_envs,
             network=network,
             normalize_obs=self.normalize_obs,
+            normalize_reward=self.normalize_reward,
             frame_stack=self.frame_stack,
         )
         return PQNState(learner, collector, self._first_window(collector))
@@ -189,10 +191,11 @@ class PQN(AbstractAgent[PQNState]):
             valued = blocks.map_in_chunks(with_next_values, rollout, self.num_minibatches)
 
         # Targets. With a memory they follow the network, and so are left to the loss.
+        state = state._replace(collector=state.collector.track_rewards(rollout, self.gamma))
         if rollout.memory is None:
-            batch = self._samples(valued)
+            batch = self._samples(valued, state.collector)
         else:
-            batch, window = self._sequences(valued, state.window)
+            batch, window = self._sequences(valued, state.window, state.collector)
             state = state._replace(window=window)
 
         # Update, on each minibatch of each epoch.
@@ -292,9 +295,12 @@ class PQN(AbstractAgent[PQNState]):
             frame_stack=self.frame_stack,
         )
 
-    def _samples(self, rollout: Sequences) -> Batch:
+    def _scaled(self, steps: Transition, collector: blocks.Collector) -> Transition:
+        return steps._replace(reward=collector.normalize_rewards(steps.reward) * self.reward_scale)
+
+    def _samples(self, rollout: Sequences, collector: blocks.Collector) -> Batch:
         """A row per sample, with its target."""
-        steps = rollout.steps._replace(reward=rollout.steps.reward * self.reward_scale)
+        steps = self._scaled(rollout.steps, collector)
         batch = Batch(
             obs=steps.obs,
             action=steps.action,
@@ -306,7 +312,9 @@ class PQN(AbstractAgent[PQNState]):
         )
         return blocks.flatten(batch)
 
-    def _sequences(self, rollout: Sequences, window: Sequences | None) -> tuple[Sequences, Any]:
+    def _sequences(
+        self, rollout: Sequences, window: Sequences | None, collector: blocks.Collector
+    ) -> tuple[Sequences, Any]:
         """A row per env, with the memory at its start alone; and the next window."""
         if window is not None:
             rollout = rollout._replace(steps=rollout.steps._replace(next_obs=None, extras=None))
@@ -314,7 +322,7 @@ class PQN(AbstractAgent[PQNState]):
             window = jax.tree.map(lambda leaf: leaf[-self.memory_window :], rollout)
         steps, next_value = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), rollout)
         memory = jax.tree.map(lambda leaf: leaf[0], rollout.steps.memory)
-        steps = steps._replace(reward=steps.reward * self.reward_scale, memory=memory)
+        steps = self._scaled(steps, collector)._replace(memory=memory)
         return Sequences(steps, next_value), window
 
     def _first_window(self, collector: blocks.Collector) -> Sequences | None:

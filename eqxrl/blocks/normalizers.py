@@ -11,6 +11,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Shaped
 from eqxrl.blocks.loops import scan
 from eqxrl.envs.spaces import Box, Space, is_mask, spaces_by_path
 
+# Its root is above float32's rounding near 1, and far below what values in small units vary by.
+VARIANCE_FLOOR = 1e-12
+
 
 class RunningMoments(eqx.Module):
     """The mean and variance of all samples so far.
@@ -63,7 +66,7 @@ class RunningMoments(eqx.Module):
     @property
     def std(self) -> Float[Array, "..."]:
         """1 for an entry that has never varied, which would else be magnified once it does."""
-        return jnp.sqrt(jnp.where(self.variance == 0, 1, self.variance + 1e-8))
+        return jnp.sqrt(jnp.where(self.variance == 0, 1, self.variance + VARIANCE_FLOOR))
 
     def standardize(self, values: Shaped[Array, "..."]) -> Float[Array, "..."]:
         return jnp.clip((values - self.mean) / self.std, -self.limit, self.limit)
@@ -111,6 +114,18 @@ class RewardNormalizer(eqx.Module):
     def init(num_envs: int) -> "RewardNormalizer":
         return RewardNormalizer(RunningMoments.init(), jnp.zeros(num_envs, jnp.float32))
 
+    def update(
+        self,
+        reward: Float[Array, " env"],
+        ended: Bool[Array, " env"],
+        gamma: Float[ArrayLike, ""],
+        invalid: Bool[Array, " env"],
+    ) -> "RewardNormalizer":
+        """Merge in one vector step's `R = γ·R + r`, which starts at 0 in each episode."""
+        discounted = gamma * self.discounted_return + reward
+        moments = self.moments.update(discounted, where=~invalid)
+        return RewardNormalizer(moments, jnp.where(ended, 0.0, discounted))
+
     def scale(
         self,
         rewards: Float[Array, "step env"],
@@ -118,18 +133,12 @@ class RewardNormalizer(eqx.Module):
         gamma: Float[ArrayLike, ""],
         invalid: Bool[ArrayLike, "..."] = False,
     ) -> tuple["RewardNormalizer", Float[Array, "step env"]]:
-        """Scale a rollout, each step by the moments of `R = γ·R + r` up to then.
-
-        `R` starts at 0 in each episode. An `invalid` step stays out of the moments.
-        """
+        """Scale a rollout, each step by the moments up to then, which skip `invalid` steps."""
         chex.assert_equal_shape([rewards, ended])
 
         def scale_step(before: RewardNormalizer, step: Any) -> tuple[RewardNormalizer, Array]:
             reward, ended, invalid = step
-            discounted = gamma * before.discounted_return + reward
-            moments = before.moments.update(discounted, where=~invalid)
-            return RewardNormalizer(
-                moments, jnp.where(ended, 0.0, discounted)
-            ), reward / moments.std
+            after = before.update(reward, ended, gamma, invalid)
+            return after, reward / after.moments.std
 
         return scan(scale_step, self, (rewards, ended, jnp.broadcast_to(invalid, ended.shape)))

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped, UInt
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped, UInt
 
 from eqxrl.blocks.actions import squash_action, to_env_action
 from eqxrl.blocks.apply import Network, after_action, forward, initial_memory, keys_for
 from eqxrl.blocks.frames import pushed, restarted, stacked_space
 from eqxrl.blocks.loops import draw, scan, when
 from eqxrl.blocks.minibatches import flatten, take, with_stand_ins
-from eqxrl.blocks.normalizers import ObservationNormalizer
+from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
 from eqxrl.blocks.one_kernel import scan_envs
 from eqxrl.envs.base import AbstractEnv, reset_env
 from eqxrl.envs.guard import (
@@ -80,12 +80,13 @@ class Episodes(NamedTuple):
 
 
 class Collector(eqx.Module):
-    """Envs, with the statistics of their observations and what a network remembers of each."""
+    """Envs, with the statistics of what they give and what a network remembers of each."""
 
     envs: "EnvBatch"
     normalizer: ObservationNormalizer
     memory: PyTree[Array]
     frames: PyTree[Array] = None
+    reward_normalizer: RewardNormalizer | None = None
 
     @staticmethod
     def init(
@@ -94,6 +95,7 @@ class Collector(eqx.Module):
         num_envs: int,
         *,
         normalize_obs: bool = False,
+        normalize_reward: bool = False,
         network: Network | None = None,
         frame_stack: int = 1,
     ) -> "Collector":
@@ -105,11 +107,13 @@ class Collector(eqx.Module):
         normalizer = ObservationNormalizer(env.observation_space, enabled=normalize_obs)
         memory = jax.tree.map(lambda x: jnp.repeat(x[None], num_envs, 0), initial_memory(network))
         normalizer = select(envs.bad_start.all(), normalizer, normalizer.update(envs.obs))
+        rewards = RewardNormalizer.init(num_envs) if normalize_reward else None
         if frame_stack == 1:
-            return Collector(envs, normalizer, memory)
+            return Collector(envs, normalizer, memory, None, rewards)
         blank = jax.tree.leaves(zeros_of(stacked_space(env.observation_space, frame_stack)))
         blank = jax.tree.unflatten(jax.tree.structure(envs.obs), blank)
-        return Collector(envs, normalizer, memory, jax.vmap(restarted, (None, 0))(blank, envs.obs))
+        frames = jax.vmap(restarted, (None, 0))(blank, envs.obs)
+        return Collector(envs, normalizer, memory, frames, rewards)
 
     def blank_transition(self, env: AbstractEnv) -> Transition:
         """A transition with the shapes and dtypes of those that `step` gives, for a buffer."""
@@ -144,7 +148,8 @@ class Collector(eqx.Module):
             frames = jax.vmap(select)(
                 transition.ended, jax.vmap(restarted)(frames, envs.obs), reached
             )
-        collector = Collector(envs, self.normalizer.update(envs.obs), self.memory, frames)
+        normalizer = self.normalizer.update(envs.obs)
+        collector = dataclasses.replace(self, envs=envs, normalizer=normalizer, frames=frames)
         action = jax.tree.map(lambda x, taken: x.astype(taken.dtype), action, env_action)
         return collector, transition._replace(action=action), episodes
 
@@ -152,6 +157,22 @@ class Collector(eqx.Module):
         """Raw transitions or a batch from replay, by the statistics as they are now."""
         obs, next_obs = self.normalizer(batch.obs), self.normalizer(batch.next_obs)
         return batch._replace(obs=obs, next_obs=next_obs)
+
+    def track_rewards(self, steps: Transition, gamma: Float[ArrayLike, ""]) -> "Collector":
+        """With `normalize_reward`, merge a vector step, or a rollout, into the rewards' moments."""
+        if (normalizer := self.reward_normalizer) is None:
+            return self
+        invalid = jnp.zeros_like(steps.ended) if steps.invalid is None else steps.invalid
+        if steps.reward.ndim == 1:
+            normalizer = normalizer.update(steps.reward, steps.ended, gamma, invalid)
+        else:
+            normalizer, _ = normalizer.scale(steps.reward, steps.ended, gamma, invalid)
+        return dataclasses.replace(self, reward_normalizer=normalizer)
+
+    def normalize_rewards(self, rewards: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        """With `normalize_reward`, over the spread of the discounted returns as it is now."""
+        normalizer = self.reward_normalizer
+        return rewards if normalizer is None else rewards / normalizer.moments.std
 
     def roll_out(
         self,

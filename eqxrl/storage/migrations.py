@@ -16,6 +16,7 @@ from jaxtyping import Int, PyTree
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.learner import Learner
+from eqxrl.blocks.normalizers import VARIANCE_FLOOR
 from eqxrl.blocks.replay import AbstractReplay, Replay
 from eqxrl.blocks.restricted import Restricted
 from eqxrl.envs.base import AbstractEnv
@@ -62,13 +63,15 @@ def checksum_label(name: str, array: np.ndarray, file_format: int) -> str:
 
 
 def upgrade_arrays(arrays: Arrays, manifest: Record) -> Arrays:
-    """Before format 3 nothing clipped observations, so those networks must continue without."""
+    """Before format 3 nothing clipped observations, and 1e-8 was added to each variance."""
     if manifest["format"] >= 3 or manifest["kind"] == "start":  # a plan has a start's digest
         return arrays
     added = {}
     for name, mean in arrays.items():
         found = re.fullmatch(r"((?:.*/)?moments(?:/\d+)?)/mean", name)
         if found and (count := arrays.get(f"{found[1]}/count")) is not None:
+            variance = f"{found[1]}/variance"
+            added[variance] = np.asarray(arrays[variance] + np.float32(1e-8 - VARIANCE_FLOOR))
             added[f"{found[1]}/mean_error"] = np.zeros_like(mean)
             added[f"{found[1]}/limit"] = np.full_like(count, np.finfo(np.float32).max)
     return arrays | added

@@ -202,7 +202,9 @@ def _reset_if_env_changed(state: PyTree, fresh: PyTree, checksum: UInt[Array, ""
 
     def reset(node: Any, new: Any) -> Any:
         if isinstance(node, Collector):
-            return select(changed, dataclasses.replace(new, normalizer=node.normalizer), node)
+            rewards = reset(node.reward_normalizer, new.reward_normalizer)
+            new = dataclasses.replace(new, normalizer=node.normalizer, reward_normalizer=rewards)
+            return select(changed, new, node)
         if isinstance(node, RewardNormalizer):
             returns = jnp.where(changed, new.discounted_return, node.discounted_return)
             return dataclasses.replace(node, discounted_return=returns)

@@ -1,0 +1,1 @@
+"""Tune the general recipes on some envs, and score them on others."""
