@@ -52,7 +52,7 @@ def rows(entry: str, rounds: int) -> list[list[str]]:
     task = f"{type(agent).__name__} on {agent.env!r}"
     if entry.endswith("-time"):
         return [[task, "steps/s of one seed", *_speeds(agent, rounds)]]
-    runs = eqxrl.run(agent, sweep={"hindsight": [False, True]}, seeds=SEEDS, progress=False)
+    runs = eqxrl.run(agent, sweep={"hindsight": [False, True]}, seeds=SEEDS, eval_episodes=256)
     success = [[run.eval_info["success"] for run in runs[config, :]] for config in (0, 1)]
     measure = f"greedy success after {agent.total_timesteps:,} steps"
     return [[task, measure, *(_spread(each, ".2f") for each in success), ""]]
@@ -75,7 +75,7 @@ def _demonstrations_row() -> list[str]:
     recipe, steps = eqxrl.load_recipe(eqxrl.DQN, env.name), []
     for demonstrations in (None, demonstrate(env, 10)):
         agent = eqxrl.DQN(env, **recipe, demonstrations=demonstrations)
-        runs = eqxrl.run(agent, seeds=SEEDS, eval_points=100, eval_episodes=32, progress=False)
+        runs = eqxrl.run(agent, seeds=SEEDS, eval_points=100, eval_episodes=32)
         steps.append(np.array([_steps_to_solve(run) for run in runs]))
     share = f"{np.median(steps[1]) / np.median(steps[0]):.2f} times as many"
     measure = f"steps until the greedy return is {_SOLVED}"

@@ -39,7 +39,15 @@ from eqxrl.experiments.sweep import (
     spot_checks,
     usual_schedules,
 )
-from eqxrl.recipes import EVAL_GREEDY, is_untried, recipe_name_for, samples_actions, whole_recipe
+from eqxrl.recipes import (
+    EVAL_GREEDY,
+    GENERAL,
+    has_general_recipe,
+    is_untried,
+    recipe_name_for,
+    samples_actions,
+    whole_recipe,
+)
 from eqxrl.results import describe_config
 from eqxrl.settings import (
     ANNEAL,
@@ -72,8 +80,8 @@ class CommandOptions(AbstractOptions):
     config: str | None = setting(None, "A YAML or JSON file of settings; the command line wins.")
     recipe: str | None = setting(
         _AUTO,
-        "Tuned settings. auto is this env's, unless config=FILE is given. none is the defaults. An "
-        "env's name is that env's.",
+        "Tuned settings. auto is this env's own, or else general, unless config=FILE is given. "
+        "none is the defaults. An env's name is that env's.",
     )
     out: str | None = setting(None, "The run folder; null is a new one under runs/.")
     compilation_cache: bool = setting(True, "Keep compiled programs in the user's cache folder.")
@@ -255,35 +263,51 @@ def _choose_recipes(
     command = read_options(CommandOptions, values)
     if not command.recipe:
         return [None] * len(given), [{}] * len(given)
-    if command.recipe.lower() == _AUTO:
-        envs = [_env_name(agent_class, config) for config in given]
-    else:
-        envs = [command.recipe] * len(given)
+    is_auto = command.recipe.lower() == _AUTO
+    if not is_auto:
         try:
             whole_recipe(agent_class, command.recipe)
         except InputError as error:
             raise InputError(f"{error} It may also be auto or none.") from None
-    names = {env: recipe_name_for(agent_class, env) for env in dict.fromkeys(envs)}
-    added = {env: _added_by(agent_class, name, given) for env, name in names.items() if name}
+    envs = [_env_name(agent_class, config) for config in given]
+    names = {}
+    for env in dict.fromkeys(envs):
+        names[env] = _recipe_name(agent_class, env if is_auto else command.recipe)
 
     if command.config and "recipe" not in values:
-        for env in filter(added.get, added):
-            _say(f"config takes the place of the recipe for {env}. For both, add recipe=auto.")
+        for env, name in names.items():
+            if name and name != GENERAL and _added_by(agent_class, name, None, given):
+                _say(f"config takes the place of the recipe for {env}. For both, add recipe=auto.")
         return [None] * len(given), [{}] * len(given)
+
+    added, lines = {}, []
     for env, name in names.items():
         if name is None:
-            _say(f"No recipe for {env}, so the defaults apply.")
+            lines.append(f"No recipe for {env}, so the defaults apply.")
             continue
+        params, _ = split_env_params(given[envs.index(env)])
+        built = make_env(env, **params) if name == GENERAL else None
+        added[env] = _added_by(agent_class, name, built, given)
+        title = f"General recipe for {env}" if name == GENERAL else f"Recipe for {name}"
         shown = describe_config(added[env]) or "all overridden"
-        _say(f"Recipe for {name} (recipe=none drops it): {shown}")
+        lines.append(f"{title} (recipe=none drops it): {shown}")
         if is_untried(agent_class, name):
-            _say("These are published settings, which eqxrl has not run in full.")
+            lines.append("These are published settings, which eqxrl has not run in full.")
+    for line in dict.fromkeys(lines):
+        _say(line)
     settings = settings_of(agent_class)
     defaults = {key: settings[key].default for recipe in added.values() for key in recipe}
     return [names[env] for env in envs], [defaults | added.get(env, {}) for env in envs]
 
 
-def _added_by(agent_class: type[AbstractAgent], recipe_name: str, given: list[Config]) -> Config:
+def _recipe_name(agent_class: type[AbstractAgent], env: str) -> str | None:
+    fallback = GENERAL if has_general_recipe(agent_class) else None
+    return recipe_name_for(agent_class, env) or fallback
+
+
+def _added_by(
+    agent_class: type[AbstractAgent], recipe_name: str, env: AbstractEnv | None, given: list[Config]
+) -> Config:
     """A recipe sets nothing that is given or idle, nor a switch that would idle what is given."""
     taken = set.intersection(*map(set, given))
     named = {key for config in given for key in config}
@@ -292,7 +316,7 @@ def _added_by(agent_class: type[AbstractAgent], recipe_name: str, given: list[Co
             taken.add(each.description.unless)
     if f"{ANNEAL}lr" in named:  # which is a schedule of its own
         taken.add("lr_schedule")
-    whole = whole_recipe(agent_class, recipe_name)
+    whole = whole_recipe(agent_class, recipe_name, env)
     recipe = {key: value for key, value in whole.items() if key not in taken}
     return without_idle(agent_class, recipe, *given)
 

@@ -5,7 +5,13 @@ from eqxrl.envs.registry import ALL_SUITES, make_env
 from eqxrl.envs.spaces import describe_space, spaces_by_path
 from eqxrl.envs.suites.gymnax import gymnax_names
 from eqxrl.errors import InputError, is_installed
-from eqxrl.recipes import EVAL_GREEDY, load_recipe, recipe_name_for, samples_actions
+from eqxrl.recipes import (
+    EVAL_GREEDY,
+    has_general_recipe,
+    load_recipe,
+    recipe_name_for,
+    samples_actions,
+)
 from eqxrl.results import describe_config
 from eqxrl.settings import plain, show
 
@@ -38,3 +44,6 @@ def list_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
             recipe = load_recipe(agent, env.name)
             recipe |= {EVAL_GREEDY: False} if samples_actions(agent, name) else {}
             print(f"  recipe of {agent_name(agent)}: {describe_config(recipe)}")
+        elif has_general_recipe(agent) and isinstance(env.action_space, agent.acts_in):
+            recipe = load_recipe(agent, env)
+            print(f"  general recipe of {agent_name(agent)}: {describe_config(recipe)}")

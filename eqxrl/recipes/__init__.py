@@ -1,42 +1,105 @@
-"""Tuned settings: a YAML file per agent, with an entry per env or family of envs."""
+"""Tuned settings: a YAML file per agent, with an entry per env or family of envs.
+
+The folder `general` has the recipes for any other env, with an entry per kind of env.
+"""
 
 import fnmatch
 import functools
 import importlib.resources
 from typing import Any
 
+import numpy as np
 import yaml
 
 from eqxrl.agent import AbstractAgent, agent_name
+from eqxrl.envs.base import AbstractEnv
+from eqxrl.envs.host.base import AbstractHostedEnv
+from eqxrl.envs.registry import EnvLike, full_name, make_env
+from eqxrl.envs.spaces import Box, boxes_in
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import plain, settings_of, show, without_idle
 
 EVAL_GREEDY = "eval_greedy"
 """The one setting of a run, and not of its agent, that a recipe may hold."""
+GENERAL = "general"
+
+_LEAST_SIDE = 36  # that the Nature network takes
 
 
-def load_recipe(agent: type[AbstractAgent], env: str) -> dict[str, Any]:
+def load_recipe(
+    agent: type[AbstractAgent], env: EnvLike, *, general: bool = False
+) -> dict[str, Any]:
     """The tuned settings of an agent on an env, as in `PPO(env, **load_recipe(PPO, env))`.
 
-    A recipe's `eval_greedy` is left out, because `run` takes that, and not the agent.
+    An env with no recipe of its own gets the general one, which PPO, PQN, DQN and SAC have. A
+    recipe's `eval_greedy` is left out, because `run` takes that, and not the agent.
 
     Args:
         agent: The agent's class.
-        env: The env's name, in any letter case. One that has no recipe is an error.
+        env: Anything that `make_env` takes, such as a name or your own env.
+        general: Give the general recipe, even if the env has its own.
     """
-    if not (isinstance(agent, type) and issubclass(agent, AbstractAgent) and isinstance(env, str)):
+    if not (isinstance(agent, type) and issubclass(agent, AbstractAgent)):
         raise InputError(
-            f"load_recipe({show(agent)}, {show(env)}): takes an agent's class and an env's name, "
-            "as in load_recipe(eqxrl.PPO, 'CartPole-v1')."
+            f"load_recipe({show(agent)}, {show(env)}): takes an agent's class and an env, as in "
+            "load_recipe(eqxrl.PPO, 'CartPole-v1')."
         )
-    return without_idle(agent, whole_recipe(agent, env))
+    # A name is enough for an env's own recipe, though its suite may not be installed.
+    env_name = full_name(env) if isinstance(env, str) else make_env(env)._recorded_name
+    name = GENERAL if general else recipe_name_for(agent, env_name) or GENERAL
+    if name != GENERAL:
+        return without_idle(agent, whole_recipe(agent, name))
+    if not has_general_recipe(agent):
+        raise InputError(
+            f"{agent.__name__} has no general recipe, as PPO, PQN, DQN and SAC do. Its recipes are "
+            f"for: {', '.join(recipes_of(agent)) or 'no env'}."
+        )
+    return without_idle(agent, whole_recipe(agent, GENERAL, make_env(env)))
 
 
-def whole_recipe(agent: type[AbstractAgent], env: str) -> dict[str, Any]:
-    """With the settings that count only once a switch is turned, such as ε without `noisy`."""
+def whole_recipe(
+    agent: type[AbstractAgent], name: str, env: AbstractEnv | None = None
+) -> dict[str, Any]:
+    """With the settings that count only once a switch is turned, such as ε without `noisy`.
+
+    Without an `env`, the general recipe has only what holds for any.
+    """
     recipes = recipes_of(agent)
-    name = recipe_name_for(agent, env) or match_name(f"recipe of {agent.__name__}", env, recipes)
-    return recipes[name]
+    if name.lower() == GENERAL and has_general_recipe(agent):
+        by_kind, recipe = _read(agent, GENERAL), {}
+        for kind in _kinds_of(env):
+            recipe |= by_kind.get(kind, {})
+        return _converted(agent, recipe)
+    known = [*recipes, GENERAL] if has_general_recipe(agent) else recipes
+    return recipes[
+        recipe_name_for(agent, name) or match_name(f"recipe of {agent.__name__}", name, known)
+    ]
+
+
+def has_general_recipe(agent: type[AbstractAgent]) -> bool:
+    by_kind, settings = _read(agent, GENERAL), settings_of(agent)
+    return bool(by_kind) and all(each.keys() <= settings.keys() for each in by_kind.values())
+
+
+def _kinds_of(env: AbstractEnv | None) -> list[str]:
+    """All that the general recipe knows of an env. The entries of later kinds win."""
+    if env is None:
+        return ["any env"]
+    actions = boxes_in(env.action_space)
+    kinds = {
+        "any env": True,
+        "continuous actions": bool(actions),
+        "bounded actions": bool(actions) and all(box.is_bounded for box in actions),
+        "discrete actions": not actions,
+        "python env": isinstance(env, AbstractHostedEnv),
+        "pixels": any(map(_is_pixels, boxes_in(env.observation_space))),
+    }
+    return [kind for kind, applies in kinds.items() if applies]
+
+
+def _is_pixels(box: Box) -> bool:
+    sides = [side for side in box.shape[-3:] if side >= _LEAST_SIDE]
+    return box.dtype == np.uint8 and len(sides) >= 2
 
 
 def recipe_name_for(agent: type[AbstractAgent], env: str) -> str | None:
@@ -49,17 +112,21 @@ def recipe_name_for(agent: type[AbstractAgent], env: str) -> str | None:
 
 def recipes_of(agent: type[AbstractAgent]) -> dict[str, dict[str, Any]]:
     """By env. A subclass, or an edited copy of the same name, keeps the recipes that still fit."""
-    settings = settings_of(agent)
     return {
-        env: {x: plain(settings[x](value)) for x, value in recipe.items() if x != EVAL_GREEDY}
+        env: _converted(agent, recipe)
         for env, recipe in read_recipes(agent).items()
-        if recipe.keys() <= {*settings, EVAL_GREEDY}
+        if recipe.keys() <= {*settings_of(agent), EVAL_GREEDY}
     }
+
+
+def _converted(agent: type[AbstractAgent], recipe: dict[str, Any]) -> dict[str, Any]:
+    settings = settings_of(agent)
+    return {x: plain(settings[x](value)) for x, value in recipe.items() if x != EVAL_GREEDY}
 
 
 def samples_actions(agent: type[AbstractAgent], name: str) -> bool:
     """Whether the recipe of that name evaluates with sampled actions."""
-    return not read_recipes(agent)[name].get(EVAL_GREEDY, True)
+    return not read_recipes(agent).get(name, {}).get(EVAL_GREEDY, True)
 
 
 def read_recipes(agent: type[AbstractAgent]) -> dict[str, dict[str, Any]]:
