@@ -1,11 +1,13 @@
 """The envs that the general recipes are tuned on, and those that they are only scored on."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import distrax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 import eqxrl
@@ -41,25 +43,28 @@ class Rescaled(eqxrl.AbstractEnv):
 
 
 class Task(NamedTuple):
-    """Attributes:
-    best: The best return that is known here, from any agent or recipe, in the env's own units.
-    units: Those of `Rescaled`, if it is not the plain env.
+    """An env to learn.
+
+    Attributes:
+        best: The best return in docs/results.md, or the most that there is, in the plain units.
+        units: The arguments of `Rescaled`, if it is not the plain env.
     """
 
     name: str
     best: float
-    units: dict[str, float] = {}
+    continuous: bool = False
+    units: Mapping[str, float] = {}
 
     def env(self) -> eqxrl.AbstractEnv:
         env = eqxrl.make_env(self.name)
         return Rescaled(env, **self.units) if self.units else env
 
-    def scaler(self) -> Callable[[float | None], float]:
-        """From a return to a score: 0 for a random policy or a failed run, and 1 for the best."""
-        random, unit = random_return(self.name), self.units.get("reward_scale", 1)
-        return lambda x: 0.0 if x is None else (x / unit - random) / (self.best - random)
+
+def suits(agent: str, task: Task) -> bool:
+    return agent == "PPO" or task.continuous == (agent == "SAC")
 
 
+@functools.cache
 def random_return(name: str) -> float:
     env: Any = eqxrl.make_env(name)
     space, spaces = env.action_space, (env.observation_space, env.action_space)
@@ -77,24 +82,30 @@ TUNING = {
     "catch": Task("Catch-bsuite", 1),
     "fourrooms": Task("FourRooms-misc", 1),
     "breakout": Task("Breakout-MinAtar", 52),
-    "pendulum": Task("Pendulum-v1", -140),
-    "mountaincar-continuous": Task("MountainCarContinuous-v0", 95),
-    "double-pendulum": Task("gymnasium/InvertedDoublePendulum-v5", 9360),
+    "pendulum": Task("Pendulum-v1", -140, continuous=True),
+    "mountaincar-continuous": Task("MountainCarContinuous-v0", 95, continuous=True),
+    "double-pendulum": Task("gymnasium/InvertedDoublePendulum-v5", 9360, continuous=True),
 }
 
 _LARGE = {"obs_scale": 1000.0, "obs_shift": 5000.0, "reward_scale": 1000.0}
 _SMALL = {"obs_scale": 0.01, "obs_shift": 1.0, "reward_scale": 0.001}
 HELD_OUT = {
     "acrobot": Task("Acrobot-v1", -67),
-    "acrobot-small-units": Task("Acrobot-v1", -67, _SMALL),
+    "acrobot-small-units": Task("Acrobot-v1", -67, units=_SMALL),
     "spaceinvaders": Task("SpaceInvaders-MinAtar", 186),
     "doorkey": Task("navix/Navix-DoorKey-5x5-v0", 1),
     "lunarlander": Task("gymnasium/LunarLander-v3", 284),
-    "inverted-pendulum": Task("brax/inverted_pendulum", 1000),
+    "inverted-pendulum": Task("brax/inverted_pendulum", 1000, continuous=True),
     "reacher-large-units": Task(
-        "Reacher-misc", 0, _LARGE | {"action_scale": 10.0, "action_shift": 100.0}
+        "Reacher-misc",
+        np.nan,
+        continuous=True,
+        units=_LARGE | {"action_scale": 10.0, "action_shift": 100.0},
     ),
     "swimmer-small-units": Task(
-        "Swimmer-misc", 0, _SMALL | {"action_scale": 0.1, "action_shift": -5.0}
+        "Swimmer-misc",
+        np.nan,
+        continuous=True,
+        units=_SMALL | {"action_scale": 0.1, "action_shift": -5.0},
     ),
 }

@@ -10,7 +10,7 @@ import numpy as np
 
 import eqxrl
 from algorithms import machine
-from algorithms.general.envs import TUNING
+from algorithms.general.envs import TUNING, random_return, suits
 from eqxrl.envs.host.base import AbstractHostedEnv
 
 SEED = 100  # the scores use the seeds from 0
@@ -45,17 +45,18 @@ def search(name: str, tasks: list[str], trials: int) -> str:
     agent_class, (share, sweep) = getattr(eqxrl, name), SEARCHES[name]
     scores, configs = {}, []
     for task in tasks:
-        env = TUNING[task].env()
-        if not isinstance(env.action_space, eqxrl.Box if name == "SAC" else agent_class.acts_in):
+        if not suits(name, TUNING[task]):
             continue
+        env, best, random = TUNING[task].env(), TUNING[task].best, random_return(TUNING[task].name)
         recipe = eqxrl.load_recipe(agent_class, env, general=True)
         steps = share * recipe["total_timesteps"]
         if name == "PPO" and isinstance(env, AbstractHostedEnv):
             steps /= 4  # or it would take longer than all the others together
         agent = agent_class(env, **recipe | {"total_timesteps": round(steps)})
         options: Any = {"trials": trials, "seed": SEED, "winner_seeds": 0, "eval_episodes": 16}
-        runs, score = eqxrl.run(agent, sweep=sweep, **options), TUNING[task].scaler()
-        scores[task], configs = [score(run.eval_return) for run in runs], runs.configs
+        runs = eqxrl.run(agent, sweep=sweep, **options)
+        returns = np.array([random if x.eval_return is None else x.eval_return for x in runs])
+        scores[task], configs = (returns - random) / (best - random), runs.configs
     means, rows = np.mean(list(scores.values()), axis=0), []
     for trial in np.argsort(-means):
         figures = [f"{each[trial]:.2f}" for each in (means, *scores.values())]
