@@ -122,7 +122,7 @@ def test_each_env_of_a_sweep_gets_its_own(capsys):
     envs = [ENV, "Catch-bsuite", "Pendulum-v1"]
     alone = [each for env in envs for each in settings(f"env={env}", "gamma=0.5")]
     assert settings(f"env={','.join(envs)}", "gamma=0.5") == alone
-    assert "No recipe for Catch-bsuite" in capsys.readouterr().err
+    assert "General recipe for Catch-bsuite" in capsys.readouterr().err
     search = request(eqxrl.PPO, f"env={','.join(envs)}", "lr=uniform(0.1,1)", "trials=2")
     assert (len(search.variants), search.options.winner_seeds) == (6, 5)
 
@@ -130,7 +130,7 @@ def test_each_env_of_a_sweep_gets_its_own(capsys):
 def test_a_missing_recipe_is_named():
     with pytest.raises(eqxrl.InputError, match=f"recipe of PPO 'acrobot'. Did you mean '{ENV}'"):
         request(eqxrl.PPO, "recipe=acrobot")
-    with pytest.raises(eqxrl.InputError, match="takes an agent's class and an env's name"):
+    with pytest.raises(eqxrl.InputError, match="takes an agent's class and an env"):
         eqxrl.load_recipe("ppo", ENV)
 
 
@@ -143,8 +143,8 @@ def test_a_run_records_its_recipe_through_a_resume(command, tmp_path):
     assert (status, "Network: mlp, no memory, hidden sizes [], tanh\n" in err) == (1, True)
     (tmp_path / "snapshots").unlink()
     assert command(f"resume {tmp_path}")[0] == 0
-    assert json.loads((tmp_path / "summary.json").read_text())["recipe"] == ["CartPole-v1", None]
-    assert [run.recipe for run in eqxrl.load_runs(tmp_path)] == ["CartPole-v1", None]
+    assert json.loads((tmp_path / "summary.json").read_text())["recipe"] == ["CartPole-v1", "general"]
+    assert [run.recipe for run in eqxrl.load_runs(tmp_path)] == ["CartPole-v1", "general"]
     for words, name in {"recipe=none": None, f"recipe={ENV.lower()}": ENV}.items():
         assert recipe_names(words) == [name]
 

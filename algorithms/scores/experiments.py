@@ -24,22 +24,22 @@ class Experiment(NamedTuple):
     by_worst: bool = False
 
 
-_MEMORY = "ppo env=MemoryChain-bsuite seeds=5"
+_MEMORY = "ppo env=MemoryChain-bsuite recipe=none seeds=5"
 # Rainbow's recipe, as far as DQN has its settings. The lr is DQN's best of 5e-4, 1e-3, 2e-3 and
 # 4e-3 on seed 100.
 _PLAIN_DQN = (
-    "dqn env=Breakout-MinAtar seeds=3 total_timesteps=2e6 num_envs=32 buffer_size=1e5 "
+    "dqn env=Breakout-MinAtar recipe=none seeds=3 total_timesteps=2e6 num_envs=32 buffer_size=1e5 "
     "batch_size=64 training_interval=32 target_update_interval=4000 lr=1e-3 lr_schedule=linear "
     "network=conv hidden_sizes=[128]"
 )
 _DROQ = (
-    "sac env=Pendulum-v1 seeds=5 total_timesteps=1e4 dropout=0.01 layer_norm=true "
+    "sac env=Pendulum-v1 recipe=none seeds=5 total_timesteps=1e4 dropout=0.01 layer_norm=true "
     "updates_per_step=3 policy_delay=3 batch_size=64 learning_starts=500 tau=0.02 lr=3e-3 "
     "lr_schedule=linear gamma=0.98 hidden_sizes=[64,64]"
 )
 _RECURRENT_PQN = (
-    "pqn env=MemoryChain-bsuite seeds=5 memory={} total_timesteps=1e5 hidden_sizes=[32] "
-    "num_steps=16 num_minibatches=4 lr=3e-3 reward_scale=1"
+    "pqn env=MemoryChain-bsuite recipe=none seeds=5 memory={} total_timesteps=1e5 "
+    "hidden_sizes=[32] num_steps=16 num_minibatches=4 lr=3e-3 reward_scale=1"
 )
 
 SECTIONS = {
@@ -96,7 +96,7 @@ SECTIONS = {
     },
     "Without a recipe": {
         "sac-pendulum": Experiment(
-            "sac env=Pendulum-v1 total_timesteps=3e4 seeds=5", -165, "−157 (Zoo, 20k)"
+            "sac env=Pendulum-v1 recipe=none total_timesteps=3e4 seeds=5", -165, "−157 (Zoo, 20k)"
         ),
         "td3-pendulum": Experiment(
             "td3 env=Pendulum-v1 total_timesteps=3e4 seeds=5", -165, "−152 (Zoo, 20k)"
@@ -112,7 +112,7 @@ SECTIONS = {
         "gru": Experiment(f"{_MEMORY} memory=gru", 0.9),
         "lstm": Experiment(f"{_MEMORY} memory=lstm", 0.9),
         "mingru": Experiment(f"{_MEMORY} memory=mingru total_timesteps=1e5", 0.9),
-        "s5": Experiment("ppo env=MemoryChain-bsuite seeds=4 memory=s5 total_timesteps=1e5", 0.9),
+        "s5": Experiment("ppo env=MemoryChain-bsuite recipe=none seeds=4 memory=s5 total_timesteps=1e5", 0.9),
         "pqn-lstm": Experiment(_RECURRENT_PQN.format("lstm"), 0.9),
         "pqn-mingru": Experiment(_RECURRENT_PQN.format("mingru"), 0.9),
     },
