@@ -244,13 +244,14 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             importance_exponent=exponent,
             indices=indices,
         )
-        goal_key, demonstration_key = blocks.spare_keys(now.key, (2,))
         span = {"gamma": self.gamma, "n_step": self.n_step}
         if self.hindsight:
-            batch = state.replay.relabel(batch, self.env, goal_key, **span)
+            key, _ = blocks.spare_keys(now.key, (2,))
+            batch = state.replay.relabel(batch, self.env, key, **span)
         if self.demonstrations is not None:
+            _, key = blocks.spare_keys(now.key, (2,))
             demonstrated = self.demonstrations.sample(
-                self.env, demonstration_key, len(indices), frame_stack=self.frame_stack, **span
+                self.env, key, len(indices), frame_stack=self.frame_stack, **span
             )
             batch = blocks.with_demonstrations(batch, demonstrated, self.demonstration_share)
         # Replay holds raw observations and rewards, so that old ones follow the current statistics.
