@@ -143,7 +143,10 @@ def test_a_run_records_its_recipe_through_a_resume(command, tmp_path):
     assert (status, "Network: mlp, no memory, hidden sizes [], tanh\n" in err) == (1, True)
     (tmp_path / "snapshots").unlink()
     assert command(f"resume {tmp_path}")[0] == 0
-    assert json.loads((tmp_path / "summary.json").read_text())["recipe"] == ["CartPole-v1", "general"]
+    assert json.loads((tmp_path / "summary.json").read_text())["recipe"] == [
+        "CartPole-v1",
+        "general",
+    ]
     assert [run.recipe for run in eqxrl.load_runs(tmp_path)] == ["CartPole-v1", "general"]
     for words, name in {"recipe=none": None, f"recipe={ENV.lower()}": ENV}.items():
         assert recipe_names(words) == [name]

@@ -82,6 +82,7 @@ TUNING = {
     "catch": Task("Catch-bsuite", 1),
     "fourrooms": Task("FourRooms-misc", 1),
     "breakout": Task("Breakout-MinAtar", 52),
+    "asterix": Task("Asterix-MinAtar", 71),
     "pendulum": Task("Pendulum-v1", -140, continuous=True),
     "mountaincar-continuous": Task("MountainCarContinuous-v0", 95, continuous=True),
     "double-pendulum": Task("gymnasium/InvertedDoublePendulum-v5", 9360, continuous=True),

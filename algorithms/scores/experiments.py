@@ -112,7 +112,9 @@ SECTIONS = {
         "gru": Experiment(f"{_MEMORY} memory=gru", 0.9),
         "lstm": Experiment(f"{_MEMORY} memory=lstm", 0.9),
         "mingru": Experiment(f"{_MEMORY} memory=mingru total_timesteps=1e5", 0.9),
-        "s5": Experiment("ppo env=MemoryChain-bsuite recipe=none seeds=4 memory=s5 total_timesteps=1e5", 0.9),
+        "s5": Experiment(
+            "ppo env=MemoryChain-bsuite recipe=none seeds=4 memory=s5 total_timesteps=1e5", 0.9
+        ),
         "pqn-lstm": Experiment(_RECURRENT_PQN.format("lstm"), 0.9),
         "pqn-mingru": Experiment(_RECURRENT_PQN.format("mingru"), 0.9),
     },

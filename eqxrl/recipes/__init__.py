@@ -15,8 +15,9 @@ from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.host.base import AbstractHostedEnv
 from eqxrl.envs.registry import EnvLike, full_name, make_env
-from eqxrl.envs.spaces import Box, boxes_in
+from eqxrl.envs.spaces import boxes_in, is_mask, spaces_by_path
 from eqxrl.errors import InputError, match_name
+from eqxrl.nn.torsos import images_in
 from eqxrl.settings import plain, settings_of, show, without_idle
 
 EVAL_GREEDY = "eval_greedy"
@@ -85,21 +86,21 @@ def _kinds_of(env: AbstractEnv | None) -> list[str]:
     """All that the general recipe knows of an env. The entries of later kinds win."""
     if env is None:
         return ["any env"]
-    actions = boxes_in(env.action_space)
+    actions, space = boxes_in(env.action_space), env.observation_space
+    arrays = [spaces_by_path(space)[path] for path in images_in(space, None) if not is_mask(path)]
+    images = [x for x in arrays if len(x.shape) > 2 or x.dtype == np.uint8]
+    large = [x for x in images if sorted(x.shape[-3:])[-2] >= _LEAST_SIDE]
     kinds = {
         "any env": True,
+        "python env": isinstance(env, AbstractHostedEnv),
+        "discrete actions": not actions,
         "continuous actions": bool(actions),
         "bounded actions": bool(actions) and all(box.is_bounded for box in actions),
-        "discrete actions": not actions,
-        "python env": isinstance(env, AbstractHostedEnv),
-        "pixels": any(map(_is_pixels, boxes_in(env.observation_space))),
+        "image": bool(images),
+        "large image": bool(large),
+        "large image of bytes": any(x.dtype == np.uint8 for x in large),
     }
     return [kind for kind, applies in kinds.items() if applies]
-
-
-def _is_pixels(box: Box) -> bool:
-    sides = [side for side in box.shape[-3:] if side >= _LEAST_SIDE]
-    return box.dtype == np.uint8 and len(sides) >= 2
 
 
 def recipe_name_for(agent: type[AbstractAgent], env: str) -> str | None:

@@ -1,3 +1,5 @@
+# An env gets each entry that applies to it, and later ones win.
+
 any env:
   total_timesteps: 2e5
   num_envs: 8
@@ -6,12 +8,31 @@ any env:
   learning_starts: 2000
   training_interval: 4
   target_update_interval: 200
-  epsilon_anneal_time: 2e4
+  epsilon_anneal_time: 1e4
+  epsilon_finish: 0.03
   double: true
   dueling: true
   n_step: 3
+  lr: 4e-3
   lr_schedule: linear
   hidden_sizes: [64, 64]
   activation: gelu
   normalize_obs: true
   normalize_reward: true
+
+image:
+  network: conv
+  hidden_sizes: [64]
+  activation: relu
+  training_interval: 8
+  target_update_interval: 1000
+  lr: 1e-3
+
+large image:
+  network: nature
+  hidden_sizes: [512]
+  batch_size: 32
+  lr: 1e-4
+
+large image of bytes:
+  normalize_obs: false  # the network divides them by 255

@@ -1,9 +1,29 @@
+# An env gets each entry that applies to it, and later ones win.
+
 any env:
   total_timesteps: 5e5
   num_envs: 32
   num_steps: 32
   num_minibatches: 8
+  lr: 3e-3
+  q_lambda: 0.72
+  epsilon_finish: 0.05
+  epsilon_anneal_fraction: 0.1
   hidden_sizes: [64, 64]
   reward_scale: 1
   normalize_obs: true
   normalize_reward: true
+
+image:
+  network: conv
+  hidden_sizes: [64]
+  update_epochs: 2
+  lr: 1.5e-3
+
+large image:
+  network: nature
+  hidden_sizes: [512]
+  lr: 2.5e-4
+
+large image of bytes:
+  normalize_obs: false  # the network divides them by 255

@@ -1,3 +1,5 @@
+# An env gets each entry that applies to it, and later ones win.
+
 any env:
   total_timesteps: 1e5
   num_envs: 2
@@ -5,8 +7,28 @@ any env:
   learning_starts: 2000
   n_step: 3
   policy_delay: 2
+  tau: 0.025
+  lr: 3e-3
   lr_schedule: linear
+  initial_temperature: 0.02
   hidden_sizes: [64, 64]
   layer_norm: true
   normalize_obs: true
   normalize_reward: true
+
+discrete actions:
+  target_entropy: 0.3
+
+image:
+  network: conv
+  hidden_sizes: [64]
+  buffer_size: 1e5
+  lr: 1e-3
+
+large image:
+  network: nature
+  hidden_sizes: [512]
+  lr: 3e-4
+
+large image of bytes:
+  normalize_obs: false  # the network divides them by 255
