@@ -80,6 +80,10 @@ _COMMON_SETTINGS = {
     "hidden_sizes": Description("Widths of the hidden layers.", _COUNT),
     "activation": Description("Nonlinearity of the hidden layers."),
     "normalize_obs": Description("Standardise observations by their running moments."),
+    "scale_images": Description(
+        "Scale an image to [0, 1] by its lowest and highest values, in place of standardising it.",
+        needs="normalize_obs",
+    ),
     "normalize_reward": Description("Scale rewards by the spread of discounted returns."),
     "actor_obs": Description(
         "Entries of a dict observation that the policy reads, or all; null is all but "

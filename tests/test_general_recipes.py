@@ -77,6 +77,18 @@ def test_no_env_is_both_tuned_and_scored_on():
     assert not tuned & scored
 
 
+def test_images_are_scaled_by_their_range_and_vectors_are_standardised():
+    spaces = {"image": eqxrl.Box(0, 9, (2, 2, 1)), "vector": eqxrl.Box(0, 9, (1,))}
+    normalizer = eqxrl.blocks.ObservationNormalizer(spaces)
+    for pixels in ([5, 5, 5, 5], [5, 7, 5, 5], [3, 5, 5, 5], [5, 5, 5, 5]):
+        image = jax.numpy.array(pixels, float).reshape(1, 2, 2, 1)
+        obs = {"image": image, "vector": image[:, 0, 0]}
+        normalizer = normalizer.update(obs, scale_images=True)
+    scaled = normalizer({"image": image.at[0, 1].add(2), "vector": obs["vector"]})
+    np.testing.assert_allclose(scaled["image"].ravel(), [0.5, 0.5, 1, 1])
+    np.testing.assert_allclose(scaled["vector"], 0.5 / np.std([5, 5, 3, 5]), rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("agent", "toy", "steps", "loss"),
     [

@@ -136,6 +136,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     frame_stack: int = 1
     channels_first: bool | None = None
     normalize_obs: bool = False
+    scale_images: bool = False
     normalize_reward: bool = False
     bootstrap_truncation: bool = True
     network: nn.Torso | Callable = "mlp"
@@ -172,6 +173,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             key,
             self.num_envs,
             normalize_obs=self.normalize_obs,
+            scale_images=self.scale_images,
             normalize_reward=self.normalize_reward,
             frame_stack=self.frame_stack,
         )

@@ -95,6 +95,7 @@ class PPO(AbstractAgent[PPOState]):
     frame_stack: int = 1
     channels_first: bool | None = None
     normalize_obs: bool = False
+    scale_images: bool = False
     normalize_reward: bool = False
     bootstrap_truncation: bool = True
     memory: nn.Memory | None = setting(None, "A recurrent layer that both heads share.")
@@ -170,6 +171,7 @@ class PPO(AbstractAgent[PPOState]):
             self.num_envs,
             network=network,
             normalize_obs=self.normalize_obs,
+            scale_images=self.scale_images,
             frame_stack=self.frame_stack,
         )
         return PPOState(learner, collector, blocks.RewardNormalizer.init(self.num_envs))

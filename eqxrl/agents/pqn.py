@@ -109,6 +109,7 @@ class PQN(AbstractAgent[PQNState]):
     frame_stack: int = 1
     channels_first: bool | None = None
     normalize_obs: bool = False
+    scale_images: bool = False
     normalize_reward: bool = False
     bootstrap_truncation: bool = True
     norm: nn.Norm = setting("layer", "What comes before each activation; batch is batch renorm.")
@@ -157,6 +158,7 @@ class PQN(AbstractAgent[PQNState]):
             self.num_envs,
             network=network,
             normalize_obs=self.normalize_obs,
+            scale_images=self.scale_images,
             normalize_reward=self.normalize_reward,
             frame_stack=self.frame_stack,
         )

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Shaped
 
+from eqxrl.blocks.derivatives import safe_sqrt
 from eqxrl.blocks.loops import scan
-from eqxrl.envs.spaces import Box, Space, is_mask, spaces_by_path
+from eqxrl.envs.spaces import Box, Space, is_image, is_mask, spaces_by_path
 
 # Its root is above float32's rounding near 1, and far below what values in small units vary by.
 VARIANCE_FLOOR = 1e-12
@@ -63,6 +64,19 @@ class RunningMoments(eqx.Module):
         variance = self.variance + new_share * (spread - self.variance)
         return RunningMoments(mean, variance, count, move - (mean - origin), self.limit)
 
+    def cover(self, batch: Shaped[Array, "sample ..."]) -> "RunningMoments":
+        """In place of `update`: have `standardize` take all values so far, as one, to [0, 1].
+
+        `mean` then holds the lowest value, and `variance` the square of the range.
+        """
+        low, high = batch.min().astype(jnp.float32), batch.max().astype(jnp.float32)
+        low = jnp.where(self.count > 0, jnp.minimum(low, self.mean), low)
+        high = jnp.where(
+            self.count > 0, jnp.maximum(high, self.mean + safe_sqrt(self.variance)), high
+        )
+        low, squared = (jnp.broadcast_to(x, self.mean.shape) for x in (low, (high - low) ** 2))
+        return RunningMoments(low, squared, self.count + len(batch), self.mean_error, self.limit)
+
     @property
     def std(self) -> Float[Array, "..."]:
         """1 for an entry that has never varied, which would else be magnified once it does."""
@@ -83,11 +97,17 @@ class ObservationNormalizer(eqx.Module):
             for path, space in spaces_by_path(observation_space).items()
         )
 
-    def update(self, batch: PyTree[Shaped[Array, "sample ..."]]) -> "ObservationNormalizer":
-        moments = tuple(
-            moments and moments.update(leaf)
-            for moments, leaf in zip(self.moments, jax.tree.leaves(batch), strict=True)
-        )
+    def update(
+        self, batch: PyTree[Shaped[Array, "sample ..."]], *, scale_images: bool = False
+    ) -> "ObservationNormalizer":
+        """With `scale_images`, an image goes to [0, 1]. Standardised, its rare pixels are large."""
+
+        def update(moments: RunningMoments, leaf: Array) -> RunningMoments:
+            by_range = scale_images and is_image(leaf.shape[1:], leaf.dtype)
+            return moments.cover(leaf) if by_range else moments.update(leaf)
+
+        pairs = zip(self.moments, jax.tree.leaves(batch), strict=True)
+        moments = [moments and update(moments, leaf) for moments, leaf in pairs]
         return jax.tree.unflatten(jax.tree.structure(self), jax.tree.leaves(moments))
 
     def __call__(self, obs: PyTree[Array]) -> PyTree[Array]:

@@ -87,6 +87,7 @@ class Collector(eqx.Module):
     memory: PyTree[Array]
     frames: PyTree[Array] = None
     reward_normalizer: RewardNormalizer | None = None
+    scale_images: bool = eqx.field(static=True, default=False)
 
     @staticmethod
     def init(
@@ -95,6 +96,7 @@ class Collector(eqx.Module):
         num_envs: int,
         *,
         normalize_obs: bool = False,
+        scale_images: bool = False,
         normalize_reward: bool = False,
         network: Network | None = None,
         frame_stack: int = 1,
@@ -106,14 +108,15 @@ class Collector(eqx.Module):
         envs = EnvBatch.reset(env, key, num_envs)
         normalizer = ObservationNormalizer(env.observation_space, enabled=normalize_obs)
         memory = jax.tree.map(lambda x: jnp.repeat(x[None], num_envs, 0), initial_memory(network))
-        normalizer = select(envs.bad_start.all(), normalizer, normalizer.update(envs.obs))
+        updated = normalizer.update(envs.obs, scale_images=scale_images)
+        normalizer = select(envs.bad_start.all(), normalizer, updated)
         rewards = RewardNormalizer.init(num_envs) if normalize_reward else None
         if frame_stack == 1:
-            return Collector(envs, normalizer, memory, None, rewards)
+            return Collector(envs, normalizer, memory, None, rewards, scale_images)
         blank = jax.tree.leaves(zeros_of(stacked_space(env.observation_space, frame_stack)))
         blank = jax.tree.unflatten(jax.tree.structure(envs.obs), blank)
         frames = jax.vmap(restarted, (None, 0))(blank, envs.obs)
-        return Collector(envs, normalizer, memory, frames, rewards)
+        return Collector(envs, normalizer, memory, frames, rewards, scale_images)
 
     def blank_transition(self, env: AbstractEnv) -> Transition:
         """A transition with the shapes and dtypes of those that `step` gives, for a buffer."""
@@ -148,7 +151,7 @@ class Collector(eqx.Module):
             frames = jax.vmap(select)(
                 transition.ended, jax.vmap(restarted)(frames, envs.obs), reached
             )
-        normalizer = self.normalizer.update(envs.obs)
+        normalizer = self.normalizer.update(envs.obs, scale_images=self.scale_images)
         collector = dataclasses.replace(self, envs=envs, normalizer=normalizer, frames=frames)
         action = jax.tree.map(lambda x, taken: x.astype(taken.dtype), action, env_action)
         return collector, transition._replace(action=action), episodes

@@ -20,8 +20,8 @@ GROUPS = {
     "Network": "network activation critic_hidden_sizes memory memory_size layer_norm dropout norm "
     "initial_std state_dependent_std squash",
     "Optimiser": "anneal_lr lr_schedule max_grad_norm optimizer",
-    "Observations and rewards": "normalize_obs normalize_input normalize_reward reward_scale "
-    "frame_stack channels_first actor_obs critic_obs bootstrap_truncation",
+    "Observations and rewards": "normalize_obs scale_images normalize_input normalize_reward "
+    "reward_scale frame_stack channels_first actor_obs critic_obs bootstrap_truncation",
     "Env": "env_params.NAME randomize.NAME randomize.privileged",
     "Annealing": "anneal.NAME anneal.env_params.NAME anneal",
     "Evaluation": "eval_episodes eval_greedy eval_points eval_env eval_env_params.NAME "

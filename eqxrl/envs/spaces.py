@@ -167,6 +167,11 @@ def map_spaces(function: Callable[..., Any], space: PyTree[Space], *trees: PyTre
     return jax.tree.map(function, space, *trees, is_leaf=_is_space)
 
 
+def is_image(shape: tuple[int, ...], dtype: DTypeLike) -> bool:
+    """An array with channels, or a grey one of bytes."""
+    return len(shape) > 2 or (len(shape) == 2 and dtype == np.uint8)
+
+
 def boxes_in(space: PyTree[Space]) -> list[Box]:
     return [part for part in spaces_by_path(space).values() if isinstance(part, Box)]
 

@@ -15,7 +15,7 @@ from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.host.base import AbstractHostedEnv
 from eqxrl.envs.registry import EnvLike, full_name, make_env
-from eqxrl.envs.spaces import boxes_in, is_mask, spaces_by_path
+from eqxrl.envs.spaces import boxes_in, is_image, is_mask, spaces_by_path
 from eqxrl.errors import InputError, match_name
 from eqxrl.nn.torsos import images_in
 from eqxrl.settings import plain, settings_of, show, without_idle
@@ -88,7 +88,7 @@ def _kinds_of(env: AbstractEnv | None) -> list[str]:
         return ["any env"]
     actions, space = boxes_in(env.action_space), env.observation_space
     arrays = [spaces_by_path(space)[path] for path in images_in(space, None) if not is_mask(path)]
-    images = [x for x in arrays if len(x.shape) > 2 or x.dtype == np.uint8]
+    images = [x for x in arrays if is_image(x.shape, x.dtype)]
     large = [x for x in images if sorted(x.shape[-3:])[-2] >= _LEAST_SIDE]
     kinds = {
         "any env": True,

@@ -27,6 +27,7 @@ bounded actions:
   squash: true  # which makes their units irrelevant
 
 image:
+  scale_images: true
   network: conv
   hidden_sizes: [64]
   activation: relu

@@ -15,6 +15,7 @@ any env:
   normalize_reward: true
 
 image:
+  scale_images: true
   network: conv
   hidden_sizes: [64]
   update_epochs: 2

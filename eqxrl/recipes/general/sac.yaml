@@ -20,6 +20,7 @@ discrete actions:
   target_entropy: 0.3
 
 image:
+  scale_images: true
   network: conv
   hidden_sizes: [64]
   buffer_size: 1e5
