@@ -31,15 +31,16 @@ image:
   network: conv
   hidden_sizes: [64]
   activation: relu
-  update_epochs: 2
-  lr: 1.5e-3
+  layer_norm: true
+  update_epochs: 4
+  lr: 5e-3
   gamma: 0.99
-  gae_lambda: 0.75
+  gae_lambda: 0.8
 
 large image:
   network: nature
   hidden_sizes: [512]
-  update_epochs: 4
+  layer_norm: false
   lr: 2.5e-4
   gae_lambda: 0.95
   clip_eps: 0.1
