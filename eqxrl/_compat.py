@@ -6,6 +6,7 @@ When a new release of one of them breaks eqxrl, look here first. Each is importe
 
 import contextlib
 import functools
+import os
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -80,6 +81,13 @@ def distributed_client() -> Any:
     from jax._src.distributed import global_state
 
     return global_state.client
+
+
+def slurm_coordinator() -> str:
+    """The `HOST:PORT` that JAX chooses for the first process of a Slurm job."""
+    from jax._src.clusters.slurm_cluster import SlurmCluster
+
+    return SlurmCluster.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT"))
 
 
 def reset_compilation_cache() -> None:

@@ -15,6 +15,7 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
 
 from eqxrl.annealing import ANNEAL_SETTING, checked_ends, ends_of
+from eqxrl.blocks.collectives import device_count, same_on_all_devices
 from eqxrl.blocks.demonstrations import Demonstrations
 from eqxrl.blocks.rollout import Episodes
 from eqxrl.envs.base import AbstractEnv
@@ -248,7 +249,9 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
 
     @property
     def iterations(self) -> int:
-        return self.total_timesteps // self.steps_per_iteration
+        """How often `step` is called. On several devices, each takes a share of the env steps."""
+        devices = device_count() if hasattr(self, "num_envs") else 1
+        return self.total_timesteps // (self.steps_per_iteration * devices)
 
     @property
     def network_spec(self) -> Spec | None:
@@ -270,7 +273,7 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
             raise InputError(
                 f"{type(self).__name__} needs a network_spec, or its own init_network."
             )
-        settings = {**spec.options, **self.implied_settings}
+        settings, key = {**spec.options, **self.implied_settings}, same_on_all_devices(key)
         return build_network(self.network, spec.default, self.env, key, **settings)  # pyright: ignore[reportAttributeAccessIssue]
 
     @abc.abstractmethod

@@ -82,7 +82,7 @@ def translated(config: Config) -> dict[str, Any]:
 def rows(name: str, rounds: int) -> list[list[str]]:
     env, config = eqxrl.make_env(name), CONFIGS[name]
     use_compilation_cache(True)  # or Brax would compile anew for every seed
-    trainers = {"eqxrl": _ours(env, config), "brax": _theirs(env, config)}
+    trainers = {"eqxrl": _ours(env, config), "brax": theirs(env, config)}
     returns: dict[str, list[float]] = {side: [] for side in trainers}
 
     def next_seed(side: str) -> float:
@@ -113,7 +113,7 @@ def _ours(env: Any, config: Config) -> Trainer:
     return run
 
 
-def _theirs(env: Any, config: Config) -> Trainer:
+def theirs(env: Any, config: Config) -> Trainer:
     from brax.training.acme import running_statistics
     from brax.training.agents.ppo import networks, train
 

@@ -4,7 +4,6 @@
 """
 
 import abc
-import math
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import chex
@@ -174,7 +173,7 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         def move(_: Int[Array, ""], target_network: Network) -> Any:
             return blocks.move_towards(target_network, state.learner.network, self.tau), {}
 
-        most = math.ceil(self.num_envs / self.target_update_interval)
+        most = self.clock(jnp.int32(0)).most_events(self.target_update_interval)
         target_network, _ = blocks.repeat(plan.syncs, move, state.target_network, at_most=most)
         return state._replace(target_network=target_network)
 
@@ -211,8 +210,7 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         skipped = self.learning_starts // self.training_interval
         earlier = jnp.maximum(clock.env_steps() // self.training_interval - skipped, 0)
         # PureJaxRL divides by the vector steps. With several updates in each, that turns negative.
-        total_steps = self.iterations * self.steps_per_iteration
-        horizon = total_steps / min(self.num_envs, self.training_interval)
+        horizon = self.iterations * clock.span / min(clock.stride, self.training_interval)
         within = jnp.arange(most_updates) // self.updates_per_step
         return self.lr * (1 - (earlier[:, None] + within) / horizon)
 

@@ -149,7 +149,8 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
         blocks.check_bounded(self.env)
         if self.hindsight:
             check_goal_env(self.env)
-        steps, interval = self.iterations * self.steps_per_iteration, self.training_interval
+        steps = self.iterations * self.steps_per_iteration * blocks.device_count()
+        interval = self.training_interval
         if steps < (first_update := (self.learning_starts // interval + 1) * interval):
             raise InputError(
                 f"total_timesteps={self.total_timesteps}: the run would end after {steps} steps "
@@ -358,7 +359,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
         """A row for each vector step of an iteration."""
         clock = self.clock(iteration)
         keys = dict(zip(self.key_order, jax.random.split(key, 4), strict=True))
-        most_updates = math.ceil(self.num_envs / self.training_interval) * self.updates_per_step
+        most_updates = clock.most_events(self.training_interval) * self.updates_per_step
         rounds = clock.events(self.training_interval, after=self.learning_starts)
         return VectorStep(
             iteration=jnp.full(VECTOR_STEPS, iteration),
@@ -370,7 +371,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             indices=state.replay.draw_ahead(
                 keys["replay"], VECTOR_STEPS, (most_updates, self.batch_size)
             ),
-            progress=clock.env_steps() / float(self.iterations * self.steps_per_iteration),
+            progress=clock.env_steps() / float(self.iterations * clock.span),
             warming_up=clock.env_steps() < self.learning_starts,
             learning_rates=self.learning_rates(clock, most_updates),
             keys=jax.random.split(keys["calls"], (VECTOR_STEPS, 2)),

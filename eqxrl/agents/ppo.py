@@ -305,7 +305,7 @@ class PPO(AbstractAgent[PPOState]):
         ratio = jnp.exp(log_ratio)
         advantage, returns = batch.advantage, batch.value + batch.advantage
         if self.normalize_advantage:
-            advantage = standardized(advantage, weight)
+            advantage = blocks.standardized(advantage, weight)
 
         if self.objective == "dpo":
             policy_loss = drift_loss(log_ratio, advantage, self.dpo_alpha, self.dpo_beta, weight)
@@ -366,10 +366,7 @@ class PPO(AbstractAgent[PPOState]):
                 learner, metrics["lr"] = adapt_rate(learner, lr, metrics, self.target_kl)
             return learner, metrics
 
-        def with_mean_of_one(weight: Float[Array, "*row"]) -> Float[Array, "*row"]:
-            return weight * weight.size / jnp.maximum(weight.sum(), 1)
-
-        weights = jax.vmap(with_mean_of_one)(batch.weight[indices])
+        weights = jax.vmap(blocks.with_mean_of_one)(batch.weight[indices])
         inputs = (indices, weights, jax.random.split(key, len(indices)))
         if is_adaptive or (target_kl := self.target_kl) is None:
             return blocks.scan(update, learner, inputs)
@@ -403,16 +400,6 @@ class PPO(AbstractAgent[PPOState]):
 
 def adam(lr: Any) -> optax.GradientTransformation:
     return optax.adam(lr, eps=1e-5)
-
-
-def standardized(
-    advantage: Float[Array, "*sample"], weight: Float[Array, "*sample"]
-) -> Float[Array, "*sample"]:
-    """`(A − mean) / std`. A lone advantage stays as it is, since it would come to 0."""
-    if advantage.size == 1:
-        return advantage
-    centred = advantage - jnp.mean(weight * advantage)
-    return centred / (blocks.safe_sqrt(jnp.mean(weight * centred**2)) + 1e-8)
 
 
 def clipped_surrogate_loss(

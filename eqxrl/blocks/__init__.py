@@ -26,6 +26,12 @@ from eqxrl.blocks.apply import (
     is_plain,
     unroll,
 )
+from eqxrl.blocks.collectives import (
+    device_count,
+    mean_over_devices,
+    same_on_all_devices,
+    sum_over_devices,
+)
 from eqxrl.blocks.demonstrations import Demonstrations, DemonstrationsLike, with_demonstrations
 from eqxrl.blocks.derivatives import held_constant, safe_sqrt
 from eqxrl.blocks.hindsight import HindsightReplay
@@ -43,7 +49,15 @@ from eqxrl.blocks.losses import (
     row_of,
     squared_errors,
 )
-from eqxrl.blocks.minibatches import flatten, minibatch_indices, rows_to_shuffle, take, valid_mean
+from eqxrl.blocks.minibatches import (
+    flatten,
+    minibatch_indices,
+    rows_to_shuffle,
+    standardized,
+    take,
+    valid_mean,
+    with_mean_of_one,
+)
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
 from eqxrl.blocks.replay import AbstractReplay, FrameReplay, PrioritizedReplay, Replay, ReplayBatch
 from eqxrl.blocks.returns import (
@@ -101,6 +115,7 @@ __all__ = [
     "critic_values",
     "critic_values_in_training",
     "depends_on_key",
+    "device_count",
     "discounted_sums",
     "draw_action_noise",
     "draw_exploration",
@@ -119,6 +134,7 @@ __all__ = [
     "map_in_chunks",
     "mask_distribution",
     "mask_values",
+    "mean_over_devices",
     "midpoints",
     "minibatch_indices",
     "move_towards",
@@ -130,13 +146,16 @@ __all__ = [
     "row_of",
     "rows_to_shuffle",
     "safe_sqrt",
+    "same_on_all_devices",
     "sample_squashed",
     "sample_with_noise",
     "scan",
     "scan_until",
     "spare_keys",
     "squared_errors",
+    "standardized",
     "state_values",
+    "sum_over_devices",
     "take",
     "td_target",
     "uniform_like",
@@ -145,6 +164,7 @@ __all__ = [
     "value_of",
     "when",
     "with_demonstrations",
+    "with_mean_of_one",
     "with_memories",
     "with_noise",
 ]

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.apply import Network, Statistics, apply, apply_in_training, forward
+from eqxrl.blocks.collectives import draw_for_own_envs
 from eqxrl.blocks.loops import draw
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.masks import masks_by_part
@@ -123,10 +124,16 @@ def draw_action_noise(
     On a CPU one large draw is far cheaper than a small one at each step of a rollout.
     Distributions other than categorical and normal ones get a key per sample.
     """
+    return draw_for_own_envs(functools.partial(_action_noise, distribution), key, shape)
+
+
+def _action_noise(
+    distribution: distrax.Distribution, key: PRNGKeyArray, shape: tuple[int, ...]
+) -> PyTree[Array]:
     if isinstance(distribution, distrax.Joint):
         parts = parts_of(distribution)
         pairs = zip(parts, jax.random.split(key, len(parts)), strict=True)
-        return tuple(draw_action_noise(part, key, shape) for part, key in pairs)
+        return tuple(_action_noise(part, key, shape) for part, key in pairs)
     base = _base(distribution)
     if _is_plain_categorical(base):
         return draw(jax.random.gumbel, key, (*shape, *base.logits.shape), jnp.float32)
@@ -184,7 +191,11 @@ def value_of(
 
 def draw_exploration(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape 2"]:
     """The randomness for `shape` calls of `epsilon_greedy`."""
-    return draw(jax.random.uniform, key, (*shape, 2), jnp.float32)
+
+    def sample(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+        return draw(jax.random.uniform, key, (*shape, 2), jnp.float32)
+
+    return draw_for_own_envs(sample, key, shape)
 
 
 def epsilon_greedy(

@@ -14,6 +14,7 @@ A network with no key and no state is plain, and is called as it is.
 
 import abc
 import contextlib
+import copy
 import dataclasses
 import inspect
 import logging
@@ -25,6 +26,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
+from eqxrl.blocks.collectives import DEVICES, device_count
 from eqxrl.blocks.loops import spare_keys
 from eqxrl.errors import InputError
 from eqxrl.trees import Packed, cast_like, inputs_read, loses_values, select
@@ -90,6 +92,8 @@ def apply_in_training(
     is_random, is_stateful = _is_random(network, through), bool(indices_of(network))
     if not is_random and not is_stateful:
         return apply(network, *batches, through=through), {}
+    if device_count() > 1:
+        network = jax.tree.map(_over_all_devices, network, is_leaf=_is_batch_norm)
 
     def on_row(key: PRNGKeyArray | None, *row: PyTree[Array]) -> tuple[PyTree[Array], Statistics]:
         context = _Context(key, inference=False)
@@ -472,6 +476,15 @@ def _with_state(network: Module, state: eqx.nn.State) -> Module:
 
 def _is_batch_norm(node: Any) -> bool:
     return isinstance(node, eqx.nn.BatchNorm)
+
+
+def _over_all_devices(node: Any) -> Any:
+    """Have a batch norm take its moments from the samples of every device."""
+    if not _is_batch_norm(node) or node.axis_name != "batch":
+        return node
+    node = copy.copy(node)
+    object.__setattr__(node, "axis_name", ("batch", DEVICES))  # a static field
+    return node
 
 
 def _with_unit_variance(node: Any) -> Any:

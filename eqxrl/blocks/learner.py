@@ -24,6 +24,7 @@ from eqxrl.blocks.apply import (
     unfrozen,
     with_statistics,
 )
+from eqxrl.blocks.collectives import device_count, mean_over_devices
 from eqxrl.blocks.derivatives import optimizer_step, safe_sqrt
 from eqxrl.blocks.loops import Metrics
 from eqxrl.blocks.restricted import Asymmetric
@@ -156,6 +157,7 @@ class Learner(eqx.Module):
 
         The metrics come back with `loss` and `grad_norm`, the norm before clipping, added. The
         statistics from `apply_in_training` are taken out of them, and go into the network.
+        On several devices, the gradients and all scalars are averaged over them.
         """
         network = self.network.unpack()
         weights, rest = split_weights(network)
@@ -163,6 +165,8 @@ class Learner(eqx.Module):
             lambda weights: loss(eqx.combine(weights, rest)), has_aux=True
         )(weights)
         network, metrics = _take_statistics(network, metrics)
+        if device_count() > 1:
+            grads, value, metrics = _pooled(grads, value, metrics)
         restore: Callable[[PyTree], PyTree] = _unchanged
         if self._flat:
             (weights, restore), (grads, _) = ravel_pytree(weights), ravel_pytree(grads)
@@ -219,6 +223,13 @@ def _take_statistics(network: Network, metrics: Metrics) -> tuple[Network, Metri
         )
     names = {HAS_STATISTICS, *statistics_of(network)}
     return with_statistics(network, given), {x: y for x, y in metrics.items() if x not in names}
+
+
+def _pooled(grads: PyTree, loss: Array, metrics: Metrics) -> tuple[PyTree, Array, Metrics]:
+    """Those of the whole batch. Metrics that have an entry for each sample stay on their device."""
+    means = {name: jnp.float32(x) for name, x in metrics.items() if jnp.ndim(x) == 0}
+    grads, loss, means = mean_over_devices((grads, loss, means))
+    return grads, loss, metrics | means
 
 
 def _build(optimizer: Any) -> optax.GradientTransformation:

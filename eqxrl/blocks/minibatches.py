@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Shaped
 
+from eqxrl.blocks.collectives import device_count, pooled_moments, sum_over_devices
+from eqxrl.blocks.derivatives import safe_sqrt
 from eqxrl.errors import InputError
 
 Batch = TypeVar("Batch")
@@ -19,8 +21,9 @@ def rows_to_shuffle(agent: Any, *, recurrent: bool) -> int:
     rows = agent.num_envs if recurrent else agent.num_envs * agent.num_steps
     if rows % agent.num_minibatches:
         batch = "with a memory, num_envs" if recurrent else "num_envs * num_steps"
+        whose = "the batch" if device_count() == 1 else "each device's batch"
         raise InputError(
-            f"num_minibatches={agent.num_minibatches}: must divide the batch, which is "
+            f"num_minibatches={agent.num_minibatches}: must divide {whose}, which is "
             f"{batch} = {rows}."
         )
     return rows
@@ -70,4 +73,30 @@ def valid_mean(
 ) -> Float[Array, ""]:
     """The mean over the samples that are not `invalid`, or 0 if all are."""
     valid = jnp.broadcast_to(jnp.logical_not(invalid), values.shape)
-    return jnp.where(valid, values, 0).sum() / jnp.maximum(valid.sum(dtype=jnp.float32), 1)
+    total, count = sum_over_devices(
+        (jnp.where(valid, values, 0).sum(), valid.sum(dtype=jnp.float32))
+    )
+    return total / jnp.maximum(count, 1)
+
+
+def with_mean_of_one(weight: Float[Array, "*sample"]) -> Float[Array, "*sample"]:
+    """The weights of a minibatch, scaled so that the others make up for those that are 0."""
+    size = weight.size * device_count()
+    return weight * size / jnp.maximum(sum_over_devices(weight.sum()), 1)
+
+
+def standardized(
+    values: Float[Array, "*sample"], weight: Float[Array, "*sample"]
+) -> Float[Array, "*sample"]:
+    """`(x − mean) / std`, by weights whose mean is 1. A lone value stays, as it would come to 0."""
+    if device_count() > 1:
+        count = weight.sum()
+        shares = weight / jnp.where(count > 0, count, 1)
+        mean = (shares * values).sum()
+        variance = (shares * (values - mean) ** 2).sum()
+        _, _, mean, variance = pooled_moments(count, jnp.zeros_like(mean), mean, variance)
+        return (values - mean) / (safe_sqrt(variance) + 1e-8)
+    if values.size == 1:
+        return values
+    centred = values - jnp.mean(weight * values)
+    return centred / (safe_sqrt(jnp.mean(weight * centred**2)) + 1e-8)

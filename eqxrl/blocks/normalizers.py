@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Shaped
 
+from eqxrl.blocks.collectives import device_count, max_over_devices, pooled_moments
 from eqxrl.blocks.derivatives import safe_sqrt
 from eqxrl.blocks.loops import scan
 from eqxrl.envs.spaces import Box, Space, is_image, is_mask, spaces_by_path
@@ -54,6 +55,8 @@ class RunningMoments(eqx.Module):
         offsets = batch - origin[None]
         offset = average(offsets)
         variance = average((offsets - offset[None]) ** 2)
+        if device_count() > 1:
+            size, origin, offset, variance = pooled_moments(1.0 * size, origin, offset, variance)
 
         count = self.count + size
         old_share, new_share = self.count / jnp.maximum(count, 1), size / jnp.maximum(count, 1)
@@ -70,12 +73,16 @@ class RunningMoments(eqx.Module):
         `mean` then holds the lowest value, and `variance` the square of the range.
         """
         low, high = batch.min().astype(jnp.float32), batch.max().astype(jnp.float32)
+        if device_count() > 1:
+            negated_low, high = max_over_devices(jnp.stack([-low, high]))
+            low = -negated_low
         low = jnp.where(self.count > 0, jnp.minimum(low, self.mean), low)
         high = jnp.where(
             self.count > 0, jnp.maximum(high, self.mean + safe_sqrt(self.variance)), high
         )
         low, squared = (jnp.broadcast_to(x, self.mean.shape) for x in (low, (high - low) ** 2))
-        return RunningMoments(low, squared, self.count + len(batch), self.mean_error, self.limit)
+        count = self.count + len(batch) * device_count()
+        return RunningMoments(low, squared, count, self.mean_error, self.limit)
 
     @property
     def std(self) -> Float[Array, "..."]:

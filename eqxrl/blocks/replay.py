@@ -31,6 +31,7 @@ from jaxtyping import (
     UInt8,
 )
 
+from eqxrl.blocks.collectives import max_over_devices, of_all_envs
 from eqxrl.blocks.derivatives import safe_max
 from eqxrl.blocks.loops import draw, same_in_all_runs
 from eqxrl.blocks.minibatches import take, with_stand_ins
@@ -253,7 +254,8 @@ class AbstractReplay(eqx.Module):
         count = min(num_steps, ring.rows) * ring.num_envs
         slots = (ring.position - count + jnp.arange(count, dtype=jnp.int32)) % ring.size
         flags = ring.slots._replace(obs=None, action=None, next_obs=None, extras=None)
-        return jax.tree.map(lambda x: x.reshape(-1, ring.num_envs), take(flags, slots))
+        latest = jax.tree.map(lambda x: x.reshape(-1, ring.num_envs), take(flags, slots))
+        return of_all_envs(latest, axis=1)
 
 
 class Replay(AbstractReplay):
@@ -507,6 +509,17 @@ class FrameReplay(AbstractReplay):
         age = self.whole + jnp.arange(self._depth + 1, dtype=jnp.int32)[:, None]
         return jnp.where(age < self.ring.rows, self._slot(age, env), -1).ravel()
 
+    def with_places(self, change: Callable[[Any], Any]) -> "FrameReplay":
+        """With `change` of each number that stands for an image: `env · places + place`."""
+
+        def changed(obs: PyTree) -> PyTree:
+            places = itertools.compress(jax.tree.leaves(obs), self._is_image)
+            return _with_images(obs, self._is_image, list(map(change, places)))
+
+        slots = self.steps.slots
+        slots = slots._replace(obs=changed(slots.obs), next_obs=changed(slots.next_obs))
+        return eqx.tree_at(lambda replay: replay.steps.slots, self, slots)
+
     def _slot(self, age: Int[Array, "..."], env: Int[Array, "..."]) -> Int[Array, "..."]:
         return (self.ring.latest - age * self.ring.num_envs) % self.ring.size + env
 
@@ -539,7 +552,7 @@ def _images(obs: PyTree[Array], is_image: tuple[bool, ...], depth: int) -> list[
     return [image if depth > 1 else image[:, None] for image in images]
 
 
-def _with_images(obs: PyTree, is_image: tuple[bool, ...], images: list[Array]) -> PyTree:
+def _with_images(obs: PyTree, is_image: tuple[bool, ...], images: list[Any]) -> PyTree:
     (leaves, structure), given = jax.tree.flatten(obs), iter(images)
     leaves = [next(given) if flag else leaf for leaf, flag in zip(leaves, is_image, strict=True)]
     return jax.tree.unflatten(structure, leaves)
@@ -591,7 +604,7 @@ class PrioritizedReplay(AbstractReplay):
     ) -> tuple[Int[Array, " sample"], Float[Array, " sample"]]:
         slots, probabilities = self.draw(uniform, key)
         # The weights are `(N·P)^−β` over the batch's largest, where `N` cancels.
-        return slots, (-safe_max(-probabilities) / probabilities) ** exponent
+        return slots, (-max_over_devices(safe_max(-probabilities)) / probabilities) ** exponent
 
     def draw(
         self, uniform: Integer[Array, " sample"], key: PRNGKeyArray
@@ -615,7 +628,8 @@ class PrioritizedReplay(AbstractReplay):
         powers = jnp.abs(jnp.where(is_smooth, errors, 1)) ** exponent
         at_zero = jnp.where(errors == 0, exponent == 0, jnp.nan)
         masses = jnp.where(is_smooth, powers, at_zero).astype(jnp.float32)
-        largest = jnp.maximum(self.largest, safe_max(jnp.where(jnp.isnan(masses), 0, masses)))
+        largest = max_over_devices(safe_max(jnp.where(jnp.isnan(masses), 0, masses)))
+        largest = jnp.maximum(self.largest, largest)
         return dataclasses.replace(self, tree=self.tree.with_masses(slots, masses), largest=largest)
 
 
@@ -625,7 +639,7 @@ class SumTree(eqx.Module):
     Sums are always added up afresh from their children, so rounding does not build up in them.
     """
 
-    levels: list[Float[Array, "*seed _ 32"]]
+    levels: list[Float[Array | np.ndarray, "*seed _ 32"]]
 
     @staticmethod
     def empty(size: int) -> "SumTree":
@@ -633,6 +647,15 @@ class SumTree(eqx.Module):
         while not levels or size > 1:
             size = -(-size // _CHILDREN)
             levels.append(jnp.zeros((size, _CHILDREN), jnp.float32))
+        return SumTree(levels)
+
+    @staticmethod
+    def of(masses: Float[Array | np.ndarray, "*seed slot"]) -> "SumTree":
+        xp, levels = masses.__array_namespace__(), []
+        while not levels or masses.shape[-1] > 1:
+            padding = [(0, 0)] * (masses.ndim - 1) + [(0, -masses.shape[-1] % _CHILDREN)]
+            levels.append(xp.pad(masses, padding).reshape(*masses.shape[:-1], -1, _CHILDREN))
+            masses = levels[-1].sum(axis=-1)
         return SumTree(levels)
 
     @property

@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, 
 
 from eqxrl.blocks.actions import squash_action, to_env_action
 from eqxrl.blocks.apply import Network, after_action, forward, initial_memory, keys_for
+from eqxrl.blocks.collectives import draw_for_own_envs
 from eqxrl.blocks.frames import pushed, restarted, stacked_space
 from eqxrl.blocks.loops import draw, scan, when
 from eqxrl.blocks.minibatches import flatten, take, with_stand_ins
@@ -350,7 +351,8 @@ class EnvBatch(eqx.Module):
         if isinstance(env, AbstractHostedEnv):
             return draw_seed(key, num_steps)
         num_envs = len(self.returns)
-        step_keys, reset_keys = draw(jax.random.split, key, (2, num_steps, num_envs))
+        split = functools.partial(draw, jax.random.split)
+        step_keys, reset_keys = draw_for_own_envs(split, key, (2, num_steps, num_envs))
         if self.pool is not None:
             return _Randomness(step_keys, reset_keys[:, 0])
         starts = marked_resets(env.reset, reset_keys.ravel())

@@ -1,5 +1,6 @@
 """Learning rates, and other schedules, as functions of the iteration."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Integer, UInt
 
+from eqxrl.blocks.collectives import device_count
 from eqxrl.errors import InputError
 from eqxrl.settings import INT32_MAX, show
 
@@ -50,31 +52,45 @@ class Clock(eqx.Module):
     num_steps: int = eqx.field(static=True)
     num_envs: int = eqx.field(static=True)
 
+    @property
+    def stride(self) -> int:
+        """The env steps of one vector step, on all of the run's devices."""
+        return self.num_envs * device_count()
+
+    @property
+    def span(self) -> int:
+        """The env steps of one iteration, on all of the run's devices."""
+        return self.num_steps * self.stride
+
     def env_steps(self) -> Float[Array, " step"]:
         """The env steps taken before each vector step, to float32 precision."""
         first = self.iteration.astype(jnp.float32) * self.num_steps
-        return (first + jnp.arange(self.num_steps, dtype=jnp.float32)) * self.num_envs
+        return (first + jnp.arange(self.num_steps, dtype=jnp.float32)) * self.stride
 
     def events(self, every: int, after: int = 0) -> Int[Array, " step"]:
         """How many multiples of `every` above `after` each vector step takes the count past.
 
         Testing the count with a modulo would miss events where `num_envs` does not divide `every`.
         """
-        span = self.num_steps * self.num_envs
+        span = self.span
         whole, rest = divmod(after, span)
         whole = min(whole, INT32_MAX)
         waiting = jnp.where(
             self.iteration < whole, span, jnp.where(self.iteration == whole, rest, 0)
         )
-        offsets = jnp.maximum(jnp.arange(self.num_steps + 1) * self.num_envs, waiting)
+        offsets = jnp.maximum(jnp.arange(self.num_steps + 1) * self.stride, waiting)
         phases = _product_modulo(self.iteration, span, every) + offsets.astype(jnp.uint32)
         return jnp.diff(phases // every).astype(jnp.int32)
+
+    def most_events(self, every: int) -> int:
+        """The most that `events` can give for one vector step."""
+        return math.ceil(self.stride / every)
 
     def count_modulo(self, every: int, period: int) -> Int[Array, " step"]:
         """The multiples of `every` that the env steps passed before each step, modulo `period`."""
         cycle = every * period
-        first = _product_modulo(self.iteration, self.num_steps * self.num_envs, cycle)
-        offsets = jnp.arange(self.num_steps, dtype=jnp.uint32) * self.num_envs
+        first = _product_modulo(self.iteration, self.span, cycle)
+        offsets = jnp.arange(self.num_steps, dtype=jnp.uint32) * self.stride
         return ((first + offsets) % cycle // every).astype(jnp.int32)
 
 

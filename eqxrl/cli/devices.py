@@ -17,7 +17,7 @@ from typing import Literal
 import jax
 import platformdirs
 
-from eqxrl._compat import reset_compilation_cache
+from eqxrl._compat import reset_compilation_cache, slurm_coordinator
 from eqxrl.errors import InputError
 from eqxrl.experiments import distributed
 from eqxrl.settings import AbstractOptions, setting
@@ -49,11 +49,11 @@ class HostOptions(AbstractOptions):
         None, "With that address, which process this is, from 0.", at_least=0
     )
     coordinator_bind_address: str | None = setting(
-        None, "Where the first listens; null is coordinator_address, or with Slurm everywhere."
+        None, "Where the first listens; null is the address that the others reach it at."
     )
 
 
-def join(options: HostOptions) -> None:
+def join(options: HostOptions, devices_per_run: int = 1) -> None:
     """Join the other processes of a job. This must come before JAX's first computation."""
     address, count, index = options.coordinator_address, options.num_processes, options.process_id
     if not options.cluster and (address, count, index) == (None, None, None):
@@ -70,9 +70,11 @@ def join(options: HostOptions) -> None:
             raise InputError(f"{name}={getattr(options, name)}: must be HOST:PORT.")
     if options.cluster:
         os.environ.update(memory_share(os.environ))
-    # The first would swallow SIGTERM. The second would open a port, and no run talks to another.
-    jax.config.update("jax_enable_preemption_service", False)
-    jax.config.update("jax_cpu_collectives_implementation", None)
+        # Left to find it, JAX would listen on every interface.
+        address = address or os.environ.get("JAX_COORDINATOR_ADDRESS") or slurm_coordinator()
+    jax.config.update("jax_enable_preemption_service", False)  # which would swallow SIGTERM
+    if devices_per_run == 1:  # no run talks to another, so no port is opened for them
+        jax.config.update("jax_cpu_collectives_implementation", None)
     jax.distributed.initialize(
         address,
         count,

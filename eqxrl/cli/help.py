@@ -29,8 +29,8 @@ GROUPS = {
     "Tuning": "trials winner_seeds pbt_rounds",
     "Saving and resuming": "resume checkpoint_seconds keep_state snapshots start_from",
     "Logging": "log_points tensorboard wandb_mode wandb_project wandb_entity",
-    "Devices and machines": "block_width compilation_cache cluster coordinator_address "
-    "num_processes process_id coordinator_bind_address",
+    "Devices and machines": "devices_per_run block_width compilation_cache cluster "
+    "coordinator_address num_processes process_id coordinator_bind_address",
 }
 # The keys that have a dot, and so are no field of any class: their defaults and meanings.
 DOTTED = {

@@ -42,6 +42,11 @@ class Footprint(NamedTuple):
         """A generous guess, which allows for temporary arrays and for a checkpoint's copy."""
         return 3 * self.state + 6 * self.largest_array
 
+    def on_each(self, devices: int) -> "Footprint":
+        """Where so many devices share the run. Its envs and replay are what is large."""
+        state, array, product = (-(-size // devices) for size in self[:3])
+        return Footprint(state, array, product, self.reads)
+
 
 def footprint_of(agent: AbstractAgent) -> Footprint:
     """Any fault in a user's env or network shows here."""

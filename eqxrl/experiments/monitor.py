@@ -33,8 +33,9 @@ class Monitor:
     """
 
     def __init__(self, plan: Plan, display: Progress, loggers: Sequence[Logger]) -> None:
-        self._plan, self._display, callback = plan, display, plan.request.callback
-        self._loggers, self._callback = loggers, callback
+        self._reports = plan.writes_here
+        callback = plan.request.callback if self._reports else None
+        self._plan, self._display, self._loggers, self._callback = plan, display, loggers, callback
         self._settings = [variant.settings for variant in plan.variants]
         # Parsing is several times quicker than a deep copy, and a wide block needs thousands.
         self._settings_as_text = list(map(json.dumps, self._settings)) if callback else []
@@ -46,7 +47,7 @@ class Monitor:
 
     @property
     def steps_trained(self) -> int:
-        return self._display.steps_trained
+        return self._display.steps_trained if self._reports else 0
 
     def skip(self, block: RunBlock, iteration: int) -> None:
         """Put a block's progress at `iteration`, without counting the steps as trained."""
@@ -88,7 +89,10 @@ class Monitor:
                 self._warn_once(kind, block, line)
 
     def _warn_once(self, kind: str, block: RunBlock, line: str) -> None:
-        if (key := (kind, self._plan.agent_of(block).env.name)) not in self._warned:
+        if (
+            self._reports
+            and (key := (kind, self._plan.agent_of(block).env.name)) not in self._warned
+        ):
             self._warned.add(key)
             logging.getLogger("eqxrl").warning(line)
 
@@ -155,7 +159,8 @@ def monitoring(plan: Plan, blocks: list[RunBlock], folder: RunFolder | None) -> 
     shown = request.progress and distributed.is_lead()
     with contextlib.ExitStack() as stack:
         display = Progress(_title(request), sum(map(plan.steps, blocks)), enabled=shown)
-        loggers = [stack.enter_context(logger) for logger in _loggers(request, folder)]
+        wanted = _loggers(request, folder) if plan.writes_here else ()
+        loggers = [stack.enter_context(logger) for logger in wanted]
         yield Monitor(plan, stack.enter_context(display), loggers)
 
 
@@ -177,7 +182,8 @@ def _title(request: Request) -> str:
     title = f"{type(request.agent).__name__} on {envs}"
     if variants[0].config:
         title += f", {counted(len(variants), 'config')} of {counted(len(seeds), 'seed')},"
-    return f"{title} for {describe_devices()}"
+    sharing = request.output.devices_per_run
+    return f"{title} for {describe_devices()}" + f", {sharing} devices to a run" * (sharing > 1)
 
 
 def _latest(metrics: Metrics) -> Float[np.ndarray, " known"]:

@@ -57,7 +57,7 @@ class Outcomes:
             self._snapshots_in_memory.setdefault(run, {})[label] = getter
 
     def add_states(self, block: RunBlock, states: PyTree) -> None:
-        if self._folder and self._plan.request.output.keep_state:
+        if self._folder:
             self._folder.write_states(block.runs, states)
 
     def add(self, block: RunBlock, finished: Finished, policies: Policy) -> None:

@@ -345,6 +345,8 @@ class _Members(BlockTrainer):
 def checked_plan(request: Request) -> Plan:
     """Every block is held from the first round to the last, so they must all fit at once."""
     _check_request(request)
+    if request.output.devices_per_run > 1:
+        raise InputError("pbt_rounds: needs devices_per_run=1. Its members use all the devices.")
     plan = Plan(request)
     group = plan.group_of[0]
     if len(group.configs) < len(request.variants) or group.footprint is None:

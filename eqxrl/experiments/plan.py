@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 from jaxtyping import Int
 
 from eqxrl.agent import AbstractAgent
@@ -36,6 +36,7 @@ from eqxrl.experiments.footprint import (
     largest_array,
     size_of,
 )
+from eqxrl.experiments.meshes import own_meshes, processes_per_run
 from eqxrl.experiments.program import BlockInputs, Program
 from eqxrl.experiments.request import Request, RunOptions
 from eqxrl.experiments.sweep import Variant, program_of
@@ -44,6 +45,7 @@ from eqxrl.storage.files import damaged
 from eqxrl.storage.fingerprints import hidden_params
 from eqxrl.storage.records import SUMMARY, recipe_of
 from eqxrl.training.metrics import point_steps
+from eqxrl.training.sharded_state import put_on
 from eqxrl.trees import traced_values
 
 # A wider block gains nothing on a CPU, and its matrix products must stay near a core's cache.
@@ -107,6 +109,8 @@ class Plan:
     def __init__(self, request: Request, stands_for: int | None = None) -> None:
         self.request, variants = request, request.variants
         self._configs = stands_for or len(variants)
+        self._devices_per_run = request.output.devices_per_run
+        self.processes_per_run = processes_per_run(self._devices_per_run)
         self.errors: dict[int, Exception] = {}
         by_program = defaultdict(list)
         for config, variant in enumerate(variants):
@@ -168,7 +172,19 @@ class Plan:
             parts += [runs[at : at + width] for at in range(0, len(runs), width)]
         return [RunBlock(str(number), runs) for number, runs in enumerate(parts)]
 
+    @property
+    def writes_here(self) -> bool:
+        """Of the processes that share a mesh, the first saves and logs what it trains."""
+        return jax.process_index() % self.processes_per_run == 0
+
+    def own_blocks(self) -> list[RunBlock]:
+        """This process's share. Processes that share a mesh have the same."""
+        index, count = jax.process_index(), jax.process_count()
+        return self.blocks()[index // self.processes_per_run :: count // self.processes_per_run]
+
     def workers(self) -> Sequence[jax.sharding.Sharding]:
+        if self._devices_per_run > 1:
+            return [NamedSharding(x, PartitionSpec()) for x in own_meshes(self._devices_per_run)]
         footprints = {
             group.configs[0]: group.footprint for group in self._groups if group.footprint
         }
@@ -180,10 +196,9 @@ class Plan:
         configs, seeds = np.resize(runs, (self.widths[first], 2)).T
         distinct, choices = np.unique(configs, return_inverse=True)
         agents = [self.variants[config].agent for config in distinct]
-        inputs = BlockInputs.of(
-            agents, choices, seeds, self.request.eval_env, self.group_of[first].swept
-        )
-        return jax.device_put(inputs, place)
+        swept, mesh = self.group_of[first].swept, mesh_at(place)
+        inputs = BlockInputs.of(agents, choices, seeds, self.request.eval_env, swept, mesh)
+        return jax.device_put(inputs, place) if mesh is None else put_on(mesh, inputs)
 
     def steps(self, block: RunBlock, iterations: int | None = None) -> int:
         """The env steps that a block takes in so many iterations, or in all."""
@@ -205,7 +220,10 @@ class Plan:
 
     def _width(self, group: Group) -> int:
         runs = len(group.configs) * len(self.options.seed_list)
-        fitting = _block_width(runs, group.footprint) if group.footprint else 1
+        slots = _slots() * jax.process_count()
+        if self._devices_per_run > 1:
+            slots = len(self.workers()) * jax.process_count() // self.processes_per_run
+        fitting = _block_width(runs, group.footprint, slots) if group.footprint else 1
         return min(runs, self.options.block_width or fitting)
 
     def _group(self, configs: list[int]) -> Group:
@@ -214,7 +232,7 @@ class Plan:
         swept = tuple(map(_varies, columns))
         if (footprint := self._traced(configs, lambda: footprint_of(variants[0].agent))) is None:
             return Group(configs, swept, None)
-        settings = variants[0].settings
+        footprint, settings = footprint.on_each(self._devices_per_run), variants[0].settings
         sizes = [f"{name}={show(settings[name])}" for name in _SIZES if name in settings]
         advice = f"Its sizes are {' '.join(sizes)}." if sizes else "Make it smaller."
         check_fits("One run", footprint.at_least, device_bytes(), advice)
@@ -272,6 +290,11 @@ class Plan:
         check_fits(curves, points * self._configs // len(self.variants), host_bytes(), "Lower it.")
 
 
+def mesh_at(place: jax.sharding.Sharding) -> Any:
+    """A worker's mesh, or `None` if it has a single device."""
+    return place.mesh if isinstance(place, NamedSharding) else None
+
+
 def _varies(column: Sequence[np.ndarray]) -> bool:
     """Configs often share one large array, such as a dataset, which need not be read."""
     return any(each is not column[0] and (each != column[0]).any() for each in column)
@@ -291,9 +314,8 @@ def _workers(footprints: Sequence[Footprint], widths: Sequence[int]) -> list[Sin
     return [SingleDeviceSharding(device) for device in devices]
 
 
-def _block_width(runs: int, footprint: Footprint) -> int:
+def _block_width(runs: int, footprint: Footprint, slots: int) -> int:
     """The width that keeps every worker busy, fits in memory, and leaves little padding."""
-    slots = _slots() * jax.process_count()
     if jax.default_backend() == "cpu":
         widest = min(_WIDEST_CPU_BLOCK, _CPU_CACHE_BYTES // max(footprint.largest_product, 1))
         widest = min(widest, device_bytes() // (_slots() * footprint.at_most))

@@ -9,14 +9,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from eqxrl.agent import AbstractAgent
 from eqxrl.annealing import annealed
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.policy import Policy
-from eqxrl.training import loop
+from eqxrl.training import data_parallel, loop
 from eqxrl.training.evaluate import EvaluationFaults, EvaluationOptions, checked_env, play
+from eqxrl.training.sharded_state import shardings_of
 from eqxrl.trees import Packed, all_finite, for_jit, is_key
 
 
@@ -25,12 +27,14 @@ class BlockInputs(eqx.Module):
 
     Attributes:
         packed_agent: Its `swept` leaves have an axis of runs. The others are shared, for speed.
+        mesh: The devices that share each run, if there are several.
     """
 
     packed_agent: Packed[AbstractAgent]
     seeds: Int[ArrayLike, " run"]
     packed_eval_env: Packed[AbstractEnv | None]
     swept: tuple[bool, ...] = eqx.field(static=True)
+    mesh: Mesh | None = eqx.field(static=True, default=None)
 
     @staticmethod
     def of(
@@ -39,6 +43,7 @@ class BlockInputs(eqx.Module):
         seeds: Int[np.ndarray, " run"],
         eval_env: AbstractEnv | None,
         swept: tuple[bool, ...],
+        mesh: Mesh | None = None,
     ) -> "BlockInputs":
         """Run `i` trains `agents[choices[i]]` from `seeds[i]`."""
         packed = [for_jit(agent) for agent in agents]
@@ -48,7 +53,7 @@ class BlockInputs(eqx.Module):
             for column, own in zip(columns, swept, strict=True)
         ]
         agent = jax.tree.unflatten(jax.tree.structure(packed[0]), leaves)
-        return BlockInputs(agent, np.array(seeds, np.int32), for_jit(eval_env), swept)
+        return BlockInputs(agent, np.array(seeds, np.int32), for_jit(eval_env), swept, mesh)
 
     @property
     def agent(self) -> AbstractAgent:
@@ -69,9 +74,13 @@ class BlockInputs(eqx.Module):
             )
 
         if np.size(self.seeds) > 1:
-            return jax.vmap(one)(own, self.seeds, *batched)
-        result = one(*jax.tree.map(lambda leaf: leaf[0], (own, self.seeds, *batched)))
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
+            result = jax.vmap(one)(own, self.seeds, *batched)
+        else:
+            result = one(*jax.tree.map(lambda leaf: leaf[0], (own, self.seeds, *batched)))
+            result = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
+        if self.mesh is None:
+            return result
+        return jax.lax.with_sharding_constraint(result, shardings_of(result, self.mesh))
 
 
 class Evaluation(NamedTuple):
@@ -92,6 +101,8 @@ class Program(NamedTuple):
     @staticmethod
     def trace(inputs: BlockInputs, log_points: int, eval_episodes: int, greedy: bool) -> "Program":
         carry, iteration = _start.eval_shape(inputs, log_points), np.int32(0)
+        if inputs.mesh is not None:
+            carry = jax.tree.map(_placed, carry, shardings_of(carry, inputs.mesh))
         return Program(
             _start.trace(inputs, log_points),
             _advance.trace(inputs, carry, iteration, iteration),
@@ -104,10 +115,15 @@ class Program(NamedTuple):
         return Program(start, advance, _CompiledMeanwhile(self.score))
 
 
+def _placed(like: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
+
+
 @functools.partial(jax.jit, static_argnames="log_points")
 def _start(inputs: BlockInputs, log_points: int) -> loop.Carry:
     def start(agent: AbstractAgent, keys: loop.Keys) -> loop.Carry:
-        return loop.start(agent, loop.initial_state(agent, keys.init), keys.train, log_points)
+        state = loop.initial_state(agent, keys.init)
+        return data_parallel.start(agent, state, keys.train, log_points, inputs.mesh)
 
     return inputs.map(start)
 
@@ -117,7 +133,7 @@ def _advance(
     inputs: BlockInputs, carry: loop.Carry, first: Int[Array, ""], last: Int[Array, ""]
 ) -> loop.Carry:
     def advance(agent: AbstractAgent, keys: loop.Keys, carry: loop.Carry) -> loop.Carry:
-        return loop.advance(agent, carry, keys.train, first, last)
+        return data_parallel.advance(agent, carry, keys.train, first, last)
 
     return inputs.map(advance, carry)
 
@@ -127,7 +143,7 @@ def _score(
     inputs: BlockInputs, carry: loop.Carry, iteration: Int[Array, ""], episodes: int, greedy: bool
 ) -> Evaluation:
     def score(agent: AbstractAgent, keys: loop.Keys, state: Any) -> Evaluation:
-        policy = loop.policy_of(agent, state, iteration)
+        policy = loop.policy_of(agent, data_parallel.whole(state), iteration)
         finite = all_finite((policy._network, policy.normalizer))
         if not episodes:
             return Evaluation(policy, finite, jnp.float32(jnp.nan), {})
@@ -144,7 +160,11 @@ def _score(
 @jax.jit
 def policies_of(inputs: BlockInputs, state: Any, iteration: Int[Array, ""]) -> Policy:
     """For snapshots and checkpoints, which need no evaluation."""
-    return inputs.map(lambda agent, _, state: loop.policy_of(agent, state, iteration), state)
+
+    def policy(agent: AbstractAgent, _: loop.Keys, state: Any) -> Policy:
+        return loop.policy_of(agent, data_parallel.whole(state), iteration)
+
+    return inputs.map(policy, state)
 
 
 class _CompiledMeanwhile:

@@ -116,7 +116,7 @@ class ResumeOptions(AbstractOptions):
 
 
 class OutputOptions(AbstractOptions):
-    """What changes no result, and so may change when a run is resumed."""
+    """What may change when a run is resumed."""
 
     checkpoint_seconds: float = setting(
         60, "Time between checkpoints; inf for one only on a signal.", at_least=0, at_most=math.inf
@@ -129,6 +129,9 @@ class OutputOptions(AbstractOptions):
     wandb_entity: str | None = setting(None, "The team there; null is wandb's own default.")
     keep_state: bool = setting(
         False, "Keep each run's last state, replay included, to extend it. Once on, it stays on."
+    )
+    devices_per_run: int = setting(
+        1, "Devices that share each run. num_envs and the other sizes stay totals.", at_least=1
     )
 
 

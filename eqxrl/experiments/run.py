@@ -84,6 +84,7 @@ def run(
     eval_points: int = 0,
     eval_env: EnvLike | None = None,
     block_width: int | None = None,
+    devices_per_run: int = 1,
     callback: Callable[[Chunk], object] | None = None,
     tensorboard: bool = False,
     wandb_mode: Literal["disabled", "offline", "online"] = "disabled",
@@ -126,6 +127,7 @@ def run(
             the policy. The one with the best return is kept as `Run.best_policy`.
         eval_env: The env that policies are scored on, if not their own.
         block_width: How many runs train side by side. Results depend on it in their rounding.
+        devices_per_run: How many devices share each run. Each steps its share of `num_envs`.
         callback: Gets a `Chunk` per run after each chunk, one at a time, from a worker thread.
         tensorboard: Write TensorBoard events into `out`.
         wandb_mode: `offline` or `online` logs to Weights & Biases.
@@ -151,7 +153,13 @@ def run(
         block_width=block_width,
     )
     output = OutputOptions(
-        checkpoint_seconds, tensorboard, wandb_mode, wandb_project, wandb_entity, keep_state
+        checkpoint_seconds,
+        tensorboard,
+        wandb_mode,
+        wandb_project,
+        wandb_entity,
+        keep_state,
+        devices_per_run,
     )
     resume, trials = ResumeOptions(resume).resume, SearchOptions(trials).trials
     if out is None:
@@ -279,7 +287,7 @@ class Job:
 
     def _train(self, plan: Plan, folder: RunFolder | None, began: float) -> Results:
         request, outcomes = plan.request, Outcomes(plan, folder)
-        blocks = plan.blocks()[jax.process_index() :: jax.process_count()]
+        blocks = plan.own_blocks()
         if request.progress and distributed.is_lead() and not self._is_winner:
             print(describe_networks([each.settings for each in request.variants]), file=sys.stderr)
         with monitoring(plan, blocks, folder) as monitor:

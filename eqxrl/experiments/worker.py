@@ -8,11 +8,12 @@ import contextlib
 import functools
 import logging
 import math
+import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -22,9 +23,11 @@ from jaxtyping import Array, Bool, Float, Shaped
 from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.loops import spare_keys
 from eqxrl.envs.host.callbacks import OpenEnvs
+from eqxrl.experiments.distributed import PATIENCE
+from eqxrl.experiments.meshes import agreed
 from eqxrl.experiments.monitor import Monitor
 from eqxrl.experiments.outcomes import Outcomes
-from eqxrl.experiments.plan import ConfigError, Plan, RunBlock, config_at_fault
+from eqxrl.experiments.plan import ConfigError, Plan, RunBlock, config_at_fault, mesh_at
 from eqxrl.experiments.program import BlockInputs, Evaluation, Program, policies_of
 from eqxrl.experiments.request import Earlier, RunOptions
 from eqxrl.experiments.warm_starts import warm_start_block
@@ -35,6 +38,7 @@ from eqxrl.storage.layouts import from_raw, raw_arrays
 from eqxrl.training.evaluate import EvaluationFaults, evaluate
 from eqxrl.training.loop import Carry, Keys
 from eqxrl.training.metrics import point_ends
+from eqxrl.training.sharded_state import ShardedState, put_on
 
 POLL_SECONDS = 0.2
 # Long enough to hide Python's share, short enough for a lively bar and a prompt Ctrl-C.
@@ -58,6 +62,8 @@ class WorkerPool:
         self._plan, self._outcomes, self._monitor = plan, outcomes, monitor
         self._checkpoint_seconds = float(plan.request.output.checkpoint_seconds)
         self._workers = plan.workers()
+        self._mesh = mesh_at(self._workers[0])  # one that spans processes is the only worker
+        self._spans_processes = plan.processes_per_run > 1
         self._compiling = {place: threading.Lock() for place in self._workers}
         self._programs: dict[Any, Program | Exception] = {}
         self._failed_configs: set[int] = set()
@@ -76,17 +82,32 @@ class WorkerPool:
             futures = [pool.submit(self._work, place, queue) for place in self._workers]
             try:
                 while wait(futures, POLL_SECONDS, FIRST_EXCEPTION).not_done:
-                    if self._stop.is_set():
+                    if self._stop.is_set() and not self._spans_processes:
                         break
                     if self.began:
                         meanwhile()
-            except BaseException:
+            except BaseException as error:
                 self._stop.set()
+                self._exit_if_stuck(futures, error)
                 raise
         for future in futures:
             future.result()
         if self._stop.is_set():
             raise KeyboardInterrupt
+
+    def _exit_if_stuck(self, futures: list[Future], cause: object) -> None:
+        """A collective may wait for good for a process that has gone, and cannot be cancelled."""
+        if self._spans_processes and wait(futures, PATIENCE).not_done:
+            logging.getLogger("eqxrl").error(
+                f"{cause}. The run can resume from its last checkpoint."
+            )
+            os._exit(1)
+
+    def _is_stopping(self) -> bool:
+        if agreed(self._mesh, self._stop.is_set()):
+            self._stop.set()
+            return True
+        return False
 
     def _load_finished(self, block: RunBlock) -> bool:
         """Whether an earlier process finished this block. Tells the monitor how far it got."""
@@ -99,14 +120,17 @@ class WorkerPool:
 
     def _work(self, place: jax.sharding.Sharding, queue: collections.deque[RunBlock]) -> None:
         try:
-            while not self._stop.is_set():
+            while not self._is_stopping():
                 try:
                     block = queue.popleft()
                 except IndexError:
                     return
                 self._train_or_split(block, place)
-        except BaseException:
+        except BaseException as error:
             self._stop.set()
+            if self._spans_processes and _is_from_xla(error):
+                cause = str(error).strip().partition("\n")[0]
+                raise ConnectionAbortedError(f"A process of this run failed: {cause}") from error
             raise
 
     def _train_or_split(self, block: RunBlock, place: jax.sharding.Sharding) -> None:
@@ -115,6 +139,8 @@ class WorkerPool:
             with contextlib.closing(OpenEnvs()) as envs:
                 return self._train_block(block, place, envs)
         except ConfigError as error:
+            if self._spans_processes and _is_from_xla(error.original):
+                raise error.original from None  # the other processes may not have seen it
             error.free_arrays()
             self._outcomes.errors[block.name] = str(error)
             self.first_error = self.first_error or error.original
@@ -122,7 +148,7 @@ class WorkerPool:
             return self._give_up(block)
         self._monitor.skip(block, 0)
         for half in halves:
-            if not (self._stop.is_set() or self._load_finished(half)):
+            if not (self._is_stopping() or self._load_finished(half)):
                 self._train_or_split(half, place)
         return None
 
@@ -146,7 +172,7 @@ class WorkerPool:
             trainer.save(unless_within=self._checkpoint_seconds)
             with trainer.saved_on_error():
                 self._monitor.observe(block, trainer.iteration, trainer.metrics())
-            if self._stop.is_set():
+            if self._is_stopping():
                 return trainer.save()
         return self._finish(trainer)
 
@@ -156,7 +182,8 @@ class WorkerPool:
             finished, policies = trainer.finish()
             self._monitor.warn_of_evaluations(block, trainer.faults)
             self._monitor.end(block, finished.metrics, self._outcomes.statuses(block, finished))
-            self._outcomes.add(block, finished, policies)
+            if self._plan.writes_here:
+                self._outcomes.add(block, finished, policies)
 
     def _program(
         self, block: RunBlock, inputs: BlockInputs, place: jax.sharding.Sharding
@@ -183,6 +210,10 @@ class WorkerPool:
         return program
 
 
+def _is_from_xla(error: BaseException) -> bool:
+    return isinstance(error, jax.errors.JaxRuntimeError)
+
+
 class BlockTrainer:
     """A block on its way, from its start or from its latest checkpoint.
 
@@ -204,6 +235,9 @@ class BlockTrainer:
     ) -> None:
         self.block, self._inputs, self._program = block, inputs, program
         self._outcomes, self._checkpoints, options = outcomes, outcomes.checkpoints, plan.options
+        self._mesh, self._writes = inputs.mesh, plan.writes_here
+        self._spans_processes = plan.processes_per_run > 1
+        self._keeps_state = plan.request.output.keep_state
         self._iteration_steps = inputs.agent.steps_per_iteration
         self._ends = point_ends(inputs.agent.iterations, options.log_points)
         self._evaluations = self._ends[point_ends(len(self._ends), options.eval_points) - 1]
@@ -231,8 +265,8 @@ class BlockTrainer:
             self._extend(plan.request.extends)
             self._start_episodes_anew()
         elif plan.request.start is not None:
-            state = warm_start_block(plan.request, block.runs, self._carry.state)
-            self._carry = self._carry._replace(state=state)
+            state = warm_start_block(plan.request, block.runs, self._state())
+            self._put(self._carry._replace(state=state))
         self._saved_at, self._saved_when = self.iteration, time.monotonic()
         if saved and self._was_stopped_evaluating():
             self._evaluate()
@@ -252,10 +286,12 @@ class BlockTrainer:
         # Copying the curves after a call must stay a small share, however long they are.
         seconds = _CALL_SECONDS * max(1, self._copying_seconds / _CHEAP_COPY_SECONDS)
         fitting = int((last - first) * seconds / (time.perf_counter() - began))
-        self._iterations_per_call = max(1, min(fitting, 8 * self._iterations_per_call))
+        fitting = max(1, min(fitting, 8 * self._iterations_per_call))
+        self._iterations_per_call = agreed(self._mesh, fitting)
         if last in self._snapshots:
-            step = last * self._iteration_steps
-            self._outcomes.add_snapshots(self.block.runs, str(step), self._policies())
+            self._add_snapshots(
+                self.block.runs, str(last * self._iteration_steps), self._policies()
+            )
         if last in self._evaluations:
             self._evaluate()
         if self._envs.error:
@@ -263,10 +299,11 @@ class BlockTrainer:
 
     def save(self, *, unless_within: float = 0) -> None:
         """Write a checkpoint, unless the last is that many seconds old or holds the same."""
-        due = time.monotonic() - self._saved_when >= unless_within
+        due = agreed(self._mesh, time.monotonic() - self._saved_when >= unless_within)
         if self._checkpoints and due and self.iteration > self._saved_at:
-            name, runs = self.block.name, self.block.runs
-            self._checkpoints.save(name, runs, self.iteration, self._arrays(), self._policies())
+            content = self.iteration, self._arrays(), self._policies()
+            if self._writes:
+                self._checkpoints.save(self.block.name, self.block.runs, *content)
             self._saved_at, self._saved_when = self.iteration, time.monotonic()
 
     @contextlib.contextmanager
@@ -274,7 +311,8 @@ class BlockTrainer:
         try:
             yield
         except BaseException:
-            self.save()
+            if not self._spans_processes:  # or it would need the others, which know nothing
+                self.save()
             raise
 
     def metrics(self) -> dict[str, Shaped[np.ndarray, "run point"]]:
@@ -302,17 +340,29 @@ class BlockTrainer:
         finite, eval_return = scored.finite[:count], scored.eval_return[:count]
         if self._best and (rows := np.flatnonzero(self._best.held[:count])).size:
             best = jax.tree.map(lambda leaf: leaf[rows], self._best.policies())
-            self._outcomes.add_snapshots([self.block.runs[x] for x in rows], BEST, best)
+            self._add_snapshots([self.block.runs[x] for x in rows], BEST, best)
         best_returns = None
         if self._best:
             with config_at_fault():
                 best_returns = self._best.fresh_returns(
                     self._inputs, scored.policy, self._options, self._earlier
                 )[:count]
-        self._outcomes.add_states(self.block, self._carry.state)
+        if self._keeps_state:
+            state = self._state()  # which every process takes part in
+            if self._writes:
+                self._outcomes.add_states(self.block, state)
         info = {name: means[:count] for name, means in scored.info.items()}
         finished = Finished(self.metrics(), finite, eval_return, info, faults, best_returns)
         return finished, scored.policy
+
+    def _add_snapshots(self, runs: list[tuple[int, int]], label: str, policies: Policy) -> None:
+        if self._writes:
+            self._outcomes.add_snapshots(runs, label, policies)
+
+    def _state(self) -> Any:
+        """The block's state, as one device would hold it."""
+        state = self._carry.state
+        return state.on_host().whole() if isinstance(state, ShardedState) else state
 
     def _policies(self) -> Policy:
         with config_at_fault():
@@ -408,17 +458,21 @@ class BlockTrainer:
             kinds = ("earlier", "cut", "invalid")
             self._partial[index] = sum(run.eval_mishaps.get(kind, 0) for kind in kinds)
         env_steps = self.iteration * self._iteration_steps
-        state = earlier.states.batch(self.block.runs, self._carry.state, env_steps)
+        state = earlier.states.batch(self.block.runs, self._state(), env_steps)
         self._put(self._carry._replace(state=state))
 
     def _put(self, carry: Carry) -> None:
+        if self._mesh is not None:
+            carry = carry._replace(state=self._carry.state.with_whole(carry.state))
         del self._carry  # the device need not hold both
-        self._carry = jax.device_put(
-            carry, jax.tree.leaves(self._inputs)[0].sharding, may_alias=False
-        )
+        if self._mesh is not None:
+            self._carry = put_on(self._mesh, carry)
+        else:
+            place = jax.tree.leaves(self._inputs)[0].sharding
+            self._carry = jax.device_put(carry, place, may_alias=False)
 
     def _arrays(self) -> dict[str, Any]:
-        state, curves = self._carry
+        state, curves = self._state(), self._carry.curves
         evaluations: dict[str, Any] = {"eval_returns": self._scores, "eval_partial": self._partial}
         if self._best:
             evaluations["best"] = self._best.saved()

@@ -16,6 +16,7 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
+from eqxrl.blocks.collectives import mean_over_devices
 from eqxrl.blocks.derivatives import held_constant
 from eqxrl.errors import match_name
 
@@ -194,7 +195,8 @@ class BatchRenorm(eqx.nn.StatefulLayer):
 
 
 def _batch_mean(x: Float[Array, "*step size"]) -> Float[Array, " size"]:
-    return jax.lax.pmean(x.mean(axis=range(x.ndim - 1)) if x.ndim > 1 else x, "batch")
+    x = x.mean(axis=range(x.ndim - 1)) if x.ndim > 1 else x
+    return mean_over_devices(jax.lax.pmean(x, "batch"))
 
 
 def _std(variance: Float[Array, " size"]) -> Float[Array, " size"]:

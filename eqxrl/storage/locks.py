@@ -114,6 +114,7 @@ class RunLock(contextlib.ExitStack):
         if begun and (
             begun["versions"].items() - platform["versions"].items()
             or set(begun["devices"]) != set(platform["devices"])
+            or begun["output"].get("devices_per_run", 1) != output.get("devices_per_run", 1)
         ):
             self._warn(
                 f"{folder} began on other devices or versions, so its results will not be "

@@ -1,5 +1,6 @@
 """The one inner loop. `train` calls it once, and `run` for a few iterations at a time."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -67,6 +68,14 @@ def start(agent: AbstractAgent, state: PyTree, key: PRNGKeyArray, log_points: in
     return Carry(state, Curves.empty(agent.iterations, log_points, report))
 
 
+def step(
+    agent: AbstractAgent, state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
+) -> tuple[PyTree, Report]:
+    """One iteration, with a key of its own that is folded in from the run's `key`."""
+    new_state, report = _step(for_jit(agent), state, iteration, key)
+    return cast_like(new_state, state), report
+
+
 def advance(
     agent: AbstractAgent,
     carry: Carry,
@@ -76,6 +85,7 @@ def advance(
     *,
     ends: Any = None,
     offset: Int[Array, ""] | None = None,
+    step: Callable[..., tuple[PyTree, Report]] = step,
 ) -> Carry:
     """Run the iterations from `first` up to `last`. How a run is cut up changes no result.
 
@@ -91,14 +101,6 @@ def advance(
         return Carry(state, curves.add(point, report)), point + (iteration + 1 >= ends[point])
 
     return jax.lax.fori_loop(first, last, iterate, (carry, jnp.sum(first >= ends)))[0]
-
-
-def step(
-    agent: AbstractAgent, state: PyTree, iteration: Int[Array, ""], key: PRNGKeyArray
-) -> tuple[PyTree, Report]:
-    """One iteration, with a key of its own that is folded in from the run's `key`."""
-    new_state, report = _step(for_jit(agent), state, iteration, key)
-    return cast_like(new_state, state), report
 
 
 @jax.jit

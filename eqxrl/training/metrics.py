@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from eqxrl.agent import AbstractAgent, Report
+from eqxrl.blocks.collectives import sum_over_devices
 from eqxrl.errors import InputError
 from eqxrl.results import INFO, INVALID
 from eqxrl.settings import setting
@@ -64,6 +65,7 @@ class Curves(eqx.Module):
         samples = _samples(report).values()
         total = jnp.stack([jnp.where(kept, x, 0).sum(dtype=jnp.float32) for x, kept in samples])
         count = jnp.stack([kept.sum(dtype=jnp.int32) for _, kept in samples])
+        total, count = sum_over_devices(total), sum_over_devices(count)
 
         wraps, new_count = self.wraps, self.counts[point] + count
         all_seen = new_count.astype(jnp.float32)

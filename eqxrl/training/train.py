@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree, Shaped, UInt
 
 from eqxrl.agent import AbstractAgent
@@ -27,7 +28,7 @@ from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.results import INVALID, TrainResult
 from eqxrl.settings import AbstractOptions, setting, show
-from eqxrl.training import loop
+from eqxrl.training import data_parallel, loop
 from eqxrl.training.metrics import log_points_setting, point_ends
 from eqxrl.training.warm_start import Arrays, StartLike, StateLayout, read_sources, warm_start
 from eqxrl.trees import (
@@ -51,6 +52,7 @@ def train(
     start_from: StartLike | None = None,
     piece: Int[ArrayLike, ""] | int | None = None,
     pieces: int | None = None,
+    mesh: Mesh | None = None,
 ) -> TrainResult:
     """Train `agent` from `key`. Pure: use it under `jax.jit`, and `jax.vmap` keys or floats.
 
@@ -64,6 +66,8 @@ def train(
             statistics a new run begins with. Of a folder's runs it takes the best.
         piece: Train only this piece of the run, counted from 0. It may be traced, as in a `scan`.
         pieces: How many pieces the run is cut into.
+        mesh: Devices that share the run, as in `jax.make_mesh((4,), ("envs",))`. Each steps its
+            share of `num_envs`, and all hold the same networks.
 
     Raises:
         InputError: Most of the env's steps were invalid. Under a transformation nothing can be
@@ -87,7 +91,7 @@ def train(
         pretrained = layout.take(source)
 
     with raising_env_errors():
-        result = _train(for_jit(agent), key, state, pretrained, index, split)
+        result = _train(for_jit(agent), key, state, pretrained, index, split, _checked_mesh(mesh))
         if isinstance(result.metrics[INVALID], Tracer):
             return result
         iterations = np.diff(split.edges)[index or 0]
@@ -97,7 +101,7 @@ def train(
     return result
 
 
-@functools.partial(jax.jit, static_argnames="split")
+@functools.partial(jax.jit, static_argnames=("split", "mesh"))
 def _train(
     packed: Packed[AbstractAgent],
     key: PRNGKeyArray,
@@ -105,6 +109,7 @@ def _train(
     pretrained: Arrays | None,
     piece: Int[Array, ""] | None,
     split: "Pieces",
+    mesh: Mesh | None,
 ) -> TrainResult:
     agent, keys = packed.unpack(), loop.Keys.of(key)
 
@@ -120,15 +125,16 @@ def _train(
 
     # Train.
     if piece is None:
-        carry, iterations = loop.start(agent, state, keys.train, split.log_points), agent.iterations
-        state, curves = loop.advance(agent, carry, keys.train, 0, iterations)
-        reached = None
+        carry = data_parallel.start(agent, state, keys.train, split.log_points, mesh)
+        state, curves = data_parallel.advance(agent, carry, keys.train, 0, agent.iterations)
+        iterations, reached = agent.iterations, None
     else:
         piece = jax.lax.convert_element_type(piece, jnp.int32)
-        (state, curves), iterations = split.train(agent, state, keys.train, piece)
+        (state, curves), iterations = split.train(agent, state, keys.train, piece, mesh)
         reached = jnp.asarray(split.edges, jnp.int32)[piece + 1]
 
     # Gather the result.
+    state = data_parallel.whole(state)
     metrics, policy = curves.metrics(), loop.policy_of(agent, state, reached)
     policy = nan_weights_if(is_mostly_invalid(agent, metrics[INVALID], iterations), policy)
     state = _with_env_checksum(close_envs(state), checksum)
@@ -159,7 +165,12 @@ class Pieces(NamedTuple):
         return ends
 
     def train(
-        self, agent: AbstractAgent, state: PyTree, key: PRNGKeyArray, piece: Int[Array, ""]
+        self,
+        agent: AbstractAgent,
+        state: PyTree,
+        key: PRNGKeyArray,
+        piece: Int[Array, ""],
+        mesh: Mesh | None,
     ) -> tuple[loop.Carry, Any]:
         """Run one piece. Gives the final carry, and the number of iterations."""
         edges = jnp.asarray(self.edges, jnp.int32)
@@ -167,8 +178,9 @@ class Pieces(NamedTuple):
         if uneven:  # only a loop of a known length can be differentiated
             length = edges[piece + 1] - edges[piece]
         ends = jnp.asarray(self.ends, jnp.int32).at[-1].set(length)
-        carry = loop.start(agent, state, key, len(ends))
-        return loop.advance(agent, carry, key, 0, length, ends=ends, offset=edges[piece]), length
+        carry = data_parallel.start(agent, state, key, len(ends), mesh)
+        carry = data_parallel.advance(agent, carry, key, 0, length, ends=ends, offset=edges[piece])
+        return carry, length
 
 
 # Continuing from an earlier state
@@ -297,6 +309,14 @@ def check_key(key: Any) -> None:
         raise InputError(
             f"key must be one key, such as jax.random.key(0), not {given}. Use jax.vmap for many."
         )
+
+
+def _checked_mesh(mesh: Any) -> Mesh | None:
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise InputError(
+            f"mesh={show(mesh)}: must be a mesh, as in jax.make_mesh((2,), ('envs',))."
+        )
+    return None if mesh is None else data_parallel.mesh_of(mesh.devices.flat)
 
 
 def _checked_piece(agent: AbstractAgent, piece: Any, pieces: int | None, *, has_state: bool) -> Any:

@@ -138,8 +138,10 @@ def test_learns_cartpole():
 
 def test_a_minibatch_of_one_keeps_its_advantage():
     advantage = jnp.array([3.0, 7.0, 0.0])
-    assert ppo.standardized(advantage[:1], jnp.ones(1)) == 3
-    np.testing.assert_allclose(ppo.standardized(advantage, jnp.array([1.5, 1.5, 0]))[:2], [-1, 1])
+    assert blocks.standardized(advantage[:1], jnp.ones(1)) == 3
+    np.testing.assert_allclose(
+        blocks.standardized(advantage, jnp.array([1.5, 1.5, 0]))[:2], [-1, 1]
+    )
     agent = small_ppo(Match(), total_timesteps=1280, num_minibatches=128, update_epochs=1)
     assert eqxrl.train(agent, KEY).metrics["episode_return"][-1] > 0.95
 
