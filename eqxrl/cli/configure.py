@@ -207,7 +207,10 @@ def _with_recipe_evaluation(request: Request) -> Request:
     folder = request.out if request.resume else None
     if folder and has_record(folder) and read_record(folder)["settings"].get(EVAL_GREEDY, True):
         return request
-    _say(f"Evaluation samples actions, as the recipe for {sampling[0]} has {EVAL_GREEDY}=false.")
+    if request.options.eval_episodes:
+        _say(
+            f"Evaluation samples actions, as the recipe for {sampling[0]} has {EVAL_GREEDY}=false."
+        )
     options = dataclasses.replace(request.options, eval_greedy=False)
     return dataclasses.replace(request, options=options)
 
@@ -219,6 +222,8 @@ def _filled_in(config: Config, others: Config) -> Config:
 
 def _with_seed_list(values: Values) -> Values:
     """`seed=1,42,123`, as Hydra's users write it, is `seeds=[1,42,123]`."""
+    if seeds := listed_seeds(values.get("seeds")):  # such as `range(3)`
+        values = values | {"seeds": seeds}
     seed = values.get("seed")
     if not (seeds := listed_seeds(seed)):
         return values

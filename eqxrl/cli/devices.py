@@ -84,7 +84,8 @@ def join(options: HostOptions, devices_per_run: int = 1) -> None:
         coordinator_bind_address=options.coordinator_bind_address or address,
         heartbeat_timeout_seconds=distributed.PATIENCE,
     )
-    if jax.process_count() > 1:
+    # Collectives between processes need the client that `take_over` would end.
+    if jax.process_count() > 1 and devices_per_run <= jax.local_device_count():
         distributed.take_over()
 
 

@@ -9,6 +9,7 @@ import functools
 import logging
 import math
 import os
+import re
 import signal
 import threading
 import time
@@ -211,7 +212,9 @@ class WorkerPool:
 
 
 def _is_from_xla(error: BaseException) -> bool:
-    return isinstance(error, jax.errors.JaxRuntimeError)
+    """A jitted call may pass XLA's failure on as a `ValueError` that begins with its status."""
+    has_status = isinstance(error, ValueError) and re.match("[A-Z_]{7,}: ", str(error))
+    return bool(has_status) or isinstance(error, jax.errors.JaxRuntimeError)
 
 
 class BlockTrainer:

@@ -213,6 +213,7 @@ def test_seeds_can_be_listed_as_in_hydra():
     assert request(eqxrl.PPO, "seed=1,42,123").options.seeds == (1, 42, 123)
     assert request(eqxrl.PPO, "seed=choice(1,42)").options.seeds == (1, 42)
     assert request(eqxrl.PPO, "seed=range(3)").options.seeds == (0, 1, 2)
+    assert request(eqxrl.PPO, "seeds=range(3)").options.seeds == (0, 1, 2)
 
 
 def configs_in_python(sweep, trials=None):

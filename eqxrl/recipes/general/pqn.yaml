@@ -19,7 +19,7 @@ image:
   network: conv
   hidden_sizes: [64]
   update_epochs: 2
-  lr: 1.5e-3
+  lr: 5e-3
 
 large image:
   network: nature
