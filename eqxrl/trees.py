@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import equinox as eqx
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
@@ -143,6 +144,13 @@ def shape_mismatch(found: dict[str, Any], expected: dict[str, Any]) -> str | Non
         if found[path].shape != expected[path].shape:
             return f"{name} has shape {found[path].shape}, not {expected[path].shape}"
     return None
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Those of a jaxpr and of all that are nested in it."""
+    yield from jaxpr.eqns
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from equations(inner)
 
 
 def inputs_read(function: Callable[..., PyTree], *inputs: PyTree) -> list[bool]:

@@ -53,7 +53,16 @@ def pytest_configure(config):
 
 # Those that start last decide how long a worker sits idle at the end, so they must be short.
 LONGEST_FILES = [
-    *["suites", "suite_details", "playground", "resume", "contract", "contract_further"],
+    *[
+        "suites",
+        "suite_details",
+        "playground",
+        "data_parallel",
+        "distributed",
+        "resume",
+        "contract",
+        "contract_further",
+    ],
     *["lock_step", "notebooks", "manual", "any_module", "gradients", "invalid_steps", "migrations"],
     *["value_agents", "extending_runs", "pbt", "main", "train", "sweep", "ppo", "parity"],
     *["recurrent", "x64", "entries"],

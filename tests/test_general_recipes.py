@@ -55,6 +55,26 @@ def test_it_follows_the_kinds_of_spaces_and_where_the_env_runs():
         assert (made.network, made.normalize_obs) == ("nature", False)
 
 
+@pytest.mark.parametrize(
+    ("obs", "network", "normalized"),
+    [
+        ({"camera": np.zeros((64, 64, 3), "u1"), "speed": np.zeros(3, "f4")}, "nature", True),
+        (np.zeros((3, 2, 8), "f4"), "mlp", True),
+    ],
+    ids=["a vector beside a camera", "too small for a convolution"],
+)
+def test_it_suits_odd_observations(obs, network, normalized):
+    class Odd(Match):
+        def reset(self, key):
+            return jax.tree.map(jax.numpy.asarray, obs), 0
+
+        def step(self, state, action, key):
+            return eqxrl.EnvStep(*self.reset(key), 0.0, True, False)
+
+    made = eqxrl.PPO(Odd(), **eqxrl.load_recipe(eqxrl.PPO, Odd()))
+    assert (made.network, made.normalize_obs) == (network, normalized)
+
+
 def test_an_env_object_keeps_its_own_recipe_and_other_agents_have_no_general_one():
     own = eqxrl.load_recipe(eqxrl.PPO, "Pendulum-v1")
     assert eqxrl.load_recipe(eqxrl.PPO, eqxrl.make_env("Pendulum-v1", g=5)) == own

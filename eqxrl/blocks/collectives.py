@@ -5,12 +5,14 @@ be that of all the envs, so an agent that is made of blocks needs none of them.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, Shaped
+
+from eqxrl.trees import equations
 
 Tree = TypeVar("Tree")
 
@@ -27,15 +29,20 @@ def device_count() -> int:
 
 
 def sum_over_devices(tree: Tree) -> Tree:
-    """Each leaf, summed over the run's devices in a single collective."""
+    """Each leaf, summed over the run's devices in a single collective for each dtype."""
     if device_count() == 1:
         return tree
-    joined, part = ravel_pytree(tree)
-    return part(jax.lax.psum(joined, DEVICES))
+    leaves, structure = jax.tree.flatten(tree)
+    for dtype in dict.fromkeys(map(jnp.result_type, leaves)):
+        alike = {at: leaf for at, leaf in enumerate(leaves) if jnp.result_type(leaf) == dtype}
+        joined, part = ravel_pytree(alike)
+        for at, total in part(jax.lax.psum(joined, DEVICES)).items():
+            leaves[at] = total
+    return structure.unflatten(leaves)
 
 
 def mean_over_devices(tree: Tree) -> Tree:
-    """Each float leaf, averaged over the run's devices in a single collective."""
+    """Each float leaf, averaged over the run's devices."""
     if (devices := device_count()) == 1:
         return tree
     return jax.tree.map(lambda total: total / devices, sum_over_devices(tree))
@@ -61,6 +68,22 @@ def of_all_envs(tree: Tree, axis: int) -> Tree:
     if device_count() == 1:
         return tree
     return jax.lax.all_gather(tree, DEVICES, axis=axis, tiled=True)
+
+
+def own_part(count: Float[Array, ""]) -> Float[Array, ""]:
+    """This device's part of a whole number, dealt out as evenly as can be."""
+    if (devices := device_count()) == 1:
+        return count
+    return (count + jax.lax.axis_index(DEVICES)) // devices
+
+
+def has_collective(jaxpr: Any) -> bool:
+    """Whether a device that runs this waits for the others."""
+    for equation in equations(jaxpr):
+        axes = equation.params.get("axes", equation.params.get("axis_name"))
+        if equation.primitive.name != "axis_index" and DEVICES in jax.tree.leaves(axes):
+            return True
+    return False
 
 
 def draw_for_own_envs(

@@ -16,6 +16,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
+from eqxrl.blocks.collectives import device_count, own_part
 from eqxrl.blocks.frames import pushed, stacked_space
 from eqxrl.blocks.replay import ReplayBatch, n_step_batch
 from eqxrl.envs.base import AbstractEnv
@@ -157,7 +158,9 @@ def with_demonstrations(
 ) -> ReplayBatch:
     """A batch from replay whose last samples, this share of all, are demonstrations instead."""
     size = len(batch.reward)
-    is_demonstration = jnp.arange(size) >= size - jnp.round(share * size)
+    is_demonstration = jnp.arange(size) >= size - own_part(
+        jnp.round(share * (size * device_count()))
+    )
     structure = jax.tree.structure(batch.obs)
     demonstrated = demonstrated._replace(
         obs=structure.unflatten(jax.tree.leaves(demonstrated.obs)),

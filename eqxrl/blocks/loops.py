@@ -17,6 +17,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int, Integer, PRNGKeyArray, PyTree, Shaped
 
+from eqxrl.blocks.collectives import device_count, has_collective, max_over_devices
 from eqxrl.trees import cast_like, select, widened
 
 State = TypeVar("State")
@@ -111,7 +112,10 @@ def when(condition: Bool[Array, ""], change: Callable[[State], State], state: St
     def change_where_needed(state: State) -> State:
         return select(condition, cast_like(traced(state), state), state)
 
-    return jax.lax.cond(in_any_run(condition), change_where_needed, lambda same: same, state)
+    is_needed = condition
+    if device_count() > 1 and has_collective(traced.trace(state).jaxpr.jaxpr):
+        is_needed = max_over_devices(jnp.asarray(condition))  # then all must take part
+    return jax.lax.cond(in_any_run(is_needed), change_where_needed, lambda same: same, state)
 
 
 @custom_vmap

@@ -10,7 +10,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import numpy as np
 import psutil
 
@@ -18,7 +17,7 @@ from eqxrl._compat import dce_jaxpr
 from eqxrl.agent import AbstractAgent
 from eqxrl.errors import InputError
 from eqxrl.training import loop
-from eqxrl.trees import Packed, for_jit
+from eqxrl.trees import Packed, equations, for_jit
 
 _NO_LIMIT = 2**62  # version 1 writes the largest multiple of a page; version 2 writes "max"
 
@@ -58,7 +57,7 @@ def footprint_of(agent: AbstractAgent) -> Footprint:
 
     traced = jax.jit(one_iteration).trace(for_jit(agent), np.int32(0))
     _, reads = dce_jaxpr(traced.jaxpr.jaxpr)
-    products = [x for x in _equations(traced.jaxpr.jaxpr) if x.primitive.name == "dot_general"]
+    products = [x for x in equations(traced.jaxpr.jaxpr) if x.primitive.name == "dot_general"]
     return Footprint(
         sum(map(size_of, jax.tree.leaves(traced.out_info[0]))),
         largest_array(traced),
@@ -68,13 +67,7 @@ def footprint_of(agent: AbstractAgent) -> Footprint:
 
 
 def largest_array(traced: jax.stages.Traced) -> int:
-    return max(size_of(var.aval) for x in _equations(traced.jaxpr.jaxpr) for var in x.outvars)
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    yield from jaxpr.eqns
-    for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from _equations(inner)
+    return max(size_of(var.aval) for x in equations(traced.jaxpr.jaxpr) for var in x.outvars)
 
 
 def size_of(array: Any) -> int:

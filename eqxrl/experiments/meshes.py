@@ -54,6 +54,13 @@ def agreed(mesh: Mesh | None, number: int) -> int:
     return int(_largest(jax.make_array_from_callback((mesh.size,), sharding, lambda _: own), mesh))
 
 
+def check_same(mesh: Mesh | None, number: int, what: str) -> None:
+    """Each process reads the run folder itself, and a network file system may lag for one."""
+    most, fewest = agreed(mesh, number), -agreed(mesh, -number)
+    if fewest != most:
+        raise OSError(f"The processes of one run see {fewest} and {most} {what}")
+
+
 @functools.partial(jax.jit, static_argnames="mesh")
 def _largest(numbers: Int[Array, " device"], mesh: Mesh) -> Int[Array, ""]:
     return jax.lax.with_sharding_constraint(numbers.max(), NamedSharding(mesh, PartitionSpec()))

@@ -25,7 +25,7 @@ from eqxrl.agent import AbstractAgent
 from eqxrl.blocks.loops import spare_keys
 from eqxrl.envs.host.callbacks import OpenEnvs
 from eqxrl.experiments.distributed import PATIENCE
-from eqxrl.experiments.meshes import agreed
+from eqxrl.experiments.meshes import agreed, check_same
 from eqxrl.experiments.monitor import Monitor
 from eqxrl.experiments.outcomes import Outcomes
 from eqxrl.experiments.plan import ConfigError, Plan, RunBlock, config_at_fault, mesh_at
@@ -121,6 +121,7 @@ class WorkerPool:
 
     def _work(self, place: jax.sharding.Sharding, queue: collections.deque[RunBlock]) -> None:
         try:
+            check_same(self._mesh, len(queue), "blocks left to train")
             while not self._is_stopping():
                 try:
                     block = queue.popleft()
@@ -140,7 +141,7 @@ class WorkerPool:
             with contextlib.closing(OpenEnvs()) as envs:
                 return self._train_block(block, place, envs)
         except ConfigError as error:
-            if self._spans_processes and _is_from_xla(error.original):
+            if self._spans_processes:
                 raise error.original from None  # the other processes may not have seen it
             error.free_arrays()
             self._outcomes.errors[block.name] = str(error)
@@ -270,6 +271,7 @@ class BlockTrainer:
         elif plan.request.start is not None:
             state = warm_start_block(plan.request, block.runs, self._state())
             self._put(self._carry._replace(state=state))
+        check_same(self._mesh, self.iteration, "iterations in the latest checkpoint")
         self._saved_at, self._saved_when = self.iteration, time.monotonic()
         if saved and self._was_stopped_evaluating():
             self._evaluate()

@@ -15,7 +15,7 @@ from eqxrl.agent import AbstractAgent, agent_name
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.host.base import AbstractHostedEnv
 from eqxrl.envs.registry import EnvLike, full_name, make_env
-from eqxrl.envs.spaces import boxes_in, is_image, is_mask, spaces_by_path
+from eqxrl.envs.spaces import Box, boxes_in, is_image, is_mask, spaces_by_path
 from eqxrl.errors import InputError, match_name
 from eqxrl.nn.torsos import images_in
 from eqxrl.settings import plain, settings_of, show, without_idle
@@ -88,8 +88,12 @@ def _kinds_of(env: AbstractEnv | None) -> list[str]:
         return ["any env"]
     actions, space = boxes_in(env.action_space), env.observation_space
     arrays = [spaces_by_path(space)[path] for path in images_in(space, None) if not is_mask(path)]
-    images = [x for x in arrays if is_image(x.shape, x.dtype)]
-    large = [x for x in images if sorted(x.shape[-3:])[-2] >= _LEAST_SIDE]
+    images = [x for x in arrays if is_image(x.shape, x.dtype) and _shorter_side(x.shape) >= 3]
+    large = [x for x in images if _shorter_side(x.shape) >= _LEAST_SIDE]
+    numbers = [
+        x for path, x in spaces_by_path(space).items() if isinstance(x, Box) and not is_mask(path)
+    ]
+    only_bytes = len(large) == len(numbers) and all(x.dtype == np.uint8 for x in large)
     kinds = {
         "any env": True,
         "python env": isinstance(env, AbstractHostedEnv),
@@ -98,9 +102,15 @@ def _kinds_of(env: AbstractEnv | None) -> list[str]:
         "bounded actions": bool(actions) and all(box.is_bounded for box in actions),
         "image": bool(images),
         "large image": bool(large),
-        "large image of bytes": any(x.dtype == np.uint8 for x in large),
+        "large image of floats": any(x.dtype != np.uint8 for x in large),
+        "only large images of bytes": bool(large) and only_bytes,
     }
     return [kind for kind, applies in kinds.items() if applies]
+
+
+def _shorter_side(image: tuple[int, ...]) -> int:
+    """With its channels first or last, whichever makes it larger."""
+    return max(min(image[-2:]), min(image[-3:][:2]))
 
 
 def recipe_name_for(agent: type[AbstractAgent], env: str) -> str | None:

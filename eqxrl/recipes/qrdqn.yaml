@@ -26,7 +26,7 @@ Acrobot-v1: &swinging
   target_update_interval: 100
   double: true
   dueling: true
-  n_step: 3
+  n_step: 5
   reward_scale: 0.1
   lr_schedule: linear
   hidden_sizes: [64, 64]
@@ -34,7 +34,8 @@ Acrobot-v1: &swinging
   normalize_obs: true
   epsilon_anneal_time: 5e3
   num_quantiles: 5
-  lr: 5e-3
+  epsilon_finish: 0.02
+  lr: 1e-2
 
 MountainCar-v0:
   <<: *swinging
@@ -46,3 +47,4 @@ MountainCar-v0:
   reward_scale: 1
   epsilon_anneal_time: 2e3
   lr: 4e-3
+  epsilon_finish: 0.05

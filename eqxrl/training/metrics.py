@@ -65,7 +65,7 @@ class Curves(eqx.Module):
         samples = _samples(report).values()
         total = jnp.stack([jnp.where(kept, x, 0).sum(dtype=jnp.float32) for x, kept in samples])
         count = jnp.stack([kept.sum(dtype=jnp.int32) for _, kept in samples])
-        total, count = sum_over_devices(total), sum_over_devices(count)
+        total, count = sum_over_devices((total, count))
 
         wraps, new_count = self.wraps, self.counts[point] + count
         all_seen = new_count.astype(jnp.float32)

@@ -90,8 +90,10 @@ def train(
         [source] = read_sources(start_from, agent, layout, seeds=None)
         pretrained = layout.take(source)
 
+    mesh = _checked_mesh(mesh)
+    inputs = data_parallel.moved_to(mesh, (for_jit(agent), key, state, pretrained, index))
     with raising_env_errors():
-        result = _train(for_jit(agent), key, state, pretrained, index, split, _checked_mesh(mesh))
+        result = _train(*inputs, split, mesh)
         if isinstance(result.metrics[INVALID], Tracer):
             return result
         iterations = np.diff(split.edges)[index or 0]
@@ -316,7 +318,9 @@ def _checked_mesh(mesh: Any) -> Mesh | None:
         raise InputError(
             f"mesh={show(mesh)}: must be a mesh, as in jax.make_mesh((2,), ('envs',))."
         )
-    return None if mesh is None else data_parallel.mesh_of(mesh.devices.flat)
+    if not jax.sharding.get_abstract_mesh().empty and mesh is not None:
+        raise InputError("mesh: train places the run itself, so call it outside of jax.set_mesh.")
+    return None if mesh is None or mesh.size == 1 else data_parallel.mesh_of(mesh.devices.flat)
 
 
 def _checked_piece(agent: AbstractAgent, piece: Any, pieces: int | None, *, has_state: bool) -> Any:

@@ -176,6 +176,15 @@ class TestAgents:
         updates = [optax.tree.get(x.state.learner.optimizer_state, "count") for x in (one, four)]
         assert updates == [1600, 1600]
 
+    def test_a_small_share_of_demonstrations_is_not_rounded_away(self):
+        zeros, flags = jnp.zeros(8), jnp.zeros(8, bool)
+        batch = blocks.ReplayBatch(zeros, zeros, zeros, zeros, flags, flags, invalid=flags)
+
+        def mix(_):
+            return blocks.with_demonstrations(batch, batch, 0.05).is_demonstration
+
+        assert jax.vmap(mix, axis_name=collectives.DEVICES)(jnp.arange(4)).sum() == 2
+
     def test_devices_draw_their_own_noise(self):
         class Noting(Reinforce):
             def init(self, key):
@@ -219,6 +228,38 @@ class OwnSchedule(Reinforce):
         return Reinforce.step(dataclasses.replace(self, lr=lr), state, iteration, key)
 
 
+class CountsSteps(Reinforce):
+    of_all_devices: bool = False
+
+    def step(self, state, iteration, key):
+        state, report = super().step(state, iteration, key)
+        steps = (iteration * self.num_steps + jnp.arange(self.num_steps)) * self.num_envs
+        steps *= blocks.device_count() if self.of_all_devices else 1
+        return state, eqxrl.Report(report.episodes, {"steps": steps})
+
+
+class FixedRollout(Reinforce):
+    steps_per_iteration = 1024
+
+    def step(self, state, iteration, key):
+        longer = dataclasses.replace(self, num_steps=1024 // self.num_envs)
+        return Reinforce.step(longer, state, iteration, key)
+
+
+class Branching(Reinforce):
+    by_when: bool = False
+
+    def step(self, state, iteration, key):
+        state, report = super().step(state, iteration, key)
+        ended, returns = report.episodes.ended, report.episodes.returns
+        mean, nan = lambda _: blocks.valid_mean(returns, ~ended), jnp.float32(jnp.nan)
+        if self.by_when:
+            seen = blocks.when(ended.any(), mean, nan)
+        else:
+            seen = jax.lax.cond(ended.any(), mean, lambda same: same, nan)
+        return state, eqxrl.Report(report.episodes, {"seen": seen})
+
+
 class FixedShape(Reinforce):
     def step(self, state, iteration, key):
         state, report = super().step(state, iteration, key)
@@ -236,6 +277,9 @@ class TestRefusals:
             (lambda: eqxrl.PPO(Cue), "runs in Python"),
             (lambda: WithTotal(Match()), "its state's 'total' would differ between them"),
             (lambda: OwnSchedule(Match()), r"a schedule at .*on_four_devices.py:\d+"),
+            (lambda: CountsSteps(Match()), r"a schedule at .*on_four_devices.py:\d+"),
+            (lambda: FixedRollout(Match()), "must be in proportion to num_envs"),
+            (lambda: Branching(Match()), r"the branch or loop at .*on_four_devices.py:\d+"),
             (lambda: FixedShape(Match()), "with num_envs=4 on each, it raises: cannot reshape"),
         ],
     )
@@ -253,6 +297,13 @@ class TestRefusals:
         )
         assert result.state.total == pytest.approx(1024 * result.metrics["episode_return"][0])
 
+    def test_what_the_errors_advise_is_accepted(self):
+        assert "steps" in split(CountsSteps(Match(), of_all_devices=True)).metrics
+        assert "loss" in split(Reinforce(Match()), devices=1).metrics
+        agent = Branching("CartPole-v1", num_envs=2, num_steps=4, total_timesteps=400, by_when=True)
+        metrics = eqxrl.train(agent, KEY, mesh=mesh(2)).metrics
+        np.testing.assert_allclose(metrics["seen"], metrics["episode_return"])
+
     def test_too_few_devices_and_a_population(self):
         agent = SMALL_AGENTS["ppo"](Match())
         with pytest.raises(eqxrl.InputError, match="devices_per_run=8: JAX has only 4 devices"):
@@ -261,6 +312,8 @@ class TestRefusals:
             eqxrl.run(agent, devices_per_run=2, sweep={"lr": [0.1, 0.2]}, pbt_rounds=2)
         with pytest.raises(eqxrl.InputError, match="mesh=2: must be a mesh"):
             eqxrl.train(agent, KEY, mesh=2)
+        with jax.set_mesh(mesh(2)), pytest.raises(eqxrl.InputError, match="outside of jax"):
+            eqxrl.train(agent, KEY, mesh=mesh(2))
 
 
 class Camera(eqxrl.AbstractEnv):
@@ -311,8 +364,8 @@ class TestStates:
 
     def test_a_state_goes_on_with_any_number_of_devices(self):
         result = None
-        for piece, devices in enumerate([mesh(4), None]):
-            state = result and jax.device_put(result.state, jax.devices()[0])
+        for piece, devices in enumerate([mesh(4), mesh(2), None]):
+            state = result and result.state
             result = eqxrl.train(
                 WITH_ALL_BLOCKS, KEY, state=state, piece=piece, pieces=5, mesh=devices
             )

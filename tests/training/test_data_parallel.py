@@ -4,14 +4,15 @@ import os
 
 import pytest
 
-from tests.helpers import python, slow_except
+from tests.helpers import python
 
 PARTS = ["Proof", "Agents", "Refusals", "States", "Costs"]
 # On busy cores, a device may be long in coming to a collective, and XLA would end the process.
 _PATIENT = " --xla_cpu_collective_call_terminate_timeout_seconds=600"
 
 
-@pytest.mark.parametrize("part", slow_except(PARTS, "Refusals"))
+@pytest.mark.slow
+@pytest.mark.parametrize("part", PARTS)
 def test_on_four_devices(part):
     variables = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     variables["XLA_FLAGS"] += _PATIENT

@@ -35,5 +35,8 @@ large image:
   batch_size: 32
   lr: 1e-4
 
-large image of bytes:
+large image of floats:
+  buffer_size: 1e4  # each takes four times the room of bytes, and is stored twice
+
+only large images of bytes:
   normalize_obs: false  # the network divides them by 255

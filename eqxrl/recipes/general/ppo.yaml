@@ -45,5 +45,5 @@ large image:
   gae_lambda: 0.95
   clip_eps: 0.1
 
-large image of bytes:
+only large images of bytes:
   normalize_obs: false  # the network divides them by 255

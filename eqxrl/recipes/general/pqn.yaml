@@ -26,5 +26,5 @@ large image:
   hidden_sizes: [512]
   lr: 2.5e-4
 
-large image of bytes:
+only large images of bytes:
   normalize_obs: false  # the network divides them by 255

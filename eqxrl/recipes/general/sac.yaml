@@ -31,5 +31,8 @@ large image:
   hidden_sizes: [512]
   lr: 3e-4
 
-large image of bytes:
+large image of floats:
+  buffer_size: 1e4  # each takes four times the room of bytes, and is stored twice
+
+only large images of bytes:
   normalize_obs: false  # the network divides them by 255
