@@ -85,16 +85,25 @@ def with_mean_of_one(weight: Float[Array, "*sample"]) -> Float[Array, "*sample"]
     return weight * size / jnp.maximum(sum_over_devices(weight.sum()), 1)
 
 
+def moments_over_devices(
+    values: Float[Array, "*sample"], weight: Float[Array, "*sample"]
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The weighted mean and variance of every device's samples, in a single collective."""
+    count = weight.sum()
+    shares = weight / jnp.where(count > 0, count, 1)
+    origin = values.ravel()[weight.argmax()]  # so that equal values have a variance of exactly 0
+    offset = (shares * (values - origin)).sum()
+    variance = (shares * (values - origin - offset) ** 2).sum()
+    _, origin, offset, variance = pooled_moments(count, origin, offset, variance)
+    return origin + offset, variance
+
+
 def standardized(
     values: Float[Array, "*sample"], weight: Float[Array, "*sample"]
 ) -> Float[Array, "*sample"]:
     """`(x − mean) / std`, by weights whose mean is 1. A lone value stays, as it would come to 0."""
     if device_count() > 1:
-        count = weight.sum()
-        shares = weight / jnp.where(count > 0, count, 1)
-        mean = (shares * values).sum()
-        variance = (shares * (values - mean) ** 2).sum()
-        _, _, mean, variance = pooled_moments(count, jnp.zeros_like(mean), mean, variance)
+        mean, variance = moments_over_devices(values, weight)
         return (values - mean) / (safe_sqrt(variance) + 1e-8)
     if values.size == 1:
         return values

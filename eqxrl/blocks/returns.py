@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from eqxrl.blocks.actions import mask_distribution, squashed_entropy
 from eqxrl.blocks.apply import Network, apply, forward
+from eqxrl.blocks.collectives import device_count
 from eqxrl.blocks.loops import when
-from eqxrl.blocks.minibatches import valid_mean
+from eqxrl.blocks.minibatches import moments_over_devices, valid_mean
 from eqxrl.blocks.rollout import Transition
 from eqxrl.envs.spaces import Space
 
@@ -98,10 +99,13 @@ def explained_variance(
 ) -> Float[Array, ""]:
     """`1 − Var(target − prediction) / Var(target)`, or NaN for a constant target."""
     chex.assert_equal_shape([prediction, target])
-    variance, left = (
-        valid_mean((x - valid_mean(x, invalid)) ** 2, invalid)
-        for x in (target, target - prediction)
-    )
+    both = (target, target - prediction)
+    if device_count() > 1:
+        valid = jnp.broadcast_to(jnp.logical_not(invalid), target.shape)
+        moments = jax.vmap(moments_over_devices, (0, None))
+        _, (variance, left) = moments(jnp.where(valid, jnp.stack(both), 0), 1.0 * valid)
+    else:
+        variance, left = (valid_mean((x - valid_mean(x, invalid)) ** 2, invalid) for x in both)
     return jnp.where(variance > 0, 1 - left / jnp.where(variance > 0, variance, 1), jnp.nan)
 
 
