@@ -31,7 +31,7 @@ from eqxrl.report.tables import summarise
 from eqxrl.training.data_parallel import mesh_of
 from eqxrl.trees import for_jit
 
-WIDE = {"num_envs": 1024, "num_steps": 16, "hidden_sizes": (256, 256)}
+WIDE: dict[str, Any] = {"num_envs": 1024, "num_steps": 16, "hidden_sizes": (256, 256)}
 SEEDS = 10
 _COLLECTIVE = re.compile(r"= \(?(\w+)\[([\d,]*)\].* (?:all-\w+|collective-\w+)(?:-start)?\(")
 _BRAX_ENV = "brax/reacher"
@@ -80,10 +80,11 @@ def costs() -> dict[str, Any]:
 def returns() -> dict[str, Any]:
     """Runs that are cut short, since at the ceiling any two would match."""
     sac = eqxrl.load_recipe(eqxrl.SAC, "Pendulum-v1", general=True)
+    sac["total_timesteps"] = 6000
     agents = {
         "PPO on CartPole, 50k steps": eqxrl.PPO("CartPole-v1", total_timesteps=50_000),
         "DQN on CartPole, 100k steps": eqxrl.DQN("CartPole-v1", total_timesteps=100_000),
-        "SAC on Pendulum, 6k steps": eqxrl.SAC("Pendulum-v1", **sac | {"total_timesteps": 6000}),
+        "SAC on Pendulum, 6k steps": eqxrl.SAC("Pendulum-v1", **sac),
     }
 
     def mean_returns(agent: eqxrl.AbstractAgent, devices: int) -> list[float]:
@@ -170,7 +171,7 @@ def page(record: dict[str, Any]) -> str:
         ]
     if found := record.get("returns"):
         rows = [
-            [name, *map(summarise, sides), f"{scipy.stats.mannwhitneyu(*sides).pvalue:.2f}"]
+            [name, *map(summarise, sides), f"{scipy.stats.mannwhitneyu(*sides)[1]:.2f}"]
             for name, sides in found.items()
         ]
         parts += [

@@ -27,4 +27,4 @@ class PythonReach(gymnasium.Env):
         return (np.linalg.norm(achieved_goal - desired_goal, axis=-1) < 0.05) - 1.0
 
 
-gymnasium.register("Reach-v0", PythonReach, max_episode_steps=50)
+gymnasium.register("Reach-v0", lambda **_: PythonReach(), max_episode_steps=50)

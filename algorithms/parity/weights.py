@@ -14,7 +14,7 @@ def linen_params(network: nn.ActorCritic | nn.QNetwork) -> dict[str, Any]:
     if isinstance(network, nn.QNetwork):
         return {"params": _layers("Dense", network.head)}
     params = _layers("actor", network.actor) | _layers("critic", network.critic)
-    log_std = network.actions.log_std
+    log_std = getattr(network.actions, "log_std", None)
     return {"params": params if log_std is None else {**params, "log_std": log_std}}
 
 

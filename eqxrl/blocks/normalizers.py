@@ -149,7 +149,7 @@ class RewardNormalizer(eqx.Module):
         invalid: Bool[Array, " env"],
     ) -> "RewardNormalizer":
         """Merge in one vector step's `R = γ·R + r`, which starts at 0 in each episode."""
-        discounted = gamma * self.discounted_return + reward
+        discounted = jnp.asarray(gamma * self.discounted_return + reward)
         moments = self.moments.update(discounted, where=~invalid)
         return RewardNormalizer(moments, jnp.where(ended, 0.0, discounted))
 

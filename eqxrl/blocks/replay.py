@@ -637,9 +637,10 @@ class SumTree(eqx.Module):
     """A mass for each slot, and above those the sums of each 32, level by level.
 
     Sums are always added up afresh from their children, so rounding does not build up in them.
+    Each level is shaped `[node, 32]`.
     """
 
-    levels: list[Float[Array | np.ndarray, "*seed _ 32"]]
+    levels: list[Any]
 
     @staticmethod
     def empty(size: int) -> "SumTree":

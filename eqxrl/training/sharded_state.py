@@ -9,6 +9,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -85,7 +86,9 @@ class ShardedState(eqx.Module):
         for like, axis, *parts in zip(self.arrays, self.axes, *in_order, strict=True):
             joined = parts[0] if axis is None else np.concatenate(parts, like.ndim + axis)
             if is_key(like):
-                joined = jax.random.wrap_key_data(joined, impl=jax.random.key_impl(like))
+                joined = jax.random.wrap_key_data(
+                    jnp.asarray(joined), impl=jax.random.key_impl(like)
+                )
             arrays.append(joined)
         return dataclasses.replace(self, arrays=arrays)
 
