@@ -103,6 +103,10 @@ class Program(NamedTuple):
         carry, iteration = _start.eval_shape(inputs, log_points), np.int32(0)
         if inputs.mesh is not None:
             carry = jax.tree.map(_placed, carry, shardings_of(carry, inputs.mesh))
+        elif isinstance(inputs.seeds, jax.Array) and jax.device_count() > 1:
+            # Or a stage that reads none of the inputs would be compiled for the first device.
+            place = inputs.seeds.sharding
+            carry = jax.tree.map(lambda like: _placed(like, place), carry)
         return Program(
             _start.trace(inputs, log_points),
             _advance.trace(inputs, carry, iteration, iteration),

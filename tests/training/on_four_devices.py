@@ -400,6 +400,10 @@ class TestStates:
         assert meshes == {(0, 1), (2, 3)}
         np.testing.assert_allclose(runs[0, 0].metrics["loss"], expected.metrics["loss"], 1e-3)
 
+    def test_a_run_that_is_not_evaluated_finishes_on_any_device(self):
+        agent = SMALL_AGENTS["ppo"](Match(), total_timesteps=128, hidden_sizes=())
+        assert [run.status for run in eqxrl.run(agent, seeds=2)] == ["finished"] * 2
+
 
 class TestCosts:
     def test_an_update_of_ppo_takes_two_collectives(self):
