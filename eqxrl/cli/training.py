@@ -114,7 +114,9 @@ def _changes(words: list[str]) -> Values:
 def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None = None) -> None:
     """`source` is the file that the values were stored in, if they were."""
     uses_cache = read_options(CommandOptions, values).compilation_cache
-    join(read_options(HostOptions, values), read_options(OutputOptions, values).devices_per_run)
+    with errors_about(source):
+        devices_per_run = read_options(OutputOptions, values).devices_per_run
+    join(read_options(HostOptions, values), devices_per_run)
     with errors_about(source):
         request = configure(agent_class, values)
     if request.resume and not request.out:

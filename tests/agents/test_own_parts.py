@@ -127,9 +127,9 @@ def test_a_setting_that_needs_an_unknown_one_is_refused():
             bonus: float = eqxrl.setting(1.0, "A bonus.", needs="normalise_obs")
 
 
-def test_a_report_without_episodes_is_refused():
+def test_a_report_with_other_episodes_than_a_collector_s_is_refused():
     with pytest.raises(eqxrl.InputError, match="Report's episodes must be"):
-        eqxrl.Report(None, {})
+        eqxrl.Report([1.0], {})
 
 
 def test_anneal_lr_may_repeat_lr_schedule_but_not_contradict_it():

@@ -95,7 +95,7 @@ def test_what_cannot_apply_is_refused():
         action_space = eqxrl.Box(-np.inf, np.inf, (1,))
 
     for name in ("squash", "state_dependent_std", "initial_std"):
-        with pytest.raises(eqxrl.InputError, match=f"{name}=.*Match> has discrete actions"):
+        with pytest.raises(eqxrl.InputError, match=f"{name}=.*Match has discrete actions"):
             eqxrl.PPO(Match(), **{name: ALL_OF_IT[name]})
     for name in ("critic_hidden_sizes", "state_dependent_std", "initial_std"):
         with pytest.raises(eqxrl.InputError, match=f"{name}=.*Set it in your factory"):

@@ -67,12 +67,12 @@ def test_a_subclass_s_own_defaults_shrink_too():
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ("total_timesteps=1e4", [(100, 2000)]),
+        ("total_timesteps=1e4", [(200, 2000)]),
         ("total_timesteps=1e4 learning_starts=1000", [(1000, 2000)]),
         ("total_timesteps=1e4 recipe=none", [(200, 5000)]),
-        ("total_timesteps=1e4,1e6", [(100, 2000), (1000, 20_000)]),
-        ("total_timesteps=1e4 noisy=true,false", [(100, 250_000), (100, 2000)]),
-        ("total_timesteps=1e4 env=CartPole-v1,Catch-bsuite", [(100, 2000), (200, 5000)]),
+        ("total_timesteps=1e4,1e6", [(200, 2000), (1000, 10_000)]),
+        ("total_timesteps=1e4 noisy=true,false", [(200, 250_000), (200, 2000)]),
+        ("total_timesteps=1e4 env=CartPole-v1,Catch-bsuite", [(200, 2000), (100, 500)]),
     ],
 )
 def test_a_command_fits_its_recipe_to_each_config(words, expected):

@@ -27,7 +27,7 @@ def test_a_wrapper_shows_the_env_inside_and_its_parameters():
             return super().reset(key)[0] * self.inner.params["g"], 0
 
     env = eqxrl.make_env(Wrapper(inner=eqxrl.make_env("Pendulum-v1")), prize=2, **{"INNER.g": 5})
-    assert env.name == "<Wrapper(Pendulum-v1)>"
+    assert env.name == "Wrapper(Pendulum-v1)"
     assert (env.prize, env.params["inner.g"], env.inner.params["g"]) == (2, 5, 5)
 
 
