@@ -100,7 +100,7 @@ def test_commands_run(page, command, tmp_path, monkeypatch):
 @suites_may_warn
 def test_commands_for_a_gpu_or_a_cluster_are_accepted():
     lines = commands_in(ROOT / "docs/devices.md", "bash")
-    assert len(lines) == 2
+    assert len(lines) == 3
     for line in lines:
         name, *words = line.split()
         [agent] = [each for each in AGENTS if each.__name__.lower() == name]

@@ -53,11 +53,13 @@ from eqxrl.settings import (
     ANNEAL,
     AbstractOptions,
     always_idle,
+    plain,
     setting,
     settings_of,
     show,
     without_idle,
 )
+from eqxrl.storage.files import FORMAT
 from eqxrl.storage.migrations import upgrade_settings
 from eqxrl.storage.records import has_record, read_record
 from eqxrl.training.warm_start import name_of
@@ -162,8 +164,11 @@ def _request_for(
         options = options.for_search()
 
     given = [fixed | config for config in configs]
-    recipe_names, recipes = _choose_recipes(agent_class, values, given)
-    recipes = _with_fitted_schedules(agent_class, recipe_names, recipes, given)
+    if begun := _recipes_begun_with(agent_class, values, given):
+        recipe_names, recipes = begun
+    else:
+        recipe_names, recipes = _choose_recipes(agent_class, values, given)
+        recipes = _with_fitted_schedules(agent_class, recipe_names, recipes, given)
     if all(recipe == recipes[0] for recipe in recipes):
         fixed = recipes[0] | fixed
     else:
@@ -259,6 +264,27 @@ def _eval_env(values: Values, agent: AbstractAgent, configs: list[Config]) -> Ab
     if params and any(key.startswith(of_env) for config in configs for key in config):
         raise InputError("eval_env_params: the env is swept, so name the eval_env too.")
     return make_env(annealed(agent).env, **params) if params else None
+
+
+def _recipes_begun_with(
+    agent_class: type[AbstractAgent], values: Values, given: list[Config]
+) -> tuple[list[str | None], list[Config]] | None:
+    """A folder of an earlier version keeps its recipe, which may since have been tuned anew."""
+    command = read_options(CommandOptions, values)
+    if not (command.out and read_options(ResumeOptions, values).resume):
+        return None
+    folder = Path(command.out).expanduser()
+    if "recipe" in values or command.config or not has_record(folder):
+        return None
+    record = read_record(folder)
+    if record["begun_in"] == FORMAT or isinstance(record["recipe"], list):
+        return None
+    recipe = {}
+    for name, each in settings_of(agent_class).items():
+        is_left_out = name in record["settings"] and not any(name in config for config in given)
+        if is_left_out and record["settings"][name] != plain(each.default):
+            recipe[name] = record["settings"][name]
+    return [record["recipe"]] * len(given), [without_idle(agent_class, recipe, *given)] * len(given)
 
 
 def _choose_recipes(

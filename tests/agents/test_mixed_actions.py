@@ -100,6 +100,7 @@ def reloaded(tmp_path, policy, like=None):
         slow({"network": Own, "hidden_sizes": None, "lr": 0.03}),
         slow(
             {"squash": True, "state_dependent_std": True, "frame_stack": 2, "normalize_obs": True}
+            | {"lr": 3e-3}  # at 0.01, a state-dependent spread leaves some seeds short
         ),
     ],
     ids=["default", "memory", "own", "squashed"],

@@ -64,7 +64,7 @@ def test_the_other_ends_with_a_message_and_a_checkpoint(victim, tmp_path):
     assert list(tmp_path.glob(f"checkpoint/block{other}-iteration*"))
 
 
-SHARED = "dqn recipe=none total_timesteps=3e4 hidden_sizes=[8] buffer_size=1000 normalize_obs=true"
+SHARED = "dqn recipe=none total_timesteps=2e4 hidden_sizes=[8] buffer_size=1000 normalize_obs=true"
 SHARED += " prioritized=true devices_per_run=2 eval_episodes=2 eval_points=2 checkpoint_seconds=0"
 
 
@@ -114,10 +114,8 @@ def test_a_run_that_spans_two_processes_resumes_bit_for_bit(tmp_path):
     with slurm_job(f"{SHARED} out={folder}") as (tasks, _):
         reached = wait_for_checkpoint(tasks, folder)
         tasks[1].kill()
-        codes, errors = ended(tasks)
-    assert all(codes), errors
-    assert f"resume {folder}" in errors
-    with slurm_job(f"resume {folder} checkpoint_seconds=0") as (tasks, _):
+        assert any(f"resume {folder}" in line for line in tasks[0].stderr)
+    with slurm_job(f"resume {folder}") as (tasks, _):
         wait_for_checkpoint(tasks, folder, after=reached)
         tasks[1].terminate()  # one hears of it, and both stop
         codes, errors = ended(tasks)

@@ -6,16 +6,14 @@ import pytest
 
 from tests.helpers import python
 
-PARTS = ["Proof", "Agents", "Refusals", "States", "Costs"]
 # On busy cores, a device may be long in coming to a collective, and XLA would end the process.
 _PATIENT = " --xla_cpu_collective_call_terminate_timeout_seconds=600"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", PARTS)
-def test_on_four_devices(part):
+def test_on_four_devices():
     variables = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     variables["XLA_FLAGS"] += _PATIENT
-    tests = f"tests/training/on_four_devices.py::Test{part}"
+    tests = "tests/training/on_four_devices.py"
     done = python("-m", "pytest", "-n0", "-q", tests, env=variables, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
