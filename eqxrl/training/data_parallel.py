@@ -7,8 +7,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.extend.core
-import jax.extend.source_info_util
 import jax.numpy as jnp
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
