@@ -6,6 +6,7 @@ When a new release of one of them breaks eqxrl, look here first. Each is importe
 
 import contextlib
 import functools
+import importlib
 import os
 import types
 from collections.abc import Callable, Sequence
@@ -187,3 +188,17 @@ def jumanji_figure(env: Any, viewer: Any, state: Any) -> Any:
         env.render(jax.tree.map(jnp.asarray, state))
     [figure] = shown
     return figure
+
+
+def overcooked_image(raw: Any, state: Any) -> Any:
+    """JaxMARL's public methods only show it in a window, or write a file."""
+    if not hasattr(state, "maze_map"):
+        viewer = importlib.import_module("jaxmarl.viz.overcooked_v2_visualizer")
+        return viewer.OvercookedV2Visualizer()._render_state(state)
+    viewer = importlib.import_module("jaxmarl.viz.overcooked_visualizer")
+    margin = raw.agent_view_size - 2
+    return viewer.OvercookedVisualizer._render_grid(
+        state.maze_map[margin:-margin, margin:-margin],
+        agent_dir_idx=state.agent_dir_idx,
+        agent_inv=state.agent_inv,
+    )

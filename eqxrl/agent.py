@@ -21,6 +21,7 @@ from eqxrl.blocks.rollout import Episodes
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.registry import make_env
 from eqxrl.envs.spaces import Box, Discrete, MultiDiscrete
+from eqxrl.envs.teams import num_agents_of
 from eqxrl.errors import InputError, unknown_name
 from eqxrl.nn.spec import Spec, build_network, check_network_settings, refuse_instance
 from eqxrl.policy import Policy
@@ -165,6 +166,7 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
         anneal: End values, as in `{"ent_coef": 0, "env_params.g": 12}`. The driver moves each of
             those floats in a straight line, from its own value to that one, over the run.
         acts_in: The classes of action space that the agent can act in.
+        trains_teams: Whether it can train on an env with `num_agents`.
         usual_env: What its command trains on if no env is named. `None` is CartPole-v1 if it can
             act there, and otherwise Pendulum-v1.
         shortened_with_run: Settings that count env steps. One that is not given shrinks in
@@ -172,6 +174,7 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
     """
 
     acts_in: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
+    trains_teams: ClassVar[bool] = False
     usual_env: ClassVar[str | None] = None
     shortened_with_run: ClassVar[tuple[str, ...]] = ()
     _left_out: ClassVar[tuple[str, ...]] = ()  # of those, by the call that made this agent
@@ -212,6 +215,11 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
         return hash((structure, *leaves))
 
     def __check_init__(self) -> None:
+        if (size := num_agents_of(self.env)) and not self.trains_teams:
+            raise InputError(
+                f"env={self.env.name}: it has num_agents={size}, and {type(self).__name__} trains "
+                "a single agent. PPO and PQN train teams."
+            )
         if not isinstance(space := self.env.action_space, self.acts_in):
             able = [x.__name__ for x in built_in_agents() if isinstance(space, x.acts_in)]
             raise InputError(

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from eqxrl.blocks.actions import (
     action_scores,
@@ -54,8 +54,10 @@ from eqxrl.envs.spaces import (
     resolve,
     spaces_by_path,
 )
+from eqxrl.envs.teams import AGENT_INDEX, ALIVE, Team, entries_of
 from eqxrl.errors import InputError
 from eqxrl.nn.base import is_default
+from eqxrl.settings import show
 from eqxrl.trees import Packed, leaves_by_path, select, shape_mismatch
 
 Keys = tuple[str, ...]
@@ -152,20 +154,31 @@ class Policy(eqx.Module):
         return spaces[""] if self._observation_paths == ("",) else spaces
 
     def __call__(
-        self, obs: PyTree[ArrayLike], memory: PyTree = None, *, key: PRNGKeyArray | None = None
+        self,
+        obs: PyTree[ArrayLike],
+        memory: PyTree = None,
+        *,
+        key: PRNGKeyArray | None = None,
+        agent: Int[ArrayLike, ""] | None = None,
     ) -> tuple[Any, PyTree]:
         """The action and the next memory. Greedy without a key, exploring with one.
 
         Give no memory at an episode's start, and after that the one that came back last.
         Outside a transformation, the action is NumPy's if the env is in Python or the observation
         holds no array of JAX.
+
+        A team's policy takes the observations of all agents, with their leading axis. With
+        `agent`, an index, it takes that agent's own observation and memory, and acts for it alone.
         """
-        action, memory = flat_action(self, obs, memory, key)
+        given = obs if agent is None else _of_agent(self, obs, agent)
+        team = _team_observed(self, given)
+        action, memory = flat_action(self, given, memory, key, team)
         layout = self._action_layout or ActionLayout.like(action)
+        lay_out = jax.vmap(layout) if team and self._action_layout else layout
         is_traced = any(isinstance(part, Tracer) for part in jax.tree.leaves(action))
         if is_traced or (not self._hosted and _holds_jax_arrays(obs)):
-            return layout(action), memory
-        return layout.to_numpy(layout(jax.tree.map(np.asarray, action))), memory
+            return lay_out(action), memory
+        return layout.to_numpy(lay_out(jax.tree.map(np.asarray, action))), memory
 
     def initial_memory(self) -> PyTree:
         """The memory at an episode's start: `None`, unless it is recurrent or stacks frames."""
@@ -188,10 +201,18 @@ class _Stacking(NamedTuple):
 
 
 def flat_action(
-    policy: Policy, obs: PyTree[ArrayLike], memory: PyTree, key: PRNGKeyArray | None
+    policy: Policy,
+    obs: PyTree[ArrayLike],
+    memory: PyTree,
+    key: PRNGKeyArray | None,
+    team: Team | None = None,
 ) -> tuple[PyTree[Array], PyTree]:
     """A policy's call, but with the action in the shapes of its `action_space`."""
     check_single(policy)
+    if team is not None:
+        keys = None if key is None else jax.random.split(key, team.size)
+        obs, memory = team.observe(obs), team_memory(policy, team, memory)
+        return jax.vmap(flat_action, (None, 0, 0, 0))(policy, obs, memory, keys)
     spaces = nest(policy._observation_keys, policy._observation_spaces)
     obs = with_entries(policy, obs)
     whole = conformed(obs, spaces, policy.action_space, policy._actor_obs, hosted=policy._hosted)
@@ -204,6 +225,44 @@ def flat_action(
             f"Some entries were left out, so the network got a dict, and failed on it ({error!r}). "
             "Give the whole observation, in the env's own class. Unread entries may hold anything."
         ) from error
+
+
+def team_memory(policy: Policy, team: Team | None, memory: PyTree = None) -> PyTree:
+    """`memory`, or the initial one. If that is one agent's, each of the team gets a copy."""
+    initial = policy.initial_memory()
+    memory = initial if memory is None else memory
+    if team is None or shape_mismatch(leaves_by_path(memory), leaves_by_path(initial)):
+        return memory
+    return jax.tree.map(lambda leaf: jnp.repeat(leaf[None], team.size, 0), memory)
+
+
+def _team_size(policy: Policy) -> int | None:
+    index = trained_spaces(policy).get(AGENT_INDEX)
+    return index.n if isinstance(index, Discrete) else None
+
+
+def _team_observed(policy: Policy, obs: PyTree) -> Team | None:
+    """The team whose observation this is. That of one agent holds its index."""
+    if (size := _team_size(policy)) is None or AGENT_INDEX in entries_of(obs):
+        return None
+    team = Team(size, tuple((path, x.shape) for path, x in trained_spaces(policy).items()))
+    try:
+        jax.eval_shape(lambda: team.observe(obs))
+    except InputError as error:
+        raise InputError(f"{error} To act for one agent, give its index, as in agent=0.") from None
+    return team
+
+
+def _of_agent(policy: Policy, obs: PyTree, agent: Any) -> dict[str, Any]:
+    """One agent's observation, with its index. An agent that is asked to act is alive."""
+    if (size := _team_size(policy)) is None:
+        raise InputError(f"agent={show(agent)}: this policy was not trained on a team.")
+    if not isinstance(agent, Tracer) and np.asarray(agent).tolist() not in range(size):
+        raise InputError(f"agent={show(agent)}: must be an index from 0 to {size - 1}.")
+    entries = entries_of(obs)
+    if ALIVE in policy._observation_paths:
+        entries.setdefault(ALIVE, True)
+    return entries | {AGENT_INDEX: agent}
 
 
 def network_output(

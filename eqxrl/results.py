@@ -129,6 +129,8 @@ class Run:
     # The envs with those of their parameters that are not defaults, which only training can tell.
     _env_label: str | None = dataclasses.field(default=None, repr=False)
     _eval_env_label: str | None = dataclasses.field(default=None, repr=False)
+    # In a team, how many agents' rewards a return adds up.
+    _rewards_summed: int | None = dataclasses.field(default=None, repr=False)
     # A hash of each keyword of a Gymnasium env that was not given to eqxrl.
     _hidden_params: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
     _hidden_eval_params: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)

@@ -60,9 +60,11 @@ class PPO(AbstractAgent[PPOState]):
 
     A network maps one observation to `(distrax distribution, value)`. A recurrent one also takes
     and gives a memory. For a dict or tuple of actions, the distribution is a `distrax.Joint`.
+    The agents of a team share the network. That is IPPO, or with a `privileged_state` MAPPO.
     """
 
     acts_in = (*AbstractAgent.acts_in, dict, tuple)
+    trains_teams = True
 
     total_timesteps: int = 500_000
     num_envs: int = 4
@@ -174,7 +176,8 @@ class PPO(AbstractAgent[PPOState]):
             scale_images=self.scale_images,
             frame_stack=self.frame_stack,
         )
-        return PPOState(learner, collector, blocks.RewardNormalizer.init(self.num_envs))
+        rewards = blocks.RewardNormalizer.init(blocks.batch_rows(self.env, self.num_envs))
+        return PPOState(learner, collector, rewards)
 
     def step(
         self, state: PPOState, iteration: Int[Array, ""], key: PRNGKeyArray
@@ -234,11 +237,12 @@ class PPO(AbstractAgent[PPOState]):
         obs, memory = jax.tree.map(lambda leaf: leaf[0], (collector.obs, collector.memory))
         (distribution, _), _ = blocks.forward(network, obs, memory)
         example = blocks.mask_distribution(distribution, obs, space)
+        shape = (self.num_steps, blocks.batch_rows(self.env, self.num_envs))
         return collector.roll_out(
             self.env,
             network,
             sample_action,
-            blocks.draw_action_noise(example, noise_key, (self.num_steps, self.num_envs)),
+            blocks.draw_action_noise(example, noise_key, shape),
             env_key,
             postprocess=values_and_log_probs,
             chunks=self.num_minibatches,  # so that it takes no more memory than an update
@@ -301,7 +305,8 @@ class PPO(AbstractAgent[PPOState]):
     ) -> tuple[Float[Array, ""], Metrics]:
         """`policy loss + vf_coef·value loss − ent_coef·entropy` on a minibatch, and its metrics."""
         (log_prob, entropy, value), statistics = self.evaluate_actions(network, batch, key)
-        log_ratio, weight = log_prob - batch.log_prob, batch.weight
+        weight = blocks.policy_weights(self.env, batch.obs, batch.weight)
+        log_ratio = log_prob - batch.log_prob
         ratio = jnp.exp(log_ratio)
         advantage, returns = batch.advantage, batch.value + batch.advantage
         if self.normalize_advantage:
@@ -313,9 +318,9 @@ class PPO(AbstractAgent[PPOState]):
             policy_loss = clipped_surrogate_loss(ratio, advantage, self.clip_eps, weight)
         if self.clip_value:
             old_value = batch.value if batch.old_value is None else batch.old_value
-            value_loss = clipped_value_loss(value, old_value, returns, self.clip_eps, weight)
+            value_loss = clipped_value_loss(value, old_value, returns, self.clip_eps, batch.weight)
         else:
-            value_loss = 0.5 * jnp.mean(weight * (value - returns) ** 2)
+            value_loss = 0.5 * jnp.mean(batch.weight * (value - returns) ** 2)
         entropy = jnp.mean(weight * entropy)
 
         loss = policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy
@@ -377,7 +382,7 @@ class PPO(AbstractAgent[PPOState]):
     def policy(self, state: PPOState) -> Policy:
         return Policy(
             state.learner.network,
-            self.env.observation_space,
+            blocks.observed_space(self.env),
             self.env.action_space,
             normalizer=state.collector.normalizer,
             squashed=self.squash,

@@ -14,7 +14,10 @@ import eqxrl.blocks as blocks
 import eqxrl.nn as nn
 from eqxrl.agent import AbstractAgent, Report
 from eqxrl.blocks import Metrics, Network, Transition
+from eqxrl.blocks.apply import module_of
+from eqxrl.blocks.frames import stacked_space
 from eqxrl.envs.spaces import Discrete
+from eqxrl.envs.teams import num_agents_of
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy
 from eqxrl.settings import setting
@@ -83,10 +86,12 @@ class PQN(AbstractAgent[PQNState]):
     """PQN for discrete actions: Q(λ) on fresh rollouts, with no replay and no target network.
 
     A network maps one observation to a Q-value per action. Layer norm is what keeps it stable.
-    A recurrent one also takes and gives a memory.
+    A recurrent one also takes and gives a memory. The agents of a team share the network, and with
+    a `mixer` learn one value of the team, as in VDN and QMIX.
     """
 
     acts_in = (Discrete,)
+    trains_teams = True
 
     total_timesteps: int = 500_000
     num_envs: int = 32
@@ -119,6 +124,9 @@ class PQN(AbstractAgent[PQNState]):
         0, "With a memory, steps from before each rollout that are replayed with it.", at_least=0
     )
     add_last_action: bool = setting(False, "Show the memory the last action.", needs="memory")
+    mixer: Literal["none", "vdn", "qmix"] = setting(
+        "none", "How a team's Q-values combine; with none, each agent learns from its own reward."
+    )
     hidden_sizes: tuple[int, ...] | None = setting(
         None, "Widths of the hidden layers; null is [256,256], or [128] after conv.", above=0
     )
@@ -129,7 +137,12 @@ class PQN(AbstractAgent[PQNState]):
     optimizer: Literal["radam"] | Callable = setting("radam", "RAdam, or in Python a factory.")
 
     def __check_init__(self) -> None:
-        blocks.rows_to_shuffle(self, recurrent=self.memory is not None)
+        if self.mixer != "none" and num_agents_of(self.env) is None:
+            raise InputError(
+                f"mixer={self.mixer}: would have no effect, as {self.env.name} has no num_agents."
+            )
+        recurrent = self.memory is not None
+        blocks.rows_to_shuffle(self, recurrent=recurrent, whole_teams=self.mixer != "none")
         # Convolutions have a layer norm under `batch` too, so only `none` changes those.
         reaches_torso = self.norm == "none" and self.network != "mlp"
         if self.norm != "layer" and self.hidden_sizes == () and not reaches_torso:
@@ -151,7 +164,8 @@ class PQN(AbstractAgent[PQNState]):
         network_key, env_key = jax.random.split(key)
         network = self.init_network(network_key)
         optimizer = self.optimizer if callable(self.optimizer) else optax.radam
-        learner = blocks.Learner.init(network, optimizer, elementwise=optimizer is optax.radam)
+        trained = (network, self._init_mixer(key)) if self.mixer == "qmix" else network
+        learner = blocks.Learner.init(trained, optimizer, elementwise=optimizer is optax.radam)
         collector = blocks.Collector.init(
             self.env,
             env_key,
@@ -176,11 +190,12 @@ class PQN(AbstractAgent[PQNState]):
         # Act ε-greedily for num_steps, and store the transitions with `max Q(s′, ·)`.
         old_network = state.learner.network
         with_next_values = functools.partial(self.with_next_values, old_network)
+        shape = (self.num_steps, blocks.batch_rows(self.env, self.num_envs))
         collector, valued, episodes = state.collector.roll_out(
             self.env,
-            old_network,
+            self.q_network(old_network),
             lambda q_values, obs, noise: blocks.epsilon_greedy(q_values, obs, epsilon, noise),
-            blocks.draw_exploration(explore_key, (self.num_steps, self.num_envs)),
+            blocks.draw_exploration(explore_key, shape),
             env_key,
             postprocess=with_next_values,
             chunks=self.num_minibatches,  # so that it takes no more memory than an update
@@ -189,10 +204,13 @@ class PQN(AbstractAgent[PQNState]):
             state._replace(collector=collector), valued.steps, blocks.spare_keys(key, ())
         )
         if rollout is not valued.steps:  # a subclass changed it
-            rollout = blocks.with_memories(old_network, valued.steps, rollout)
+            rollout = blocks.with_memories(self.q_network(old_network), valued.steps, rollout)
             valued = blocks.map_in_chunks(with_next_values, rollout, self.num_minibatches)
 
         # Targets. With a memory they follow the network, and so are left to the loss.
+        if self.mixer != "none":
+            rollout = rollout._replace(reward=blocks.team_rewards(self.env, rollout.reward))
+            valued = valued._replace(steps=rollout)
         state = state._replace(collector=state.collector.track_rewards(rollout, self.gamma))
         if rollout.memory is None:
             batch = self._samples(valued, state.collector)
@@ -208,10 +226,7 @@ class PQN(AbstractAgent[PQNState]):
                 lambda network: self.compute_loss(network, minibatch, key), lr, self.max_grad_norm
             )
 
-        rows = blocks.rows_to_shuffle(self, recurrent=rollout.memory is not None)
-        indices = blocks.minibatch_indices(
-            shuffle_key, rows, self.num_minibatches, self.update_epochs
-        )
+        indices = self._minibatch_indices(shuffle_key, recurrent=rollout.memory is not None)
         keys = jax.random.split(loss_key, len(indices))
         learner, metrics = blocks.scan(update, state.learner, (indices, keys))
         metrics = {**metrics, "epsilon": epsilon, **own_metrics}
@@ -227,7 +242,21 @@ class PQN(AbstractAgent[PQNState]):
                 memory = blocks.after_action(network, memory, row.action)
             return blocks.best_value(blocks.forward(network, row.next_obs, memory)[0], row.next_obs)
 
-        return Sequences(steps, blocks.apply(network, steps, through=next_value))
+        values = blocks.apply(self.q_network(network), steps, through=next_value)
+        return Sequences(steps, self.mix(network, values, steps.next_obs))
+
+    def q_network(self, network: Any) -> Network:
+        """With QMIX, the learner's network is a pair: the Q-network and the mixer."""
+        return module_of(network)[0] if self.mixer == "qmix" else network
+
+    def mix(
+        self, network: Any, values: Float[Array, " row"], obs: PyTree[Array]
+    ) -> Float[Array, " row"]:
+        """With a mixer, the team's value in place of each agent's."""
+        if self.mixer == "none":
+            return values
+        mixer = module_of(network)[1] if self.mixer == "qmix" else None
+        return blocks.mix(self.env, mixer, values, obs)
 
     def after_rollout(
         self, state: PQNState, rollout: Transition, key: PRNGKeyArray
@@ -259,43 +288,63 @@ class PQN(AbstractAgent[PQNState]):
         self, network: Network, batch: Batch | Sequences, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], Metrics]:
         """`½·mean((Q(s, a) − G)²)` on a minibatch, and its metrics."""
+        q_network = self.q_network(network)
         if isinstance(batch, Sequences):
-            (q_value, target), statistics = blocks.apply_in_training(
-                network, batch, key=key, through=self.unroll
+            values, statistics = blocks.apply_in_training(
+                q_network, batch, key=key, through=self.unroll
             )
-            invalid = batch.steps.invalid
+            mix_steps = jax.vmap(functools.partial(self.mix, network), in_axes=1, out_axes=1)
+            q_value, best = (mix_steps(each, batch.obs) for each in values)
+            target, invalid = jax.vmap(self.sequence_targets)(batch, best), batch.steps.invalid
         else:
-            q_values, statistics = blocks.apply_in_training(network, batch.obs, key=key)
-            q_value = blocks.value_of(q_values, batch.action)
+            q_values, statistics = blocks.apply_in_training(q_network, batch.obs, key=key)
+            q_value = self.mix(network, blocks.value_of(q_values, batch.action), batch.obs)
             target, invalid = batch.target, batch.invalid
         chex.assert_equal_shape([q_value, target])
         loss = 0.5 * blocks.valid_mean((q_value - target) ** 2, invalid)
         return loss, {"mean_q": blocks.valid_mean(q_value, invalid), **statistics}
 
     def unroll(self, network: Network, row: Sequences) -> tuple[Array, Array]:
-        """One env's Q-values, and their targets from those of the steps after."""
+        """At each step of one row, the Q-value of the action taken and that of the best."""
 
         def read(q_values: Array, obs: PyTree[Array], action: Array) -> tuple[Array, Array]:
             return blocks.value_of(q_values, action), blocks.best_value(q_values, obs)
 
         steps = row.steps
         inputs = (steps.obs, steps.memory, steps.ended, steps.action)
-        q_value, best = blocks.unroll(network, read, *inputs, actions=steps.action)
-        is_last = steps.ended.at[-1].set(True)
+        return blocks.unroll(network, read, *inputs, actions=steps.action)
+
+    def sequence_targets(
+        self, row: Sequences, best: Float[Array, " step"]
+    ) -> Float[Array, " step"]:
+        """One row's targets, from the best Q-values of the steps after."""
+        is_last = row.steps.ended.at[-1].set(True)
         next_value = jnp.where(is_last, row.next_value, jnp.roll(blocks.held_constant(best), -1))
         # This runs in every update, where a loop would cost a GPU more launches than all the rest.
         on_gpu = jax.default_backend() != "cpu"
-        return q_value, self.compute_targets(steps, next_value, unroll=on_gpu)
+        return self.compute_targets(row.steps, next_value, unroll=on_gpu)
 
     def policy(self, state: PQNState) -> Policy:
         return Policy(
-            state.learner.network,
-            self.env.observation_space,
+            self.q_network(state.learner.network),
+            blocks.observed_space(self.env),
             self.env.action_space,
             normalizer=state.collector.normalizer,
             exploration=self.epsilon_finish,
             frame_stack=self.frame_stack,
         )
+
+    def _init_mixer(self, key: PRNGKeyArray) -> nn.QMixer:
+        space = stacked_space(blocks.observed_space(self.env), self.frame_stack)
+        key = blocks.same_on_all_devices(blocks.spare_keys(key, ()))
+        return nn.QMixer(space, blocks.batch_rows(self.env, 1), key=key)
+
+    def _minibatch_indices(self, key: PRNGKeyArray, *, recurrent: bool) -> Int[Array, "update row"]:
+        """A mixer needs the rows of a team together."""
+        whole_teams = self.mixer != "none"
+        size = blocks.rows_to_shuffle(self, recurrent=recurrent, whole_teams=whole_teams)
+        indices = blocks.minibatch_indices(key, size, self.num_minibatches, self.update_epochs)
+        return blocks.team_rows(self.env, indices) if whole_teams else indices
 
     def _scaled(self, steps: Transition, collector: blocks.Collector) -> Transition:
         return steps._replace(reward=collector.normalize_rewards(steps.reward) * self.reward_scale)
@@ -335,7 +384,8 @@ class PQN(AbstractAgent[PQNState]):
             raise InputError(
                 f"memory_window={self.memory_window}: would have no effect with no memory."
             )
-        blank, yes = collector.blank_transition(self.env), jnp.ones(self.num_envs, bool)
+        blank = collector.blank_transition(self.env)
+        yes = jnp.ones(len(blank.reward), bool)
         blank = blank._replace(obs=collector.obs, next_obs=None, memory=collector.memory)
         row = Sequences(blank._replace(truncated=yes, invalid=yes), blank.reward)
         return jax.tree.map(lambda leaf: jnp.repeat(leaf[None], self.memory_window, 0), row)

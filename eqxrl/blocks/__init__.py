@@ -80,7 +80,9 @@ from eqxrl.blocks.rollout import (
     with_memories,
 )
 from eqxrl.blocks.schedules import Clock, Schedule, learning_rate
+from eqxrl.blocks.teams import batch_rows, mix, policy_weights, team_rewards, team_rows
 from eqxrl.envs.host.callbacks import close_envs
+from eqxrl.envs.teams import observed_space
 
 __all__ = [
     "AbstractReplay",
@@ -107,6 +109,7 @@ __all__ = [
     "after_action",
     "apply",
     "apply_in_training",
+    "batch_rows",
     "best_value",
     "categorical_loss",
     "check_bounded",
@@ -137,8 +140,11 @@ __all__ = [
     "mean_over_devices",
     "midpoints",
     "minibatch_indices",
+    "mix",
     "move_towards",
     "name_metrics",
+    "observed_space",
+    "policy_weights",
     "project",
     "quantile_huber_loss",
     "read_output",
@@ -158,6 +164,8 @@ __all__ = [
     "sum_over_devices",
     "take",
     "td_target",
+    "team_rewards",
+    "team_rows",
     "uniform_like",
     "unroll",
     "valid_mean",

@@ -1,5 +1,6 @@
 """Shuffled minibatches, as indices, so that no shuffled copy of a batch is made."""
 
+import math
 from typing import Any, TypeVar
 
 import jax
@@ -8,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from eqxrl.blocks.collectives import device_count, pooled_moments, sum_over_devices
 from eqxrl.blocks.derivatives import safe_sqrt
+from eqxrl.envs.teams import num_agents_of
 from eqxrl.errors import InputError
 
 Batch = TypeVar("Batch")
@@ -16,11 +18,16 @@ Batch = TypeVar("Batch")
 _LARGEST_PACKED_SIZE = 2**14
 
 
-def rows_to_shuffle(agent: Any, *, recurrent: bool) -> int:
-    """The samples in an agent's rollout or, with a memory, its envs. Minibatches must divide it."""
-    rows = agent.num_envs if recurrent else agent.num_envs * agent.num_steps
-    if rows % agent.num_minibatches:
-        batch = "with a memory, num_envs" if recurrent else "num_envs * num_steps"
+def rows_to_shuffle(agent: Any, *, recurrent: bool, whole_teams: bool = False) -> int:
+    """The samples in an agent's rollout or, with a memory, its envs. Minibatches must divide it.
+
+    Each agent of a team counts, unless minibatches are to hold `whole_teams`.
+    """
+    sizes = {"num_envs": agent.num_envs} | ({} if recurrent else {"num_steps": agent.num_steps})
+    if (num_agents := num_agents_of(agent.env)) and not whole_teams:
+        sizes["num_agents"] = num_agents
+    if (rows := math.prod(sizes.values())) % agent.num_minibatches:
+        batch = ("with a memory, " if recurrent else "") + " * ".join(sizes)
         whose = "the batch" if device_count() == 1 else "each device's batch"
         raise InputError(
             f"num_minibatches={agent.num_minibatches}: must divide {whose}, which is "

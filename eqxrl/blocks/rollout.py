@@ -22,6 +22,7 @@ from eqxrl.blocks.loops import draw, scan, when
 from eqxrl.blocks.minibatches import flatten, take, with_stand_ins
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
 from eqxrl.blocks.one_kernel import scan_envs
+from eqxrl.blocks.teams import batch_rows, by_team
 from eqxrl.envs.base import AbstractEnv, reset_env
 from eqxrl.envs.guard import (
     call_tracking_floats,
@@ -32,6 +33,7 @@ from eqxrl.envs.guard import (
 from eqxrl.envs.host.base import AbstractHostedEnv
 from eqxrl.envs.host.callbacks import draw_seed, open_envs, step_envs
 from eqxrl.envs.spaces import map_spaces, zeros_of
+from eqxrl.envs.teams import Team, agent_axis, observed_space, team_reward
 from eqxrl.errors import InputError
 from eqxrl.trees import cast_like, leaves_by_path, select
 
@@ -81,7 +83,11 @@ class Episodes(NamedTuple):
 
 
 class Collector(eqx.Module):
-    """Envs, with the statistics of what they give and what a network remembers of each."""
+    """Envs, with the statistics of what they give and what a network remembers of each.
+
+    For a team, its observations, actions and transitions have a row for each agent of each env.
+    `Episodes` are still those of the envs.
+    """
 
     envs: "EnvBatch"
     normalizer: ObservationNormalizer
@@ -89,6 +95,7 @@ class Collector(eqx.Module):
     frames: PyTree[Array] = None
     reward_normalizer: RewardNormalizer | None = None
     scale_images: bool = eqx.field(static=True, default=False)
+    team: Team | None = eqx.field(static=True, default=None)
 
     @staticmethod
     def init(
@@ -106,22 +113,23 @@ class Collector(eqx.Module):
 
         With a `frame_stack`, every observation that the collector gives is a stack of the latest.
         """
-        envs = EnvBatch.reset(env, key, num_envs)
-        normalizer = ObservationNormalizer(env.observation_space, enabled=normalize_obs)
-        memory = jax.tree.map(lambda x: jnp.repeat(x[None], num_envs, 0), initial_memory(network))
-        updated = normalizer.update(envs.obs, scale_images=scale_images)
+        envs, team, space = EnvBatch.reset(env, key, num_envs), Team.of(env), observed_space(env)
+        obs, rows = _obs_by_row(team, envs.obs), batch_rows(env, num_envs)
+        normalizer = ObservationNormalizer(space, enabled=normalize_obs)
+        memory = jax.tree.map(lambda x: jnp.repeat(x[None], rows, 0), initial_memory(network))
+        updated = normalizer.update(obs, scale_images=scale_images)
         normalizer = select(envs.bad_start.all(), normalizer, updated)
-        rewards = RewardNormalizer.init(num_envs) if normalize_reward else None
+        rewards = RewardNormalizer.init(rows) if normalize_reward else None
         if frame_stack == 1:
-            return Collector(envs, normalizer, memory, None, rewards, scale_images)
-        blank = jax.tree.leaves(zeros_of(stacked_space(env.observation_space, frame_stack)))
-        blank = jax.tree.unflatten(jax.tree.structure(envs.obs), blank)
-        frames = jax.vmap(restarted, (None, 0))(blank, envs.obs)
-        return Collector(envs, normalizer, memory, frames, rewards, scale_images)
+            return Collector(envs, normalizer, memory, None, rewards, scale_images, team)
+        blank = jax.tree.leaves(zeros_of(stacked_space(space, frame_stack)))
+        blank = jax.tree.unflatten(jax.tree.structure(obs), blank)
+        frames = jax.vmap(restarted, (None, 0))(blank, obs)
+        return Collector(envs, normalizer, memory, frames, rewards, scale_images, team)
 
     def blank_transition(self, env: AbstractEnv) -> Transition:
         """A transition with the shapes and dtypes of those that `step` gives, for a buffer."""
-        blank = self.envs.blank_transition(env)
+        blank = _steps_by_row(self.team, self.envs.blank_transition(env))
         return (
             blank if self.frames is None else blank._replace(obs=self.frames, next_obs=self.frames)
         )
@@ -129,7 +137,8 @@ class Collector(eqx.Module):
     @property
     def obs(self) -> PyTree[Array]:
         """What each env shows now, normalised."""
-        return self.normalizer(self.envs.obs if self.frames is None else self.frames)
+        latest = _obs_by_row(self.team, self.envs.obs) if self.frames is None else self.frames
+        return self.normalizer(latest)
 
     def step(
         self,
@@ -145,14 +154,13 @@ class Collector(eqx.Module):
         the memory to `roll_out`.
         """
         env_action = to_env_action(env.action_space, action, squashed=squashed)
-        envs, transition, episodes = self.envs.step(env, env_action, randomness)
+        envs, transition, episodes = self.envs.step(env, by_team(env, env_action), randomness)
+        obs, transition = _obs_by_row(self.team, envs.obs), _steps_by_row(self.team, transition)
         if (frames := self.frames) is not None:
             reached = jax.vmap(pushed)(frames, transition.next_obs)
             transition = transition._replace(obs=frames, next_obs=reached)
-            frames = jax.vmap(select)(
-                transition.ended, jax.vmap(restarted)(frames, envs.obs), reached
-            )
-        normalizer = self.normalizer.update(envs.obs, scale_images=self.scale_images)
+            frames = jax.vmap(select)(transition.ended, jax.vmap(restarted)(frames, obs), reached)
+        normalizer = self.normalizer.update(obs, scale_images=self.scale_images)
         collector = dataclasses.replace(self, envs=envs, normalizer=normalizer, frames=frames)
         action = jax.tree.map(lambda x, taken: x.astype(taken.dtype), action, env_action)
         return collector, transition._replace(action=action), episodes
@@ -234,6 +242,25 @@ class Collector(eqx.Module):
             return collector, *outputs
         collector, outputs = scan(collect_chunk, self, _unflatten(randomness, chunks))
         return collector, *flatten(outputs)
+
+
+def _obs_by_row(team: Team | None, obs: PyTree[Array]) -> PyTree[Array]:
+    return obs if team is None else flatten(jax.vmap(team.observe)(obs))
+
+
+def _steps_by_row(team: Team | None, steps: Transition) -> Transition:
+    """A dead agent's steps go on until the episode ends, so it gets the team's later reward."""
+    if team is None:
+        return steps
+    return Transition(
+        obs=_obs_by_row(team, steps.obs),
+        action=flatten(steps.action),
+        reward=flatten(steps.reward),
+        next_obs=_obs_by_row(team, steps.next_obs),
+        terminated=jnp.repeat(steps.terminated, team.size),
+        truncated=jnp.repeat(steps.truncated, team.size),
+        invalid=jnp.repeat(steps.invalid, team.size),
+    )
 
 
 def with_memories(network: Network, collected: Transition, changed: Transition) -> Transition:
@@ -337,10 +364,10 @@ class EnvBatch(eqx.Module):
 
     def blank_transition(self, env: AbstractEnv) -> Transition:
         """A transition with the shapes and dtypes of those that `step` gives, for a buffer."""
-        rows = len(self.returns)
-        action = map_spaces(lambda x: jnp.zeros((rows, *x.shape), x.dtype), env.action_space)
+        batch = (len(self.returns), *agent_axis(env))
+        action = map_spaces(lambda x: jnp.zeros((*batch, *x.shape), x.dtype), env.action_space)
         flag = jnp.zeros_like(self.returns, bool)
-        reward = jnp.zeros_like(self.returns)
+        reward = jnp.zeros_like(self.returns, shape=batch)
         return Transition(self.obs, action, reward, self.obs, flag, flag, invalid=flag)
 
     def draw_randomness(self, env: AbstractEnv, key: PRNGKeyArray, num_steps: int) -> PyTree:
@@ -370,7 +397,8 @@ class EnvBatch(eqx.Module):
             self.state, action, randomness.step_keys, self.bad_start
         )
         reached = cast_like((stepped.obs, stepped.state), (self.obs, self.state))
-        outcome = (stepped.reward, reached[0], stepped.terminated, stepped.truncated)
+        reward = env._shaped(stepped.reward, stepped.state)
+        outcome = (reward, reached[0], stepped.terminated, stepped.truncated)
         transition = Transition(self.obs, action, *outcome, invalid=stepped.invalid)
         ended = transition.ended
 
@@ -382,7 +410,7 @@ class EnvBatch(eqx.Module):
         obs = jax.vmap(select)(bad, self.obs, obs)
         obs, state = jax.vmap(select)(ended, (obs, state), reached)
 
-        totals = (self.returns + stepped.reward, self.lengths + 1)
+        totals = (self.returns + team_reward(env, stepped.reward), self.lengths + 1)
         # A bad start is no episode, or its 0 would pose as a return.
         counted = ended & ~self.bad_start
         if jax.default_backend() != "cpu":  # or the old totals are copied, for a later kernel

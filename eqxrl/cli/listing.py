@@ -1,9 +1,11 @@
 """The `list` command."""
 
 from eqxrl.agent import AbstractAgent, agent_name
+from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.registry import ALL_SUITES, make_env
 from eqxrl.envs.spaces import describe_space, spaces_by_path
 from eqxrl.envs.suites.gymnax import gymnax_names
+from eqxrl.envs.teams import describe_return, num_agents_of, rewards_summed
 from eqxrl.errors import InputError, is_installed
 from eqxrl.recipes import (
     EVAL_GREEDY,
@@ -34,6 +36,8 @@ def list_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
         return
     env = make_env(words[0].removeprefix("env="))
     print(env.name)
+    if size := num_agents_of(env):
+        print(f"  agents: {size}, each with these spaces. {describe_return([rewards_summed(env)])}")
     for path, space in spaces_by_path(env.observation_space).items():
         print(f"  observation{f' {path}' if path else ''}: {describe_space(space, bounds=False)}")
     print(f"  action: {describe_space(env.action_space)}")
@@ -44,6 +48,11 @@ def list_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
             recipe = load_recipe(agent, env.name)
             recipe |= {EVAL_GREEDY: False} if samples_actions(agent, name) else {}
             print(f"  recipe of {agent_name(agent)}: {describe_config(recipe)}")
-        elif has_general_recipe(agent) and isinstance(env.action_space, agent.acts_in):
+        elif has_general_recipe(agent) and _can_train(agent, env):
             recipe = load_recipe(agent, env)
             print(f"  general recipe of {agent_name(agent)}: {describe_config(recipe)}")
+
+
+def _can_train(agent: type[AbstractAgent], env: AbstractEnv) -> bool:
+    has_one_agent = num_agents_of(env) is None
+    return isinstance(env.action_space, agent.acts_in) and (has_one_agent or agent.trains_teams)

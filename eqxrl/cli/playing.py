@@ -14,6 +14,7 @@ from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS, displaced_by, split_env_params
 from eqxrl.envs.randomize import with_randomness
 from eqxrl.envs.registry import make_env
+from eqxrl.envs.teams import describe_return, rewards_summed
 from eqxrl.errors import InputError
 from eqxrl.exporting.export import export_policy
 from eqxrl.nn.base import is_default
@@ -83,13 +84,14 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
     env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
     """
     source = _Source("evaluate", EvaluateOptions, words)
-    options, rows, infos, notes = source.options, [], [], []
+    options, rows, infos, notes, summed = source.options, [], [], [], []
 
     def play(label: str, policy: Policy, trained: dict[str, Any], seed: int) -> float:
         # Seeds that shared their episodes would share their luck, which no interval could show.
         env, key = source.env(trained), jax.random.fold_in(jax.random.key(options.seed), seed)
         played = checked_play(policy, env, key, options, greedy=source.greedy, with_info=True)
         returns = np.asarray(played.returns)
+        summed.append(rewards_summed(env))
         infos.append({EVAL_INFO + name: float(mean) for name, mean in played.info.items()})
         figures = (returns.mean(), returns.std(), returns.min(), returns.max())
         rows.append([label, env.name, str(len(returns)), *(score(float(x)) for x in figures)])
@@ -116,7 +118,8 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
             notes += [note] * (len(runs.seeds) > 1 or bool(failures))
     header = ["policy", "env", "episodes", "mean return", "std", "min", "max"]
     notes += [] if source.greedy else ["Actions were sampled. greedy=true takes the best ones."]
-    _print_with_info(header, rows, infos, "\n".join(notes))
+    notes.append(describe_return(summed))
+    _print_with_info(header, rows, infos, "\n".join(filter(None, notes)))
 
 
 def _print_with_info(

@@ -9,16 +9,19 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, Shaped
 
-from eqxrl.envs.spaces import ActionLayout, Box, Space, zeros_of
+from eqxrl.envs.spaces import ActionLayout, Space, zeros_of
+from eqxrl.envs.teams import agent_axis, one_agents_space, shares_reward
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import declare_settings, defaults_of, plain, settings_of, show, without_brackets
 from eqxrl.trees import cast_like, is_key, leaves_by_path, shape_mismatch
 
 ParamValue: TypeAlias = PyTree[ArrayLike | str]
 """A number, a flag, text, or for a parameter that holds more, a tree of such."""
+
+_OF_ONE_AGENT = " An env with a reward for each of several agents must declare num_agents."
+_OF_A_TEAM = " The flags are the episode's. The observation's entry alive marks an agent as dead."
 
 
 class EnvStep(NamedTuple):
@@ -47,6 +50,10 @@ class AbstractEnv(eqx.Module):
 
     Fields annotated `float` are traced, and `int`, `bool` and `str` ones are static. All of them
     are the env's parameters. So are those of an env in a field, as `FIELD.NAME`.
+
+    For a team, declare `num_agents`. Observations, actions and rewards then have a leading axis of
+    agents, the spaces are one agent's, and the two flags are the episode's. Set `shared_reward`
+    too if each agent's reward is a copy of the team's, so that a return counts it once.
 
     Attributes:
         costly_reset: Set it if `reset` is slow although its state is small. Reset states are
@@ -82,7 +89,7 @@ class AbstractEnv(eqx.Module):
         Override it to mark a leaf as `Discrete`, which the default networks encode one-hot.
         """
         obs, _ = jax.eval_shape(lambda: self.reset(jax.random.key(0)))
-        return jax.tree.map(lambda leaf: Box(-np.inf, np.inf, leaf.shape, leaf.dtype), obs)
+        return one_agents_space(self, obs)
 
     def restart(self, state: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         """The observation and state that follow an episode which ended in `state`.
@@ -149,6 +156,10 @@ class AbstractEnv(eqx.Module):
         """For an adapter: how the env inside takes actions. `step` takes them that way too."""
         return None
 
+    def _shaped(self, reward: Float[Array, "..."], state: PyTree) -> Float[Array, "..."]:
+        """For an adapter: what is learned from a step that led to `state`. Returns ignore it."""
+        return reward
+
     def _default_params(self) -> dict[str, Any]:
         """What each parameter is unless it is given, where that is known."""
         defaults = defaults_of(self)
@@ -192,11 +203,21 @@ def step_env(env: AbstractEnv, state: PyTree, action: PyTree[Array], key: PRNGKe
     def scalar(name: str, dtype: Any) -> Shaped[Array, ""]:
         value = jnp.asarray(getattr(step, name), dtype)
         if value.size != 1:
-            raise InputError(f"env={env.name}: its {name} has shape {value.shape}, not ().")
+            advice = _OF_A_TEAM if agent_axis(env) else _OF_ONE_AGENT * (name == "reward")
+            raise InputError(f"env={env.name}: its {name} has shape {value.shape}, not ().{advice}")
         return value.reshape(())
 
+    def rewards() -> Float[Array, " agent"]:
+        value, shape = jnp.asarray(step.reward, jnp.float32), agent_axis(env)
+        if value.shape != shape and not (value.shape == () and shares_reward(env)):
+            raise InputError(
+                f"env={env.name}: its reward has shape {value.shape}, and num_agents={shape[0]} "
+                f"needs {shape}. If the team has one reward, set shared_reward = True."
+            )
+        return jnp.broadcast_to(value, shape)
+
     return step._replace(
-        reward=scalar("reward", jnp.float32),
+        reward=rewards() if agent_axis(env) else scalar("reward", jnp.float32),
         terminated=scalar("terminated", bool),
         truncated=scalar("truncated", bool),
         invalid=None if step.invalid is None else scalar("invalid", bool),
@@ -208,9 +229,15 @@ def step_env(env: AbstractEnv, state: PyTree, action: PyTree[Array], key: PRNGKe
     )
 
 
+def zero_action(env: AbstractEnv) -> PyTree[Array]:
+    """An action of the right shapes, for tracing."""
+    zeros, axis = zeros_of(env.action_space), agent_axis(env)
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*axis, *x.shape)), zeros)
+
+
 def _widen(env: AbstractEnv, start: tuple[PyTree, PyTree], key: PRNGKeyArray) -> Any:
     """`start` in dtypes that also hold what the first step gives."""
-    step = jax.eval_shape(lambda: step_env(env, start[1], zeros_of(env.action_space), key))
+    step = jax.eval_shape(lambda: step_env(env, start[1], zero_action(env), key))
     first, later = {"obs": start[0], "state": start[1]}, {"obs": step.obs, "state": step.state}
     mismatch = shape_mismatch(leaves_by_path(later), leaves_by_path(first))
     if not mismatch and jax.tree.structure(later) != jax.tree.structure(first):

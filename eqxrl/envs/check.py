@@ -27,6 +27,7 @@ from eqxrl.envs.spaces import (
     spaces_by_path,
     start_of,
 )
+from eqxrl.envs.teams import ALIVE, Team, agent_axis, entries_of, shares_reward
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.trees import Packed, cast_like, for_jit, is_key, leaves_by_path, shape_mismatch
@@ -88,7 +89,7 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
     @jax.vmap
     def step(obs: PyTree, state: PyTree, key: PRNGKeyArray) -> EnvStep:
         action_key, step_key = jax.random.split(key)
-        result = step_env(env, state, random_action(env.action_space, obs, action_key), step_key)
+        result = step_env(env, state, _random_action(env, obs, action_key), step_key)
         return result._replace(state=cast_like(result.state, state))
 
     def keys(time: int) -> Array:
@@ -96,13 +97,15 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
 
     obs, state = jax.jit(jax.vmap(lambda key: reset_env(env, key)))(keys(0))
     declared, seen = spaces_by_path(env.observation_space), jax.eval_shape(env.reset, keys(0)[0])[0]
-    if mismatch := shape_mismatch(leaves_by_path(seen), declared):
+    if team := Team.of(env):
+        jax.eval_shape(team.observe, seen)  # which refuses other shapes
+    elif mismatch := shape_mismatch(leaves_by_path(seen), declared):
         raise InputError(f"An observation does not suit observation_space: {mismatch}.")
     yield from _check_randomness("reset", lambda: jax.vmap(env.reset)(keys(0)))
-    actions = jax.jit(jax.vmap(functools.partial(random_action, env.action_space)))(obs, keys(1))
+    actions = jax.jit(jax.vmap(functools.partial(_random_action, env)))(obs, keys(1))
     step_all = jax.vmap(functools.partial(step_env, env))
     yield from _check_randomness("step", lambda: step_all(state, actions, keys(1)))
-    episodes, start = _Episodes(declared), _numbers(state)
+    episodes, start = _Episodes(env), _numbers(state)
     yield from episodes.begin(obs)
     if all((rows == rows[0]).all() for rows in (start, _numbers(obs))):
         yield "Every episode starts alike. Unless that is meant, reset must use its key."
@@ -136,11 +139,11 @@ def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
     @jax.jit
     def choose(obs: PyTree, time: int) -> PyTree[Array]:
         keys = jax.random.split(jax.random.key(time), _EPISODES)
-        return jax.vmap(functools.partial(random_action, env.action_space))(obs, keys)
+        return jax.vmap(functools.partial(_random_action, env))(obs, keys)
 
     # A first episode follows from its seed even in an env that draws all later ones at random.
     play = functools.partial(play_unguarded, env, [0], _EPISODES, choose, skip_first=True)
-    episodes, early = _Episodes(spaces_by_path(env.observation_space)), []
+    episodes, early = _Episodes(env), []
     with contextlib.closing(play()) as steps:
         for time, step in enumerate(itertools.islice(steps, max_steps + 1)):
             if time <= _REPEATED_STEPS:
@@ -169,15 +172,24 @@ def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
         )
 
 
+def _random_action(env: AbstractEnv, obs: PyTree, key: PRNGKeyArray) -> PyTree[Array]:
+    act = functools.partial(random_action, env.action_space)
+    if (team := Team.of(env)) is None:
+        return act(obs, key)
+    return jax.vmap(act)(team.observe(obs), jax.random.split(key, team.size))
+
+
 class _Episodes:
     """The checks that envs in JAX and in Python share. Each method gives its findings."""
 
-    def __init__(self, declared: dict[str, Any]) -> None:
-        self._declared, self._changes, self._any_truncated = declared, _Changes(), False
+    def __init__(self, env: AbstractEnv) -> None:
+        self._env, self._declared = env, spaces_by_path(env.observation_space)
+        self._changes, self._any_truncated = _Changes(), False
         self.running, self.lengths = np.ones(_EPISODES, bool), np.zeros(_EPISODES, int)
 
     def begin(self, obs: PyTree) -> Iterator[str]:
-        yield from _check_observations(self._declared, obs, self.running, may_act=self.running)
+        yield from _check_observations(self._declared, obs, self.running)
+        yield from self._check_masks(obs)
         self._changes.add(obs, self.running)
 
     def add(self, step: Any) -> Iterator[str]:
@@ -185,12 +197,23 @@ class _Episodes:
         self.running = running & ~np.asarray(step.terminated | step.truncated)
         self.lengths += running
         self._any_truncated |= np.asarray(step.truncated & ~step.terminated)[running].any()
-        yield from _check_observations(self._declared, step.obs, running, may_act=self.running)
+        yield from _check_observations(self._declared, step.obs, running)
+        yield from self._check_masks(step.obs)
         self._changes.add(step.obs, running)
         if not np.isfinite(rewards).all():
             yield "A reward is NaN or infinite."
         elif _is_huge(rewards):
             yield f"A reward is beyond {LARGEST:g}, which counts as infinite."
+        elif shares_reward(self._env) and rewards.ndim > 1 and np.ptp(rewards, axis=1).any():
+            yield "The agents' rewards differ, though shared_reward is set. A return is their mean."
+
+    def _check_masks(self, obs: PyTree) -> Iterator[str]:
+        may_act = self.running
+        if agent_axis(self._env) and ALIVE in (entries := entries_of(obs)):
+            may_act = may_act[:, None] & np.asarray(entries[ALIVE], bool)
+        masks = jax.tree.leaves(action_mask_of(obs))
+        if not all(np.asarray(mask)[may_act].any(axis=-1).all() for mask in masks):
+            yield "action_mask allows nothing before the episode has ended. Such a mask is ignored."
 
     def end(self) -> Iterator[str]:
         longest = self.lengths.max()
@@ -291,10 +314,7 @@ def _trace_number() -> Any:
 
 
 def _check_observations(
-    declared: dict[str, Any],
-    obs: PyTree,
-    running: Bool[np.ndarray, " episode"],
-    may_act: Bool[np.ndarray, " episode"],
+    declared: dict[str, Any], obs: PyTree, running: Bool[np.ndarray, " episode"]
 ) -> Iterator[str]:
     for path, leaf in leaves_by_path(obs).items():
         space, values, name = declared[path], np.asarray(leaf)[running], describe_entry(path)
@@ -311,9 +331,6 @@ def _check_observations(
             yield f"{name} holds a number beyond {LARGEST:g}, which counts as infinite."
         elif ((values < low) | (values > high)).any():
             yield f"{name} leaves its space, {describe_space(space)}."
-    masks = jax.tree.leaves(action_mask_of(obs))
-    if not all(np.asarray(mask)[may_act].any(axis=-1).all() for mask in masks):
-        yield "action_mask allows nothing before the episode has ended. Such a mask is ignored."
 
 
 def _is_huge(values: np.ndarray) -> bool:
@@ -349,7 +366,7 @@ def _first_outside(packed: Packed[AbstractEnv]) -> tuple[list[Array], dict[str, 
         def step(now: tuple[Array, EnvStep]) -> tuple[Array, EnvStep]:
             time, last = now
             action_key, step_key = jax.random.split(jax.random.fold_in(key, time))
-            action = random_action(env.action_space, last.obs, action_key)
+            action = _random_action(env, last.obs, action_key)
             result = EnvStep(*step_env(env, last.state, action, step_key)[:5])
             return time + 1, cast_like(result, last)
 

@@ -16,8 +16,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import PyTree
 
-from eqxrl.envs.base import AbstractEnv, reset_env, step_env
-from eqxrl.envs.spaces import zeros_of
+from eqxrl.envs.base import AbstractEnv, reset_env, step_env, zero_action
 from eqxrl.errors import InputError
 from eqxrl.settings import INT32_MAX, Description, Limits, make_setting, show
 from eqxrl.trees import Packed, for_jit, inputs_read
@@ -179,8 +178,8 @@ def _program(structure: Any, *shapes: Any) -> str:
 def _episode(env: AbstractEnv, with_spaces: bool) -> Any:
     key = jax.random.key(0)
     start = reset_env(env, key)
-    step = step_env(env, start[1], zeros_of(env.action_space), key)
-    played = start, step, env.restart(step.state, start)
+    step = step_env(env, start[1], zero_action(env), key)
+    played = start, step, env.restart(step.state, start), env._shaped(step.reward, step.state)
     if not with_spaces:
         return played
     return played, env.action_space, env.observation_space, env.costly_reset, env.stacked_frames

@@ -19,6 +19,7 @@ from eqxrl.envs.base import AbstractEnv, EnvStep, step_env
 from eqxrl.envs.params import RANDOMIZE, is_read, is_whole, split_env_params
 from eqxrl.envs.spaces import MASK, PRIVILEGED, STATE, ActionLayout, Box, Space
 from eqxrl.envs.suites.gymnax import GymnaxEnv
+from eqxrl.envs.teams import num_agents_of, shares_reward
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import (
     choices_of,
@@ -105,6 +106,14 @@ class Randomized(AbstractEnv):
         return self.inner.stacked_frames
 
     @property
+    def num_agents(self) -> int | None:
+        return num_agents_of(self.inner)
+
+    @property
+    def shared_reward(self) -> bool:
+        return shares_reward(self.inner)
+
+    @property
     def name(self) -> str:
         return self.inner.name
 
@@ -171,6 +180,9 @@ class Randomized(AbstractEnv):
 
     def draw(self, state: _State) -> Shaped[ArrayLike, "height width 3"]:
         return self._as_drawn(state.drawn).draw(state.inner)
+
+    def _shaped(self, reward: Float[Array, "..."], state: _State) -> Float[Array, "..."]:
+        return self._as_drawn(state.drawn)._shaped(reward, state.inner)
 
     def _draw(self, key: PRNGKeyArray) -> dict[str, Array]:
         drawn, params = {}, self.inner.params

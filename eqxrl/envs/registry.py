@@ -20,14 +20,17 @@ from eqxrl.envs.suites import gymnax
 from eqxrl.envs.suites.base import AbstractSuiteEnv
 from eqxrl.envs.suites.brax import BraxEnv
 from eqxrl.envs.suites.craftax import CraftaxEnv
+from eqxrl.envs.suites.jaxmarl import JaxMARLEnv
 from eqxrl.envs.suites.jumanji import JumanjiEnv
 from eqxrl.envs.suites.navix import NavixEnv
 from eqxrl.envs.suites.playground import PlaygroundEnv
+from eqxrl.envs.teams import check_team
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import show, without_brackets
 
 SUITES: dict[str, type[AbstractSuiteEnv]] = {
-    each.suite: each for each in (BraxEnv, PlaygroundEnv, NavixEnv, CraftaxEnv, JumanjiEnv)
+    each.suite: each
+    for each in (BraxEnv, PlaygroundEnv, NavixEnv, CraftaxEnv, JumanjiEnv, JaxMARLEnv)
 }
 ALL_SUITES: dict[str, type[AbstractSuiteEnv] | type[AbstractHostedEnv]] = {
     **SUITES,
@@ -45,7 +48,7 @@ class ForeignEnv(Protocol):
 
 
 EnvLike: TypeAlias = str | AbstractEnv | ForeignEnv | tuple[ForeignEnv, Any] | Callable[[], Any]
-"""A name, an env, an `(instance, params)` pair, or what returns an env of Gymnasium."""
+"""A name, an env, an `(instance, params)` pair, or what returns a Python env."""
 
 
 def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
@@ -54,7 +57,8 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
     Args:
         env: A name from `eqxrl list` in any letter case, an `AbstractEnv`, an env object of one
             of the suites, a gymnax-style instance, the `(instance, params)` pair that
-            `gymnax.make` returns, or a callable that returns an env of Gymnasium.
+            `gymnax.make` returns, or a callable that returns an env of Gymnasium or a parallel env
+            of PettingZoo.
         **params: New values. Floats may be traced. One that the env never reads is refused.
     """
     env = _from_name(env) if isinstance(env, str) else _from_object(env)
@@ -65,10 +69,11 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
         raise InputError(
             f"env={show(env)}: must be a name, or an instance of an eqxrl.AbstractEnv or of a "
             "gymnax-style class with reset, step and action_space methods, or a callable that "
-            "returns an env of Gymnasium."
+            "returns an env of Gymnasium or of PettingZoo."
         )
     _check_actions(env, env.action_space)
     _check_observations(env)
+    check_team(env)
     if not params:
         return env
     before = env
@@ -131,6 +136,11 @@ def _from_object(env: Any) -> Any:
     """The adapter that suits it, or else the object itself."""
     if suite := _suite_of(env):
         return suite.from_object(env)
+    if "pettingzoo" in _packages(type(env)):
+        raise InputError(
+            f"env={type(env).__name__}: is one env of PettingZoo, and training needs many. Give a "
+            "function that builds a ParallelEnv, such as its module's parallel_env."
+        )
     if _is_gymnax_style(env):
         return gymnax.from_object(env)
     if isinstance(env, tuple) and len(env) == 2 and _is_gymnax_style(env[0]):
@@ -160,7 +170,7 @@ def _packages(cls: type) -> set[str]:
 
 def _makes_envs(env: Any) -> bool:
     if isinstance(env, type):
-        return "gymnasium" in _packages(env)
+        return not _packages(env).isdisjoint({"gymnasium", "pettingzoo"})
     return callable(env) and not isinstance(env, AbstractEnv)
 
 

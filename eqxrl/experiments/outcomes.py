@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from eqxrl.annealing import annealed
+from eqxrl.envs.teams import rewards_summed
 from eqxrl.experiments.plan import Plan, RunBlock
 from eqxrl.policy import Policy
 from eqxrl.ranking import task_of
@@ -119,6 +120,7 @@ class Outcomes:
                 recipe=request.variants[run.config].recipe,
                 eval_greedy=request.options.eval_greedy,
                 _env_label=labels[task_of(run)],
+                _rewards_summed=rewards_summed(request.variants[run.config].agent.env),
                 _hidden_params=hidden_params(request.variants[run.config].agent.env),
                 _hidden_eval_params=hidden_params(request.eval_env),
                 _origin=origins.get(run.seed),

@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 
 from eqxrl.envs.registry import EnvLike
 from eqxrl.envs.spaces import Space, zeros_of
+from eqxrl.envs.teams import observed_space
 from eqxrl.errors import InputError, import_extra
 from eqxrl.exporting.checking import check
 from eqxrl.exporting.convert import convert
@@ -61,7 +62,7 @@ def _checked_model(interface: Interface) -> bytes:
 
 def _whole_space(policy: Policy, env: EnvLike | None) -> PyTree[Space]:
     if env is not None:
-        return checked_env(policy, env, jax.random.key(0)).observation_space
+        return observed_space(checked_env(policy, env, jax.random.key(0)))
     space = nest(policy._observation_keys, trained_spaces(policy).values())
     if isinstance(space, dict):
         try:

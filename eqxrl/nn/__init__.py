@@ -6,6 +6,7 @@ from eqxrl.nn.actor_critic import ActorCritic, RecurrentActorCritic, SharedActor
 from eqxrl.nn.continuous import Backbone, QActorCritic
 from eqxrl.nn.convolution import Conv
 from eqxrl.nn.layers import MLP, Activation, BatchRenorm, Dense, NoisyDense
+from eqxrl.nn.mixers import QMixer
 from eqxrl.nn.q_networks import (
     ImplicitQuantileNetwork,
     LayerNormQNetwork,
@@ -41,6 +42,7 @@ __all__ = [
     "Norm",
     "PixelTorso",
     "QActorCritic",
+    "QMixer",
     "QNetwork",
     "RecurrentActorCritic",
     "RecurrentQNetwork",

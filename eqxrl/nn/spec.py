@@ -12,6 +12,7 @@ from eqxrl.blocks.apply import self_contained
 from eqxrl.blocks.frames import stacked_space
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.spaces import is_among, resolve
+from eqxrl.envs.teams import observed_space
 from eqxrl.errors import InputError
 from eqxrl.nn.base import AbstractDefaultNetwork, Task
 from eqxrl.nn.torsos import PIXEL_SIZES, has_channels_first, images_in
@@ -85,7 +86,7 @@ def build_network(
     A factory's network must give outputs like those of `default`. Its call sees zeros in place of
     the entries that `actor_obs` or `critic_obs`, among the settings, leave out.
     """
-    observation_space = stacked_space(env.observation_space, settings.pop("frame_stack", 1))
+    observation_space = stacked_space(observed_space(env), settings.pop("frame_stack", 1))
     spaces = (observation_space, env.action_space)
     kind: Any = default
     if not (isinstance(kind, type) and issubclass(kind, AbstractDefaultNetwork)):
@@ -112,7 +113,7 @@ def build_network(
 
 def _entries_read(agent: Any) -> dict[str, Any]:
     names = [name for name in ("actor_obs", "critic_obs") if name in settings_of(agent)]
-    resolved = {x: resolve(x, getattr(agent, x), agent.env.observation_space) for x in names}
+    resolved = {x: resolve(x, getattr(agent, x), observed_space(agent.env)) for x in names}
     return {name: entries for name, entries in resolved.items() if entries is not None}
 
 
@@ -128,7 +129,7 @@ def _image_layout(agent: Any, depth: int, entries: Mapping[str, Any]) -> dict[st
     readers = [entries.get(x) for x in ("actor_obs", "critic_obs") if x in settings_of(agent)]
     layouts = {
         has_channels_first(shape) or (len(shape) == 2 and depth > 1)
-        for path, shape in images_in(agent.env.observation_space, None).items()
+        for path, shape in images_in(observed_space(agent.env), None).items()
         if any(is_among(path, read) for read in readers or [None])
     }
     return {"channels_first": True} if layouts == {True} else {}

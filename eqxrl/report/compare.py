@@ -24,6 +24,7 @@ from eqxrl.report.methods import (
     is_evaluation,
     match_metric,
     runs_in,
+    sum_over_agents,
     usual_curve,
 )
 from eqxrl.report.naming import Named, Sources, load, name_sources, renamed, renamer, with_names
@@ -206,7 +207,7 @@ def _measure(tasks: ByTask, options: MeasureOptions) -> Measure:
         drawn, final = drawn or scored, is_evaluation(scored)
     metric = _curve_for(drawn, runs)
     sign = 1 if options.better == "higher" else -1
-    measure = Measure(metric, scored, final, sign, actions_of(runs))
+    measure = Measure(metric, scored, final, sign, actions_of(runs), sum_over_agents(runs))
     if word == "greedy" and measure.is_of_evaluations and measure.actions != "greedy":
         raise InputError(
             "score=greedy: some of these runs were evaluated with eval_greedy=false. Leave score "

@@ -170,6 +170,7 @@ class Measure(NamedTuple):
         final: The score is that of the final evaluation, and not the metric's last tenth.
         sign: 1 where higher is better, and -1 where lower is.
         actions: What `actions_of` says of the runs.
+        summed: What `sum_over_agents` says of them.
     """
 
     metric: str = RETURN
@@ -177,11 +178,14 @@ class Measure(NamedTuple):
     final: bool = False
     sign: int = 1
     actions: str = "greedy"
+    summed: bool = False
 
     @property
     def title(self) -> str:
         titles = {RETURN: "Episode return", EVAL_RETURN: f"{self.actions.capitalize()} return"}
-        return titles.get(self.metric, self.metric)
+        if self.metric not in titles:
+            return self.metric
+        return titles[self.metric] + (", summed over agents" if self.summed else "")
 
     @property
     def basis(self) -> str:
@@ -212,6 +216,11 @@ class Measure(NamedTuple):
         """Scores where higher is better. A failure has the worst, an unfinished run none."""
         scores = [self.score(run) for run in runs if run.status != "unfinished"]
         return [-math.inf if math.isnan(score) else self.sign * score for score in scores]
+
+
+def sum_over_agents(runs: Iterable[Run]) -> bool:
+    """Whether all their returns add up the rewards of several agents."""
+    return all((run._rewards_summed or 1) > 1 for run in runs)
 
 
 def ended_an_episode(run: Run) -> bool:

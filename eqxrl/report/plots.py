@@ -39,6 +39,7 @@ from eqxrl.report.methods import (
     is_evaluation,
     runs_in,
     steps_taken,
+    sum_over_agents,
     task_label,
     usual_curve,
 )
@@ -83,7 +84,9 @@ _MOST_NAMED_VALUES = 5  # so few numbers, as in a grid, each get a tick
 
 def folder_figures(name: str, runs: Runs) -> dict[str, bytes]:
     """The figures of a run folder, by the names of their files."""
-    measure = Measure(usual_curve(list(runs)), actions=actions_of(runs))
+    measure = Measure(
+        usual_curve(list(runs)), actions=actions_of(runs), summed=sum_over_agents(runs)
+    )
     figures = {CURVES: draw_curves(_panels_by_env(name, runs), "png", measure)}
     if runs.winner and _has_varied_settings(runs):
         measure = measure._replace(final=is_evaluated(list(runs)))

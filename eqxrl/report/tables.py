@@ -15,6 +15,7 @@ import rich.console
 import rich.table
 
 from eqxrl import stats
+from eqxrl.envs.teams import describe_return
 from eqxrl.errors import printable, printable_lines
 from eqxrl.ranking import best_of_each_seed, is_finished_population, rank, task_of
 from eqxrl.report.findings import GAP, IQM, Entry, Findings
@@ -168,6 +169,7 @@ def print_groups(heading: str, groups: Groups, note: str = "", measure: Measure 
     notes = [
         _interval_note([_finished(runs) for _, runs in groups]),
         _DEVIATION if any("±" in cell for column in columns for cell in column) else "",
+        describe_return({run._rewards_summed for run in everyone}) if is_of_returns else "",
         *_left_out_notes({run.status for run in everyone}),
         *(_eval_notes(groups) if is_of_returns or measure.is_of_evaluations else ()),
         *(_invalid_note(*group) for group in groups),

@@ -93,7 +93,7 @@ def _play_hosted(
     policy: Policy, env: AbstractHostedEnv, key: PRNGKeyArray, greedy: bool
 ) -> Episode:
     reset_key, play_key = jax.random.split(key)
-    memory, total = blank_memory(policy, 1), 0.0
+    memory, total = blank_memory(policy, env, 1), 0.0
 
     def choose(obs: Any, time: int) -> Any:
         nonlocal memory
@@ -110,7 +110,7 @@ def _play_hosted(
             if seen.terminated or seen.truncated or not finite:
                 return
             if seen.life_lost:
-                memory = blank_memory(policy, 1)
+                memory = blank_memory(policy, env, 1)
 
 
 def _encoder_for(path: Path, fps: int) -> Callable[[Frames, int], bytes]:

@@ -181,6 +181,7 @@ def _read_run(
         eval_env_params=summary["settings"].get("eval_env_params", {}),
         _env_label=entry["env_label"],
         _eval_env_label=entry["eval_env_label"],
+        _rewards_summed=entry.get("rewards_summed"),
         _hidden_params=entry["hidden_params"],
         _hidden_eval_params=entry["hidden_eval_params"],
         _origin=origin,

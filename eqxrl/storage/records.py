@@ -102,6 +102,7 @@ class _Run(TypedDict):
     best_eval_return: _Finite | None
     env_label: str | None
     eval_env_label: str | None
+    rewards_summed: NotRequired[_Int32]
     policy: _PolicyPath | None
     policy_checksum: str | None
     snapshots: dict[_SnapshotLabel, str]

@@ -175,6 +175,7 @@ def _entry(run: Run, results: Results) -> dict[str, Any]:
         "best_eval_return": run.best_eval_return,
         "env_label": run._env_label,
         "eval_env_label": run._eval_env_label,
+        **({"rewards_summed": run._rewards_summed} if run._rewards_summed else {}),
         "hidden_params": run._hidden_params,
         "hidden_eval_params": run._hidden_eval_params,
         "policy": policy_checksum and policy_path(run.config, run.seed),

@@ -25,8 +25,9 @@ from eqxrl.envs.host.callbacks import (
 )
 from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.envs.spaces import Box, Space, describe_space, is_mask, map_spaces, spaces_by_path
+from eqxrl.envs.teams import Team, observed_space, team_reward
 from eqxrl.errors import InputError
-from eqxrl.policy import Policy, check_observation, flat_action, with_entries
+from eqxrl.policy import Policy, check_observation, flat_action, team_memory, with_entries
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
 from eqxrl.training.train import check_key
 from eqxrl.trees import Packed, cast_like, for_jit, select
@@ -98,7 +99,7 @@ def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
     is_masked = isinstance(env, AbstractHostedEnv) and env.spaces.masked
     if is_masked and not any(map(is_mask, spaces_by_path(policy.observation_space))):
         env = as_in_format_2(env)  # its mask may have been ignored when the policy was trained
-    observed = with_entries(policy, env.observation_space)
+    observed = with_entries(policy, observed_space(env))
     check_observation(policy, observed)
     shown = spaces_by_path(observed)
     pairs = [("actions", env.action_space, policy.action_space)] + [
@@ -219,7 +220,8 @@ class EpisodeState(NamedTuple):
     @staticmethod
     def start(policy: Policy, env: AbstractEnv, key: PRNGKeyArray) -> "EpisodeState":
         obs, state = reset_env(env, key)
-        memory, invalid = policy.initial_memory(), or_outside_space(env, obs, ~is_finite(obs))
+        memory = team_memory(policy, Team.of(env))
+        invalid = or_outside_space(env, obs, ~is_finite(obs))
         total = jnp.where(invalid, jnp.nan, jnp.float32(0))  # a bad start has no return
         return EpisodeState(jnp.int32(0), obs, state, memory, total, invalid, invalid)
 
@@ -228,9 +230,10 @@ def play_step(
     policy: Policy, env: AbstractEnv, now: EpisodeState, key: PRNGKeyArray, greedy: bool
 ) -> tuple[EpisodeState, Info]:
     action_key, step_key = jax.random.split(jax.random.fold_in(key, now.time))
-    action, memory = flat_action(policy, now.obs, now.memory, None if greedy else action_key)
+    action_key = None if greedy else action_key
+    action, memory = flat_action(policy, now.obs, now.memory, action_key, Team.of(env))
     step = guarded_step(env, now.state, _within_bounds(env, action), step_key)
-    total, ended = now.total + step.reward, step.terminated | step.truncated
+    total, ended = now.total + team_reward(env, step.reward), step.terminated | step.truncated
     after = EpisodeState(now.time + 1, step.obs, step.state, memory, total, ended, step.invalid)
     return cast_like(after, now), step.info
 
@@ -309,7 +312,7 @@ def _play_hosted(
 ) -> Played:
     copies = min(episodes, _HOSTED_COPIES)
     env_key, play_key = jax.random.split(key)
-    blank, seed = blank_memory(policy, copies), draw_seed(env_key)
+    blank, seed = blank_memory(policy, env, copies), draw_seed(env_key)
 
     def step(now: _HostedCarry) -> _HostedCarry:
         key = None if greedy else jax.random.fold_in(play_key, now.time)
@@ -361,9 +364,10 @@ def act_in_batch(
 ) -> tuple[PyTree[Array], PyTree[Array]]:
     """An action for each copy, within this env's bounds. Without a key, the greedy one."""
     keys = None if key is None else jax.random.split(key, len(jax.tree.leaves(obs)[0]))
-    action, memory = jax.vmap(flat_action, (None, 0, 0, 0))(policy, obs, memory, keys)
+    act = functools.partial(flat_action, policy, team=Team.of(env))
+    action, memory = jax.vmap(act)(obs, memory, keys)
     return _within_bounds(env, action), memory
 
 
-def blank_memory(policy: Policy, copies: int) -> PyTree[Array]:
-    return jax.tree.map(lambda x: jnp.repeat(x[None], copies, 0), policy.initial_memory())
+def blank_memory(policy: Policy, env: AbstractEnv, copies: int) -> PyTree[Array]:
+    return jax.tree.map(lambda x: jnp.repeat(x[None], copies, 0), team_memory(policy, Team.of(env)))

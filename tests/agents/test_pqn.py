@@ -94,7 +94,8 @@ def test_recurrent_targets_worked_values():
 
     class Watched(eqxrl.PQN):
         def compute_loss(self, network, batch, key):
-            q_value, target = blocks.apply(network, batch, through=self.unroll)
+            q_value, best = blocks.apply(network, batch, through=self.unroll)
+            target = jax.vmap(self.sequence_targets)(batch, best)
             return 0.0, {"q_value": q_value, "target": target}
 
     sizes = {"num_envs": 1, "num_steps": 5, "num_minibatches": 1, "update_epochs": 1}

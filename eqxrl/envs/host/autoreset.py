@@ -31,7 +31,10 @@ Flags = Bool[np.ndarray, " env"]
 
 
 class Row(enum.IntEnum):
-    """The rows of a step's table: see `HostedStep`. One for each name of `info` follows them."""
+    """The rows of a step's table: see `HostedStep`.
+
+    One for each name of `info` follows them, and then in a team one for each agent's reward.
+    """
 
     REWARD = 0
     SCORE = 1
@@ -42,6 +45,10 @@ class Row(enum.IntEnum):
     INVALID = 6
     BAD_START = 7
     SKIPPED = 8
+
+
+def reward_rows(env: AbstractHostedEnv) -> Row | slice:
+    return Row.REWARD if env.num_agents is None else slice(-env.num_agents, None)
 
 
 class StepBuffers(NamedTuple):
@@ -71,7 +78,7 @@ class AutoResetEnvs:
         info_names: Sequence[str] | None = None,
     ) -> None:
         self._env, self._info_names, self._action_layout = env, info_names, env._action_layout
-        self._read = _ObservationReader(env)
+        self._read, self._reward_rows = _ObservationReader(env), reward_rows(env)
         self.bad_start, self._any_bad_start = np.zeros(num_envs, bool), False
         self.vector_env = env.open(_spawn_seeds(seed, num_envs))
 
@@ -105,7 +112,7 @@ class AutoResetEnvs:
         if cut is not None:
             table[Row.CUT], table[Row.TRUNCATED, cut] = cut & ~over, True
             over = over | cut
-        table[Row.REWARD], table[Row.SCORE] = reward, score
+        table[self._reward_rows], table[Row.SCORE] = reward.T, score
         for next_obs, obs, leaf in zip(out.next_obs, out.obs, leaves, strict=True):
             next_obs[...] = obs[...] = leaf
 
@@ -125,7 +132,7 @@ class AutoResetEnvs:
         names = self._info_names or ()
         for index in np.flatnonzero(over).tolist():
             scalars = self.vector_env.scalars(step.info, index)
-            table[len(Row) :, index] = [scalars.get(name, np.nan) for name in names]
+            table[len(Row) : len(Row) + len(names), index] = [scalars.get(x, np.nan) for x in names]
             if self._env.params.get("info_keys", ()) is None:
                 for name in scalars.keys() - set(names):
                     _warn_of_unlogged(self._env.name, name)
@@ -157,7 +164,7 @@ def play_unguarded(
     begins with each env's second episode, whose reset is given no seed.
     """
     layout, read = env._action_layout, _ObservationReader(env)
-    lay_out = jax.jit(jax.vmap(layout))
+    lay_out = jax.jit(batched_layout(env))
     tree = jax.tree.structure(jax.eval_shape(lambda: zeros_of(env.observation_space)))
     nowhere = np.zeros(num_envs, bool)
 
@@ -179,6 +186,12 @@ def play_unguarded(
             yield RawStep(tree.unflatten(map(np.copy, obs)), *scalars, draw=envs.draw)
             if (over := step.terminated | step.truncated).any():
                 reset_where(over, obs)
+
+
+def batched_layout(env: AbstractHostedEnv) -> Callable[[PyTree], PyTree]:
+    """Lays out the actions of a batch of envs."""
+    layout = env._action_layout
+    return jax.vmap(layout if env.num_agents is None else jax.vmap(layout))
 
 
 class _ObservationReader:

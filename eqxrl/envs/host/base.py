@@ -31,6 +31,7 @@ class Spaces(NamedTuple):
         stacked_frames: How many of the latest frames the first axis of an image holds.
         choices: The entries of an action, where an agent chooses one of all their combinations.
         env_name: What the instance that declared them calls itself.
+        num_agents: Those of a team. The spaces are then one agent's.
     """
 
     observations: Any
@@ -39,13 +40,16 @@ class Spaces(NamedTuple):
     stacked_frames: int = 1
     choices: MultiDiscrete | None = None
     env_name: str | None = None
+    num_agents: int | None = None
+    shared_reward: bool = False
 
 
 class VectorStep(NamedTuple):
     """One step of every env, before any reset. Its arrays may be reused by the next call.
 
     Attributes:
-        learned_reward: What an agent learns from, if that is not the reward that is reported.
+        learned_reward: What an agent learns from, if that is not the reward that is reported. In a
+            team, there is one for each agent.
         life_lost: Where learning sees a terminal step, though the episode continues.
     """
 
@@ -54,7 +58,7 @@ class VectorStep(NamedTuple):
     terminated: Bool[np.ndarray, " env"]
     truncated: Bool[np.ndarray, " env"]
     info: Any
-    learned_reward: Shaped[np.ndarray, " env"] | None = None
+    learned_reward: Shaped[np.ndarray, "env *agent"] | None = None
     life_lost: Bool[np.ndarray, " env"] | None = None
 
 
@@ -192,6 +196,14 @@ class AbstractHostedEnv(AbstractEnv):
     @property
     def stacked_frames(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.spaces.stacked_frames
+
+    @property
+    def num_agents(self) -> int | None:
+        return self.spaces.num_agents
+
+    @property
+    def shared_reward(self) -> bool:
+        return self.spaces.shared_reward
 
     def reset(self, key: Any) -> NoReturn:
         raise InputError(

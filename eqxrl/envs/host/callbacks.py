@@ -15,10 +15,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree, Shape
 
 from eqxrl._compat import buffer_callback, io_callback, start_cpu_backend
 from eqxrl.envs.host import server
-from eqxrl.envs.host.autoreset import Row, StepBuffers
+from eqxrl.envs.host.autoreset import Row, StepBuffers, batched_layout, reward_rows
 from eqxrl.envs.host.base import AbstractHostedEnv
 from eqxrl.envs.host.server import HANDLE_SIZE, CallbackServer, Word
 from eqxrl.envs.spaces import Box, Space, map_spaces, sizes_of, start_of, zeros_of
+from eqxrl.envs.teams import agent_axis
 from eqxrl.errors import InputError
 
 Tree = TypeVar("Tree")
@@ -50,7 +51,7 @@ class HostedStep(NamedTuple):
 
     next_obs: PyTree[Array]
     obs: PyTree[Array]
-    reward: Float[Array, " env"]
+    reward: Float[Array, "env *agent"]
     score: Float[Array, " env"]
     terminated: Bool[Array, " env"]
     truncated: Bool[Array, " env"]
@@ -98,7 +99,7 @@ def step_envs(
     host = CallbackServer(env, num_envs, logged=logged)
     obs_shapes, obs_tree = _obs_shapes(env, num_envs)
     safe_action = map_spaces(_made_safe, env.action_space, _without_gradient(action))
-    actions = jax.tree.leaves(jax.vmap(env._action_layout)(safe_action))
+    actions = jax.tree.leaves(batched_layout(env)(safe_action))
     num_actions, obs_start = len(actions), 2 + len(obs_shapes)
 
     def step_on_host(outputs: list[np.ndarray], inputs: list[np.ndarray]) -> None:
@@ -106,7 +107,8 @@ def step_envs(
         to_cut = None if cut is None else inputs[-1]
         host.step(outputs[0], inputs[0], inputs[1 : 1 + num_actions], to_cut, out)
 
-    table_shape = jax.ShapeDtypeStruct((len(Row) + len(info_names), num_envs), jnp.float32)
+    rows = len(Row) + len(info_names) + (env.num_agents or 0)
+    table_shape = jax.ShapeDtypeStruct((rows, num_envs), jnp.float32)
     shapes = [_HANDLE, table_shape, *obs_shapes, *obs_shapes]
     inputs = [seed, *actions, *([] if cut is None else [cut])]
     outputs = _callback(step_on_host, shapes, handle.words, inputs)
@@ -117,7 +119,7 @@ def step_envs(
     return Handle(outputs[0]), HostedStep(
         next_obs=obs_tree.unflatten(outputs[2:obs_start]),
         obs=obs_tree.unflatten(outputs[obs_start:]),
-        reward=jnp.where(diverged, jnp.nan, table[Row.REWARD]),
+        reward=jnp.where(diverged, jnp.nan, table[reward_rows(env)]).T,
         score=jnp.where(diverged, jnp.nan, table[Row.SCORE]),
         info={name: table[len(Row) + index] for index, name in enumerate(info_names)},
         **{row.name.lower(): table[row] > 0 for row in Row if row >= Row.TERMINATED},
@@ -263,7 +265,8 @@ def _callback(
 
 def _obs_shapes(env: AbstractHostedEnv, num_envs: int) -> tuple[list[jax.ShapeDtypeStruct], Any]:
     leaves, tree = jax.tree.flatten(jax.eval_shape(lambda: zeros_of(env.observation_space)))
-    return [jax.ShapeDtypeStruct((num_envs, *x.shape), x.dtype) for x in leaves], tree
+    batch = (num_envs, *agent_axis(env))
+    return [jax.ShapeDtypeStruct((*batch, *x.shape), x.dtype) for x in leaves], tree
 
 
 def _made_safe(space: Space, action: Array) -> Array:

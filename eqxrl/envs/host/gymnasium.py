@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -22,7 +23,10 @@ _TRIAL_STEPS = 1000
 
 
 class GymnasiumEnv(AbstractHostedEnv):
-    """Its source is an `EnvSpec` of the registry, or a callable that returns an env."""
+    """Its source is an `EnvSpec` of the registry, or a callable that returns an env.
+
+    That may be a parallel env of PettingZoo.
+    """
 
     suite = package = "gymnasium"
 
@@ -83,11 +87,17 @@ class GymnasiumEnv(AbstractHostedEnv):
     def _maker(self, *, drawn: bool = False) -> Callable[[], Any]:
         source = self.source.raw
         given = {x: v for x, v in self.changes.values.items() if x not in _OWN_PARAMS}
-        if drawn and (self.registered_name or "render_mode" in parameters_of(source)):
+        if drawn and (self.registered_name or self._takes_render_mode()):
             given["render_mode"] = "rgb_array"
         if not self.registered_name:
             return functools.partial(source, **given)
         return functools.partial(self.imported().make, source, disable_env_checker=True, **given)
+
+    def _takes_render_mode(self) -> bool:
+        """PettingZoo's `parallel_env` names none of its keywords."""
+        if "render_mode" in parameters_of(self.source.raw):
+            return True
+        return bool(self.num_agents and inspect.getfullargspec(self.source.raw).varkw)
 
     def one_env(self) -> contextlib.closing[Any]:
         """An env as its author made it."""
@@ -98,8 +108,12 @@ class GymnasiumEnv(AbstractHostedEnv):
         with self.one_env() as other:
             pass
         with self.one_env() as env:
-            if env.unwrapped is other.unwrapped:
+            first, second = (getattr(each, "parallel", each).unwrapped for each in (env, other))
+            if first is second:
                 raise InputError("returns the same env each time, and must build a new one.")
+            if isinstance(env, wrappers.ParallelToGymnasium):
+                wrappers.Conformed(env, masked=None).reset(seed=0)  # which checks the observations
+                return env.spaces
             start = env.reset(seed=0)
             if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
                 raise InputError("reset must return (observation, info).")
@@ -135,15 +149,22 @@ class GymnasiumEnv(AbstractHostedEnv):
         return tuple(sorted(names))
 
     def open(self, seeds: Sequence[int], *, drawn: bool = False) -> AbstractVectorEnv:
+        if self.num_agents is None:
+            return self._open(seeds, self.spaces, drawn)
+        from eqxrl.envs.host.pettingzoo import WithAgentRewards, stacked
+
+        return WithAgentRewards(self._open(seeds, stacked(self.spaces), drawn))
+
+    def _open(self, seeds: Sequence[int], spaces: Spaces, drawn: bool) -> AbstractVectorEnv:
         if self.params["subprocesses"] and not drawn:
             from eqxrl.envs.host.subprocesses import SubprocessVectorEnv
 
-            make = functools.partial(_wrappers().make_conformed, self._maker(), self.spaces)
-            return SubprocessVectorEnv(self.name, make, self.spaces, seeds)
+            make = functools.partial(_wrappers().make_conformed, self._maker(), spaces)
+            return SubprocessVectorEnv(self.name, make, spaces, seeds)
         with contextlib.ExitStack() as built:  # closes the others if one env cannot be built
 
             def make_one() -> Any:
-                env = _wrappers().make_conformed(self._maker(drawn=drawn), self.spaces)
+                env = _wrappers().make_conformed(self._maker(drawn=drawn), spaces)
                 return built.enter_context(contextlib.closing(env))
 
             envs = self.imported().vector.SyncVectorEnv(

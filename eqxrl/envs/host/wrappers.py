@@ -13,6 +13,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from eqxrl.envs.foreign_spaces import hosted_layout, read_actions, unpacked
 from eqxrl.envs.host import masks
 from eqxrl.envs.host.base import Spaces
+from eqxrl.envs.host.pettingzoo import ParallelToGymnasium
 from eqxrl.envs.masks import masks_by_part
 from eqxrl.envs.spaces import MASK, Space, spaces_by_path, start_of
 from eqxrl.errors import InputError
@@ -138,8 +139,18 @@ def make_conformed(make: Callable[[], Any], spaces: Spaces) -> gymnasium.Env:
 
 
 def checked(env: Any) -> gymnasium.Env:
+    classes = {each.__name__ for each in type(env).__mro__}
+    if "ParallelEnv" in classes:
+        return ParallelToGymnasium(env)
+    if "AECEnv" in classes:
+        raise InputError(
+            f"returns {env}, whose players take turns, and eqxrl trains agents that act at the "
+            "same time. Return its parallel_env, if it has one."
+        )
     if not isinstance(env, gymnasium.Env):
-        raise InputError(f"must return one gymnasium.Env, not a {type(env).__name__}.")
+        raise InputError(
+            f"must return one gymnasium.Env or pettingzoo.ParallelEnv, not a {type(env).__name__}."
+        )
     return env
 
 

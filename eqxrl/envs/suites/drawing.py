@@ -58,6 +58,18 @@ def draw_jumanji(raw: Any, viewer: Any, state: PyTree) -> Image:
         return _pixels(figure)
 
 
+def draw_discs(centres: Any, radii: Any, colours: Any) -> Image:
+    """Lengths are shares of the image's side, from its lower left corner."""
+    from PIL import Image, ImageDraw
+
+    image = Image.new("RGB", (_WIDTH, _WIDTH), "white")
+    for (x, y), radius, colour in zip(centres, radii, colours, strict=True):
+        corners = np.array([x - radius, 1 - y - radius, x + radius, 1 - y + radius])
+        if radius > 0:
+            ImageDraw.Draw(image).ellipse((_WIDTH * corners).tolist(), tuple(map(int, colour)))
+    return np.asarray(image)
+
+
 def draw_mujoco(model: Any, **pose: ArrayLike) -> Image:
     """The view of the model's camera `track`, or else of its first. `pose` has `qpos` and such."""
     mujoco: Any = importlib.import_module("mujoco")

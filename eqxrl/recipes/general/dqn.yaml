@@ -20,18 +20,19 @@ any env:
   normalize_obs: true
   normalize_reward: true
 
-image:
+image:  # in so few steps, dense layers learn a small one faster than a convolution does
   scale_images: true
-  network: conv
-  hidden_sizes: [64]
   activation: relu
-  training_interval: 8
-  target_update_interval: 1000
-  lr: 1e-3
+  target_update_interval: 400
+  epsilon_finish: 0.1
+  lr: 2e-3
 
 large image:
   network: nature
   hidden_sizes: [512]
+  training_interval: 8
+  target_update_interval: 1000
+  epsilon_finish: 0.03
   batch_size: 32
   lr: 1e-4
 

@@ -14,16 +14,13 @@ any env:
   normalize_obs: true
   normalize_reward: true
 
-image:
+image:  # in so few steps, dense layers learn a small one faster than a convolution does
   scale_images: true
-  network: conv
-  hidden_sizes: [64]
-  update_epochs: 2
-  lr: 5e-3
 
 large image:
   network: nature
   hidden_sizes: [512]
+  update_epochs: 2
   lr: 2.5e-4
 
 only large images of bytes:
