@@ -48,6 +48,7 @@ nav:
       - docs/python-envs.md
       - docs/pixels.md
       - docs/goals.md
+      - docs/teams.md
       - docs/troubleshooting.md
   - Your idea:
       - docs/own-network.md
@@ -75,6 +76,7 @@ nav:
       - algorithms/td3/README.md
       - algorithms/tqc/README.md
       - algorithms/crossq/README.md
+      - algorithms/ippo/README.md
       - algorithms/reinforce/README.md
   - Evidence:
       - docs/results.md

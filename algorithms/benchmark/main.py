@@ -22,6 +22,7 @@ from algorithms.benchmark import (
     priorities,
     python_envs,
     scaling,
+    teams,
 )
 from algorithms.benchmark.overhead import MODES, WORKLOADS, time_rounds
 from algorithms.benchmark.pages import Page, update_page
@@ -113,6 +114,15 @@ BRAX_PPO = Page(
     ["env", "seeds", "steps", "side", "return", "steps/s", "eqxrl's speed as a multiple"],
     list(brax_ppo.CONFIGS),
 )
+TEAMS = Page(
+    "teams",
+    "IPPO against Linen",
+    "Whole runs on simple_spread with [JaxMARL's settings](../../benchmark/teams.py), against [an "
+    "IPPO in Linen](../../ippo/linen.py). One seed is under `jit` on both sides. Several are under "
+    f"`vmap` in Linen, and in `eqxrl.run`. The multiple is {_ROUNDS}.",
+    ["seeds", "rounds", *HEADER],
+    list(map(str, teams.STEPS)),
+)
 MEMORIES = Page(
     "memories",
     "MinGRU against the GRU",
@@ -164,6 +174,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         choices=goals.ENTRIES,
         help="score and time hindsight replay and demonstrations; default: all",
     )
+    add("--teams", action="store_true", help="race IPPO against one in Linen")
     add("--memories", action="store_true", help="time MinGRU against the GRU")
     add(
         "--gpu-tricks",
@@ -219,6 +230,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         update_page(
             GOALS, folder, arguments.goals or GOALS.entries, lambda x: goals.rows(x, rounds)
         )
+    if arguments.teams:
+        update_page(TEAMS, folder, TEAMS.entries, lambda x: _team_rows(int(x), rounds))
     if arguments.memories:
         update_page(MEMORIES, folder, MEMORIES.entries, lambda x: memories.rows(x, rounds))
     if arguments.gpu_tricks is not None:
@@ -260,6 +273,12 @@ def _python_rows(name: str, rivals: str, rounds: int) -> list[list[str]]:
         for side, python in sides.items()
     ]
     return [[name, str(rounds), *row] for row in race(entrants, rounds)]
+
+
+def _team_rows(seeds: int, rounds: int) -> list[list[str]]:
+    program, steps = [sys.executable, "-m", "algorithms.benchmark.teams"], teams.STEPS[seeds]
+    entrants = [Entrant([*program, side, seeds], seeds * steps) for side in ("eqxrl", "Linen")]
+    return [[str(seeds), str(rounds), *row] for row in race(entrants, rounds)]
 
 
 def _adapter_rows(env: str, rounds: int) -> list[list[str]]:

@@ -24,6 +24,7 @@ class Experiment(NamedTuple):
     by_worst: bool = False
 
 
+_SPREAD = "env=jaxmarl/MPE_simple_spread_v3 seeds=5"
 _MEMORY = "ppo env=MemoryChain-bsuite recipe=none seeds=5"
 # Rainbow's recipe, as far as DQN has its settings. The lr is DQN's best of 5e-4, 1e-3, 2e-3 and
 # 4e-3 on seed 100.
@@ -131,6 +132,14 @@ SECTIONS = {
             "ppo env=craftax/Craftax-Classic-Symbolic-v1 seeds=2",
             metric="episode_return",
             against_random=True,
+        ),
+    },
+    "Teams": {
+        "ppo-spread": Experiment(f"ppo {_SPREAD}", -35, "−27.7 (DiscoGen, 10M)", aim=-25),
+        "vdn-spread": Experiment(f"pqn {_SPREAD}", -45, "≈−35 (JaxMARL)", aim=-35),
+        "ppo-overcooked": Experiment("ppo env=jaxmarl/overcooked seeds=3", 200, aim=240),
+        "ppo-smax": Experiment(
+            "ppo env=jaxmarl/HeuristicEnemySMAX seeds=3", 0.8, aim=0.95, metric="info/won"
         ),
     },
     "Python envs": {

@@ -29,7 +29,8 @@ so their commands give a greedy return only with `eval_greedy=true`.
 "gymnax" is PPO in its README, "PureJaxRL" and "PQN" are their authors' notebooks, and "Pgx" is
 PPO on that library's own MinAtar. "CleanRL" is from its docs, and "MinAtar" is that suite's own
 DQN, whose figure is a training return with 10% random and 10% sticky actions, so it is lower than a
-greedy score here would be. ≈ is read off a plot."""
+greedy score here would be. "DiscoGen" is an on-policy baseline of that project. On simple_spread, a
+return is summed over the three agents. ≈ is read off a plot."""
 
 
 def results_page(results: Path) -> str:

@@ -138,3 +138,16 @@ gymnasium/Hopper-v5:
   hidden_sizes: [64, 64]
   normalize_obs: true
   normalize_reward: true
+
+jaxmarl/overcooked:
+  total_timesteps: 6e5
+  num_envs: 32
+  num_steps: 64
+  update_epochs: 2
+  lr: 2e-3
+  gae_lambda: 0.9
+  reward_scale: 0.1
+  clip_value: false
+  ent_coef: 0.02
+  activation: relu
+  anneal: {env_params.reward_shaping: 0}

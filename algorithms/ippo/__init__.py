@@ -1,0 +1,1 @@
+"""IPPO in Linen, and what holds eqxrl against it."""
