@@ -1,6 +1,7 @@
 """A trained network with all that it needs in order to act."""
 
 import copy
+import functools
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -170,8 +171,7 @@ class Policy(eqx.Module):
         A team's policy takes the observations of all agents, with their leading axis. With
         `agent`, an index, it takes that agent's own observation and memory, and acts for it alone.
         """
-        given = obs if agent is None else _of_agent(self, obs, agent)
-        team = _team_observed(self, given)
+        team, given = _team_observed(self, obs if agent is None else _of_agent(self, obs, agent))
         action, memory = flat_action(self, given, memory, key, team)
         layout = self._action_layout or ActionLayout.like(action)
         lay_out = jax.vmap(layout) if team and self._action_layout else layout
@@ -210,9 +210,7 @@ def flat_action(
     """A policy's call, but with the action in the shapes of its `action_space`."""
     check_single(policy)
     if team is not None:
-        keys = None if key is None else jax.random.split(key, team.size)
-        obs, memory = team.observe(obs), team_memory(policy, team, memory)
-        return jax.vmap(flat_action, (None, 0, 0, 0))(policy, obs, memory, keys)
+        return _act_for_team(policy, team.observe(obs), memory, key, team)
     spaces = nest(policy._observation_keys, policy._observation_spaces)
     obs = with_entries(policy, obs)
     whole = conformed(obs, spaces, policy.action_space, policy._actor_obs, hosted=policy._hosted)
@@ -225,6 +223,15 @@ def flat_action(
             f"Some entries were left out, so the network got a dict, and failed on it ({error!r}). "
             "Give the whole observation, in the env's own class. Unread entries may hold anything."
         ) from error
+
+
+@functools.partial(jax.jit, static_argnames="team")
+def _act_for_team(
+    policy: Policy, obs: PyTree[Array], memory: PyTree, key: PRNGKeyArray | None, team: Team
+) -> tuple[PyTree[Array], PyTree]:
+    keys = None if key is None else jax.random.split(key, team.size)
+    act = functools.partial(flat_action, policy)
+    return jax.vmap(act)(obs, team_memory(policy, team, memory), keys)
 
 
 def team_memory(policy: Policy, team: Team | None, memory: PyTree = None) -> PyTree:
@@ -241,28 +248,34 @@ def _team_size(policy: Policy) -> int | None:
     return index.n if isinstance(index, Discrete) else None
 
 
-def _team_observed(policy: Policy, obs: PyTree) -> Team | None:
-    """The team whose observation this is. That of one agent holds its index."""
+def _team_observed(policy: Policy, obs: PyTree) -> tuple[Team | None, PyTree]:
+    """The team whose observation this is, and the observation. That of one agent has its index."""
     if (size := _team_size(policy)) is None or AGENT_INDEX in entries_of(obs):
-        return None
+        return None, obs
     team = Team(size, tuple((path, x.shape) for path, x in trained_spaces(policy).items()))
+    obs = _all_alive(policy, obs, (size,))
     try:
-        jax.eval_shape(lambda: team.observe(obs))
+        team.observe(obs)
     except InputError as error:
-        raise InputError(f"{error} To act for one agent, give its index, as in agent=0.") from None
-    return team
+        raise InputError(
+            f"{error} Stack the agents' arrays, or act for one agent by its index, as in agent=0."
+        ) from None
+    return team, obs
 
 
 def _of_agent(policy: Policy, obs: PyTree, agent: Any) -> dict[str, Any]:
-    """One agent's observation, with its index. An agent that is asked to act is alive."""
+    """One agent's observation, with its index."""
     if (size := _team_size(policy)) is None:
         raise InputError(f"agent={show(agent)}: this policy was not trained on a team.")
     if not isinstance(agent, Tracer) and np.asarray(agent).tolist() not in range(size):
         raise InputError(f"agent={show(agent)}: must be an index from 0 to {size - 1}.")
-    entries = entries_of(obs)
-    if ALIVE in policy._observation_paths:
-        entries.setdefault(ALIVE, True)
-    return entries | {AGENT_INDEX: agent}
+    return _all_alive(policy, obs, ()) | {AGENT_INDEX: agent}
+
+
+def _all_alive(policy: Policy, obs: PyTree, shape: tuple[int, ...]) -> dict[str, Any]:
+    """Unless the observation says otherwise, an agent that is asked to act is alive."""
+    alive = {ALIVE: np.ones(shape, bool)} if ALIVE in policy._observation_paths else {}
+    return alive | entries_of(obs)
 
 
 def network_output(

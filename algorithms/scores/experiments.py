@@ -136,7 +136,7 @@ SECTIONS = {
     },
     "Teams": {
         "ppo-spread": Experiment(f"ppo {_SPREAD}", -35, "−27.7 (DiscoGen, 10M)", aim=-25),
-        "vdn-spread": Experiment(f"pqn {_SPREAD}", -45, "≈−35 (JaxMARL)", aim=-35),
+        "vdn-spread": Experiment(f"pqn {_SPREAD} mixer=vdn", -45, "≈−35 (JaxMARL)", aim=-35),
         "ppo-overcooked": Experiment("ppo env=jaxmarl/overcooked seeds=3", 200, aim=240),
         "ppo-smax": Experiment(
             "ppo env=jaxmarl/HeuristicEnemySMAX seeds=3", 0.8, aim=0.95, metric="info/won"

@@ -256,7 +256,7 @@ class PPO(AbstractAgent[PPOState]):
 
         The rollout is shaped `[step, env]`. It has the env's own rewards, and observations as the
         network saw them. Advantages are computed from the rollout that this returns, and each of
-        the metrics becomes a curve.
+        the metrics becomes a curve. In a team, each agent of each env has a column.
         """
         return state, rollout, {}
 

@@ -16,6 +16,7 @@ from eqxrl.agent import AbstractAgent, Report
 from eqxrl.blocks import Metrics, Network, Transition
 from eqxrl.blocks.apply import module_of
 from eqxrl.blocks.frames import stacked_space
+from eqxrl.blocks.teams import team_size
 from eqxrl.envs.spaces import Discrete
 from eqxrl.envs.teams import num_agents_of
 from eqxrl.errors import InputError
@@ -265,7 +266,7 @@ class PQN(AbstractAgent[PQNState]):
 
         The rollout is shaped `[step, env]`. It has the env's own rewards, and observations as the
         network saw them. Targets are computed from the rollout that this returns, and each of the
-        metrics becomes a curve.
+        metrics becomes a curve. In a team, each agent of each env has a column.
         """
         return state, rollout, {}
 
@@ -337,7 +338,7 @@ class PQN(AbstractAgent[PQNState]):
     def _init_mixer(self, key: PRNGKeyArray) -> nn.QMixer:
         space = stacked_space(blocks.observed_space(self.env), self.frame_stack)
         key = blocks.same_on_all_devices(blocks.spare_keys(key, ()))
-        return nn.QMixer(space, blocks.batch_rows(self.env, 1), key=key)
+        return nn.QMixer(space, team_size(self.env), key=key)
 
     def _minibatch_indices(self, key: PRNGKeyArray, *, recurrent: bool) -> Int[Array, "update row"]:
         """A mixer needs the rows of a team together."""

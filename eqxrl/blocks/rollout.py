@@ -397,7 +397,7 @@ class EnvBatch(eqx.Module):
             self.state, action, randomness.step_keys, self.bad_start
         )
         reached = cast_like((stepped.obs, stepped.state), (self.obs, self.state))
-        reward = env._shaped(stepped.reward, stepped.state)
+        reward = jax.vmap(env._shaped)(stepped.reward, stepped.state)
         outcome = (reward, reached[0], stepped.terminated, stepped.truncated)
         transition = Transition(self.obs, action, *outcome, invalid=stepped.invalid)
         ended = transition.ended

@@ -18,9 +18,13 @@ from eqxrl.envs.spaces import Discrete
 from eqxrl.envs.teams import ALIVE, num_agents_of, team_reward
 
 
+def team_size(env: AbstractEnv) -> int:
+    return num_agents_of(env) or 1
+
+
 def batch_rows(env: AbstractEnv, num_envs: int) -> int:
     """The rows of one step of so many envs."""
-    return num_envs * (num_agents_of(env) or 1)
+    return num_envs * team_size(env)
 
 
 def by_team(env: AbstractEnv, rows: PyTree[Array]) -> PyTree[Array]:
@@ -63,11 +67,11 @@ def mix(
 
 def team_rewards(env: AbstractEnv, rewards: Float[Array, "step row"]) -> Float[Array, "step row"]:
     """Each team's reward, in all of its rows."""
-    size = batch_rows(env, 1)
+    size = team_size(env)
     return jnp.repeat(team_reward(env, rewards.reshape(len(rewards), -1, size)), size, axis=1)
 
 
 def team_rows(env: AbstractEnv, teams: Int[Array, "update team"]) -> Int[Array, "update row"]:
     """From the indices of teams to those of their rows."""
-    size = batch_rows(env, 1)
+    size = team_size(env)
     return (teams[..., None] * size + jnp.arange(size, dtype=teams.dtype)).reshape(len(teams), -1)

@@ -20,6 +20,7 @@ from eqxrl.envs.host.autoreset import play_unguarded
 from eqxrl.envs.host.base import AbstractHostedEnv
 from eqxrl.envs.registry import EnvLike, make_env
 from eqxrl.envs.spaces import (
+    PRIVILEGED,
     Box,
     describe_entry,
     describe_space,
@@ -98,7 +99,7 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
     obs, state = jax.jit(jax.vmap(lambda key: reset_env(env, key)))(keys(0))
     declared, seen = spaces_by_path(env.observation_space), jax.eval_shape(env.reset, keys(0)[0])[0]
     if team := Team.of(env):
-        jax.eval_shape(team.observe, seen)  # which refuses other shapes
+        yield from _check_world_state(jax.vmap(team.observe)(obs))  # which refuses other shapes
     elif mismatch := shape_mismatch(leaves_by_path(seen), declared):
         raise InputError(f"An observation does not suit observation_space: {mismatch}.")
     yield from _check_randomness("reset", lambda: jax.vmap(env.reset)(keys(0)))
@@ -331,6 +332,15 @@ def _check_observations(
             yield f"{name} holds a number beyond {LARGEST:g}, which counts as infinite."
         elif ((values < low) | (values > high)).any():
             yield f"{name} leaves its space, {describe_space(space)}."
+
+
+def _check_world_state(obs: dict[str, PyTree]) -> Iterator[str]:
+    """The arrays are shaped `[episode, agent, ...]`."""
+    if any((leaf != leaf[:, :1]).any() for leaf in jax.tree.leaves(obs.get(PRIVILEGED))):
+        yield (
+            f"{PRIVILEGED} has a different row for each agent, and PPO's critic sees only the "
+            "agent's own. If it is the state of the whole world, flatten it."
+        )
 
 
 def _is_huge(values: np.ndarray) -> bool:

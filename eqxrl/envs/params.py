@@ -17,6 +17,7 @@ from jax.core import Tracer
 from jaxtyping import PyTree
 
 from eqxrl.envs.base import AbstractEnv, reset_env, step_env, zero_action
+from eqxrl.envs.teams import shares_reward
 from eqxrl.errors import InputError
 from eqxrl.settings import INT32_MAX, Description, Limits, make_setting, show
 from eqxrl.trees import Packed, for_jit, inputs_read
@@ -182,7 +183,8 @@ def _episode(env: AbstractEnv, with_spaces: bool) -> Any:
     played = start, step, env.restart(step.state, start), env._shaped(step.reward, step.state)
     if not with_spaces:
         return played
-    return played, env.action_space, env.observation_space, env.costly_reset, env.stacked_frames
+    traits = env.costly_reset, env.stacked_frames, shares_reward(env)
+    return played, env.action_space, env.observation_space, traits
 
 
 def _shapes_of(env: AbstractEnv) -> tuple[Any, ...]:

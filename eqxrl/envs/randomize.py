@@ -19,7 +19,7 @@ from eqxrl.envs.base import AbstractEnv, EnvStep, step_env
 from eqxrl.envs.params import RANDOMIZE, is_read, is_whole, split_env_params
 from eqxrl.envs.spaces import MASK, PRIVILEGED, STATE, ActionLayout, Box, Space
 from eqxrl.envs.suites.gymnax import GymnaxEnv
-from eqxrl.envs.teams import num_agents_of, shares_reward
+from eqxrl.envs.teams import entries_of, num_agents_of, shares_reward
 from eqxrl.errors import InputError, match_name
 from eqxrl.settings import (
     choices_of,
@@ -154,7 +154,7 @@ class Randomized(AbstractEnv):
         if not self.shown:
             return self.inner.observation_space
         size = sum(np.size(self.inner.params[name]) for name in self.shown)
-        return _joined(self.inner.observation_space, Box(-np.inf, np.inf, (size,)))
+        return self._joined(self.inner.observation_space, Box(-np.inf, np.inf, (size,)))
 
     def reset(self, key: PRNGKeyArray) -> tuple[PyTree, _State]:
         drawn = self._draw(key)
@@ -182,6 +182,8 @@ class Randomized(AbstractEnv):
         return self._as_drawn(state.drawn).draw(state.inner)
 
     def _shaped(self, reward: Float[Array, "..."], state: _State) -> Float[Array, "..."]:
+        if type(self.inner)._shaped is AbstractEnv._shaped:
+            return reward
         return self._as_drawn(state.drawn)._shaped(reward, state.inner)
 
     def _draw(self, key: PRNGKeyArray) -> dict[str, Array]:
@@ -201,7 +203,14 @@ class Randomized(AbstractEnv):
         if not self.shown:
             return obs
         values = [jnp.asarray(env.params[name], jnp.float32).ravel() for name in self.shown]
-        return _joined(obs, jnp.concatenate(values))
+        return self._joined(obs, jnp.concatenate(values))
+
+    def _joined(self, obs: PyTree, values: Any) -> dict[str, Any]:
+        """An observation or its space, with `values` where only a critic reads them."""
+        if isinstance(obs, Mapping) or self.num_agents:
+            return {**entries_of(obs), _ENTRY: {PRIVILEGED: values}}
+        mask = {MASK: obs.action_mask} if hasattr(obs, MASK) else {}
+        return {STATE: obs, PRIVILEGED: values, **mask}
 
 
 def with_randomness(env: AbstractEnv, changes: dict[str, Any]) -> AbstractEnv:
@@ -238,14 +247,6 @@ def with_randomness(env: AbstractEnv, changes: dict[str, Any]) -> AbstractEnv:
     randomized = Randomized(env, tuple(distributions.items()), shown)
     _check_effects(randomized, list(new))
     return randomized
-
-
-def _joined(obs: PyTree, values: Any) -> dict[str, Any]:
-    """An observation or its space, with `values` where only a critic reads them."""
-    if isinstance(obs, Mapping):
-        return {**obs, _ENTRY: {PRIVILEGED: values}}
-    mask = {MASK: obs.action_mask} if hasattr(obs, MASK) else {}
-    return {STATE: obs, PRIVILEGED: values, **mask}
 
 
 def _own_part(obs: dict[str, Any]) -> PyTree:

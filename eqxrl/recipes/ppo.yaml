@@ -151,3 +151,32 @@ jaxmarl/overcooked:
   ent_coef: 0.02
   activation: relu
   anneal: {env_params.reward_shaping: 0}
+
+jaxmarl/MPE_simple_spread_v3:
+  total_timesteps: 4e6
+  num_envs: 64
+  num_steps: 26
+  update_epochs: 2
+  num_minibatches: 8
+  lr: 4e-3
+  gamma: 0.9
+  gae_lambda: 0.6
+  clip_value: false
+  ent_coef: 0.02
+  activation: relu
+  normalize_obs: true
+  normalize_reward: true
+
+jaxmarl/HeuristicEnemySMAX:  # tuned on the map 3m
+  total_timesteps: 1.5e6
+  num_envs: 64
+  num_steps: 64
+  update_epochs: 3
+  lr: 3e-3
+  gae_lambda: 0.9
+  clip_value: false
+  ent_coef: 0.015
+  activation: relu
+  layer_norm: true
+  normalize_obs: true
+  anneal: {ent_coef: 0.002}

@@ -24,8 +24,16 @@ from eqxrl.envs.host.callbacks import (
     step_envs,
 )
 from eqxrl.envs.registry import EnvLike, make_env
-from eqxrl.envs.spaces import Box, Space, describe_space, is_mask, map_spaces, spaces_by_path
-from eqxrl.envs.teams import Team, observed_space, team_reward
+from eqxrl.envs.spaces import (
+    Box,
+    Discrete,
+    Space,
+    describe_space,
+    is_mask,
+    map_spaces,
+    spaces_by_path,
+)
+from eqxrl.envs.teams import AGENT_INDEX, Team, num_agents_of, observed_space, team_reward
 from eqxrl.errors import InputError
 from eqxrl.policy import Policy, check_observation, flat_action, team_memory, with_entries
 from eqxrl.settings import INT32_MAX, AbstractOptions, setting, show
@@ -102,6 +110,11 @@ def checked_env(policy: Policy, env: EnvLike, key: PRNGKeyArray) -> AbstractEnv:
     observed = with_entries(policy, observed_space(env))
     check_observation(policy, observed)
     shown = spaces_by_path(observed)
+    index = spaces_by_path(policy.observation_space).get(AGENT_INDEX)
+    if isinstance(index, Discrete) and (size := num_agents_of(env)) not in (None, index.n):
+        raise InputError(
+            f"env={env.name}: it has num_agents={size}, and the policy knows {index.n} indices."
+        )
     pairs = [("actions", env.action_space, policy.action_space)] + [
         ("observations", shown[path], space)
         for path, space in spaces_by_path(policy.observation_space).items()

@@ -163,6 +163,14 @@ class OwnFlags(Roles):
         return super().step(state, action, key)._replace(terminated=action > 0)
 
 
+class RowsOfTheWorld(Roles):
+    def reset(self, key):
+        return {"obs": jnp.ones((3, 2)), "privileged_state": jnp.eye(3)}, ()
+
+    def step(self, state, action, key):
+        return super().step(state, action, key)._replace(obs=self.reset(key)[0])
+
+
 class UnequalShares(Roles):
     shared_reward = True
 
@@ -173,6 +181,7 @@ class UnequalShares(Roles):
         (NoAxis(), "must begin with an axis of num_agents=3"),
         (OneReward(), "set shared_reward = True"),
         (OwnFlags(), "The flags are the episode's"),
+        (RowsOfTheWorld(), "critic sees only the agent's own"),
         (UnequalShares(), "rewards differ, though shared_reward is set"),
     ],
 )
@@ -187,3 +196,26 @@ def test_what_cannot_apply_is_refused():
         eqxrl.PQN("CartPole-v1", mixer="vdn")
     with pytest.raises(eqxrl.InputError, match=r"num_envs \* num_steps = 128"):
         dataclasses.replace(eqxrl.PQN(Roles(), **SMALL | {"num_minibatches": 3}), mixer="vdn")
+
+
+def test_the_mixer_reads_every_agents_row_and_rises_with_each_value():
+    env = RowsOfTheWorld()
+    mixer = eqxrl.nn.QMixer(blocks.observed_space(env), 3, key=KEY)
+    obs = env.reset(KEY)[0] | {"agent_index": jnp.arange(3)}
+    slopes = jax.jit(jax.grad(lambda x, state: mixer(x, obs | {"privileged_state": state}), (0, 1)))
+    by_value, by_state = slopes(jnp.array([-3.0, 0.0, 2.0]), obs["privileged_state"])
+    assert (by_value > 0).all()
+    assert by_state.any(axis=1).all()
+
+
+def test_drawn_parameters_leave_a_teams_entries_where_they_are():
+    class Paid(Roles):
+        pay: float = 1.0
+
+        def step(self, state, action, key):
+            return super().step(state, action, key)._replace(reward=jnp.full(3, self.pay))
+
+    agent = eqxrl.PQN(eqxrl.randomize(Paid(), pay="uniform(1,2)", privileged=True), mixer="qmix")
+    state = jax.eval_shape(lambda: eqxrl.train(agent, KEY).state)
+    assert set(state.collector.envs.obs) == {"obs", "randomized"}
+    assert state.learner.network.unpack()[1].torso.out_size == 3

@@ -146,7 +146,8 @@ class AbstractHostedEnv(AbstractEnv):
     def name(self) -> str:
         source = getattr(self.source.raw, "func", self.source.raw)
         label = getattr(source, "__name__", type(source).__name__).strip("<>")
-        if label == "lambda" and self.built_name and not self.as_in_format_2:
+        is_generic = label in ("lambda", "parallel_env", "par_fn")  # two are PettingZoo's
+        if is_generic and self.built_name and not self.as_in_format_2:
             return self.built_name
         return self.registered_name or label
 

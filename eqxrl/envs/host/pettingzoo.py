@@ -17,7 +17,7 @@ from eqxrl.envs.foreign_spaces import kind_of, read_observations
 from eqxrl.envs.host.base import AbstractVectorEnv, Spaces, VectorStep
 from eqxrl.envs.padding import common_actions, common_observations, padded
 from eqxrl.envs.spaces import MASK, PRIVILEGED, Box, Discrete, Space, map_spaces, start_of
-from eqxrl.envs.teams import ALIVE, entries_of
+from eqxrl.envs.teams import ALIVE, entries_of, shares_reward
 from eqxrl.errors import InputError
 
 # Gymnasium's reward is one number, so those of the agents travel in the observation.
@@ -59,7 +59,7 @@ class ParallelToGymnasium(gymnasium.Env):
             masked=None,
             env_name=getattr(parallel, "metadata", {}).get("name", type(parallel).__name__),
             num_agents=len(self._names),
-            shared_reward=bool(getattr(parallel.unwrapped, "shared_reward", False)),
+            shared_reward=shares_reward(parallel) or shares_reward(parallel.unwrapped),
         )
         self.observation_space, self.action_space = stacked(self.spaces)[:2]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any, Self
@@ -46,7 +47,9 @@ class JaxMARLEnv(AbstractSuiteEnv):
 
     @classmethod
     def _names(cls) -> list[str]:
-        return [x for x in cls.imported().registered_envs if x.startswith("MPE_") or x in _GAMES]
+        """FACMAC's variants take no parameters, and those of its plain task cover them."""
+        names = [x for x in cls.imported().registered_envs if x.startswith("MPE_") or x in _GAMES]
+        return [name for name in names if not re.search(r"facmac_\d", name)]
 
     @classmethod
     def from_name(cls, name: str) -> Self:
@@ -117,8 +120,8 @@ class JaxMARLEnv(AbstractSuiteEnv):
 
     @property
     def shared_reward(self) -> bool:
-        is_shared = _is(self.raw, "EnemySMAX", "SwitchRiddle", *_KITCHENS)
-        return is_shared or bool(dict(self.options).get("shared_rewards"))
+        is_cooperative = _is(self.raw, "EnemySMAX", "SwitchRiddle", *_KITCHENS)
+        return is_cooperative or bool(dict(self.options).get("shared_rewards"))
 
     @property
     def costly_reset(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
-from pettingzoo.utils import parallel_to_aec
+from pettingzoo.utils import BaseParallelWrapper, parallel_to_aec
 
 import eqxrl
 from eqxrl import blocks
@@ -100,3 +100,13 @@ def test_a_game_of_turns_and_a_single_instance_are_refused():
         eqxrl.make_env(lambda: parallel_to_aec(Relay()))
     with pytest.raises(eqxrl.InputError, match="training needs many"):
         eqxrl.make_env(Relay())
+
+
+def test_an_env_from_a_modules_parallel_env_has_its_own_name():
+    def parallel_env():
+        env = BaseParallelWrapper(Relay())
+        env.shared_reward = True
+        return env
+
+    env = eqxrl.make_env(parallel_env)
+    assert (env.name, env.shared_reward) == ("relay", True)

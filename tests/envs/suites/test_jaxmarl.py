@@ -100,7 +100,7 @@ def test_overcookeds_shaping_is_learned_from_and_is_in_no_return():
 @pytest.mark.slow
 def test_every_name_can_be_traced():
     names = set(JaxMARLEnv.names()) - {"jaxmarl/MPE_simple_world_comm_v3"}
-    for name in sorted(x for x in names if "a_v1" not in x):
+    for name in sorted(names):
         env = eqxrl.make_env(name)
         envs = jax.eval_shape(lambda env=env: blocks.EnvBatch.reset(env, KEY, 2))
         assert envs.obs["obs"].shape[:2] == (2, env.num_agents)
