@@ -25,15 +25,23 @@ _OF_A_TEAM = " The flags are the episode's. The observation's entry alive marks 
 
 
 class EnvStep(NamedTuple):
-    """What one action led to, before any reset.
+    """What an env's `step` returns: the result of one action, before any reset.
+
+    ```python
+    eqxrl.EnvStep(obs, state, reward=-1.0, terminated=at_goal, truncated=time >= 200)
+    ```
 
     Attributes:
-        terminated: The episode reached an end of its own, so nothing is bootstrapped.
-        truncated: The episode was cut short, as by a time limit. `terminated` wins over it.
+        obs: The next observation. On an episode's last step, this is the final observation.
+        state: The env's next state.
+        reward: One number, or in a multi-agent env one for each agent.
+        terminated: The episode reached a terminal state, so no value is bootstrapped.
+        truncated: The episode was cut short, as by a time limit, so the value of `obs` is
+            bootstrapped. If both flags are set, the step counts as terminated.
         info: An optional dict. At an episode's last step, each scalar in it is logged as the
             metric `info/NAME`.
-        invalid: Optional: the simulator failed, though `obs` and `reward` may be finite. The
-            step is then treated like one that gives NaN.
+        invalid: Optional. Set it if the simulator failed although `obs` and `reward` are finite.
+            Like a step that gives NaN, the step then ends its episode and is not learned from.
     """
 
     obs: PyTree[ArrayLike]
@@ -46,20 +54,39 @@ class EnvStep(NamedTuple):
 
 
 class AbstractEnv(eqx.Module):
-    """One unbatched env. It never resets itself: the rollout does.
+    """The base class of envs written in JAX.
 
-    Fields annotated `float` are traced, and `int`, `bool` and `str` ones are static. All of them
-    are the env's parameters. So are those of an env in a field, as `FIELD.NAME`.
+    Write a single env. eqxrl batches it and starts each new episode, so `step` must never reset.
 
-    For a team, declare `num_agents`. Observations, actions and rewards then have a leading axis of
-    agents, the spaces are one agent's, and the two flags are the episode's. Set `shared_reward`
-    too if each agent's reward is a copy of the team's, so that a return counts it once.
+    ```python
+    class Guess(eqxrl.AbstractEnv):
+        prize: float = 1.0
+        action_space = eqxrl.Discrete(2)
+
+        def reset(self, key):
+            answer = jax.random.randint(key, (1,), 0, 2)
+            return answer, answer  # the observation and the state
+
+        def step(self, state, action, key):
+            reward = self.prize * (action == state[0])
+            return eqxrl.EnvStep(state, state, reward, terminated=True, truncated=False)
+    ```
+
+    The fields are the env's parameters. A `float` field is traced, so changing it needs no new
+    compilation. `int`, `bool` and `str` fields are static. If a field holds another env, that
+    env's parameters are named `FIELD.NAME`.
+
+    For a multi-agent env, declare `num_agents`. Observations, actions and rewards then have a
+    leading axis of agents. The spaces describe one agent, and `terminated` and `truncated` are
+    single flags for the whole team. If every agent gets the same team reward, also set
+    `shared_reward = True`, so that a return counts that reward once. `step` may then give a single
+    number as the reward.
 
     Attributes:
-        costly_reset: Set it if `reset` is slow although its state is small. Reset states are
-            then made only as they are needed, as large ones always are.
-        stacked_frames: Set it if the first axis of its images holds so many of the latest frames,
-            oldest first. Replay then keeps each frame once.
+        costly_reset: Set it to `True` if `reset` is slow although the state is small. `reset` then
+            runs only when needed, as it always does for large states, and not ahead of time.
+        stacked_frames: If the env stacks frames itself, set it to their number. They must be on
+            the first axis of each image, oldest first. The replay buffer then stores each once.
     """
 
     costly_reset: ClassVar[bool] = False
@@ -72,30 +99,34 @@ class AbstractEnv(eqx.Module):
     @property
     @abc.abstractmethod
     def action_space(self) -> PyTree[Space]:
-        """The space of the actions that `step` takes, or a dict or tuple of their parts' spaces."""
+        """A `Discrete`, `MultiDiscrete` or `Box`, or a dict or tuple of such spaces."""
 
     @abc.abstractmethod
     def reset(self, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
-        """The first observation and state of a new episode."""
+        """Start an episode, and return `(observation, state)`."""
 
     @abc.abstractmethod
     def step(self, state: PyTree, action: PyTree[Array], key: PRNGKeyArray) -> EnvStep:
-        """Take one action."""
+        """Take one action, and return an `EnvStep`. Do not reset when the episode ends."""
 
     @property
     def observation_space(self) -> PyTree[Space]:
         """A space for each leaf of an observation: by default, unbounded boxes.
 
-        Override it to mark a leaf as `Discrete`, which the default networks encode one-hot.
+        Override it to mark a leaf as `Discrete`, which the default networks encode one-hot. Such
+        a leaf must stay in its space, except in a terminal observation, which is never read.
+        Before training or evaluating, eqxrl plays 64 random episodes and refuses the env if a
+        value is outside. One that turns up later, or under `jit`, makes its step invalid.
         """
         obs, _ = jax.eval_shape(lambda: self.reset(jax.random.key(0)))
         return one_agents_space(self, obs)
 
     def restart(self, state: PyTree, fresh: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        """The observation and state that follow an episode which ended in `state`.
+        """Return the next episode's `(observation, state)`, after one that ended in `state`.
 
-        `fresh` comes from `reset`. Override this to carry something over, such as a curriculum.
-        After an invalid step, whose state cannot be trusted, `fresh` is taken as it is.
+        `fresh` is what `reset` returned, and is the default. Override this method to carry
+        something over between episodes, such as a curriculum. After an invalid step `state`
+        cannot be trusted, so `fresh` is used as it is.
         """
         return fresh
 
@@ -117,7 +148,7 @@ class AbstractEnv(eqx.Module):
         return params
 
     def with_params(self, **changes: ParamValue) -> Self:
-        """A copy with other parameters."""
+        """A copy of the env with these parameters changed."""
         known = self.params
         changes = {match_name("env parameter", name, known): changes[name] for name in changes}
         for field, env in self._inner_envs().items():

@@ -41,13 +41,30 @@ _trace_numbers = itertools.count()
 
 
 def check_env(env: EnvLike, *, max_steps: int = 10_000) -> list[str]:
-    """Play 16 episodes with random legal actions, and give a sentence for each thing found.
+    """Play 16 episodes with random legal actions, and list the problems found.
 
-    Some are faults only if you did not intend them, such as a start that is always the same.
+    ```python
+    for problem in eqxrl.check_env("CartPole-v1"):
+        print(problem)
+    ```
+
+    It looks for:
+
+    - shapes or dtypes that change, NaN, and observations outside their space;
+    - an observation whose changes are too small for float32 to show, such as a Unix time;
+    - an action mask that allows nothing;
+    - episodes that all start alike, and random numbers from `np.random` or `random`;
+    - a time limit that is missing, or that is reported as `terminated`;
+    - a `step` that resets.
+
+    You may have intended some of these, such as a start that is always the same.
 
     Args:
         env: Anything that `make_env` takes.
-        max_steps: How long to wait for an episode to end.
+        max_steps: How many steps to wait for an episode to end.
+
+    Returns:
+        A message for each problem. The list is empty if none was found.
     """
     if type(max_steps) is not int or max_steps < 1:
         raise InputError(f"max_steps={show(max_steps)}: must be a positive integer.")
@@ -60,7 +77,7 @@ def check_env(env: EnvLike, *, max_steps: int = 10_000) -> list[str]:
     except InputError as error:
         findings[str(error)] = None
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        advice = "It cannot be compiled. Use jnp.where in place of if, and jnp in place of np."
+        advice = "The env cannot be compiled. Use jnp.where in place of if, and jnp in place of np."
         findings[f"{advice} JAX says: {str(error).splitlines()[0]}"] = None
     return list(findings)
 
@@ -81,7 +98,7 @@ def check_categories(*envs: AbstractEnv) -> None:
                 value = np.asarray(leaf)[np.argmax(outside[path])]
                 raise InputError(
                     f"env={env.name}: {describe_entry(path)} can be {show(value)}, which is not "
-                    f"in its space, {describe_space(space)}. Declare one that holds every category."
+                    f"in its space, {describe_space(space)}. Declare a space that has every value."
                 )
 
 
@@ -109,7 +126,7 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
     episodes, start = _Episodes(env), _numbers(state)
     yield from episodes.begin(obs)
     if all((rows == rows[0]).all() for rows in (start, _numbers(obs))):
-        yield "Every episode starts alike. Unless that is meant, reset must use its key."
+        yield "Every episode starts alike. Unless you intend that, reset must use its key."
 
     # A clock is an entry of the state that all starts share, and no step within an episode has.
     clocks, rewound = (start == start[0]).all(axis=0), np.ones(start.shape[1], bool)
@@ -131,8 +148,8 @@ def _play(env: AbstractEnv, max_steps: int) -> Iterator[str]:
     all_ended = not episodes.running.any() and episodes.lengths.max() > 1
     if all_ended and clocks.any() and rewound[clocks].all() and not own_restart:
         yield (
-            "An episode's last step gives a state like a first one, so the final observation "
-            "is lost. step must not reset: eqxrl does that."
+            "An episode's last step returns what looks like a start state, so the final "
+            "observation is lost. step must not reset: eqxrl does that."
         )
 
 
@@ -154,7 +171,7 @@ def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
                 break
     yield from episodes.end()
     if (early[0] == early[0][0]).all():
-        yield "Every episode starts alike. Unless that is meant, reset must use self.np_random."
+        yield "Every episode starts alike. Unless you intend that, reset must use self.np_random."
 
     again, generators = [], [_global_generators()]
     with contextlib.closing(play()) as steps:
@@ -163,13 +180,13 @@ def _play_hosted(env: AbstractHostedEnv, max_steps: int) -> Iterator[str]:
             generators.append(_global_generators())
     if not np.array_equal(early, again, equal_nan=True):
         yield (
-            "The same seeds and actions gave other episodes, so no run will repeat. Call "
-            "super().reset(seed=seed), and draw only from self.np_random."
+            "The same seeds and actions gave different episodes, so runs are not "
+            "reproducible. Call super().reset(seed=seed), and draw only from self.np_random."
         )
     elif any(each != generators[0] for each in generators):
         yield (
-            "It uses np.random or random, which all its copies share, so runs that train side by "
-            "side disturb each other and will not repeat. Draw only from self.np_random."
+            "The env uses np.random or random, which all its copies share, so parallel runs "
+            "disturb each other and are not reproducible. Draw only from self.np_random."
         )
 
 
@@ -299,7 +316,7 @@ def _check_randomness(name: str, call: Callable[[], PyTree]) -> Iterator[str]:
     if draws:
         yield (
             f"{name} draws random numbers outside JAX, as with np.random or random. Once it is "
-            "compiled, every call gets the same ones. Draw from its key, with jax.random."
+            "compiled, every call gets the same numbers. Draw from its key, with jax.random."
         )
 
 
@@ -339,7 +356,7 @@ def _check_world_state(obs: dict[str, PyTree]) -> Iterator[str]:
     if any((leaf != leaf[:, :1]).any() for leaf in jax.tree.leaves(obs.get(PRIVILEGED))):
         yield (
             f"{PRIVILEGED} has a different row for each agent, and PPO's critic sees only the "
-            "agent's own. If it is the state of the whole world, flatten it."
+            "agent's own row. If it is the state of the whole world, flatten it."
         )
 
 

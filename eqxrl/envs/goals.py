@@ -114,8 +114,8 @@ class _NoInfo(dict):
 
     def _refuse(self, name: Any, *_: Any) -> NoReturn:
         raise InputError(
-            f"hindsight=true: the env reads info[{name!r}] for a reward or an end, and replay "
-            f"keeps no info. Put that value into the {ACHIEVED}."
+            f"hindsight=true: the env reads info[{name!r}] for a reward or a termination, and the "
+            f"replay buffer keeps no info. Put that value into the {ACHIEVED}."
         )
 
     __getitem__ = __contains__ = get = _refuse  # pyright: ignore[reportAssignmentType]

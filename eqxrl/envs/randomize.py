@@ -289,7 +289,7 @@ def _names_to_show(env: AbstractEnv, given: Any, drawn: Iterable[str]) -> tuple[
     setting = RANDOMIZE + _SHOWN
     names = parse_value(setting, given, bool | tuple[str, ...] | None)
     if names is True and not (names := tuple(drawn)):
-        raise InputError(f"{setting}=true: no parameter is randomised, so none can be shown.")
+        raise InputError(f"{setting}=true: no parameter is randomised, so the critic gets none.")
     able = [name for name, value in env.params.items() if _is_traced(value)]
     return tuple(match_name("parameter to show", name, able) for name in names or ())
 

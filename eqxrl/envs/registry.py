@@ -54,12 +54,48 @@ EnvLike: TypeAlias = str | AbstractEnv | ForeignEnv | tuple[ForeignEnv, Any] | C
 def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
     """Build an env, with any of its parameters changed.
 
+    ```python
+    env = eqxrl.make_env("CartPole-v1", gravity=1.6)
+    ```
+
+    **Spaces.** A gymnax-style env may declare spaces of gymnax, Gymnasium or gym. It gets its
+    actions in the shape that it declared, and so does a Gymnasium env. Agents see them as follows.
+
+    | declared action space | what agents act in |
+    | --- | --- |
+    | `Discrete`, `MultiDiscrete` | the same, with its `start`; further axes are flattened |
+    | `MultiBinary` | a `MultiDiscrete` with two values in each entry |
+    | a `Box` of floats | the same; a bound at the largest float counts as infinite |
+    | a `Box` of integers | a `MultiDiscrete`, with at most 65,536 values in each entry |
+    | a `Tuple` or `Dict` of discrete spaces | one `MultiDiscrete`; a `Dict`'s keys are sorted |
+    | a `Tuple` or `Dict` of boxes | one `Box`, in the same order |
+    | a `Tuple` or `Dict` of both kinds | a tuple or dict, with each part read as above |
+    | `Text`, `Graph`, `Sequence`, `OneOf` | not supported |
+
+    In a gymnax-style env's observation, a single integer that is declared `Discrete` is encoded
+    one-hot. Every other leaf is read as numbers, even a `MultiDiscrete`.
+
+    **Time limits in gymnax 0.0.x.** Such an env has a single `done` flag. An end is a truncation
+    if it comes only from a limit in the parameters or on the instance, named
+    `max_steps_in_episode`, `max_steps`, `max_episode_steps`, `max_episode_length`,
+    `max_timesteps` or `time_limit`. It is terminal even so if the observation depends on the
+    limit, reaching the limit changes the reward, or the limit sets the size of an array.
+
+    If `done` ignores those limits, or the env defines `is_terminated` or `observe`, eqxrl also
+    truncates when `state.time` reaches `max_steps_in_episode`, as today's gymnax does. The limit
+    of 1 that parameters inherit from gymnax's base class is ignored, unless the env defines one
+    of those two methods or never ends.
+
+    **Keywords of a Python env.** Text is converted to the type of the keyword's default. Without
+    a default, `3`, `true` and `[1,2]` become a number, a bool and a list, unless the keyword is
+    annotated `str`. `null` is `None`.
+
     Args:
         env: A name from `eqxrl list` in any letter case, an `AbstractEnv`, an env object of one
-            of the suites, a gymnax-style instance, the `(instance, params)` pair that
-            `gymnax.make` returns, or a callable that returns an env of Gymnasium or a parallel env
-            of PettingZoo.
-        **params: New values. Floats may be traced. One that the env never reads is refused.
+            of the suites, a gymnax-style instance, an `(instance, params)` pair of gymnax or
+            Craftax, or a callable that returns a Gymnasium env or a PettingZoo `ParallelEnv`.
+        **params: New values for the env's parameters. The floats of a gymnax-style env or an
+            `AbstractEnv` may be traced. Changing a parameter that the env never reads is an error.
     """
     env = _from_name(env) if isinstance(env, str) else _from_object(env)
     randomizes = any(name.startswith(RANDOMIZE) for name in params)
@@ -90,19 +126,30 @@ def make_env(env: EnvLike, /, **params: ParamValue) -> AbstractEnv:
 def randomize(
     env: EnvLike, /, *, privileged: bool | Sequence[str] | None = None, **distributions: Any
 ) -> AbstractEnv:
-    """An env that draws some of its parameters anew for each episode.
+    """Domain randomisation: an env that samples some of its parameters for each episode.
 
     ```python
     env = eqxrl.randomize("CartPole-v1", gravity="uniform(5,15)", privileged=True)
     fixed = eqxrl.make_env(env, gravity=20)
     ```
 
+    Parameters are sampled independently before `reset`, and so are the entries of an array. Fixing
+    one parameter changes neither the others nor the start state that a key gives. A space that
+    depends on a parameter, as Pendulum's actions do on `max_torque`, uses its largest value.
+
+    A gymnax-style env that resets itself is reset again with the new values, so it carries nothing
+    over between episodes. An `AbstractEnv` keeps its `restart`.
+
     Args:
         env: Anything that `make_env` takes.
-        privileged: Put the values in the observation, as a `privileged_state` that only the critic
-            reads. `True` is those of all randomised parameters; or give a list of names.
-        **distributions: For a traced parameter, `"uniform(low,high)"`, `"loguniform(low,high)"`,
-            `"choice(a,b,c)"` or a frozen distribution of `scipy.stats`.
+        privileged: Add the sampled values to the observation, as a `privileged_state` that only
+            the critic reads. `True` adds all of them, in the alphabetical order of their names. A
+            list of names adds just those. An observation that is a dict keeps its entries, and
+            gains `randomized/privileged_state`. Any other becomes the entry `state`.
+        **distributions: For each float parameter to vary, `"uniform(low,high)"`,
+            `"loguniform(low,high)"`, `"choice(a,b,c)"` or a frozen distribution of `scipy.stats`.
+            A SciPy distribution is approximated by 1,024 evenly spaced quantiles. A run folder
+            records only its name and arguments, so resume such a run from Python.
     """
     if privileged is not None:
         distributions["privileged"] = privileged

@@ -32,7 +32,11 @@ _AS_GOOD_AS_INFINITE = 1e38  # the largest float32 is 3.4e38, which people round
 
 
 class Discrete(eqx.Module):
-    """The `n` integers from `start`. Networks and masks number them from 0."""
+    """One of `n` integers, counted from `start`.
+
+    `Discrete(3)` is 0, 1 or 2, and `Discrete(3, start=-1)` is -1, 0 or 1. Network outputs and
+    action masks are always indexed from 0.
+    """
 
     n: int = eqx.field(static=True, converter=int)
     start: int = eqx.field(static=True, converter=int, default=0)
@@ -51,7 +55,10 @@ class Discrete(eqx.Module):
 
 
 class MultiDiscrete(eqx.Module):
-    """A vector whose entry `i` is one of the `nvec[i]` integers from `start[i]`."""
+    """A vector of integers, whose entry `i` has `nvec[i]` values, counted from `start[i]`.
+
+    In `MultiDiscrete([3, 2])`, the first entry is 0, 1 or 2, and the second is 0 or 1.
+    """
 
     nvec: tuple[int, ...] = eqx.field(static=True)
     start: tuple[int, ...] = eqx.field(static=True)
@@ -84,7 +91,8 @@ _Bound: TypeAlias = "ArrayLike | Sequence[_Bound]"
 class Box(eqx.Module):
     """Arrays between `low` and `high`, which broadcast to `shape` and may be infinite.
 
-    Many envs write the largest float where they mean no bound, so that counts as infinite.
+    `Box(-1, 1, (3,))` is a vector of three floats, each from -1 to 1. A bound at the largest float
+    counts as infinite, because many envs write that to mean no bound.
     """
 
     low: Float[ArrayLike, "..."]
@@ -109,14 +117,14 @@ class Box(eqx.Module):
             raise InputError(f"Box(low={low}, high={high}): low must not be above high.")
 
     def stacked(self, depth: int) -> "Box":
-        """This box with a first axis of `depth`. Its bounds broadcast, so they are not read."""
+        """This box with a new first axis of length `depth`, over which its bounds broadcast."""
         box = copy.copy(self)
         object.__setattr__(box, "shape", (depth, *self.shape))
         return box
 
     @property
     def is_bounded(self) -> bool:
-        """Whether every bound is finite. Traced ones are taken to be."""
+        """Whether every bound is finite. Traced bounds are assumed to be finite."""
         known = [np.asarray(x) for x in (self.low, self.high) if not isinstance(x, Tracer)]
         return all(np.isfinite(bound).all() for bound in known)
 
@@ -136,6 +144,7 @@ def _bound(values: Any, dtype: Any, xp: Any) -> Float[np.ndarray, "..."]:
 
 
 Space = Discrete | MultiDiscrete | Box
+"""Any one of the three spaces, for type annotations and `isinstance`."""
 
 
 def start_of(space: Space) -> Int[np.ndarray, "..."]:

@@ -66,7 +66,7 @@ FINDINGS = {
     "resets": "the final observation is lost",
     "gymnax": "step must return EnvStep(obs, state, reward, terminated, truncated)",
     "list": "step must match reset, but it gives",
-    "python": "It cannot be compiled",
+    "python": "The env cannot be compiled",
 }
 
 

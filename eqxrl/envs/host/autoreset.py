@@ -227,8 +227,8 @@ class _ObservationReader:
             if np.count_nonzero(outside):
                 raise InputError(
                     f"{describe_entry(path)} leaves its space, {space}: it holds "
-                    f"{values[outside][0]}. Declare a space that has every value, those that a "
-                    "truncated step reaches too."
+                    f"{values[outside][0]}. Declare a space that has every value, including those "
+                    "in the final observation of a truncated episode."
                 )
         return leaves
 

@@ -142,7 +142,8 @@ def call_on_host(
 def close_envs(state: Tree) -> Tree:
     """Close the Python envs that an agent's state, or any pytree, holds.
 
-    `train` and `run` do this themselves. Stepping the state that comes back starts new episodes.
+    Call it when you have stepped an agent's `init` and `step` yourself. `train` and `run` close
+    their envs for you. It returns the state, and stepping that state starts new episodes.
     """
 
     def close_on_host(outputs: list[np.ndarray], _: list[np.ndarray]) -> None:

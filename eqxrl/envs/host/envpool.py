@@ -27,6 +27,12 @@ _MASKS = (MASK, "legal_action_mask")
 
 
 class EnvPoolEnv(AbstractHostedEnv):
+    """A single-player env of EnvPool.
+
+    If its mask forbids combinations of an action's entries, as in `BinPack-v2`, agents choose among
+    all combinations as one `Discrete` action. A policy still returns the entries.
+    """
+
     suite = package = "envpool"
 
     @classmethod
@@ -48,7 +54,7 @@ class EnvPoolEnv(AbstractHostedEnv):
     def _find_spaces(self) -> Spaces:
         spec = self._spec(**self.changes.values)
         if spec.config.max_num_players > 1:
-            raise InputError("it has several players, and an agent plays alone.")
+            raise InputError("it has several players, and only single-player EnvPool envs work.")
         with _without_precision_warning():
             observations, actions = spec.gymnasium_observation_space, spec.gymnasium_action_space
         gives_mask = any(f"info:{name}" in spec.state_array_spec for name in _MASKS)

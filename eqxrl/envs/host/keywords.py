@@ -43,7 +43,7 @@ def keyword_named(name: str, function: Any, given: Options) -> str | None:
     """The keyword that `name` spells, in any letter case, if `function` takes it."""
     if "." in name:
         raise InputError(
-            f"env_params.{name}: a dict cannot be set entry by entry. Give the whole of it to "
+            f"env_params.{name}: a dict cannot be set entry by entry. Give the whole dict to "
             "make_env, or to gymnasium.register."
         )
     found = [x for x in {**parameters_of(function), **given} if x.lower() == name.lower()]

@@ -68,7 +68,12 @@ def with_mask(obs: Any, mask: Any) -> dict[Any, Any]:
 
 
 def read_mask(given: Any, actions: PyTree[Space]) -> PyTree[Int8[np.ndarray, "*entry action"]]:
-    """In the shape of the logits, or for mixed actions a dict of such. `None` allows everything."""
+    """The mask in the shape of the logits. `None` allows everything.
+
+    For an action of several entries, the env gives the entries' flags one after another, or a
+    padded row for each. A bit of a `MultiBinary` has two flags. For mixed actions, the result is a
+    dict with an entry for each discrete part.
+    """
     if not isinstance(actions, Discrete | MultiDiscrete):
         masks = whole_mask(given, actions)
         return {path: read_mask(masks[path], x) for path, x in discrete_parts(actions).items()}

@@ -115,8 +115,8 @@ class CallbackServer:
             return _skip_step(out, self.open(handle, seed, out.obs))
         if handle[Word.STEPS]:
             raise InputError(
-                "A Python env cannot go back, so a state that holds one can be stepped only once. "
-                "This one has been stepped before, or its envs were closed. Continue from the "
+                "A Python env cannot be rewound, so a state that holds one can be stepped only "
+                "once. This state was stepped before, or its envs were closed. Continue from the "
                 "latest state, and keep such steps out of a vmapped cond or while_loop."
             )
         # A first state can be rebuilt from its seed. Of the vmapped runs that share a key, all but

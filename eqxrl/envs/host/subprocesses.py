@@ -32,6 +32,12 @@ _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
 class SubprocessVectorEnv(AbstractVectorEnv):
+    """Runs each env in a subprocess, which leaves Ctrl-C and SIGTERM to its parent.
+
+    Ctrl-C does not wait for a subprocess that has been silent for a second. One that has not closed
+    after 20 seconds is killed. If the parent is killed, they have 3 seconds to close their envs.
+    """
+
     def __init__(
         self, name: str, make: Callable[[], Any], spaces: Spaces, seeds: Sequence[int]
     ) -> None:
@@ -100,7 +106,7 @@ class SubprocessVectorEnv(AbstractVectorEnv):
             answers = [self._answer(index) for index in requests]
         except (EOFError, ConnectionError) as error:
             raise RuntimeError(
-                f"A subprocess of env={self._name} died. If it did so at the start, put the "
+                f"A subprocess of env={self._name} died. If it died on starting, put the "
                 'script\'s work under `if __name__ == "__main__":`, since each subprocess imports '
                 "the script."
             ) from error

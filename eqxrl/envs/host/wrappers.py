@@ -172,7 +172,12 @@ def refuse_statistics(env: gymnasium.Env) -> None:
 
 
 def stacked_frames_of(env: gymnasium.Env, first_obs: Any) -> int:
-    """What the env or a wrapper says of it, unless a wrapper around that may change the stack."""
+    """How many frames the env or a wrapper stacks, or 1 if an outer wrapper may change the stack.
+
+    A wrapper may do so if it changes observations or has a `step` of its own, as
+    `MaxAndSkipObservation` does. `TimeLimit`, `RecordEpisodeStatistics` and wrappers of actions or
+    rewards do not.
+    """
     for layer in _layers(env):
         if hasattr(layer, "stacked_frames"):
             depth: Any = layer.stacked_frames  # pyright: ignore[reportAttributeAccessIssue]
@@ -233,8 +238,8 @@ def _unsuited(how: str) -> InputError:
 
 def _mask_comes_and_goes() -> InputError:
     return InputError(
-        f"info has an {MASK} only at times. It must come from reset, and from every step but an "
-        "episode's last."
+        f"info has an {MASK} only at times. The mask must come from reset, and from every step "
+        "except an episode's last."
     )
 
 

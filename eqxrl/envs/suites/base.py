@@ -120,7 +120,9 @@ class AbstractSuiteEnv(AbstractEnv):
 
     def with_params(self, **changes: Any) -> Self:
         if not (self.registered_name or self.takes_params):
-            raise InputError(f"env={self.name}: is built already. Give its constructor the values.")
+            raise InputError(
+                f"env={self.name}: is built already. Pass parameters to its constructor."
+            )
         options = dict(self.options)
         for given, value in changes.items():
             name = match_name("env parameter", given, options)
@@ -153,7 +155,7 @@ class AbstractSuiteEnv(AbstractEnv):
 def buried_wrapper(outer: Any, wrapper: Any) -> InputError:
     return InputError(
         f"env={type(outer).__name__}: it wraps the suite's {type(wrapper).__name__}. Wrap the "
-        "raw env instead: eqxrl batches, times and resets it."
+        "raw env instead: eqxrl does the batching, the time limit and the resets itself."
     )
 
 

@@ -83,8 +83,8 @@ class GymnaxEnv(AbstractEnv):
         if any(type(layer).__name__ == "VecEnv" for layer in gymnax_legacy.layers(raw)):
             raise InputError(
                 f"env={type(raw).__name__}: it is batched by VecEnv, and eqxrl does its own "
-                "batching. Pass the env inside that, and set normalize_obs and normalize_reward "
-                "in place of any wrappers around it."
+                "batching. Pass the env inside VecEnv, and set normalize_obs and normalize_reward "
+                "in place of any wrappers around VecEnv."
             )
         self.raw = raw
         # A plain dataclass is no pytree, and would hide its floats from tracing.

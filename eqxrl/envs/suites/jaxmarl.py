@@ -86,8 +86,8 @@ class JaxMARLEnv(AbstractSuiteEnv):
             raise InputError(f"env={type(raw).__name__}: {_TAKES_TURNS}")
         if not _is(raw, "MultiAgentEnv"):
             raise InputError(
-                f"env={type(raw).__name__}: is a wrapper. Pass the env inside it: eqxrl logs, "
-                "batches and resets that."
+                f"env={type(raw).__name__}: is a wrapper. Pass the env inside it: eqxrl does "
+                "the logging, batching and resets itself."
             )
         return cls(Held(raw))._checked()
 

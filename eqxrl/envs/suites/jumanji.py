@@ -28,6 +28,12 @@ _TRAINING_WRAPPERS = ("AutoResetWrapper", "VmapAutoResetWrapper", "VmapWrapper")
 
 
 class JumanjiEnv(AbstractSuiteEnv):
+    """An env of Jumanji.
+
+    If its mask forbids combinations of an action's entries, as in Sudoku, agents choose among all
+    combinations as one `Discrete` action. A policy still returns the entries.
+    """
+
     suite = package = "jumanji"
     bare_names = (
         "(BinPack|(Multi)?CVRP|Cleaner|Connector|FlatPack|Game2048|GraphColoring|JobShop|Knapsack"

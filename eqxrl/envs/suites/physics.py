@@ -114,7 +114,7 @@ class AbstractPhysicsEnv(AbstractSuiteEnv):
         given = f"env_params.{_RANDOMIZATION}={show(self.randomizer)}"
         if self._randomization_fn is None:
             raise InputError(
-                f"{given}: {self.name} has no randomiser of its own. In Python, give one, as "
+                f"{given}: {self.name} has no randomiser of its own. In Python, pass yours as "
                 f"make_env(env, {_RANDOMIZATION}=fn)."
             )
         try:

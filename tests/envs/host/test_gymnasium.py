@@ -102,7 +102,7 @@ def test_its_parameters_and_methods_cannot_be_traced():
 def test_check_env_finds_a_careless_env_and_passes_a_careful_one():
     assert eqxrl.check_env(Cue) == []
     found = eqxrl.check_env(Careless)
-    expected = ["leaves its space", "terminated at step 4", "no run will repeat"]
+    expected = ["leaves its space", "terminated at step 4", "not reproducible"]
     assert all(part in line for part, line in zip(expected, found, strict=True))
 
 

@@ -69,7 +69,7 @@ class SeedingAll(Cue):
         (ShortMask, "each of the 2 actions, and has 1"),
         (showing(261, np.int8), "do not fit int8"),
         (showing(2**32 + 5, np.int64), "does not fit JAX's 32 bits"),
-        (Reseeding, "no run will repeat"),
+        (Reseeding, "not reproducible"),
         (SeedingAll, "all its copies share"),
     ],
 )
