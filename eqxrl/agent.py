@@ -1,4 +1,4 @@
-"""What the driver asks of an agent."""
+"""The interface that every agent implements."""
 
 import abc
 import dataclasses
@@ -50,29 +50,47 @@ _COMMON_SETTINGS = {
     "total_timesteps": Description(
         "Env steps to train for, rounded down to whole iterations.", Limits(above=0)
     ),
-    "num_envs": Description("Envs stepped side by side.", _COUNT),
-    "num_steps": Description("Steps of each env in one iteration.", _COUNT),
-    "update_epochs": Description("Passes over each rollout.", Limits(at_least=1, at_most=10_000)),
-    "num_minibatches": Description("Updates in each pass.", _COUNT),
-    "buffer_size": Description("Transitions kept for replay.", _COUNT),
-    "batch_size": Description("Transitions in each update.", Limits(at_least=1, at_most=2**24)),
+    "num_envs": Description("Number of envs that run in parallel.", _COUNT),
+    "num_steps": Description(
+        "Steps that each env takes per iteration: the rollout's length.", _COUNT
+    ),
+    "update_epochs": Description(
+        "Epochs of training on each rollout.", Limits(at_least=1, at_most=10_000)
+    ),
+    "num_minibatches": Description(
+        "Minibatches per epoch. Each minibatch gives one update.", _COUNT
+    ),
+    "buffer_size": Description("Capacity of the replay buffer, in transitions.", _COUNT),
+    "batch_size": Description(
+        "Transitions sampled for each update.", Limits(at_least=1, at_most=2**24)
+    ),
     "learning_starts": Description(
-        "Env steps before the first update. The default shrinks with a shorter run.",
+        "Env steps before the first update. If unset, it shrinks in proportion when you lower "
+        "total_timesteps.",
         Limits(at_least=0, at_most=INT32_MAX),
     ),
     "training_interval": Description(
-        "Env steps from one round of updates to the next.", Limits(at_least=1, at_most=2**20)
+        "Env steps between rounds of updates, summed over all envs.",
+        Limits(at_least=1, at_most=2**20),
     ),
-    "tau": Description("How far a sync moves a target network.", Limits(above=0, at_most=1)),
-    "epsilon_start": Description("First exploration rate.", _SHARE),
-    "epsilon_finish": Description("Last exploration rate.", _SHARE),
+    "tau": Description(
+        "Fraction by which a target network moves towards the trained one at each target update; "
+        "1 copies it.",
+        Limits(above=0, at_most=1),
+    ),
+    "epsilon_start": Description(
+        "Probability of a random action at the start of training.", _SHARE
+    ),
+    "epsilon_finish": Description(
+        "Probability of a random action once epsilon has finished decaying.", _SHARE
+    ),
     "lr": Description("Learning rate.", Limits(above=0)),
     "anneal_lr": Description(
         "Decay the learning rate linearly over the run.", unless="lr_schedule"
     ),
     "lr_schedule": Description(
-        "How the rate changes over the run, in place of anneal_lr. In Python, also a function from "
-        "the share of training done to a multiple of lr."
+        "Learning rate schedule, which overrides anneal_lr. In Python, it may also be a function "
+        "from the fraction of training done to a multiplier of lr."
     ),
     "gamma": Description("Discount factor.", _SHARE),
     "max_grad_norm": Description(
@@ -80,33 +98,40 @@ _COMMON_SETTINGS = {
         Limits(above=0, at_most=math.inf),
     ),
     "hidden_sizes": Description("Widths of the hidden layers.", _COUNT),
-    "activation": Description("Nonlinearity of the hidden layers."),
-    "normalize_obs": Description("Standardise observations by their running moments."),
+    "activation": Description("Activation function of the hidden layers."),
+    "normalize_obs": Description(
+        "Normalise observations by their running mean and standard deviation."
+    ),
     "scale_images": Description(
-        "Scale an image to [0, 1] by its lowest and highest values, in place of standardising it.",
+        "With normalize_obs, scale images to [0, 1] by the lowest and highest values seen, "
+        "instead of by mean and standard deviation.",
         needs="normalize_obs",
     ),
-    "normalize_reward": Description("Scale rewards by the spread of discounted returns."),
+    "normalize_reward": Description(
+        "Divide rewards by the running standard deviation of the discounted return."
+    ),
     "actor_obs": Description(
-        "Entries of a dict observation that the policy reads, or all; null is all but "
+        "Keys of a dict observation that the policy reads, or all; null is every key but "
         "privileged_state."
     ),
-    "critic_obs": Description("Entries that the critic reads; null is all."),
+    "critic_obs": Description("Keys of a dict observation that the critic reads; null is all."),
     "frame_stack": Description(
         "How many of the latest observations a network sees.", Limits(at_least=1, at_most=1000)
     ),
     "channels_first": Description(
-        "Whether an image is [channel, height, width]; null tells by its shape."
+        "Whether images are [channel, height, width]; null infers it from their shape."
     ),
     "bootstrap_truncation": Description(
-        "Bootstrap through a time limit; false treats it as terminal, as PureJaxRL does."
+        "Bootstrap the value when a time limit ends an episode; false treats the limit as "
+        "terminal, as PureJaxRL does."
     ),
     "network": Description(
-        "A default network, or in Python a factory: "
+        "A built-in network or, in Python, a function that builds yours: "
         "network(observation_space, action_space, *, key)."
     ),
     "optimizer": Description(
-        "Adam, or in Python a factory such as optax.adamw or lambda lr: optax.sgd(lr, 0.9)."
+        "adam or, in Python, a function from the learning rate to an optax optimiser, such as "
+        "optax.adamw or lambda lr: optax.sgd(lr, 0.9)."
     ),
 }
 
@@ -125,13 +150,13 @@ def _as_episodes(episodes: Any) -> Episodes:
 
 
 class Report(eqx.Module):
-    """What one iteration saw.
+    """The episodes and metrics of one iteration, which an agent's `step` returns.
 
     Attributes:
         episodes: The episode ends in the rollout, shaped `[step, env]`. An agent that takes no env
             steps gives `None`.
-        metrics: Losses and diagnostics. The driver averages each over its entries and over the
-            iterations of a log point. NaN marks an entry as missing.
+        metrics: Losses and diagnostics. Each is averaged over its entries, and over the
+            iterations of one point on the curve. NaN marks an entry as missing.
     """
 
     episodes: Episodes = eqx.field(converter=_as_episodes)
@@ -156,21 +181,27 @@ else:
 
 
 class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
-    """Immutable settings and three pure methods. The driver does everything else.
+    """The base class of agents: immutable settings, and the pure methods `init`, `step`, `policy`.
 
-    A field's annotation decides how it is treated. Floats are traced, so `jax.vmap` can sweep
-    them; `int`, `bool`, `str`, `Literal`, tuple-of-int and callable fields are static. Values are
-    converted and checked by that annotation, and by the range given to `eqxrl.setting`.
+    `train` and `run` supply the training loop. Each field of a subclass is a setting, which is
+    converted and checked by its annotation and by the range given to `eqxrl.setting`.
+
+    - Floats are traced, so they change without recompiling and `jax.vmap` can sweep them.
+    - `int`, `bool`, `str`, `Literal`, tuple-of-int and callable fields are static.
+    - Any other field may hold arrays or a module, such as a learned objective. Its arrays and
+      floats are traced too.
 
     Attributes:
-        anneal: End values, as in `{"ent_coef": 0, "env_params.g": 12}`. The driver moves each of
-            those floats in a straight line, from its own value to that one, over the run.
-        acts_in: The classes of action space that the agent can act in.
-        trains_teams: Whether it can train on an env with `num_agents`.
-        usual_env: What its command trains on if no env is named. `None` is CartPole-v1 if it can
-            act there, and otherwise Pendulum-v1.
+        anneal: Final values, as in `{"ent_coef": 0, "env_params.g": 12}`. Each of those floats
+            changes linearly over the run, from its own value to the final one.
+        acts_in: The classes of action space that the agent supports. For mixed actions, include
+            `dict` and `tuple`.
+        trains_teams: Whether the agent can train on an env with `num_agents`.
+        usual_env: The env that the command uses if none is named. `None` means CartPole-v1 if the
+            agent supports discrete actions, and otherwise Pendulum-v1.
         shortened_with_run: Settings that count env steps. One that is not given shrinks in
-            proportion where `total_timesteps` is below its default.
+            proportion when `total_timesteps` is below its default. The agent stores the result,
+            so `dataclasses.replace` keeps it.
     """
 
     acts_in: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
@@ -253,7 +284,7 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
     @property
     @abc.abstractmethod
     def steps_per_iteration(self) -> int:
-        """The env steps of one call of `step`, summed over envs. If it takes none, its updates."""
+        """Env steps per call of `step`, summed over envs. An offline agent counts its updates."""
 
     @property
     def iterations(self) -> int:
@@ -268,9 +299,9 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
 
     @property
     def implied_settings(self) -> dict[str, Any]:
-        """What the settings that were left as `None` come to, for a run's record.
+        """The values that settings left as `None` resolve to, which the run folder records.
 
-        The fields themselves stay `None`, so that a sweep over the env implies them anew.
+        The fields themselves stay `None`, so that each env of a sweep resolves them again.
         """
         spec = self.network_spec
         return {} if spec is None else spec.resolve(self)
@@ -286,7 +317,10 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
 
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray) -> State:
-        """The state before training: a pytree of arrays."""
+        """The state before training: a pytree of arrays.
+
+        A leaf that starts as an integer is cast to a float if `step` returns a float there.
+        """
 
     @abc.abstractmethod
     def step(
@@ -303,7 +337,7 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
         """What has been learned, ready to act, evaluate and save."""
 
     def warnings_for(self, metrics: Mapping[str, Any]) -> list[str]:
-        """What a finished run's curves show to be wrong with these settings. The driver logs it."""
+        """Warnings to log after training, given its curves. Override this to add your own."""
         return []
 
 

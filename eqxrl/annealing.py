@@ -97,7 +97,7 @@ def _is_null(value: Any) -> bool:
 ANNEAL_SETTING = Setting(
     "anneal",
     None,
-    Description("End values by name, for floats that move in a straight line over the run."),
+    Description("Final values, by name, of float settings that change linearly over the run."),
     (
         Kind(
             'null, or end values as in anneal.ent_coef=0 or {"ent_coef": 0}', _by_name, traced=True

@@ -66,7 +66,20 @@ Keys = tuple[str, ...]
 
 
 class Policy(eqx.Module):
-    """Maps one observation, as the env gives it, to one action, as the env takes it.
+    """A trained policy: a function from one raw observation to one action for the env.
+
+    ```python
+    policy = eqxrl.train(eqxrl.PPO("CartPole-v1"), jax.random.key(0)).policy
+    action, memory = policy([0.0, 0.0, 0.1, 0.0])  # greedy
+    action, memory = policy([0.0, 0.1, 0.1, 0.0], memory, key=jax.random.key(1))  # exploring
+    ```
+
+    An observation may come in any container that training accepted, with its entries in any order.
+    For a policy trained on a Python env, it is cast to the declared dtypes. A discrete value
+    outside its space is refused, unless it is traced. If the env gives its action mask through
+    `info` or `action_masks()`, call `policy({"obs": obs, "action_mask": mask})`.
+
+    The action has the structure and shapes of the env's own space, such as a tuple for a `Tuple`.
 
     Args:
         network: Maps an observation to a distrax distribution, to Q-values or to a continuous
@@ -75,16 +88,16 @@ class Policy(eqx.Module):
         observation_space: The env's observation space.
         action_space: The env's action space. Continuous actions are offsets from its midpoint.
         normalizer: The statistics that observations were standardised by, if any.
-        exploration: With a key: how often a policy of Q-values acts at random, or the standard
-            deviation of the noise on a continuous action.
-        squashed: Continuous actions are instead in [-1, 1], which spans the box. Those from a
-            distribution get there through `tanh`.
+        exploration: When the policy is given a key, the probability of a random action (for
+            Q-values), or the standard deviation of the noise on a continuous action.
+        squashed: Continuous actions are instead in [-1, 1], which is mapped to the env's bounds.
+            Samples from a distribution first pass through `tanh`.
         actor_obs: The entries of a dict observation that it acts on, if not those that the network
             was built to read. It needs no others, and the network sees zeros in their place.
         frame_stack: How many of the latest observations the network takes. The policy is given
             one at a time, and keeps the others in its memory.
-        categorical: Where the network gives a row for each action, those are the logits of evenly
-            spaced returns, and not quantiles.
+        categorical: If the network returns a row for each action, whether it holds the logits of
+            evenly spaced returns, as in C51, rather than quantiles.
     """
 
     _network: Packed
@@ -150,7 +163,7 @@ class Policy(eqx.Module):
 
     @property
     def observation_space(self) -> PyTree[Space]:
-        """An observation's space or, for a dict, that of each leaf which it needs, by its path."""
+        """The observation space. For a dict, the space of each entry that is needed, by path."""
         spaces = needed_spaces(trained_spaces(self), self._actor_obs)
         return spaces[""] if self._observation_paths == ("",) else spaces
 
@@ -164,9 +177,9 @@ class Policy(eqx.Module):
     ) -> tuple[Any, PyTree]:
         """The action and the next memory. Greedy without a key, exploring with one.
 
-        Give no memory at an episode's start, and after that the one that came back last.
-        Outside a transformation, the action is NumPy's if the env is in Python or the observation
-        holds no array of JAX.
+        Pass no memory at an episode's start, and then the one from the previous call. The action
+        is made of NumPy arrays if the policy was trained on a Python env or the observation holds
+        no JAX array. Otherwise, and always under `jax.jit` or `jax.vmap`, it is made of JAX arrays.
 
         A team's policy takes the observations of all agents, with their leading axis. With
         `agent`, an index, it takes that agent's own observation and memory, and acts for it alone.
@@ -352,7 +365,7 @@ def check_observation(policy: Policy, obs: PyTree) -> None:
     if any(map(is_mask, expected)) and not any(map(is_mask, found)):
         raise InputError(
             f"The observation does not suit the policy: {MASK!r} is missing. Give a dict with "
-            f"{', '.join(expected)}, though the env may tell its mask by info or by a method."
+            f"{', '.join(expected)}, even if the env gives its mask in info or by a method."
         )
     if mismatch:
         raise InputError(

@@ -51,14 +51,16 @@ def setting(
     needs: str = "",
     unless: str = "",
 ) -> Any:
-    """Declare a field of an agent or env with the help text and range that go with it.
+    """Declare a setting of an agent or env, with its default, help text and allowed range.
 
     ```python
     clip_eps: float = setting(0.2, "Largest useful change of the probability ratio.", above=0)
     ```
 
-    An agent's setting may have an effect only while the one that it `needs` is on, or `unless`
-    another is. Otherwise any value but its default is refused, and recipes leave it out.
+    `needs` and `unless` name another setting of the agent. With `needs="prioritized"`, this setting
+    has an effect only while `prioritized` is on. With `unless="noisy"`, it has one only while
+    `noisy` is off. While it has no effect, any value but its default is refused, and a recipe's
+    value for it is dropped.
     """
     description = Description(meaning, Limits(above, at_least, at_most), needs, unless)
     return dataclasses.field(default=default, metadata={"description": description})

@@ -29,26 +29,30 @@ class AbstractActorCriticAgent(AbstractOffPolicyAgent[State]):
     acts_in = (Box,)
     usual_sizes: ClassVar = {"hidden_sizes": (256, 256)}
 
-    policy_delay: int = setting(
-        1, "Critic updates for each update of the actor.", at_least=1, at_most=1000
-    )
-    num_critics: int = setting(2, "Critics that are trained together.", at_least=1, at_most=100)
+    policy_delay: int = setting(1, "Critic updates per actor update.", at_least=1, at_most=1000)
+    num_critics: int = setting(2, "Number of critics.", at_least=1, at_most=100)
     dropout: float | None = setting(
-        None, "The share of the critics' units that each call drops.", at_least=0, at_most=0.99
+        None,
+        "Dropout rate in the critics' hidden layers; null is no dropout.",
+        at_least=0,
+        at_most=0.99,
     )
     layer_norm: bool = setting(False, "Put a layer norm before each of the critics' activations.")
     critic_obs: nn.Entries = None
     hidden_sizes: tuple[int, ...] | None = setting(
         None,
-        "Widths of the actor and, except in simba, of each critic; null is [256,256], or in TD3 "
-        "[400,300].",
+        "Hidden widths of the actor and the critics; null is [256,256], or [400,300] in TD3. With "
+        "network=simba it sets only the actor's, and null is [128].",
         above=0,
     )
     critic_hidden_sizes: tuple[int, ...] | None = setting(
-        None, "Other widths for the critics.", above=0
+        None,
+        "Hidden widths of each critic; null follows hidden_sizes, or is [512,512] with "
+        "network=simba.",
+        above=0,
     )
     activation: nn.Activation | None = setting(
-        None, "The hidden layers' nonlinearity; null is relu."
+        None, "Activation function of the hidden layers; null is relu."
     )
     network: nn.Backbone | Callable = "mlp"  # pyright: ignore[reportIncompatibleVariableOverride]
 

@@ -34,7 +34,7 @@ class C51State(NamedTuple):
 
 
 class C51(AbstractQAgent):
-    """C51 for discrete actions: DQN that learns how its returns are spread over atoms.
+    """C51 for discrete actions: DQN that learns a categorical distribution of returns.
 
     A network maps one observation to logits, shaped `[action, atom]`.
     """
@@ -42,12 +42,18 @@ class C51(AbstractQAgent):
     categorical = True
     _learned_fields = ("support",)
 
-    num_atoms: int = setting(51, "Returns that it gives a mass to.", at_least=2, at_most=10_000)
+    num_atoms: int = setting(
+        51, "Number of atoms in the distribution of returns.", at_least=2, at_most=10_000
+    )
     v_min: float | None = setting(
-        None, "The lowest atom; null starts at -100, and moves out to cover the returns."
+        None,
+        "Lowest return that the distribution can represent; null starts at -100, and widens to "
+        "cover the returns seen.",
     )
     v_max: float | None = setting(
-        None, "The highest atom; null starts at 100, and moves out to cover the returns."
+        None,
+        "Highest return that the distribution can represent; null starts at 100, and widens to "
+        "cover the returns seen.",
     )
 
     def __check_init__(self) -> None:
@@ -56,7 +62,7 @@ class C51(AbstractQAgent):
 
     @property
     def support(self) -> tuple[Float[ArrayLike, ""], Float[ArrayLike, ""]]:
-        """The ends of the atoms. Within `step` they are the present ones."""
+        """The lowest and highest atom. Inside `step`, these are the current, widened values."""
         return (
             -_FIRST_SUPPORT if self.v_min is None else self.v_min,
             _FIRST_SUPPORT if self.v_max is None else self.v_max,

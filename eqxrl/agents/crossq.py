@@ -18,7 +18,7 @@ from eqxrl.settings import setting
 class CrossQ(AbstractSoftAgent):
     """CrossQ for continuous actions within bounds: SAC with batch renorm, and no target network.
 
-    A network is as SAC's. Your own should normalise its batches, as `nn.BatchRenorm` does.
+    The network is like SAC's. Your own should use batch normalisation, such as `nn.BatchRenorm`.
     """
 
     has_target_critics = False
@@ -27,16 +27,18 @@ class CrossQ(AbstractSoftAgent):
     lr: float = 1e-3
     policy_delay: int = 3
     hidden_sizes: tuple[int, ...] | None = setting(
-        None, "Widths of the actor; null is [256,256].", above=0
+        None, "Hidden widths of the actor; null is [256,256].", above=0
     )
     critic_hidden_sizes: tuple[int, ...] | None = setting(
-        None, "Widths of each critic; null is [1024,1024].", above=0
+        None, "Hidden widths of each critic; null is [1024,1024].", above=0
     )
     network: nn.Torso | Callable = "mlp"  # pyright: ignore[reportIncompatibleVariableOverride]
     optimizer: Literal["adam"] | Callable = setting(
-        "adam", "Adam with a β₁ of 0.5, or in Python a factory."
+        "adam",
+        "adam (with β₁ = 0.5) or, in Python, a function from the learning rate to an optax "
+        "optimiser.",
     )
-    tau: None = setting(None, "It has no target network to move.")  # pyright: ignore
+    tau: None = setting(None, "Unused: CrossQ has no target network.")  # pyright: ignore
 
     @property
     def network_spec(self) -> nn.Spec:

@@ -37,13 +37,14 @@ class QPlan(NamedTuple):
 
 
 class AbstractQAgent(AbstractOffPolicyAgent[QState]):
-    """An agent of DQN's family, with PureJaxRL's defaults. It supplies a loss.
+    """The base class of DQN and its variants. A subclass implements `compute_loss`.
 
-    Its network maps one observation to a Q-value, or a row of numbers, per action.
+    It provides ε-greedy acting, a target network and PureJaxRL's defaults. The network maps one
+    observation to a Q-value, or a row of numbers, per action.
 
     Attributes:
-        categorical: Where the network gives a row for each action, those are the logits of evenly
-            spaced returns, and not quantiles.
+        categorical: Whether such a row holds the logits of evenly spaced returns, as in C51,
+            rather than quantiles.
     """
 
     acts_in = (Discrete,)
@@ -57,35 +58,50 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
     learning_starts: int = 10_000
     training_interval: int = 10
     target_update_interval: int = setting(
-        500, "Env steps between syncs of the target network.", above=0, at_most=INT32_MAX
+        500, "Env steps between updates of the target network.", above=0, at_most=INT32_MAX
     )
     tau: float = 1.0
     epsilon_start: float = setting(
-        1.0, "First exploration rate.", at_least=0, at_most=1, unless="noisy"
+        1.0,
+        "Probability of a random action at the start of training.",
+        at_least=0,
+        at_most=1,
+        unless="noisy",
     )
     epsilon_finish: float = setting(
-        0.05, "Last exploration rate.", at_least=0, at_most=1, unless="noisy"
+        0.05,
+        "Probability of a random action once epsilon has finished decaying.",
+        at_least=0,
+        at_most=1,
+        unless="noisy",
     )
     epsilon_anneal_time: float = setting(
         250_000,
-        "Env steps from first to last rate. The default shrinks with a shorter run.",
+        "Env steps over which epsilon falls from epsilon_start to epsilon_finish. If unset, it "
+        "shrinks in proportion when you lower total_timesteps.",
         at_least=0,
         unless="noisy",
     )
-    double: bool = setting(False, "Let the online network choose the next action to value.")
-    dueling: bool = setting(False, "Learn a state's value and its actions' advantages apart.")
-    noisy: bool = setting(False, "Explore by noisy layers, in place of random actions.")
+    double: bool = setting(
+        False,
+        "Double DQN: the online network chooses the next action, and the target network values it.",
+    )
+    dueling: bool = setting(
+        False, "Dueling DQN: learn the state's value and the actions' advantages separately."
+    )
+    noisy: bool = setting(False, "Explore with noisy layers (NoisyNet) instead of random actions.")
     lr: float = 2.5e-4
     anneal_lr: bool = setting(
         False,
-        "Scale the rate by 1 - updates / vector steps in all, which need not reach 0.",
+        "Decay the learning rate with each update, as PureJaxRL's DQN does. It may end above 0; "
+        "use lr_schedule=linear to decay to 0.",
         unless="lr_schedule",
     )
     hidden_sizes: tuple[int, ...] | None = setting(
         None, "Widths of the hidden layers; null is [120,84].", above=0
     )
     activation: nn.Activation | None = setting(
-        None, "The hidden layers' nonlinearity; null is relu."
+        None, "Activation function of the hidden layers; null is relu."
     )
 
     key_order = ("plan", "env", "replay", "calls")
@@ -218,18 +234,33 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
 class DQN(AbstractQAgent):
     """DQN for discrete actions. All intervals count env steps, summed over envs.
 
+    ```python
+    agent = eqxrl.DQN("CartPole-v1", total_timesteps=100_000, double=True, n_step=3)
+    policy = eqxrl.train(agent, jax.random.key(0)).policy
+    ```
+
     A network maps one observation to a Q-value per action.
     """
 
-    loss: Literal["squared", "huber"] = setting("squared", "What an error costs.")
+    loss: Literal["squared", "huber"] = setting("squared", "The loss on the TD error.")
     double: bool = setting(
-        False, "Let the online network choose the next action to value.", unless="munchausen"
+        False,
+        "Double DQN: the online network chooses the next action, and the target network values it.",
+        unless="munchausen",
     )
-    munchausen: bool = setting(False, "Add the policy's log-probability to rewards in targets.")
+    munchausen: bool = setting(
+        False, "Munchausen DQN: add the action's scaled log-probability to the reward in targets."
+    )
     munchausen_alpha: float = setting(
-        0.9, "The weight of that.", at_least=0, at_most=1, needs="munchausen"
+        0.9,
+        "Weight of Munchausen DQN's log-probability bonus.",
+        at_least=0,
+        at_most=1,
+        needs="munchausen",
     )
-    munchausen_tau: float = setting(0.03, "That policy's temperature.", above=0, needs="munchausen")
+    munchausen_tau: float = setting(
+        0.03, "Temperature of Munchausen DQN's softmax policy.", above=0, needs="munchausen"
+    )
 
     def compute_loss(
         self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray

@@ -13,11 +13,13 @@ from eqxrl.settings import setting
 class IQN(AbstractQAgent):
     """IQN for discrete actions: DQN that learns the whole quantile function of its returns.
 
-    A network takes one observation and a `key`, from which it draws fractions in (0, 1). It gives
-    the quantiles at those, shaped `[action, quantile]`, and then the fractions.
+    A network takes one observation and a `key`, from which it draws fractions in (0, 1). It
+    returns `(quantiles, fractions)`, with the quantiles shaped `[action, quantile]`.
     """
 
-    num_quantiles: int = setting(32, "Fractions drawn in each call.", at_least=1, at_most=10_000)
+    num_quantiles: int = setting(
+        32, "Number of quantile fractions sampled for each observation.", at_least=1, at_most=10_000
+    )
 
     @property
     def shares_noise(self) -> bool:

@@ -28,15 +28,18 @@ VECTOR_STEPS = 50  # per iteration: enough to draw randomness in bulk, few enoug
 
 
 class Moment(NamedTuple):
-    """What `act`, `sample_batch` and `update` are told of the vector step that they are called in.
+    """The key, learning rate and progress that `act`, `sample_batch` and `update` get as `now`.
+
+    A vector step is one step of all the parallel envs.
 
     Attributes:
         key: A key for this call alone.
-        plan: This vector step's row of what the agent's `plan` gave.
+        plan: This vector step's row of the result of the agent's `plan`.
         lr: The learning rate of this update.
-        earlier_updates: How many updates this vector step has had before this one.
-        progress: The share of the run's env steps that have been taken.
-        updates_modulo: From a period to the updates before this vector step, modulo that period.
+        earlier_updates: How many updates have already run in this vector step.
+        progress: The fraction of the run's env steps that have been taken.
+        updates_modulo: `updates_modulo(period)` is the number of updates before this vector step,
+            modulo `period`.
     """
 
     key: PRNGKeyArray
@@ -84,11 +87,13 @@ class VectorStep(NamedTuple):
 
 
 class AbstractOffPolicyAgent(AbstractAgent[State]):
-    """An agent that learns from replay. It supplies `init`, `act`, `update` and `policy`.
+    """The base class of agents with replay. Implement `init`, `act`, `update` and `policy`.
 
-    Its state is a named tuple that has `replay` and `collector`, from `init_experience`, among
-    its fields. Intervals count env steps, summed over envs. Continuous actions are in [-1, 1],
-    which spans the env's bounds, and are taken at random until learning starts.
+    The state is a named tuple whose fields include `replay` and `collector`, from
+    `init_experience`. Intervals count env steps, summed over envs. Continuous actions are in
+    [-1, 1], which is mapped to the env's bounds, and are random until learning starts.
+
+    The methods `plan`, `store_transition`, `sample_batch` and `sync` are optional to override.
     """
 
     shortened_with_run = ("learning_starts",)
@@ -100,27 +105,44 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     learning_starts: int = 1000
     training_interval: int = 1
     updates_per_step: int = setting(
-        1, "Updates in a round; one is due every training_interval.", at_least=1, at_most=10_000
+        1, "Updates to run every training_interval env steps.", at_least=1, at_most=10_000
     )
-    prioritized: bool = setting(False, "Replay transitions more often the larger their errors.")
+    prioritized: bool = setting(
+        False, "Use prioritised replay, which samples transitions with large errors more often."
+    )
     priority_exponent: float = setting(
-        0.6, "The power of the error that a priority is.", at_least=0, needs="prioritized"
+        0.6,
+        "Prioritised replay's alpha: a transition's priority is its error to this power.",
+        at_least=0,
+        needs="prioritized",
     )
     importance_exponent: float = setting(
         0.4,
-        "How far weights undo that at first; it rises to 1.",
+        "Prioritised replay's initial beta, the exponent of the importance weights. It rises to 1 "
+        "over the run.",
         at_least=0,
         at_most=1,
         needs="prioritized",
     )
-    n_step: int = setting(1, "Rewards in a target before it bootstraps.", at_least=1, at_most=1000)
-    hindsight: bool = setting(False, "Replay steps as if their goal had been one that was reached.")
+    n_step: int = setting(
+        1,
+        "Use n-step returns: how many rewards a target sums before it bootstraps.",
+        at_least=1,
+        at_most=1000,
+    )
+    hindsight: bool = setting(
+        False,
+        "Use hindsight experience replay (HER), which relabels transitions with goals that were "
+        "reached.",
+    )
     demonstrations: blocks.DemonstrationsLike | None = setting(
-        None, "Recorded steps to put into each batch."
+        None,
+        "Recorded transitions to mix into each batch: a Minari dataset's id or, in Python, a dict "
+        "of arrays.",
     )
     demonstration_share: float = setting(
         0.5,
-        "The share of each batch that is demonstrations.",
+        "Fraction of each batch that comes from the demonstrations.",
         at_least=0,
         at_most=1,
         needs="demonstrations",
@@ -130,7 +152,9 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     anneal_lr: bool = False
     lr_schedule: blocks.Schedule = None
     gamma: float = 0.99
-    reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
+    reward_scale: float = setting(
+        1.0, "Multiply rewards by this for learning. Logged returns are not scaled.", above=0
+    )
     max_grad_norm: float = math.inf
     actor_obs: nn.Entries = None
     frame_stack: int = 1
@@ -223,9 +247,11 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
         """An exploring action for each env."""
 
     def store_transition(self, state: Any, transition: Transition) -> State:
-        """Put a vector step into replay. It has the env's own observations and rewards.
+        """Add one step of all the envs to replay, with raw observations and rewards.
 
-        Override this to change what is stored. A row that is marked `invalid` is never drawn.
+        Override this to change what is stored, and add exactly one vector step. Mark a transition
+        `invalid` to keep it from being sampled. To store more, put arrays into its `extras` and
+        override `example_transition` to match. The loss finds them in `batch.extras`.
         """
         collector = state.collector.track_rewards(transition, self.gamma)
         return state._replace(replay=state.replay.add(transition), collector=collector)
@@ -233,10 +259,11 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
     def sample_batch(
         self, state: Any, indices: Integer[Array, " sample"], now: Moment
     ) -> ReplayBatch:
-        """The batch for one update, as its loss takes it.
+        """The batch for one update, with normalised observations and scaled rewards.
 
-        `indices` are uniform draws of replay's slots, which prioritised replay replaces with its
-        own. Override this to draw in another way.
+        Override this to sample in another way. `indices` are uniform draws of the buffer's slots.
+        Prioritised replay replaces them with its own, so to choose the slots there, call
+        `replay.read(replay.usable(slots), n_step, gamma)`.
         """
         exponent = self.importance_exponent + now.progress * (1 - self.importance_exponent)
         batch = state.replay.sample(
@@ -268,7 +295,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
         """Learn from one batch. In this call the state's `replay` and `collector` are `None`."""
 
     def sync(self, state: State, plan: PyTree[Array]) -> State:
-        """What is due after a vector step's updates, even if it had none."""
+        """Runs after every vector step, even one with no update. Update target networks here."""
         return state
 
     def run_updates(self, state: Any, due: VectorStep) -> tuple[State, Metrics]:
@@ -350,7 +377,10 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
         return blocks.Clock(iteration, VECTOR_STEPS, self.num_envs)
 
     def plan(self, clock: blocks.Clock, key: PRNGKeyArray) -> PyTree[Array]:
-        """Any schedules and noise that the agent needs in an iteration, a row per vector step."""
+        """Schedules and noise for a whole iteration, with a row per vector step.
+
+        Drawing them at once is faster than at each step. `act` gets its row as `now.plan`.
+        """
         return None
 
     def plan_iteration(

@@ -56,10 +56,17 @@ class Batch(NamedTuple):
 
 
 class PPO(AbstractAgent[PPOState]):
-    """PPO for discrete, multi-discrete, continuous and mixed actions, with or without a memory.
+    """PPO for discrete, multi-discrete, continuous and mixed actions, optionally recurrent.
+
+    ```python
+    agent = eqxrl.PPO("CartPole-v1", total_timesteps=100_000, lr=1e-3)
+    policy = eqxrl.train(agent, jax.random.key(0)).policy
+    ```
 
     A network maps one observation to `(distrax distribution, value)`. A recurrent one also takes
-    and gives a memory. For a dict or tuple of actions, the distribution is a `distrax.Joint`.
+    and returns a memory. For a dict or tuple of actions, the distribution is a `distrax.Joint`,
+    such as `distrax.Joint({"foot": categorical, "force": normal})`.
+
     The agents of a team share the network. That is IPPO, or with a `privileged_state` MAPPO.
     """
 
@@ -75,20 +82,33 @@ class PPO(AbstractAgent[PPOState]):
     anneal_lr: bool = True
     lr_schedule: Literal["constant", "linear", "cosine", "adaptive"] | Callable | None = None
     gamma: float = 0.99
-    reward_scale: float = setting(1.0, "What rewards are multiplied by in targets.", above=0)
-    gae_lambda: float = setting(0.95, "Decay of the advantage trace.", at_least=0, at_most=1)
-    objective: Literal["clip", "dpo"] = setting("clip", "The clipped surrogate, or DPO's drift.")
+    reward_scale: float = setting(
+        1.0, "Multiply rewards by this for learning. Logged returns are not scaled.", above=0
+    )
+    gae_lambda: float = setting(
+        0.95, "Decay of the advantage trace. This is GAE's lambda.", at_least=0, at_most=1
+    )
+    objective: Literal["clip", "dpo"] = setting(
+        "clip", "The policy loss: clip is PPO's, and dpo is discovered policy optimisation's."
+    )
     clip_eps: float = setting(0.2, "Clip range of the probability ratio and the value.", above=0)
-    clip_value: bool = setting(True, "Clip the value too; false takes its plain squared error.")
+    clip_value: bool = setting(
+        True, "Clip the value loss by clip_eps; false uses the plain squared error."
+    )
     normalize_advantage: bool = setting(True, "Standardise the advantages of each minibatch.")
     target_kl: float | None = setting(
         None,
-        "Skip an iteration's other updates once approx_kl passes 1.5 times this. An adaptive rate "
-        "steers approx_kl to it instead, and there null is 0.01.",
+        "Skip an iteration's remaining updates once approx_kl exceeds 1.5 times this. With "
+        "lr_schedule=adaptive, it is instead the KL that the learning rate is adjusted to reach, "
+        "and null is 0.01.",
         above=0,
     )
-    dpo_alpha: float = setting(2.0, "Where DPO's drift sets in for a good action.", above=0)
-    dpo_beta: float = setting(0.6, "Where DPO's drift sets in for a bad action.", above=0)
+    dpo_alpha: float = setting(
+        2.0, "With objective=dpo, the scale of the drift penalty for positive advantages.", above=0
+    )
+    dpo_beta: float = setting(
+        0.6, "With objective=dpo, the scale of the drift penalty for negative advantages.", above=0
+    )
     ent_coef: float = setting(0.01, "Weight of the entropy bonus.", at_least=0)
     vf_coef: float = setting(0.5, "Weight of the value loss.", at_least=0)
     max_grad_norm: float = 0.5
@@ -100,28 +120,38 @@ class PPO(AbstractAgent[PPOState]):
     scale_images: bool = False
     normalize_reward: bool = False
     bootstrap_truncation: bool = True
-    memory: nn.Memory | None = setting(None, "A recurrent layer that both heads share.")
+    memory: nn.Memory | None = setting(
+        None, "A recurrent layer that the actor and the critic share; null is feed-forward."
+    )
     memory_size: int | None = setting(
-        None, "Width of the memory; null is 128, or 256 for s5.", at_least=2, at_most=8192
+        None,
+        "Width of the recurrent layer; null is 128, or 256 for memory=s5.",
+        at_least=2,
+        at_most=8192,
     )
     hidden_sizes: tuple[int, ...] | None = setting(
         None,
         "Hidden widths of the actor and of the critic; null is [64,64], or [256,256] for "
-        "continuous actions. After a memory, null is [128], or [128,128] for s5.",
+        "continuous actions. With memory set, null is [128], or [128,128] for s5.",
         above=0,
     )
     critic_hidden_sizes: tuple[int, ...] | None = setting(
-        None, "Other widths for the critic.", above=0
+        None, "Hidden widths of the critic; null follows hidden_sizes.", above=0
     )
     activation: nn.Activation | None = setting(
-        None, "The nonlinearity; null is tanh. With a memory it is relu, or leaky_relu for s5."
+        None,
+        "Activation function; null is tanh. With memory set, null is relu, or leaky_relu for s5.",
     )
     layer_norm: bool = setting(False, "Put a layer norm before each activation.")
     initial_std: float | None = setting(
-        None, "The first spread of continuous actions; null is 1.", above=0
+        None, "Initial standard deviation of continuous actions; null is 1.", above=0
     )
-    state_dependent_std: bool = setting(False, "Let their spread depend on the observation.")
-    squash: bool = setting(False, "Bring actions within their bounds by tanh, not by clipping.")
+    state_dependent_std: bool = setting(
+        False, "Let the standard deviation of continuous actions depend on the observation."
+    )
+    squash: bool = setting(
+        False, "Keep continuous actions within their bounds with tanh instead of clipping."
+    )
     network: nn.Torso | Callable = "mlp"
     optimizer: Literal["adam"] | Callable = "adam"
 
@@ -267,7 +297,7 @@ class PPO(AbstractAgent[PPOState]):
         evaluated: blocks.Judged,
         next_value: Float[Array, "step env"] | None = None,
     ) -> Batch:
-        """Generalised advantage estimates, and with them all else that the loss is given."""
+        """Generalised advantage estimates, in a batch with the loss's other inputs."""
         rollout, log_prob, value, final_value = evaluated
         if next_value is None:  # each step leads to the next, and the last to the envs as they are
             last_value = blocks.state_values(network, collector.obs, collector.memory)
@@ -353,7 +383,13 @@ class PPO(AbstractAgent[PPOState]):
         iteration: Int[Array, ""],
         key: PRNGKeyArray,
     ) -> tuple[blocks.Learner, Metrics]:
-        """A gradient step on the minibatch at each row of `indices`."""
+        """A gradient step on the minibatch at each row of `indices`.
+
+        With dropout or batch norm, the old log-probabilities and values are recomputed with each
+        minibatch's own keys and statistics, so that the probability ratio starts at exactly 1.
+        That costs one more forward pass. With a memory, batch norm sees one step of the
+        minibatch's envs at a time, so it needs many envs in each minibatch.
+        """
         is_adaptive = self.lr_schedule == "adaptive"
         lr = self.lr if is_adaptive else blocks.learning_rate(self, iteration / self.iterations)
 

@@ -86,9 +86,14 @@ class PQNState(NamedTuple):
 class PQN(AbstractAgent[PQNState]):
     """PQN for discrete actions: Q(λ) on fresh rollouts, with no replay and no target network.
 
-    A network maps one observation to a Q-value per action. Layer norm is what keeps it stable.
-    A recurrent one also takes and gives a memory. The agents of a team share the network, and with
-    a `mixer` learn one value of the team, as in VDN and QMIX.
+    ```python
+    agent = eqxrl.PQN("CartPole-v1", num_envs=64)
+    policy = eqxrl.train(agent, jax.random.key(0)).policy
+    ```
+
+    A network maps one observation to a Q-value per action, and needs layer norm to train stably.
+    A recurrent one also takes and returns a memory. The agents of a team share the network, and
+    with a `mixer` they learn one joint value, as in VDN and QMIX.
     """
 
     acts_in = (Discrete,)
@@ -99,13 +104,22 @@ class PQN(AbstractAgent[PQNState]):
     num_steps: int = 64
     update_epochs: int = 4
     num_minibatches: int = 16
-    q_lambda: float = setting(0.95, "Decay of the return's trace.", at_least=0, at_most=1)
+    q_lambda: float = setting(
+        0.95,
+        "The lambda of the Q(lambda) returns; 0 gives one-step targets.",
+        at_least=0,
+        at_most=1,
+    )
     epsilon_start: float = 1.0
     epsilon_finish: float = 0.2
     epsilon_anneal_fraction: float = setting(
-        0.2, "The share of training from first to last rate.", at_least=0
+        0.2,
+        "Fraction of training over which epsilon falls from epsilon_start to epsilon_finish.",
+        at_least=0,
     )
-    reward_scale: float = setting(0.1, "What rewards are multiplied by in targets.", above=0)
+    reward_scale: float = setting(
+        0.1, "Multiply rewards by this for learning. Logged returns are not scaled.", above=0
+    )
     lr: float = 1e-4
     anneal_lr: bool = True
     lr_schedule: blocks.Schedule = None
@@ -118,24 +132,35 @@ class PQN(AbstractAgent[PQNState]):
     scale_images: bool = False
     normalize_reward: bool = False
     bootstrap_truncation: bool = True
-    norm: nn.Norm = setting("layer", "What comes before each activation; batch is batch renorm.")
-    normalize_input: bool = setting(False, "Put a batch renorm before the first dense layer.")
-    memory: nn.Memory | None = setting(None, "A recurrent layer as wide as the last hidden one.")
-    memory_window: int = setting(
-        0, "With a memory, steps from before each rollout that are replayed with it.", at_least=0
+    norm: nn.Norm = setting(
+        "layer", "The normalisation layer before each activation; batch is batch renorm."
     )
-    add_last_action: bool = setting(False, "Show the memory the last action.", needs="memory")
+    normalize_input: bool = setting(False, "Put a batch renorm before the first dense layer.")
+    memory: nn.Memory | None = setting(
+        None, "A recurrent layer, as wide as the last hidden layer; null is feed-forward."
+    )
+    memory_window: int = setting(
+        0,
+        "For a recurrent network, how many earlier steps to train on along with each rollout.",
+        at_least=0,
+    )
+    add_last_action: bool = setting(
+        False, "Give the recurrent layer the previous action as an input.", needs="memory"
+    )
     mixer: Literal["none", "vdn", "qmix"] = setting(
-        "none", "How a team's Q-values combine; with none, each agent learns from its own reward."
+        "none",
+        "How a team's Q-values are combined; with none, each agent learns from its own reward.",
     )
     hidden_sizes: tuple[int, ...] | None = setting(
-        None, "Widths of the hidden layers; null is [256,256], or [128] after conv.", above=0
+        None, "Widths of the hidden layers; null is [256,256], or [128] with network=conv.", above=0
     )
     activation: nn.Activation | None = setting(
-        None, "The hidden layers' nonlinearity; null is relu."
+        None, "Activation function of the hidden layers; null is relu."
     )
     network: nn.Torso | Callable = "mlp"
-    optimizer: Literal["radam"] | Callable = setting("radam", "RAdam, or in Python a factory.")
+    optimizer: Literal["radam"] | Callable = setting(
+        "radam", "radam or, in Python, a function from the learning rate to an optax optimiser."
+    )
 
     def __check_init__(self) -> None:
         if self.mixer != "none" and num_agents_of(self.env) is None:

@@ -16,7 +16,9 @@ class QRDQN(AbstractQAgent):
     A network maps one observation to quantiles, shaped `[action, quantile]`.
     """
 
-    num_quantiles: int = setting(32, "Quantiles of each action.", at_least=1, at_most=10_000)
+    num_quantiles: int = setting(
+        32, "Number of quantiles predicted for each action.", at_least=1, at_most=10_000
+    )
 
     @property
     def network_spec(self) -> nn.Spec:

@@ -17,7 +17,7 @@ class Rainbow(C51):
     """Rainbow for discrete actions: C51 with five more additions, each of which can be turned off.
 
     A network maps one observation to logits, shaped `[action, atom]`, or to a Q-value per action
-    if it is not `distributional`. Your own has noisy and dueling layers only if you give it those.
+    if it is not `distributional`. The settings add no noisy or dueling layers to your own network.
     """
 
     double: bool = True
@@ -26,18 +26,26 @@ class Rainbow(C51):
     n_step: int = 3
     prioritized: bool = True
     priority_exponent: float = 0.5
-    distributional: bool = setting(True, "Learn masses on atoms; false learns means, as DQN does.")
+    distributional: bool = setting(
+        True, "Learn a distribution of returns, as C51 does; false learns Q-values, as DQN does."
+    )
     num_atoms: int = setting(
-        51, "Returns that it gives a mass to.", at_least=2, at_most=10_000, needs="distributional"
+        51,
+        "Number of atoms in the distribution of returns.",
+        at_least=2,
+        at_most=10_000,
+        needs="distributional",
     )
     v_min: float | None = setting(
         None,
-        "The lowest atom; null starts at -100, and moves out to cover the returns.",
+        "Lowest return that the distribution can represent; null starts at -100, and widens to "
+        "cover the returns seen.",
         needs="distributional",
     )
     v_max: float | None = setting(
         None,
-        "The highest atom; null starts at 100, and moves out to cover the returns.",
+        "Highest return that the distribution can represent; null starts at 100, and widens to "
+        "cover the returns seen.",
         needs="distributional",
     )
 

@@ -26,6 +26,8 @@ from eqxrl.settings import setting
 
 
 class SoftLearners(NamedTuple):
+    """The networks of SAC and its variants, each with its optimiser, and the target critics."""
+
     actor: Learner
     critics: Learner
     target_critics: Any
@@ -43,19 +45,21 @@ class SoftState(NamedTuple):
 
 
 class AbstractSoftAgent(AbstractActorCriticAgent[SoftState]):
-    """An agent of SAC's family, with that paper's defaults. It supplies a target and two losses.
+    """The base class of SAC and its variants. A subclass implements a target and two losses.
 
-    An update trains the critics. Every `policy_delay` of those, the actor and the temperature
-    follow. Then the target critics move, if it has any.
+    Each update trains the critics, and every `policy_delay`-th also trains the actor and the
+    temperature. Then the target critics, if there are any, move towards the critics by `tau`.
     """
 
     has_target_critics: ClassVar[bool] = True
 
-    initial_temperature: float = setting(1.0, "First weight of the entropy.", above=0)
+    initial_temperature: float = setting(
+        1.0, "Initial temperature (alpha), the weight of the entropy bonus.", above=0
+    )
     target_entropy: float | None = setting(
         None,
-        "What the temperature aims at; null is minus the number of action dimensions, or for "
-        "discrete actions 0.89 of the most that there can be.",
+        "Entropy that the temperature is tuned to reach; null is minus the number of action "
+        "dimensions, or 0.89 of the maximum entropy for discrete actions.",
     )
 
     @property
@@ -78,10 +82,10 @@ class AbstractSoftAgent(AbstractActorCriticAgent[SoftState]):
     def compute_actor_loss(
         self, actor: Network, learners: SoftLearners, batch: ReplayBatch, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], Metrics]:
-        """The loss of the actor, and its metrics, which must have its `entropy`."""
+        """The loss of the actor, and its metrics, which must include `entropy`."""
 
     def usual_entropy(self, batch: ReplayBatch) -> Any:
-        """What a `target_entropy` of `None` comes to."""
+        """The target entropy to use when `target_entropy` is `None`."""
         return -batch.action[0].size
 
     def init(self, key: PRNGKeyArray) -> SoftState:
@@ -145,6 +149,11 @@ class AbstractSoftAgent(AbstractActorCriticAgent[SoftState]):
 
 class SAC(AbstractSoftAgent):
     """SAC for continuous actions within bounds, or discrete ones.
+
+    ```python
+    agent = eqxrl.SAC("Pendulum-v1", total_timesteps=30_000)
+    policy = eqxrl.train(agent, jax.random.key(0)).policy
+    ```
 
     A network has an `actor`, from an observation to a distribution that `tanh` then squashes, and
     a `critic`, from an observation and an action in [-1, 1] to a value. For discrete actions, the

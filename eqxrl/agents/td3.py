@@ -39,11 +39,22 @@ class TD3(AbstractActorCriticAgent[TD3State]):
     batch_size: int = 100
     lr: float = 1e-3
     policy_delay: int = setting(
-        2, "Critic updates for each of the actor and the targets.", at_least=1, at_most=1000
+        2,
+        "Critic updates per update of the actor and the target networks.",
+        at_least=1,
+        at_most=1000,
     )
-    exploration_noise: float = setting(0.1, "Spread of the noise in acting.", at_least=0)
-    target_noise: float = setting(0.2, "Spread of the noise on a target's action.", at_least=0)
-    target_noise_clip: float = setting(0.5, "Largest size of that noise.", at_least=0)
+    exploration_noise: float = setting(
+        0.1,
+        "Standard deviation of the exploration noise, for actions scaled to [-1, 1].",
+        at_least=0,
+    )
+    target_noise: float = setting(
+        0.2, "Standard deviation of the smoothing noise on the target policy's actions.", at_least=0
+    )
+    target_noise_clip: float = setting(
+        0.5, "Clip the noise on the target policy's actions to this size.", at_least=0
+    )
 
     def init(self, key: PRNGKeyArray) -> TD3State:
         env_key, *keys = jax.random.split(key, 1 + self.num_critics)

@@ -17,12 +17,14 @@ from eqxrl.settings import setting
 class TQC(AbstractSoftAgent):
     """TQC for continuous actions within bounds: SAC whose critics learn quantiles of returns.
 
-    A network is as SAC's, but its `critic` gives `num_quantiles` values.
+    The network is like SAC's, but its `critic` returns `num_quantiles` values.
     """
 
-    num_quantiles: int = setting(25, "Quantiles of each critic.", at_least=2, at_most=10_000)
+    num_quantiles: int = setting(
+        25, "Number of quantiles that each critic predicts.", at_least=2, at_most=10_000
+    )
     dropped_quantiles: int = setting(
-        2, "The highest quantiles that targets leave out, for each critic.", at_least=0
+        2, "How many of the highest quantiles to drop from the target, per critic.", at_least=0
     )
 
     def __check_init__(self) -> None:

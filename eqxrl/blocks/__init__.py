@@ -1,4 +1,8 @@
-"""What agents are made of."""
+"""The building blocks of agents: rollouts, replay, targets, losses and optimisers.
+
+A *vector step* is one step of all the parallel envs. A step is *invalid* if the env gave NaN or
+infinity. A network's *statistics* are the state of its stateful layers, such as batch norm.
+"""
 
 from eqxrl.blocks.actions import (
     action_scores,

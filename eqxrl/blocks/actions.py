@@ -156,10 +156,10 @@ def sample_with_noise(distribution: distrax.Distribution, noise: PyTree[Array]) 
 
 
 def action_scores(output: Any, categorical: bool = False) -> Float[Array, " action"]:
-    """What ranks the actions as their Q-values do, from a network's output for one observation.
+    """Scores that rank the actions as their Q-values do, from the output for one observation.
 
-    That is Q-values, or a row for each action: of quantiles, or if `categorical` of the logits of
-    evenly spaced atoms. Their support changes no rank, so it need not be known.
+    `output` holds Q-values, or a row of quantiles for each action. If `categorical`, the rows are
+    logits of evenly spaced atoms, whose range does not affect the ranking and so is not needed.
     """
     output = output[0] if isinstance(output, tuple) else output
     if output.ndim == 1:
@@ -228,12 +228,12 @@ def random_action(space: PyTree[Space], obs: PyTree, key: PRNGKeyArray) -> PyTre
 
 
 def uniform_like(action: Float[Array, "*shape"], key: PRNGKeyArray) -> Float[Array, "*shape"]:
-    """Squashed actions at random."""
+    """Uniform random actions in [-1, 1], shaped like `action`."""
     return draw(jax.random.uniform, key, action.shape, action.dtype, -1, 1)
 
 
 def check_bounded(env: AbstractEnv) -> None:
-    """Refuse an env whose box of actions [-1, 1] cannot span."""
+    """Refuse an env whose continuous actions are unbounded."""
     if isinstance(space := env.action_space, Box) and not space.is_bounded:
         raise InputError(
             f"env={env.name}: its actions are unbounded, and this agent needs finite bounds. "

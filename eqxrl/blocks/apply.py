@@ -50,15 +50,21 @@ def apply(
     through: Callable[..., PyTree[Array]] | None = None,
     shared: bool = False,
 ) -> PyTree[Array]:
-    """A network's outputs for a batch, as in acting: running statistics, and no dropout.
+    """A network's outputs for a batch, in inference mode: running statistics, and no dropout.
+
+    A network that cannot be called with `key=None` gets a fixed key when none is given, with every
+    field named `muted` set to true. A warning says so if that key still affects the output.
 
     Args:
         network: A module, or a `Learner`'s network.
         batches: Its inputs, each with a leading axis of samples.
         key: For noisy layers, which are off without one. Each sample gets its own.
-        through: Is called as `through(network, *row)` in place of `network(*row)`. There the
-            network, its methods and its layers are called with no key or state. Read a
-            distribution there too, since some cannot leave `vmap`.
+        through: A function to call as `through(network, *row)` instead of `network(*row)`. Inside
+            it, call the network, its methods and its layers with their inputs alone. Each gets
+            its key, mode and state unless you pass your own. A method gets the state if it has a
+            parameter named `state`, or if the call leaves out its last argument. If there are keys
+            or state to pass, `network` is a proxy there, so do anything that needs a pytree, such
+            as a weight penalty, outside. Read a distribution inside, as some cannot leave `vmap`.
         shared: All samples get one key, so that noise is drawn only once.
     """
     is_random = _is_random(network, through)
@@ -77,16 +83,21 @@ def apply_in_training(
     through: Callable[..., PyTree[Array]] | None = None,
     shared: bool = False,
 ) -> tuple[PyTree[Array], Statistics]:
-    """Like `apply`, with dropout and the batch's own statistics. This is the call for a loss.
+    """Like `apply`, but with dropout and the batch's own statistics. Use this in a loss.
 
-    It also gives the new statistics of the layers that it passed through. A loss adds that dict to
-    its metrics, from where `Learner.update` takes them.
+    It also returns the new statistics of the stateful layers that it passed through. Add that dict
+    to the loss's metrics, where `Learner.update` finds it.
 
     ```python
+    loss, metrics = super().compute_loss(network, batch, key)
     reward, statistics = apply_in_training(
         network, batch.obs, key=key, through=lambda network, obs: network.predict_reward(obs)
     )
+    return loss + ((reward - batch.reward) ** 2).mean(), statistics | metrics
     ```
+
+    If two passes share a layer, the later entry in the dict wins. So `statistics | metrics` keeps
+    the statistics from the agent's own loss.
     """
     network = self_contained(module_of(network))
     is_random, is_stateful = _is_random(network, through), bool(indices_of(network))
@@ -107,9 +118,9 @@ def apply_in_training(
 def forward(
     network: Network, obs: PyTree[Array], memory: PyTree[Array], key: PRNGKeyArray | None = None
 ) -> tuple[Any, PyTree[Array]]:
-    """What a network gives for one observation, and apart from that its next memory.
+    """A network's output for one observation, and its next memory, as a pair.
 
-    It is called as in acting, and `key` is for noisy layers.
+    The network is in inference mode, and `key` is for noisy layers.
     """
     network = ready_to_act(network, key)
     if memory is None:
@@ -195,8 +206,9 @@ def _over_rows(
 class AbstractRecurrent(eqx.Module):
     """A recurrent network that can run all the steps of an env at once, which is faster.
 
-    `head` of each row of `unroll` must be what calling the network gives at that step. If that
-    call takes a `key` or a `state` and `unroll` does not, the network is run step by step.
+    Implement `initial_memory`, `unroll` and `head`. At each step, `head` of the features from
+    `unroll` must equal the output of calling the network. If `__call__` takes a `key` or a `state`
+    and `unroll` does not, the network is run step by step.
     """
 
     @abc.abstractmethod
@@ -207,7 +219,10 @@ class AbstractRecurrent(eqx.Module):
     def unroll(
         self, obs: PyTree[Array], memory: Any, ended: Bool[Array, " step"], actions: Array | None
     ) -> PyTree[Array]:
-        """The features of each step. The memory starts anew after each step that `ended`."""
+        """The features of all the steps of one env. The memory resets after each that `ended`.
+
+        Only PQN passes `actions`. This method may take `key` and `state`, as `__call__` does.
+        """
 
     @abc.abstractmethod
     def head(self, features: Any) -> Any:

@@ -35,7 +35,7 @@ safe_max.defjvps(lambda tangents, _, values: tangents[jnp.argmax(values)])
 
 @jax.custom_jvp
 def held_constant(values: PyTree[Float[Array, "..."]]) -> PyTree[Float[Array, "..."]]:
-    """`stop_gradient` for the gradient of a loss, which that of a whole run still passes.
+    """`stop_gradient` for a loss, which still lets `jax.grad` of a whole run pass through.
 
     It stops the innermost derivative that reaches any of the `values`.
     """

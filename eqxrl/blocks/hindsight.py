@@ -74,7 +74,7 @@ class HindsightReplay(AbstractReplay):
         """A batch from `sample`, with a new goal in about four samples of five.
 
         That goal is what the sample's step, or a later one of its episode, went on to achieve.
-        The env says anew what each step pays, and whether it is terminal.
+        The env recomputes each step's reward, and whether it is terminal.
         """
         rows, num_envs = self.ring.rows, self.ring.num_envs
         row, column = jnp.divmod(batch.slots, num_envs)

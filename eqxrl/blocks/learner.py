@@ -60,7 +60,8 @@ class Learner(eqx.Module):
         *,
         elementwise: bool = False,
     ) -> "Learner":
-        """
+        """Pair a network with a fresh optimiser.
+
         Args:
             network: Any module, or a tuple of them that is trained by one loss.
             optimizer: Builds an optax optimiser from a traced learning rate.
@@ -153,7 +154,7 @@ class Learner(eqx.Module):
         lr: Float[ArrayLike, ""],
         max_grad_norm: Float[ArrayLike, ""] = jnp.inf,
     ) -> tuple["Learner", Metrics]:
-        """Take one step down `loss(network) -> (loss, metrics)`.
+        """Take one gradient step on `loss(network) -> (loss, metrics)`.
 
         The metrics come back with `loss` and `grad_norm`, the norm before clipping, added. The
         statistics from `apply_in_training` are taken out of them, and go into the network.

@@ -22,6 +22,7 @@ from eqxrl.trees import cast_like, select, widened
 
 State = TypeVar("State")
 Metrics = dict[str, Any]
+"""The arrays that a loss or an update reports, by name."""
 
 # Parting joined leaves copies them, which for larger ones costs more than a kernel of their own.
 _LARGEST_JOINED = 2**12
@@ -77,7 +78,7 @@ def scan_until(
     state: State,
     inputs: PyTree[Array],
 ) -> tuple[State, Metrics]:
-    """`scan`, which drops the first update whose metrics are too far, and all after it.
+    """`scan` with early stopping: once an update's metrics fail a test, it and the rest are undone.
 
     Later metrics are NaN, and `updates_kept` is added. Dropped updates still take their time.
     """

@@ -86,7 +86,7 @@ def _with_keys(critics: Any, key: PRNGKeyArray | None) -> list[tuple[Any, PRNGKe
 def row_of(
     outputs: Float[Array, "sample action atom"], action: Int[Array, " sample"]
 ) -> Float[Array, "sample atom"]:
-    """The row of each sample's action."""
+    """For each sample, the row of logits or quantiles that belongs to its action."""
     chosen = jax.nn.one_hot(action, outputs.shape[1], dtype=bool)
     return jnp.where(chosen[..., None], outputs, 0).sum(axis=1)
 

@@ -87,7 +87,7 @@ def valid_mean(
 
 
 def with_mean_of_one(weight: Float[Array, "*sample"]) -> Float[Array, "*sample"]:
-    """The weights of a minibatch, scaled so that the others make up for those that are 0."""
+    """A minibatch's weights, scaled to a mean of 1 to make up for those that are 0."""
     size = weight.size * device_count()
     return weight * size / jnp.maximum(sum_over_devices(weight.sum()), 1)
 
@@ -108,7 +108,7 @@ def moments_over_devices(
 def standardized(
     values: Float[Array, "*sample"], weight: Float[Array, "*sample"]
 ) -> Float[Array, "*sample"]:
-    """`(x − mean) / std`, by weights whose mean is 1. A lone value stays, as it would come to 0."""
+    """`(x − mean) / std`, with weights whose mean is 1. A single value is left unchanged."""
     if device_count() > 1:
         mean, variance = moments_over_devices(values, weight)
         return (values - mean) / (safe_sqrt(variance) + 1e-8)

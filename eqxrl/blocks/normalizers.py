@@ -94,7 +94,11 @@ class RunningMoments(eqx.Module):
 
 
 class ObservationNormalizer(eqx.Module):
-    """Standardises the numeric leaves of observations. Discrete leaves and masks pass through."""
+    """Standardises the numeric leaves of observations. Discrete leaves and masks pass through.
+
+    It subtracts the running mean, divides by the running standard deviation, and clips at ±10. An
+    entry that has never varied is not divided. The moments have no prior.
+    """
 
     moments: tuple[RunningMoments | None, ...]
 
@@ -107,7 +111,7 @@ class ObservationNormalizer(eqx.Module):
     def update(
         self, batch: PyTree[Shaped[Array, "sample ..."]], *, scale_images: bool = False
     ) -> "ObservationNormalizer":
-        """With `scale_images`, an image goes to [0, 1]. Standardised, its rare pixels are large."""
+        """Merge in a batch. With `scale_images`, images are scaled to [0, 1] by their range."""
 
         def update(moments: RunningMoments, leaf: Array) -> RunningMoments:
             by_range = scale_images and is_image(leaf.shape[1:], leaf.dtype)

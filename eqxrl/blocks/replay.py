@@ -91,11 +91,11 @@ class ReplayBatch(NamedTuple):
         return jax.vmap(self.target, in_axes=1, out_axes=1)(next_values)
 
     def mean(self, losses: Float[Array, " sample"]) -> Float[Array, ""]:
-        """The batch's loss, from that of each sample."""
+        """The mean of the samples' losses, weighted by any importance weights."""
         return jnp.mean(losses if self.weight is None else self.weight * losses)
 
     def priorities(self, errors: Float[Array, " sample"]) -> dict[str, Array]:
-        """What a loss adds to its metrics for prioritised replay, which takes it out again."""
+        """A dict to add to a loss's metrics, from which prioritised replay reads the errors."""
         if self.weight is None:
             return {}
         if self.is_demonstration is not None:  # NaN leaves the slot that it displaced alone
@@ -152,7 +152,7 @@ class AbstractReplay(eqx.Module):
 
     @abc.abstractmethod
     def usable(self, indices: Integer[Array, " sample"]) -> Int[Array, " sample"]:
-        """The slots to read for these: a stand-in for each that holds no valid transition."""
+        """These indices, with a valid slot in place of each that holds no valid transition."""
 
     @abc.abstractmethod
     def read(
@@ -166,7 +166,9 @@ class AbstractReplay(eqx.Module):
     def add(self, transitions: PyTree[Shaped[Array, "transition ..."]]) -> "AbstractReplay":
         """Store a transition for each env, in place of the oldest ones once the buffer is full.
 
-        Several vector steps may be given at once, one after the other along the same axis.
+        Several vector steps may be given at once, one after the other along the same axis. An
+        `n_step` sample continues into the next vector step, so if other episodes will follow your
+        data, mark its last step `truncated`.
         """
         num_envs, count = self.ring.num_envs, len(jax.tree.leaves(transitions)[0])
         if count % num_envs:
@@ -200,7 +202,7 @@ class AbstractReplay(eqx.Module):
         """A batch at random, with replacement.
 
         Args:
-            importance_exponent: With priorities, how far the batch's weights undo them.
+            importance_exponent: With prioritised replay, the exponent β of the batch's weights.
             indices: Uniform draws of slots, if `draw_ahead` has already made them. Prioritised
                 replay uses only one in a thousand, and draws the other slots by priority.
         """
@@ -249,7 +251,7 @@ class AbstractReplay(eqx.Module):
         return eqx.tree_at(lambda replay: replay.ring.added, self, count)
 
     def latest_rewards(self, num_steps: int) -> Transition:
-        """The rewards and flags of up to so many latest vector steps, shaped `[step, env]`."""
+        """The rewards and flags of the latest `num_steps` vector steps, shaped `[step, env]`."""
         ring = self.ring
         count = min(num_steps, ring.rows) * ring.num_envs
         slots = (ring.position - count + jnp.arange(count, dtype=jnp.int32)) % ring.size
@@ -259,11 +261,13 @@ class AbstractReplay(eqx.Module):
 
 
 class Replay(AbstractReplay):
-    """A ring of the latest vector steps, which are drawn uniformly.
+    """A ring buffer of the latest vector steps, sampled uniformly.
 
-    Each slot holds a whole transition, so no sample straddles the write head or a reset. An
-    invalid transition uses up its slot, and another of the batch is taken in its place. If the
-    batch has no other, one from a slot nearby is.
+    Each slot holds a whole transition, so no sample straddles the write position or a reset.
+
+    An invalid transition takes up a slot, but a draw of it is replaced by a valid transition from
+    the same batch. A batch of fewer than 32 also looks at neighbouring slots, up to 32 candidates
+    in all. The invalid transition is returned only if no candidate is valid.
 
     Attributes:
         added: The vector steps added so far, less the laps that `for_iteration` has taken off.
@@ -561,7 +565,13 @@ def _with_images(obs: PyTree, is_image: tuple[bool, ...], images: list[Any]) -> 
 class PrioritizedReplay(AbstractReplay):
     """Replay whose slots are drawn in proportion to `|error|^α` (Schaul et al. 2016).
 
-    A draw costs time that grows with the log of its size. One in a thousand is uniform.
+    α is the agent's `priority_exponent`. C51, QR-DQN, IQN, Rainbow and TQC use a transition's loss
+    as its error. One draw in a thousand is uniform, and a draw takes time that grows with the log
+    of the buffer's size.
+
+    A sample's value loss is weighted by `(N·P)^−β`, divided by the batch's largest weight. β rises
+    from `importance_exponent` to 1 over the run. All the updates after one vector step draw from
+    the priorities as they were before those updates.
 
     Attributes:
         steps: The `Replay` or `FrameReplay` that holds the transitions.

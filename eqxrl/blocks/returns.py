@@ -153,7 +153,7 @@ def state_values(
 def judge(
     network: Network, space: PyTree[Space], batch: Transition, *, final_values: bool = True
 ) -> Judged:
-    """The log-probabilities and values of a flat batch, by an actor-critic.
+    """Compute the log-probabilities and values of a flat batch with an actor-critic.
 
     Final observations are valued only if an episode in the batch was truncated.
     """

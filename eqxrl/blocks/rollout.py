@@ -83,7 +83,7 @@ class Episodes(NamedTuple):
 
 
 class Collector(eqx.Module):
-    """Envs, with the statistics of what they give and what a network remembers of each.
+    """Steps a batch of envs, and keeps their normalisers, frame stacks and recurrent memory.
 
     For a team, its observations, actions and transitions have a row for each agent of each env.
     `Episodes` are still those of the envs.
@@ -109,7 +109,7 @@ class Collector(eqx.Module):
         network: Network | None = None,
         frame_stack: int = 1,
     ) -> "Collector":
-        """The `network` matters only if it is recurrent.
+        """Reset `num_envs` envs. `network` is needed only if it is recurrent.
 
         With a `frame_stack`, every observation that the collector gives is a stack of the latest.
         """
@@ -166,7 +166,7 @@ class Collector(eqx.Module):
         return collector, transition._replace(action=action), episodes
 
     def normalize(self, batch: Any) -> Any:
-        """Raw transitions or a batch from replay, by the statistics as they are now."""
+        """Normalise the observations of transitions or a replay batch, by current statistics."""
         obs, next_obs = self.normalizer(batch.obs), self.normalizer(batch.next_obs)
         return batch._replace(obs=obs, next_obs=next_obs)
 
@@ -182,7 +182,7 @@ class Collector(eqx.Module):
         return dataclasses.replace(self, reward_normalizer=normalizer)
 
     def normalize_rewards(self, rewards: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        """With `normalize_reward`, over the spread of the discounted returns as it is now."""
+        """With `normalize_reward`, divide by the standard deviation of the discounted return."""
         normalizer = self.reward_normalizer
         return rewards if normalizer is None else rewards / normalizer.moments.std
 
@@ -203,9 +203,9 @@ class Collector(eqx.Module):
         `output` is the network's for one observation. The rollout has the observations as the
         network saw them, and the memory that it had before each.
 
-        With `postprocess`, what it makes of the transitions comes back in their place, shaped
-        `[step, env]` too. It is given them as flat batches, in up to so many `chunks`, each as
-        soon as it is collected. What nothing reads later, such as `next_obs`, is never held whole.
+        If `postprocess` is given, its results are returned instead of the transitions, also shaped
+        `[step, env]`. It gets the transitions in at most `chunks` flat batches, each as soon as it
+        is collected. So a field that nothing reads later, such as `next_obs`, is never held whole.
 
         With `squash`, the `tanh` of an action spans the env's bounds. The rollout has it as chosen.
         """

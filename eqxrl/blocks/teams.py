@@ -23,7 +23,7 @@ def team_size(env: AbstractEnv) -> int:
 
 
 def batch_rows(env: AbstractEnv, num_envs: int) -> int:
-    """The rows of one step of so many envs."""
+    """The batch size of one vector step: `num_envs` times the number of agents in a team."""
     return num_envs * team_size(env)
 
 

@@ -1,4 +1,4 @@
-"""The default networks and their layers. All are unbatched."""
+"""The default networks and their layers. Each takes one observation, not a batch."""
 
 from eqxrl.blocks.apply import AbstractRecurrent, Frozen
 from eqxrl.envs.spaces import Entries

@@ -98,7 +98,7 @@ def _actions(
 
 
 class ActorCritic(AbstractDefaultNetwork):
-    """Separate towers with orthogonal initial weights: `obs -> (distribution, value)`.
+    """Separate actor and critic with orthogonal initial weights: `obs -> (distribution, value)`.
 
     Each reads the whole observation, or the entries that are listed for it.
     """
@@ -163,7 +163,7 @@ class ActorCritic(AbstractDefaultNetwork):
 
 
 class SharedActorCritic(AbstractDefaultNetwork):
-    """One tower that both read, as is usual for images: `obs -> (distribution, value)`."""
+    """An actor and a critic that share a torso, as for images: `obs -> (distribution, value)`."""
 
     torso: AnyTorso
     head: MLP

@@ -116,9 +116,9 @@ class Critic(eqx.Module):
 
 
 class QActorCritic(AbstractDefaultNetwork):
-    """What a factory gives SAC, TD3 and their kin. They call it again for each further critic.
+    """The default actor and critic of SAC, TD3, TQC and CrossQ, which build one for each critic.
 
-    `dropout` and `layer_norm` are in the critic alone. It gives so many `outputs`, if that is set.
+    `dropout` and `layer_norm` apply only to the critic. `outputs` is its number of quantiles.
     """
 
     actor: Actor

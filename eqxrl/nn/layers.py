@@ -58,6 +58,9 @@ class NoisyDense(eqx.Module):
 
     Without a key, or `muted`, they are `μ`. Each `σ` is learned, from `spread / √inputs`
     (Fortunato et al. 2018).
+
+    It has no `inference` field, because agents explore in inference mode. Your own noisy layer
+    should likewise add its noise whenever it has a key.
     """
 
     weight: Float[Array, "*seed in_size out_size"]

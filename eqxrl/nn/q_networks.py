@@ -37,7 +37,7 @@ _COSINES = 64
 class QNetwork(AbstractDefaultNetwork):
     """An MLP with LeCun-normal weights: `obs -> q_values`.
 
-    With a number of `outputs`, it gives so many for each action, as logits or quantiles. With
+    With `outputs=n`, it returns `n` logits or quantiles for each action instead. With
     `dueling`, its last layer gives a value and advantages, and `Q = V + A − mean(A)`.
     """
 

@@ -34,9 +34,9 @@ class Spec(NamedTuple):
 
     Attributes:
         default: The class to build. A factory's network must give outputs like this one's.
-        usual: Settings that go to `default`, and what each comes to where it is `None`.
-        settings: Those that go to it as they are, unless they are `None`.
-        beside_factory: Likewise, but these have an effect beside a factory too.
+        usual: Settings to pass to `default`, each with the value to use when it is `None`.
+        settings: Names of settings to pass unchanged, unless they are `None`.
+        beside_factory: Like `settings`, but these also have an effect with your own network.
         options: Further arguments, such as its number of `outputs`.
     """
 
@@ -57,11 +57,11 @@ class Spec(NamedTuple):
 
 
 def architecture(agent: Any, **usual: Any) -> dict[str, Any]:
-    """The agent's values of these settings, or the `usual` ones where it has `None`.
+    """The agent's values of the settings named in `usual`, with those defaults in place of `None`.
 
-    Beside a factory in `agent.network` there are none. In either case, the agent's `actor_obs` and
-    `critic_obs` are added where they leave out some of the observation, and its `frame_stack`
-    where that is above 1. `nature` and `impala` have usual sizes of their own.
+    They are left out if `agent.network` is a function. In either case, the result also has the
+    agent's `actor_obs` and `critic_obs` if they hide part of the observation, and its `frame_stack`
+    if that is above 1. `nature` and `impala` have default sizes of their own.
     """
     settings = _entries_read(agent)
     if (depth := getattr(agent, "frame_stack", 1)) > 1:
@@ -81,10 +81,19 @@ def build_network(
     key: PRNGKeyArray,
     **settings: Any,
 ) -> Any:
-    """Call the factory `network`, or `default` with the torso that `network` names.
+    """Build a network: call `network` if it is a function, or else `default` with that torso.
 
-    A factory's network must give outputs like those of `default`. Its call sees zeros in place of
-    the entries that `actor_obs` or `critic_obs`, among the settings, leave out.
+    Your own network must return outputs like those of `default`. If `actor_obs` or `critic_obs`
+    hides some entries of the observation, the result is an instance of a subclass of your class:
+
+    - `network(obs)`, and `self(obs)` in your other methods, see zeros for the hidden entries. In
+      PPO the call runs twice, and returns the actor's distribution with the critic's value.
+    - Other methods and layers see what you pass them, and `batch.obs` has every entry.
+    - `isinstance`, fields and `eqx.tree_at` work as on your own class.
+    - PPO's memory is a pair: the actor's, then the critic's. The network's statistics are the
+      actor's, and the critic's are in the added field `critic_statistics`.
+
+    `policy.network` is always of your own class.
     """
     observation_space = stacked_space(observed_space(env), settings.pop("frame_stack", 1))
     spaces = (observation_space, env.action_space)

@@ -106,7 +106,7 @@ def _with_backend(values: Values, positional: set[str]) -> Values:
     if show(values.get("trials")).lower() not in ("null", "none"):
         raise InputError(
             "ENV_NAME: some of these envs get PureJaxRL's positional back end and some do not, "
-            "which one search cannot hold. Search them apart, or name them as brax/NAME."
+            "and one search cannot mix the two. Search them separately, or name them as brax/NAME."
         )
     for config, is_wanted in zip(configs, wanted, strict=True):
         if is_wanted:

@@ -37,14 +37,22 @@ class RunnerState(NamedTuple):
 def make_train(config: Mapping[str, Any]) -> Callable[[PRNGKeyArray], dict[str, Any]]:
     """A drop-in for the `make_train` of PureJaxRL's PPO and DQN scripts.
 
+    ```python
+    train = eqxrl.make_train({"ENV_NAME": "CartPole-v1", "TOTAL_TIMESTEPS": 5e5})
+    out = jax.jit(train)(jax.random.PRNGKey(0))
+    returns = out["metrics"]["returned_episode_returns"]  # [iteration, NUM_STEPS, NUM_ENVS]
+    ```
+
     Args:
-        config: Their upper-case keys, and any of eqxrl's settings. One that only DQN has, such as
-            `BUFFER_SIZE`, selects DQN. As in PureJaxRL, time limits are terminal by default.
+        config: PureJaxRL's upper-case keys, and any of eqxrl's settings. A key that only DQN has,
+            such as `BUFFER_SIZE`, selects DQN. As in PureJaxRL, time limits are terminal by
+            default. The config is not modified.
 
     Returns:
         A pure function from a key to `{"runner_state": (policy, state), "metrics": ...}`. The
         metrics hold every step, so unlike those of `train` they grow with the run. They also
-        count `invalid_steps`, which are warned of, or fail the run, as in `train`.
+        count `invalid_steps`, where the env gave NaN or infinity. If most steps are invalid, the
+        call raises `InputError`; under `jit` or `vmap`, its returns and weights are NaN instead.
     """
     agent = agent_from_config(config)
 

@@ -103,7 +103,10 @@ def with_defaults(pairs: Pairs, agent: str, known: Collection[str], envs: list[s
     values = _by_name(pairs)
     name = "" if "alg_name" in known else show(values.get("alg_name", "")).lower()
     if "vdn" in name:
-        raise InputError(f"ALG_NAME={name}: eqxrl has no multi-agent PQN.")
+        raise InputError(
+            f"ALG_NAME={name}: eqxrl cannot read purejaxql's multi-agent configs. To train VDN, "
+            "use `eqxrl pqn mixer=vdn` with eqxrl's own settings."
+        )
     agents = ("ppo", "dqn", "pqn", "sac", "td3")
     if name[:3] in agents and agent in agents and name[:3] != agent:
         raise InputError(f"ALG_NAME={name}: its settings are not for {agent}.")
@@ -124,7 +127,7 @@ def with_defaults(pairs: Pairs, agent: str, known: Collection[str], envs: list[s
         # MinAtar has a script of its own, whose network takes no sizes.
         is_minatar = [env.lower().endswith("-minatar") for env in envs]
         if any(is_minatar) and not all(is_minatar):
-            raise InputError("ENV_NAME: MinAtar has a network of its own, so sweep it apart.")
+            raise InputError("ENV_NAME: MinAtar has a network of its own, so sweep it separately.")
         defaults |= {"network": "conv"} if any(is_minatar) else {"hidden_sizes": [128, 128]}
     return [*pairs, *defaults.items()]
 
@@ -143,7 +146,7 @@ def with_horizon(values: Values, in_file: Pairs, typed: Pairs, known: Collection
     spans_the_file = _equals(_by_name(in_file).get("total_timesteps"), horizon)
     if spans_the_file and key.lower() not in _names(typed):
         logging.getLogger("eqxrl").warning(
-            f"The schedules stretch with total_timesteps. To hold them, give {key} too."
+            f"The schedules stretch with total_timesteps. To keep their length, give {key} too."
         )
         return values
 
@@ -177,7 +180,7 @@ def _without_switch(pairs: Pairs) -> Pairs:
     if values.get("q_lambda") == "false":
         if any(_read(x, values.get(x, 0), int) != 1 for x in ("num_minibatches", "num_epochs")):
             raise InputError(
-                "Q_LAMBDA=false: eqxrl takes its targets once per rollout. That stands in for it "
+                "Q_LAMBDA=false: eqxrl computes targets once per rollout, which is equivalent "
                 "only with NUM_MINIBATCHES=1 and NUM_EPOCHS=1."
             )
         pairs = [(key, 0 if key.lower() == "lambda" else value) for key, value in pairs]

@@ -30,15 +30,25 @@ _LEAST_SIDE = 36  # that the Nature network takes
 def load_recipe(
     agent: type[AbstractAgent], env: EnvLike, *, general: bool = False
 ) -> dict[str, Any]:
-    """The tuned settings of an agent on an env, as in `PPO(env, **load_recipe(PPO, env))`.
+    """The tuned settings of an agent on an env, as a dict of keyword arguments.
 
-    An env with no recipe of its own gets the general one, which PPO, PQN, DQN and SAC have. A
-    recipe's `eval_greedy` is left out, because `run` takes that, and not the agent.
+    ```python
+    settings = eqxrl.load_recipe(eqxrl.PPO, "CartPole-v1")
+    agent = eqxrl.PPO("CartPole-v1", **settings | {"lr": 1e-3})
+    ```
+
+    A recipe's `eval_greedy` is left out, because it is an argument of `run` and not of the agent.
+
+    For an env with no recipe of its own, PPO, PQN, DQN and SAC have a general one. It depends only
+    on whether the actions are discrete, continuous or bounded, whether the observation has an
+    image, and whether the env is in JAX. An image of 36×36 or more gets the Atari network. The
+    units of observations, rewards and bounded actions do not matter, except that an observation
+    made only of large `uint8` images is assumed to span 0 to 255.
 
     Args:
         agent: The agent's class.
         env: Anything that `make_env` takes, such as a name or your own env.
-        general: Give the general recipe, even if the env has its own.
+        general: Return the general recipe, even if the env has its own.
     """
     if not (isinstance(agent, type) and issubclass(agent, AbstractAgent)):
         raise InputError(

@@ -50,7 +50,7 @@ _MOST_BAD_STARTS_IN_A_ROW = 100
 class EvaluationOptions(AbstractOptions):
     episodes: int = setting(128, "Episodes to play.", at_least=1, at_most=10**6)
     max_steps: int = setting(
-        100_000, "Cut off an episode that has not ended by then.", at_least=1, at_most=INT32_MAX
+        100_000, "Cut off an episode after this many steps.", at_least=1, at_most=INT32_MAX
     )
 
 
@@ -63,17 +63,23 @@ def evaluate(
     greedy: bool = True,
     max_steps: int = 100_000,
 ) -> Float[Array, " episode"]:
-    """The raw return of each of `episodes` whole episodes. Pure, like `train`.
+    """Play whole episodes, and return the undiscounted return of each. Pure, like `train`.
+
+    ```python
+    returns = eqxrl.evaluate(policy, "CartPole-v1", jax.random.key(0), episodes=32)
+    print(returns.mean())
+    ```
 
     Args:
-        policy: One policy. `jax.vmap` this function over a batch of them.
+        policy: One policy. For a batch of policies, `jax.vmap` this function.
         env: Anything that `make_env` takes.
         key: The source of the episodes' randomness.
-        episodes: How many to play, each from a start of its own, so that none is favoured.
+        episodes: How many episodes to play. Each has its own reset, so that short episodes are
+            not counted more often than long ones.
         greedy: Take the best action; otherwise explore as in training.
-        max_steps: Cut off an episode that has not ended by then. Outside a transformation, a
-            warning tells of that, and of invalid steps and starts. If most episodes end in an
-            invalid step, all returns are NaN.
+        max_steps: Cut off an episode after this many steps. Outside `jit` and `vmap`, a warning
+            reports such episodes, and steps or resets that gave NaN or infinity. If most episodes
+            end in such a step, all returns are NaN.
     """
     options = EvaluationOptions(episodes, max_steps)
     return checked_play(policy, env, key, options, greedy=greedy, with_info=False).returns
@@ -160,7 +166,7 @@ class EvaluationFaults(NamedTuple):
         if cut:
             lines["cut"] = (
                 f"{cut:,.0f} {among} were cut off after {self.longest.max():,} steps, so their "
-                "returns are partial. `evaluate` with a higher max_steps plays on."
+                "returns are partial. To play longer, give `evaluate` a higher max_steps."
             )
         if invalid:
             lines["invalid"] = (

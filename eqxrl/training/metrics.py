@@ -23,7 +23,9 @@ _RESERVED = ("config", "seed", "step", "episodes", "eval_return")
 
 def log_points_setting() -> int:
     """The field that `train` and `run` share."""
-    return setting(200, "Most points on each curve.", at_least=1, at_most=1_000_000)
+    return setting(
+        200, "Maximum number of points on each learning curve.", at_least=1, at_most=1_000_000
+    )
 
 
 def point_ends(iterations: int, log_points: int) -> Int[np.ndarray, " point"]:
@@ -130,7 +132,7 @@ def _samples(report: Report) -> dict[str, tuple[Array, Bool[Array, "..."]]]:
     samples[INVALID] = (jnp.zeros_like(invalid), invalid)  # only its count is of interest
     for name in sorted(report.metrics):
         if name in (*_RESERVED, *samples) and name != INVALID:
-            raise InputError(f"A Report cannot name a metric {name!r}: the driver uses that.")
+            raise InputError(f"A Report cannot name a metric {name!r}: eqxrl reserves that name.")
         values = jnp.asarray(report.metrics[name], jnp.float32)
         samples[f"agent/{name}" if name == INVALID else name] = (values, ~jnp.isnan(values))
     return samples

@@ -54,24 +54,34 @@ def train(
     pieces: int | None = None,
     mesh: Mesh | None = None,
 ) -> TrainResult:
-    """Train `agent` from `key`. Pure: use it under `jax.jit`, and `jax.vmap` keys or floats.
+    """Train one seed of `agent`, and return its policy, learning curves and final state.
+
+    ```python
+    agent = eqxrl.PPO("CartPole-v1", total_timesteps=100_000)
+    result = eqxrl.train(agent, jax.random.key(0))
+    print(result.metrics["episode_return"][-1])
+    ```
+
+    It is a pure function, so it works under `jax.jit`, and `jax.vmap` can map it over keys or float
+    settings. The metrics `episodes` and `invalid_steps` are 32-bit integers, or floats if a count
+    could overflow those. In `run` they are always exact.
 
     Args:
         agent: The algorithm, its env and its settings.
-        key: The source of all randomness. Give every piece of a run the same.
-        state: An earlier result, or its state, to continue from. Schedules, and replay, start anew
-            unless this is a `piece`. On another env than its own, episodes start anew too.
-        log_points: The most points on each curve.
-        start_from: A policy, a result, a policy file or a run folder, whose networks and
-            statistics a new run begins with. Of a folder's runs it takes the best.
+        key: The source of all randomness. Pass the same key for every piece of a run.
+        state: An earlier result, or its state, to continue from. Schedules and replay restart,
+            unless `piece` is given. Episodes restart too if the state comes from another env.
+        log_points: The maximum number of points on each curve.
+        start_from: A policy, a result, a policy file or a run folder. A new run begins with its
+            networks and statistics. From a run folder, the best run is used.
         piece: Train only this piece of the run, counted from 0. It may be traced, as in a `scan`.
         pieces: How many pieces the run is cut into.
         mesh: Devices that share the run, as in `jax.make_mesh((4,), ("envs",))`. Each steps its
             share of `num_envs`, and all hold the same networks.
 
     Raises:
-        InputError: Most of the env's steps were invalid. Under a transformation nothing can be
-            raised, so the policy's weights are NaN instead.
+        InputError: Most of the env's steps gave NaN or infinity. Under `jit` or `vmap` nothing can
+            be raised, so the policy's weights are NaN instead.
     """
     check_agent(agent)
     check_key(key)

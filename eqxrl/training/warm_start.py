@@ -186,7 +186,7 @@ class StateLayout:
             wanted = {path: x for path, x in self._shapes.items() if _is_within(path, part)}
             if saved and (mismatch := shape_mismatch(saved, wanted)):
                 raise InputError(
-                    f"{refusal}: {mismatch}. Start from its policy alone to leave that part behind."
+                    f"{refusal}: {mismatch}. Start from its policy alone to skip that part."
                 )
             taken |= saved
         for name, leaf in _learned_arrays(source.policy).items():

@@ -112,7 +112,7 @@ def test_a_horizon_holds_when_a_key_is_typed(word, fraction, tmp_path):
 
 def test_schedules_that_span_a_file_s_run_stretch_unless_their_horizon_is_typed(load, caplog):
     assert load(LEAST, "total_timesteps=5000")["epsilon_anneal_fraction"] == 0.5
-    assert "To hold them, give TOTAL_TIMESTEPS_DECAY too" in caplog.text
+    assert "To keep their length, give TOTAL_TIMESTEPS_DECAY too" in caplog.text
     held = load(LEAST, "total_timesteps=5000", "TOTAL_TIMESTEPS_DECAY=1e4")
     assert held["epsilon_anneal_fraction"] == 1
 
