@@ -8,9 +8,12 @@ from eqxrl.results import COPIED, SELECTION_RETURN, Run, Runs, final_env_params
 
 
 def rank(runs: Runs, *, scored_on_one_env: bool = False) -> list[list[int]]:
-    """For each task, its configs from best to worst. Returns on other tasks do not compare.
+    """For each task, its configs from best to worst. Returns on different tasks do not compare.
 
-    A config with an unfinished seed has no rank yet. Those come last, in their own order.
+    Configs rank by the interquartile mean of their seeds' `eval_return`, or with no evaluation by
+    that of their last tenth. Ties rank by the mean return over training. A seed that diverged or
+    failed, or whose score is not finite, counts as the worst. A config with an unfinished seed has
+    no rank yet, and such configs come last, in their original order.
     """
     evaluated, by_task = is_evaluated(list(runs)), {}
     for config in range(len(runs.configs)):

@@ -47,12 +47,13 @@ class TrainResult(eqx.Module):
     """What `train` returns. Under `jax.vmap` every array gains a leading axis.
 
     Attributes:
-        metrics: A curve per name. `episodes` counts those that ended in each interval;
-            `episode_return` and `episode_length` are their means, NaN where none did.
-            `invalid_steps` counts the steps in which the env gave NaN or infinity.
+        metrics: A curve for each metric, with one point for each interval of training. `episodes`
+            counts the episodes that ended in the interval. `episode_return` and `episode_length`
+            are their means, or NaN if none ended. `invalid_steps` counts the steps in which the env
+            returned NaN or infinity.
         policy: The final policy.
-        state: The agent's whole state. `train(agent, key, state=...)` continues from it, or
-            from this result.
+        state: The agent's whole training state. To continue training, pass it or this result to
+            `train(agent, key, state=...)`.
     """
 
     metrics: dict[str, Shaped[Array, "*batch point"]]
@@ -64,7 +65,7 @@ class TrainResult(eqx.Module):
 
     @property
     def steps(self) -> Int[np.ndarray, "*batch point"]:
-        """The env steps taken at each point. A piece counts from the start of its run."""
+        """The env steps at each point of the curves. A `piece` counts from its run's start."""
         piece = 0 if self._piece is None else self._piece
         return self._pieces.ends_of(piece) * self._steps_per_iteration
 
@@ -78,30 +79,36 @@ class TrainResult(eqx.Module):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """One seed of one config.
+    """The result of training one seed of one config.
 
     Attributes:
-        config: Its index in `Runs.configs`.
-        seed: It started from `jax.random.key(seed)`.
+        config: The index of its config in `Runs.configs`.
+        seed: Its seed. Training started from `jax.random.key(seed)`.
         settings: The env, its parameters and every setting of the agent, as plain data.
-        status: `diverged` if the final weights are not finite, `failed` if there is an `error`, and
-            `unfinished` if it has steps left to train.
+        status: `finished`; or `diverged` if the final weights are not finite, `failed` if there is
+            an `error`, and `unfinished` if it has steps left to train.
         eval_return: The mean return of the final policy, if it was evaluated.
-        steps: The env steps taken at each point.
-        metrics: A curve per name, as in `TrainResult`. Where an exception stopped the run, they
-            have no values.
-        error: Why it failed, if it did.
+        steps: The env steps taken at each point of the curves.
+        metrics: A curve for each metric, as in `TrainResult`. The curves have no values if an
+            exception stopped the run. With `pbt_rounds`, `pbt/NAME` is this member's value of each
+            tuned setting, and `pbt_copied` is the config that it copied, at the first point after
+            copying. The last point of `pbt_selection_return` is the evaluation return by which the
+            best member is chosen.
+        error: Why the run failed, if it did.
         recipe: The name of the recipe that the command line took its settings from, if any.
-        eval_mishaps: Empty, or of the final evaluation's `episodes` how many were `cut` off, ended
-            by an `invalid` step, or had their start `replaced`. `earlier` counts the cut and
-            invalid ones of the evaluations before.
-        best_eval_return: The mean return of `best_policy`, on other episodes than those that it was
-            chosen by.
-        eval_info: For each scalar of the env's `info`, its mean at the last steps of the final
-            evaluation's episodes. One with no finite mean is left out.
-        eval_greedy: Whether its evaluations took the best actions. Otherwise they sampled them.
-        eval_env: The name of the env that it was evaluated on, if that was not its own.
-        eval_env_params: That env's parameters.
+        eval_mishaps: Counts of evaluation episodes that went wrong, or empty if none did. Of the
+            final evaluation's `episodes`, `cut` were cut off, `invalid` ended on NaN or infinity,
+            and `replaced` had their start replaced. `earlier` counts the cut and invalid episodes
+            of earlier evaluations.
+        best_eval_return: The mean return of `best_policy` on new episodes, not on those that
+            selected it.
+        eval_info: The mean of each scalar in the env's `info`, at the last steps of the final
+            evaluation's episodes. A scalar with no finite mean is left out. An episode that is cut
+            off at the step limit counts with that step's `info`. A Python env gives no `info`
+            there, so such an evaluation has no `eval_info`.
+        eval_greedy: Whether evaluations took deterministic actions, rather than sampled ones.
+        eval_env: The name of the evaluation env, if it was not the training env.
+        eval_env_params: The parameters of `eval_env`.
     """
 
     config: int
@@ -141,9 +148,9 @@ class Run:
 
     @functools.cached_property
     def policy(self) -> Policy:
-        """The final policy, or that of an unfinished run's last checkpoint.
+        """The final policy, or for an unfinished run the policy in its last checkpoint.
 
-        From a folder, it is read on first use.
+        A policy in a run folder is read from disk when you first use this attribute.
         """
         if self._get_policy is None:
             unfinished = "has not finished, and no checkpoint holds one yet. Resume it."
@@ -160,9 +167,9 @@ class Run:
 
     @functools.cached_property
     def best_policy(self) -> Policy:
-        """With `eval_points`, the policy at the first highest value of the metric `eval_return`.
+        """With `eval_points`, the first policy that reached the highest `eval_return`.
 
-        That value is partly luck. The policy's score is `best_eval_return`.
+        The highest of many scores is partly luck, so report `best_eval_return` instead.
         """
         if BEST not in self._on_the_way:
             raise InputError(
@@ -174,9 +181,10 @@ class Run:
     def pooled(
         self, parts: int, metric: str = "episode_return"
     ) -> tuple[Int[np.ndarray, " part"], Float[np.ndarray, " part"]]:
-        """Cut training into at most `parts`: the last step of each, and the metric's mean there.
+        """Smooth a curve into at most `parts` bins, and return each bin's last step and mean.
 
-        A metric of episodes weighs each episode alike, and any other each point that has a value.
+        Episode metrics are weighted by the number of episodes. Any other metric is a plain mean
+        over the points that have a value.
         """
         values, weights = self.metrics[metric], self._weights(metric)
         edges = _edges(self.steps, parts)
@@ -186,11 +194,11 @@ class Run:
         return self.steps[edges[1:] - 1], means
 
     def last_tenth(self, metric: str = "episode_return") -> float:
-        """A metric's mean in the last tenth of training, which spans at least a point.
+        """A metric's mean over the last tenth of training, which is at least one point.
 
-        It is not finite if a return there is not, or if most steps there were invalid. Only where
-        a finished run had nothing to measure, as when no episode ended, does an earlier one stand
-        in. An unfinished run has no last tenth, and gives NaN.
+        The result is not finite if a return in that tenth is not finite, or if most of its steps
+        were invalid. If a finished run has no value in that tenth, as when no episode ended, the
+        latest tenth that has one is used. An unfinished run gives NaN.
         """
         if self.status == "unfinished":
             return np.nan
@@ -218,19 +226,27 @@ class Run:
 
 
 class Runs:
-    """A grid of runs: `runs[config, seed position]`. Iterating gives them all.
+    """What `run` and `load_runs` return: a grid of `Run`s, indexed by config and seed position.
 
-    With a slice in either place, it gives a list of runs, which `compare` takes too.
+    ```python
+    runs = eqxrl.run(eqxrl.PPO("CartPole-v1"), seeds=3, sweep={"lr": [1e-4, 1e-3]})
+    policy = runs[1, 0].policy  # the second config, the first seed
+    scores = [run.last_tenth() for run in runs[1, :]]  # every seed of that config
+    ```
+
+    A slice in either place gives a list of runs, which `compare` also takes. Iterating gives every
+    run.
 
     Attributes:
         agent: The agent's name on the command line.
-        configs: For each config, the settings that a sweep gave it.
+        configs: For each config, the settings that the sweep gave it. With `pbt_rounds`, these are
+            the values that each member began with, as are those in `Run.settings`.
         seeds: The seeds, which every config shares.
-        eval_greedy: Whether their evaluations took the best actions. Otherwise they sampled them.
-        eval_env: The name of the env that they were evaluated on, if that was not their own.
-        eval_env_params: That env's parameters.
-        winner: After a search, the best config on each env and set of its parameters, or on the
-            `eval_env`, trained again on fresh seeds.
+        eval_greedy: Whether evaluations took deterministic actions, rather than sampled ones.
+        eval_env: The name of the evaluation env, if it was not the training env.
+        eval_env_params: The parameters of `eval_env`.
+        winner: After a search, the best config, retrained on new seeds. Each env and each set of
+            env parameters has its own best config, unless all were evaluated on one `eval_env`.
     """
 
     agent: str
@@ -274,9 +290,10 @@ class Runs:
         return f"Runs(configs={reprlib.repr(self.configs)}, seeds={reprlib.repr(self.seeds)})"
 
     def lineage(self, run: Run) -> Int[np.ndarray, " point"]:
-        """For each point, the config that then trained the weights which `run` ended with.
+        """For each point of the curves, the config that was training the ancestor of `run`.
 
-        Without `pbt_rounds` that is always its own.
+        In population-based training, members copy each other's weights, and this traces the final
+        weights back. Without `pbt_rounds`, every entry is `run.config`.
         """
         position, config = self.seeds.index(run.seed), run.config
         lineage = np.full(len(run.steps), config)
@@ -295,11 +312,12 @@ class Runs:
         return schedule
 
     def to_frame(self) -> "pandas.DataFrame":
-        """The curves as a pandas frame, with a row for each run and each point that it reached.
+        """The curves as a pandas DataFrame, with a row for each run and each point that it reached.
 
-        The columns are `config`, `seed`, `status`, each swept setting, `step` and each metric. A
-        setting whose name is taken is `setting/NAME`, and a metric `metric/NAME`. A list is a
-        tuple, so that rows can be grouped by it. A search's `winner` has a frame of its own.
+        The columns are `config`, `seed`, `status`, each swept setting, `step` and each metric. If
+        names clash, a setting's column is `setting/NAME` and a metric's is `metric/NAME`. Lists
+        become tuples, so that you can group by them. For a search's winner, call
+        `runs.winner.to_frame()`.
         """
         import pandas
 
@@ -325,20 +343,21 @@ class Runs:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chunk:
-    """What one run has added to its curves. After a resume, its first chunk has them all so far.
+    """What a `callback` receives: the points that one run has logged since the last call.
 
-    A callback gets a copy, so nothing that it does to one reaches the results.
+    After a resume, a run's first chunk has all its points so far. A chunk is a copy, so changing it
+    does not change the results.
 
     Attributes:
-        config: Its index in `Runs.configs`.
-        seed: Its seed.
-        label: What tells its config from the others, such as `lr=0.001`.
+        config: The index of the run's config in `Runs.configs`.
+        seed: The run's seed.
+        label: The settings that tell this config from the others, such as `lr=0.001`.
         settings: As in `Run`.
-        step: The env steps that it has taken.
+        step: The env steps that the run has taken.
         last: Whether the run has ended.
-        steps: The env steps at each point that was completed, if any was.
-        metrics: The values at those points.
-        status: `running`, and in the last chunk the status that its `Run` will have.
+        steps: The env steps at each new point. There may be no new point.
+        metrics: Each metric's values at the new points.
+        status: `running`, or in the last chunk the final `Run.status`.
     """
 
     config: int

@@ -33,6 +33,11 @@ def parse_words(words: Iterable[str]) -> Pairs:
 
 
 def read_settings_file(path: Path) -> Pairs:
+    """Read YAML or JSON, in UTF-8 or UTF-16, up to 1 MiB and nested up to 8 deep.
+
+    Comments and tabs are allowed, and `1e-3`, `"1e-3"`, `5_120`, `5120.0` and `No` are read as they
+    are meant. A repeated key or a YAML alias is an error.
+    """
     entries = read_document(path)
     if not isinstance(entries, Entries):
         raise InputError(f"{path}: must hold settings, one `key: value` to a line.")

@@ -17,23 +17,27 @@ from eqxrl.storage.loading import load_runs
 
 class Options(FigureOptions, MeasureOptions):
     reference: str | None = setting(
-        None, "A CSV, YAML or JSON file of each env's poor and good score, which count as 0 and 1."
+        None,
+        "CSV, YAML or JSON file with a poor and a good score for each env. Scores are normalised "
+        "so that these are 0 and 1.",
     )
     rename: str | None = setting(
         None,
-        "OLD:NEW prints NEW for those words of a method's or an env's label. Repeat it for more.",
+        "OLD:NEW replaces OLD in the labels of methods and envs, as in rename=Pong-misc:Pong. It "
+        "may be given several times.",
     )
     out: str = setting(
-        "compare.png", "A PNG, PDF or SVG file for a figure, or a .tex, .csv or .md for the table."
+        "compare.png",
+        "File to write: .png, .pdf or .svg for a figure, or .tex, .csv or .md for a table.",
     )
 
 
 def compare_command(_: list[type[AbstractAgent]], words: list[str]) -> None:
-    """Compare run folders and their configs, with intervals, and write a figure or a table.
+    """Compare run folders, with confidence intervals, and write a figure or a table.
 
-    The first is the baseline. NAME=FOLDER,FOLDER makes one method of several, such as one per env.
-    FOLDER:lr=1e-3 takes the configs with that value. A search is represented by its winner's fresh
-    seeds.
+    The first folder is the baseline. NAME=FOLDER,FOLDER treats several folders as one method, such
+    as a folder for each env. FOLDER:lr=1e-3 takes only the configs with that value. For a search,
+    the score is that of the best config, retrained on new seeds.
     """
     known = list(settings_of(Options))
     methods = {word: found for word in words if (found := _folders_of(word, known))}

@@ -72,21 +72,25 @@ _AUTO = "auto"
 class EnvOptions(AbstractOptions):
     env: str | None = setting(
         None,
-        "A name from `eqxrl list`; null is CartPole-v1, or Pendulum-v1 for SAC, TD3, TQC "
-        "and CrossQ.",
+        "Env to train on, from `eqxrl list`; null is CartPole-v1, or Pendulum-v1 for SAC, TD3, "
+        "TQC and CrossQ.",
     )
-    eval_env: str | None = setting(None, "The env that policies are scored on; null is their own.")
+    eval_env: str | None = setting(None, "Env to evaluate on; null is the training env.")
 
 
 class CommandOptions(AbstractOptions):
-    config: str | None = setting(None, "A YAML or JSON file of settings; the command line wins.")
+    config: str | None = setting(
+        None, "YAML or JSON file of settings; the command line overrides it."
+    )
     recipe: str | None = setting(
         _AUTO,
-        "Tuned settings. auto is this env's own, or else general, unless config=FILE is given. "
-        "none is the defaults. An env's name is that env's.",
+        "Tuned settings to use: auto (this env's, or else general), general, none, or an env's "
+        "name. With config=FILE the default is none.",
     )
-    out: str | None = setting(None, "The run folder; null is a new one under runs/.")
-    compilation_cache: bool = setting(True, "Keep compiled programs in the user's cache folder.")
+    out: str | None = setting(None, "Folder for the results; null is a new one under runs/.")
+    compilation_cache: bool = setting(
+        True, "Keep compiled programs on disk, so that later runs start sooner."
+    )
 
 
 # What every agent's command takes, beside the agent's own settings.
@@ -107,7 +111,7 @@ def configure(agent_class: type[AbstractAgent], values: Values) -> Request:
             request = _request(agent_class, values | {"recipe": None})
         except InputError:
             raise error from None
-        _say(f"The recipe does not fit your settings, so the defaults apply. With it: {error}")
+        _say(f"The recipe does not fit your settings, so the defaults apply. The conflict: {error}")
         return request
 
 
@@ -204,7 +208,7 @@ def _request_for(
 
 
 def _with_recipe_evaluation(request: Request) -> Request:
-    """All configs act alike, so one recipe that samples is enough. A resumed run keeps its way."""
+    """If any config's recipe has `eval_greedy=false`, all sample. A resume keeps its own value."""
     names = dict.fromkeys(variant.recipe for variant in request.variants)
     sampling = [name for name in names if name and samples_actions(type(request.agent), name)]
     if not sampling:
@@ -299,7 +303,7 @@ def _choose_recipes(
         try:
             whole_recipe(agent_class, command.recipe)
         except InputError as error:
-            raise InputError(f"{error} It may also be auto or none.") from None
+            raise InputError(f"{error} recipe may also be auto or none.") from None
     envs = [_env_name(agent_class, config) for config in given]
     names = {}
     for env in dict.fromkeys(envs):

@@ -37,29 +37,33 @@ _WRITABLE_BY_OTHERS = 0o022
 
 class HostOptions(AbstractOptions):
     cluster: Literal["slurm"] | None = setting(
-        None, "slurm finds the job's other processes by Slurm."
+        None, "Set to slurm to train on several machines under srun."
     )
     coordinator_address: str | None = setting(
-        None, "With no cluster, the first process, as HOST:PORT."
+        None, "HOST:PORT of process 0, to train on several machines without Slurm."
     )
     num_processes: int | None = setting(
-        None, "With that address, how many processes there are.", at_least=1
+        None, "Number of processes in the job, with coordinator_address.", at_least=1
     )
     process_id: int | None = setting(
-        None, "With that address, which process this is, from 0.", at_least=0
+        None, "This process's index, from 0, with coordinator_address.", at_least=0
     )
     coordinator_bind_address: str | None = setting(
-        None, "Where the first listens; null is the address that the others reach it at."
+        None, "HOST:PORT that process 0 listens on; null is the coordinator's address."
     )
 
 
 def join(options: HostOptions, devices_per_run: int = 1) -> None:
-    """Join the other processes of a job. This must come before JAX's first computation."""
+    """Join the other processes of a job. This must come before JAX's first computation.
+
+    Process 0 listens only on the coordinator's address, which under Slurm is that of the job's
+    first node. On CPUs, processes that share a run also open a port each, at their host's name.
+    """
     address, count, index = options.coordinator_address, options.num_processes, options.process_id
     if not options.cluster and (address, count, index) == (None, None, None):
         return
     if options.cluster and "SLURM_STEP_NODELIST" not in os.environ:
-        raise InputError("cluster=slurm: this is no step of a Slurm job. Start it with srun.")
+        raise InputError("cluster=slurm: this process is not a Slurm job step. Start it with srun.")
     if not options.cluster and None in (address, count, index):
         raise InputError("coordinator_address, num_processes and process_id must all be given.")
     if count is not None and index is not None and index >= count:
@@ -137,7 +141,10 @@ def _gpus_per_task(variables: Mapping[str, str]) -> int:
 
 
 def unused_gpu_notice() -> str | None:
-    """What to tell the user, if JAX has fallen back to the CPU beside an NVIDIA GPU."""
+    """What to tell the user, if JAX has fallen back to the CPU although there is an NVIDIA GPU.
+
+    There is no notice if `JAX_PLATFORMS` or an empty `CUDA_VISIBLE_DEVICES` chose the CPU.
+    """
     if jax.default_backend() != "cpu" or _chose_the_cpu():
         return None
     try:  # the driver's own tool sees a GPU under WSL too, and heeds a job's limits
@@ -168,12 +175,17 @@ def _remedy(driver: int, capability: float) -> str:
     least_driver, least_capability = _EXTRAS["cuda12"]
     return (
         f"JAX needs driver {least_driver} and compute capability {least_capability} or later, and "
-        f"it has {driver} and {capability}."
+        f"this GPU has {driver} and {capability}."
     )
 
 
 def use_compilation_cache(enabled: bool) -> None:
-    """Keep compiled programs between runs. JAX's own environment variables take precedence."""
+    """Keep compiled programs between runs. JAX's own environment variables take precedence.
+
+    eqxrl's cache folder is private, since the programs in it are run. It is emptied if others could
+    write to it, and not used if it belongs to another user. A `JAX_COMPILATION_CACHE_DIR` is
+    neither checked nor trimmed.
+    """
     reset_compilation_cache()  # JAX settled the matter when the env was built
     if not enabled:
         jax.config.update("jax_enable_compilation_cache", False)

@@ -2,6 +2,10 @@
 
 A file or a run folder may be someone else's. So a setting that would import a module, open a path
 or choose where results go counts only if it is typed.
+
+A run folder's `config.yaml` counts as part of that folder. Its `start_from`, and any env parameter
+that holds a slash, a backslash or a colon, are refused unless typed. Its `out`, `resume`, `wandb_`
+settings and those for several machines are ignored.
 """
 
 import logging
@@ -63,7 +67,7 @@ def _read_config(path: Path, known: list[str]) -> Pairs:
     pairs = read_settings_file(path)
     nested = [(key[len("config.") :], x) for key, x in pairs if key.lower().startswith("config.")]
     if nested and (beside := [key for key, _ in pairs if key.lower() in known]):
-        raise InputError(f"{path}: {beside[0]} is outside config, where its other settings are.")
+        raise InputError(f"{path}: {beside[0]} is outside config, which holds the other settings.")
     return purejaxql.unnested(nested or pairs)
 
 
@@ -113,7 +117,7 @@ def from_file(agent: str, known: list[str], pairs: Pairs, typed_envs: Sequence[s
     if SWEEP in values:
         configs = values[SWEEP]
         if not (isinstance(configs, list) and all(isinstance(x, Entries) for x in configs)):
-            raise InputError(f"{SWEEP} must hold a list for each axis, or a list of configs.")
+            raise InputError(f"{SWEEP} must hold a list for each setting, or a list of configs.")
         values[SWEEP] = [_canonical_swept(flatten(config), known) for config in configs]
     return values
 
@@ -136,7 +140,10 @@ def under_typed(stored: Values, typed: Values, *, of_a_run: bool) -> Values:
 
 
 def _override(earlier: Values, later: Values) -> Values:
-    """A later value also takes the place of an axis, and of its entries in a list of configs."""
+    """A later value also takes the place of an axis, and of its entries in a list of configs.
+
+    A later `total_timesteps` drops `extended_from`, and so gives one unbroken run.
+    """
     gone = {*later, *displaced_by(later), *([EXTENDED_FROM] if LENGTH in later else [])}
     if "anneal" in later:
         named = (key for config in (earlier, *earlier.get(SWEEP, [])) for key in config)

@@ -34,13 +34,13 @@ GROUPS = {
 }
 # The keys that have a dot, and so are no field of any class: their defaults and meanings.
 DOTTED = {
-    "env_params.NAME": ("", "A parameter of the env; `eqxrl list ENV` names them."),
-    "randomize.NAME": ("", "Draw a parameter anew for each episode, as from uniform(5,15)."),
-    "randomize.privileged": ("false", "Show the drawn values to the critic."),
-    "anneal.NAME": ("", "Move a float setting to this value over the run, in a straight line."),
-    "anneal.env_params.NAME": ("", "The same for a parameter of the env."),
-    "eval_env_params.NAME": ("", "A parameter of the env that policies are scored on."),
-    "eval_randomize.NAME": ("", "Draw a parameter of that env anew for each episode."),
+    "env_params.NAME": ("", "Set an env parameter; `eqxrl list ENV` names them."),
+    "randomize.NAME": ("", "Resample an env parameter each episode, as from uniform(5,15)."),
+    "randomize.privileged": ("false", "Give the randomised env parameters to the critic."),
+    "anneal.NAME": ("", "Anneal a float setting linearly to this final value."),
+    "anneal.env_params.NAME": ("", "Anneal an env parameter linearly to this final value."),
+    "eval_env_params.NAME": ("", "Set a parameter of the evaluation env."),
+    "eval_randomize.NAME": ("", "Resample a parameter of the evaluation env each episode."),
 }
 
 
@@ -57,7 +57,7 @@ def overview(agents: Sequence[type[AbstractAgent]], commands: dict[str, Command]
     first = agent_name(agents[0])
     examples = {
         f"{first} seeds=4 out=runs/a": "Train four seeds, and keep them in a folder.",
-        "evaluate runs/a": "Score their policies.",
+        "evaluate runs/a": "Evaluate the policies in that folder.",
         "compare runs/a out=a.pdf": "Draw their learning curves.",
         f"{first} --help": "Show a command's examples and settings.",
     }
@@ -87,9 +87,9 @@ def agent_help(
     if "lr" in settings_of(agent_class):
         examples[f"{name}lr=1e-4,1e-3"] = "A sweep: train with each value."
     about = (
-        f"{first_line(agent_class)} Training is a loop of iterations, in each of which it acts "
-        "and then learns. The values below are the defaults, unless the env has a recipe: tuned "
-        "settings, which the command `list ENV` shows. null means not set."
+        f"{first_line(agent_class)} Training is a loop of iterations, each of which collects "
+        "experience and then learns. The values below are the defaults. A recipe (tuned settings "
+        "for an env) overrides them, and the command `list ENV` shows it. null means not set."
     )
     others = f"Other commands, each with a --help of its own: {', '.join(commands)}."
     return _page(f"{name}[key=value ...]", examples, _filled(about), *sections, _filled(others))

@@ -19,7 +19,7 @@ from eqxrl.settings import plain, show
 
 
 def list_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
-    """List the agents, envs and suites, the envs of one suite, or what one env is made of."""
+    """List the agents, envs and suites, a suite's envs, or an env's spaces and parameters."""
     if len(words) > 1:
         raise InputError(f"list takes at most one env name, not {' '.join(words)!r}.")
     if not words:

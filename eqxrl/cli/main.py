@@ -34,7 +34,7 @@ COMMANDS = {
         OutputOptions,
         {
             "resume runs/a": "Finish a run that was interrupted.",
-            "resume runs/a total_timesteps=2e6": "Extend one that has keep_state=true.",
+            "resume runs/a total_timesteps=2e6": "Extend a run that had keep_state=true.",
         },
     ),
     "compare": Command(
@@ -51,8 +51,8 @@ COMMANDS = {
         "evaluate FOLDER|FILE [key=value ...]",
         playing.EvaluateOptions,
         {
-            "evaluate runs/a": "Score each seed on the env that it trained on.",
-            "evaluate runs/a env_params.gravity=20": "Score them on other physics.",
+            "evaluate runs/a": "Evaluate each seed on its training env.",
+            "evaluate runs/a env_params.gravity=20": "Evaluate with an env parameter changed.",
         },
     ),
     "render": Command(
@@ -73,7 +73,7 @@ COMMANDS = {
         None,
         {
             "list": "Name the agents, envs and suites.",
-            "list CartPole-v1": "Show its spaces, parameters and recipes.",
+            "list CartPole-v1": "Show an env's spaces, parameters and recipes.",
         },
     ),
 }
@@ -82,9 +82,18 @@ COMMANDS = {
 def main(agent: type[AbstractAgent] | None = None, argv: Sequence[str] | None = None) -> None:
     """Run the command line. It exits with status 2 on bad input, and 1 on any other failure.
 
+    This script takes the same settings as `eqxrl ppo`, as in `python train.py seeds=4 lr=1e-3`:
+
+    ```python
+    import eqxrl
+
+    eqxrl.main(eqxrl.PPO)
+    ```
+
     Args:
-        agent: The class to train, your own included. With `None`, the first word names one.
-        argv: The words after the program's name; by default those of `sys.argv`.
+        agent: The agent class to train, which may be your own. With `None`, the first argument
+            names a built-in agent or a command, as in `eqxrl ppo`.
+        argv: The command-line arguments, without the program's name. The default is `sys.argv[1:]`.
     """
     try:
         with _few_full_collections():

@@ -47,16 +47,24 @@ _MOST_INFO_COLUMNS = 4
 
 class _SnapshotOptions(AbstractOptions):
     snapshot: Literal["best"] | int | None = setting(
-        None, "Of a folder: best, or the step of a snapshot; null is the last policy.", at_least=1
+        None,
+        "Which of a run folder's policies to use: best (needs eval_points), or the step of a "
+        "snapshot; null is the final policy.",
+        at_least=1,
     )
 
 
 class _PlayOptions(AbstractOptions):
-    env: str | None = setting(None, "The env to play; null is the one it was trained on.")
-    greedy: bool | None = setting(
-        None, "Take the best action; false samples one. null is a folder's eval_greedy, or true."
+    env: str | None = setting(
+        None,
+        "Env to run the policy on; null is its training env. A policy file needs this setting.",
     )
-    seed: int = setting(0, "Seed of the episodes.", at_least=0, at_most=INT32_MAX)
+    greedy: bool | None = setting(
+        None,
+        "Take deterministic actions; false samples them. null follows the run folder's "
+        "eval_greedy, and is true for a policy file.",
+    )
+    seed: int = setting(0, "Random seed for the episodes.", at_least=0, at_most=INT32_MAX)
 
 
 class EvaluateOptions(_SnapshotOptions, _PlayOptions, EvaluationOptions):
@@ -65,21 +73,27 @@ class EvaluateOptions(_SnapshotOptions, _PlayOptions, EvaluationOptions):
 
 class RenderCommandOptions(_SnapshotOptions, _PlayOptions, RenderOptions):
     out: str | None = setting(
-        None, "The .gif or .mp4; null is policy.gif in the folder, or beside the file."
+        None,
+        "The .gif or .mp4 to write; null is policy.gif in the run folder, or a .gif next to the "
+        "policy file.",
     )
 
 
 class ExportOptions(_SnapshotOptions):
     out: str | None = setting(
-        None, "The ONNX file; null is policy.onnx in the folder, or beside the file."
+        None,
+        "The ONNX file to write; null is policy.onnx in the run folder, or a .onnx next to the "
+        "policy file.",
     )
     env: str | None = setting(
-        None, "Whose class of observations your own network takes; null is the env it trained on."
+        None,
+        "Env that supplies the observation type, which only a custom network needs; null is the "
+        "training env.",
     )
 
 
 def evaluate_command(agents: Agents, words: list[str]) -> None:
-    """Score the policies in a run folder, or one policy file.
+    """Evaluate the policies in a run folder, or one policy file.
 
     env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
     """
@@ -139,7 +153,8 @@ def _print_with_info(
 def render_command(agents: Agents, words: list[str]) -> None:
     """Record one episode of a policy file, or of the best policy in a run folder.
 
-    env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env.
+    env_params.NAME=VALUE and randomize.NAME=DISTRIBUTION change the env. If no run in the folder
+    has finished, this uses the checkpoint with the highest latest training return.
     """
     source = _Source("render", RenderCommandOptions, words)
     options, out = source.options, source.destination(".gif")
@@ -155,10 +170,14 @@ def render_command(agents: Agents, words: list[str]) -> None:
 def export_command(agents: Agents, words: list[str]) -> None:
     """Write a policy file, or the best policy in a run folder, as ONNX.
 
-    The input is `obs`, or a dict's entries by name, and the output is the greedy `action`. The
-    first axis is a batch of any size. A policy with a memory also takes `memory`, which is zeros
-    at an episode's start, and gives `next_memory`. The file is written only once ONNX Runtime has
-    given the policy's actions. This needs the extra: pip install ".[export]"
+    The model's input is `obs`, or one input for each entry of a dict observation. Its output is the
+    deterministic `action`. The first axis is a batch of any size. A recurrent policy also takes
+    `memory`, which is zeros at an episode's start, and returns `next_memory`.
+
+    The file is written only after ONNX Runtime has reproduced the policy's actions. If no run in
+    the folder has finished, this uses the checkpoint with the highest latest training return.
+
+    This needs the extra: pip install ".[export]"
     """
     source = _Source("export", ExportOptions, words)
     if source.env_changes:

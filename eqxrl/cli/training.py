@@ -47,12 +47,15 @@ def train_command(agent_class: type[AbstractAgent], words: list[str]) -> None:
 
 
 def resume_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
-    """Resume a run from its last checkpoint, try again what failed, or extend a finished run.
+    """Resume a run from its last checkpoint, retry failed configs, or extend a finished run.
 
-    total_timesteps=N extends a run that finished with keep_state=true to N steps in all.
+    total_timesteps=N extends a run that finished with keep_state=true to N steps in all. Its
+    curves, evaluations and snapshots are kept, and its final policy becomes a snapshot. A search's
+    winner is extended too; if another config now wins, that config trains from the start.
 
-    The settings below keep the folder's values unless you give new ones, but those of Weights &
-    Biases count only if you type them. So do those for several machines.
+    The settings below keep the folder's values unless you give new ones, and keep_state cannot be
+    turned off again. The wandb_ settings and those for several machines are never read from the
+    folder, so type them again.
     """
     if not words:
         raise InputError("resume needs a run folder. See --help.")
@@ -94,7 +97,7 @@ def _agent_of(
     if agent_class is None:
         raise InputError(
             f"{folder} trains the agent {settings['agent']}, which this program does not have. "
-            "Give `resume` to the script that began it."
+            "Run `resume` with the script that began it."
         )
     if labels := re.findall(r"'(<[^']*>)'", repr(settings)):
         raise InputError(
@@ -108,7 +111,9 @@ def _changes(words: list[str]) -> Values:
     try:
         return canonical(parse_words(words), [*_CHANGEABLE, *_CONFIRMABLE])
     except InputError as error:
-        raise InputError(f"A resumed run keeps all that decides its results. {error}") from None
+        raise InputError(
+            f"A resume cannot change a setting that affects results. {error}"
+        ) from None
 
 
 def _train(agent_class: type[AbstractAgent], values: Values, source: Path | None = None) -> None:

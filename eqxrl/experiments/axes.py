@@ -36,7 +36,9 @@ def axis_of(name: str, value: Any, setting: Setting | None) -> Any:
         return None
     _refuse_one_number(name, value.strip(), setting)
     if "" in values:
-        raise InputError(f"{name}={value}: a comma lacks a value. Put no space after one.")
+        raise InputError(
+            f"{name}={value}: a comma lacks a value. Do not put a space after a comma."
+        )
     return values
 
 
@@ -80,6 +82,6 @@ def _refuse_one_number(name: str, text: str, setting: Setting | None) -> None:
         first, second = text.split(",")
         sweep = "" if second.startswith("0") else f", or for a sweep {name}={first}.0,{second}"
         raise InputError(
-            f"{name}={text}: a comma separates the values of a sweep, and is no decimal point. "
+            f"{name}={text}: a comma separates the values of a sweep, and is not a decimal point. "
             f"Write {name}={first}.{second}{sweep}."
         )

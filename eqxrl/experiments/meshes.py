@@ -24,14 +24,15 @@ def processes_per_run(devices_per_run: int) -> int:
     if devices_per_run <= fewest:
         return 1
     if devices_per_run > total:
-        advice = " JAX_NUM_CPU_DEVICES makes more of a CPU." * (jax.default_backend() == "cpu")
+        advice = " Set JAX_NUM_CPU_DEVICES to get more." * (jax.default_backend() == "cpu")
         raise InputError(
             f"devices_per_run={devices_per_run}: JAX has only {counted(total, 'device')}.{advice}"
         )
     if fewest < most or devices_per_run % most or total % devices_per_run:
         raise InputError(
-            f"devices_per_run={devices_per_run}: a run that spans processes must take whole ones, "
-            f"and leave none over. Their devices number {', '.join(map(str, own.values()))}."
+            f"devices_per_run={devices_per_run}: a run that spans processes must use all the "
+            "devices of each, and leave no process over. The processes have these numbers of "
+            f"devices: {', '.join(map(str, own.values()))}."
         )
     return devices_per_run // most
 

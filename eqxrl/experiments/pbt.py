@@ -1,7 +1,16 @@
 """Population-based training (Jaderberg et al. 2017).
 
 All blocks train in step. Between rounds, the worst members of a population copy the state of the
-best (exploit), and perturb their settings (explore).
+best (exploit), and perturb their settings (explore). A population may span one machine's devices.
+
+A member that has diverged always copies. One that ended no episode in the round, or that scores as
+well as the best, is left alone. A perturbed value may leave the range that was given, but moves at
+most halfway to a hard limit, such as 1 for `gamma`. An annealed setting runs from each member's
+tuned value to an end value that all share. A Python env cannot be copied, so there a member keeps
+its own episodes. Nothing more is compiled than for a search, and a resume is bit-identical.
+
+With no evaluation, the best member is chosen by its return in the ninth tenth of training, and the
+last tenth is reported. No winner is trained again, because what was found is a schedule.
 
 Checkpoints are written only where every block has run as many iterations, and before any copying.
 So those of one iteration always belong together.
@@ -355,7 +364,8 @@ def checked_plan(request: Request) -> Plan:
     if unread := [name for name in _tuned_settings(request) if name not in read]:
         raise InputError(
             f"pbt_rounds: {unread[0]} is read only at the start, if at all, so a member's new "
-            "value would have no effect. Fix it, or tune it in a search without pbt_rounds."
+            "value would have no effect. Give it one value, or tune it in a search without "
+            "pbt_rounds."
         )
     blocks, devices = len(plan.blocks()), len(set(plan.workers()))
     on_one = blocks if jax.default_backend() == "cpu" else math.ceil(blocks / devices)
@@ -381,9 +391,9 @@ def _round_points(request: Request) -> Int[np.ndarray, " round"]:
     if options.pbt_rounds > len(marks):
         scored = " that are evaluated" if options.eval_points else ""
         raise InputError(
-            f"pbt_rounds={options.pbt_rounds}: a round ends on a point of the curves, and they "
-            f"have only {len(marks)}{scored}. Lower it, or raise total_timesteps, log_points or "
-            "eval_points."
+            f"pbt_rounds={options.pbt_rounds}: each round must end on a logged point, and the "
+            f"curves have only {len(marks)}{scored}. Lower pbt_rounds, or raise total_timesteps, "
+            "log_points or eval_points."
         )
     return marks[point_ends(len(marks), options.pbt_rounds) - 1]
 
@@ -413,8 +423,8 @@ def _check_request(request: Request) -> None:
         )
     if request.options.winner_seeds:
         raise InputError(
-            f"{asked}: winner_seeds would train a config again, but a member's settings change on "
-            "the way. More seeds give more populations."
+            f"{asked}: winner_seeds would train a config again, but a member's settings change "
+            "during training. Raise seeds instead, which trains more populations."
         )
     if not (names := _tuned_settings(request)):
         raise InputError(

@@ -32,40 +32,38 @@ class RunOptions(AbstractOptions):
     """What decides a run's results, beside its agent and sweep."""
 
     seeds: int | tuple[int, ...] = setting(
-        1, "How many seeds to train, or a list of them.", at_least=0, at_most=INT32_MAX
+        1, "Number of seeds to train, or a list such as [1,42].", at_least=0, at_most=INT32_MAX
     )
     seed: int = setting(0, "The first seed.", at_least=0, at_most=INT32_MAX)
     log_points: int = log_points_setting()
     eval_episodes: int = setting(
-        128, "Episodes that score a policy; 0 for none.", at_least=0, at_most=10**6
+        128, "Episodes in each evaluation; 0 turns evaluation off.", at_least=0, at_most=10**6
     )
     eval_greedy: bool = setting(
-        True, "Score a policy by its best actions; false samples them, as in training."
+        True, "Evaluate with deterministic actions; false samples them, as in training."
     )
     eval_points: int = setting(
-        0, "How many times to score the policy during training.", at_least=0, at_most=10**6
+        0, "Number of evaluations during training.", at_least=0, at_most=10**6
     )
     snapshots: int = setting(
-        0, "How many policies to keep on the way, evenly spaced.", at_least=0, at_most=10**6
+        0, "Number of evenly spaced policies to save during training.", at_least=0, at_most=10**6
     )
-    start_from: str | None = setting(
-        None, "A policy file or run folder whose networks and statistics the runs begin with."
-    )
+    start_from: str | None = setting(None, "Policy file or run folder to fine-tune from.")
     pbt_rounds: int = setting(
         0,
-        "Rounds of population-based training, in which the configs of a seed copy the best.",
+        "Rounds of population-based training; 0 turns it off.",
         at_least=0,
         at_most=10**6,
     )
     winner_seeds: int | None = setting(
         None,
-        "Fresh seeds that train the best config again; null is 0, or for a search at least 5.",
+        "New seeds to retrain the best config on; null is 0, or with trials at least 5.",
         at_least=0,
         at_most=MOST_RUNS,
     )
     block_width: int | None = setting(
         None,
-        "Runs in a block, which train side by side; null suits the device.",
+        "Runs trained together in one jax.vmap; null chooses for the device.",
         at_least=1,
         at_most=MOST_RUNS,
     )
@@ -79,7 +77,7 @@ class RunOptions(AbstractOptions):
         if len(set(seeds)) < len(seeds):
             raise InputError(f"seeds={show(self.seeds)}: names a seed twice.")
         if isinstance(self.seeds, tuple) and self.seed:
-            raise InputError(f"seed={self.seed}: would have no effect beside a list of seeds.")
+            raise InputError(f"seed={self.seed}: would have no effect, since seeds is a list.")
         if max(seeds) + (self.winner_seeds or 0) > INT32_MAX:
             raise InputError(f"seed={max(seeds)}: the last seed must be at most {INT32_MAX}.")
         if self.eval_points and not self.eval_episodes:
@@ -105,33 +103,43 @@ class RunOptions(AbstractOptions):
 class SearchOptions(AbstractOptions):
     trials: int | None = setting(
         None,
-        "Configs to sample from settings such as lr=loguniform(1e-4,1e-2).",
+        "Number of configs to sample from ranges such as lr=loguniform(1e-4,1e-2).",
         at_least=1,
         at_most=MOST_TRIALS,
     )
 
 
 class ResumeOptions(AbstractOptions):
-    resume: bool = setting(False, "Continue from the checkpoint in out, if it has one.")
+    resume: bool = setting(
+        False, "Continue from the checkpoint in the out folder, if there is one."
+    )
 
 
 class OutputOptions(AbstractOptions):
     """What may change when a run is resumed."""
 
     checkpoint_seconds: float = setting(
-        60, "Time between checkpoints; inf for one only on a signal.", at_least=0, at_most=math.inf
+        60,
+        "Seconds between checkpoints; inf saves only on Ctrl-C or SIGTERM.",
+        at_least=0,
+        at_most=math.inf,
     )
     tensorboard: bool = setting(False, "Write TensorBoard events into the run folder.")
     wandb_mode: Literal["disabled", "offline", "online"] = setting(
         "disabled", "Log to Weights & Biases."
     )
-    wandb_project: str | None = setting(None, "The project there; null is wandb's own default.")
-    wandb_entity: str | None = setting(None, "The team there; null is wandb's own default.")
+    wandb_project: str | None = setting(None, "Weights & Biases project; null is wandb's default.")
+    wandb_entity: str | None = setting(
+        None, "Weights & Biases team or user; null is wandb's default."
+    )
     keep_state: bool = setting(
-        False, "Keep each run's last state, replay included, to extend it. Once on, it stays on."
+        False,
+        "Save the final training state, replay buffer included, so that the run can be extended.",
     )
     devices_per_run: int = setting(
-        1, "Devices that share each run. num_envs and the other sizes stay totals.", at_least=1
+        1,
+        "Devices to split each run over. num_envs, batch_size and buffer_size are totals.",
+        at_least=1,
     )
 
 

@@ -73,8 +73,9 @@ def as_begun(request: Request) -> Request:
         former = migrations.FORMERLY.get(name, default)
         if show(value) not in (show(default), show(former)):
             raise InputError(
-                f"{folder} was begun before {name} was a setting, as with {name}={show(former)}, "
-                f"not {show(value)}. A run can be resumed only with its own settings."
+                f"{folder} was begun before {name} was a setting, so it trained with "
+                f"{name}={show(former)}, not {show(value)}. A run can be resumed only with its own "
+                "settings."
             )
         if name in migrations.FORMERLY and _matters(request, name):
             changes[name] = former
@@ -289,7 +290,7 @@ def _check_same_length(out: Path, request: Request) -> None:
     if stored.get(LENGTH) != request.settings().get(LENGTH):
         raise InputError(
             f"{out} holds an unfinished extension to {LENGTH}={show(stored.get(LENGTH))}. Resume "
-            "with that, or delete that folder."
+            "with that value, or delete that folder."
         )
 
 

@@ -94,45 +94,76 @@ def run(
 ) -> Runs:
     """Train every seed of every config. Ctrl-C and SIGTERM raise `KeyboardInterrupt`.
 
-    A config that raises an exception stops no other: it is logged, and its runs have the status
-    `failed`. Only if every run fails is the exception raised.
+    ```python
+    agent = eqxrl.PPO("CartPole-v1", total_timesteps=50_000)
+    runs = eqxrl.run(agent, seeds=5, sweep={"lr": [1e-4, 1e-3]}, out="runs/lr")
+    print(runs[1, 0].eval_return)  # the second config, the first seed
+    ```
+
+    A config is one combination of the swept values, and a run is one seed of one config.
+
+    If a config raises an exception, the error is logged, its runs get the status `failed`, and the
+    other configs continue. The exception is raised only if every run fails. To find the config at
+    fault, a block of runs is halved until that config is alone, which takes time but changes no
+    result. A config's seeds that share a block fail together. An error in `callback` or a disk
+    error stops the whole job, with a checkpoint.
 
     Args:
         agent: The algorithm, its env and its settings.
-        seeds: How many seeds to train, or a list of them.
-        seed: The first of them. Seed `s` starts from `jax.random.key(s)`.
-        sweep: A grid such as `{"lr": [1e-4, 1e-3]}`, or a list of configs such as `{"lr": 1e-4}`.
-            Keys are settings, `env`, `env_params.NAME` and `anneal.NAME`. An axis may be text as in
-            Hydra, such as `"1e-4,1e-3"` or `"range(1,4)"`.
-        trials: How many configs to sample, where entries of `sweep` are distributions: frozen ones
-            of `scipy.stats`, or text such as `"loguniform(1e-4,1e-2)"`.
-        winner_seeds: How many fresh seeds train the best config again, for `Runs.winner`. By
-            default none, or after a search as many as `seeds` and at least 5.
-        pbt_rounds: Cut training into so many rounds. After each, the worst configs of a seed copy
-            the state of its best, and continue with changes to their settings.
-        start_from: A policy, a result, runs, a policy file or a run folder, whose networks and
-            statistics the runs begin with. One with as many seeds is taken seed by seed.
-        out: A folder for the settings, checkpoints and results. One that holds a run is refused.
-            With `None`, nothing is written.
-        resume: Continue from the checkpoint in `out`, if it has one. A finished run that kept its
-            state is extended, if `agent` has more `total_timesteps`.
-        keep_state: Keep in `out` all that is needed to extend the runs, replay included.
-        snapshots: How many policies to keep on the way, evenly spaced, for `Run.snapshots`.
-        checkpoint_seconds: The time between checkpoints. A signal brings one forward.
-        log_points: The most points on each curve.
-        eval_episodes: How many episodes score a policy. By default 128 if there is an `out` or
-            another setting of evaluation is given, and otherwise none.
-        eval_greedy: Score a policy by its best actions. `False` samples them, as in training.
-        eval_points: At how many of its points the metrics `eval_return` and `eval_info/NAME` score
-            the policy. The one with the best return is kept as `Run.best_policy`.
-        eval_env: The env that policies are scored on, if not their own.
-        block_width: How many runs train side by side. Results depend on it in their rounding.
-        devices_per_run: How many devices share each run. Each steps its share of `num_envs`.
-        callback: Gets a `Chunk` per run after each chunk, one at a time, from a worker thread.
-        tensorboard: Write TensorBoard events into `out`.
-        wandb_mode: `offline` or `online` logs to Weights & Biases.
-        wandb_project: The project there.
-        wandb_entity: The team there.
+        seeds: The number of seeds to train, or a list of seeds.
+        seed: The first seed. Seed `s` starts from `jax.random.key(s)`.
+        sweep: A grid such as `{"lr": [1e-4, 1e-3]}`, or a list of configs such as
+            `[{"lr": 1e-4}, {"gamma": 0.9}]`. Keys are settings, `env`, `env_params.NAME` and
+            `anneal.NAME`. Values may be text as in Hydra, such as `"1e-4,1e-3"` or `"range(1,4)"`,
+            and `sweep` may be part of a Hydra config. An env's name means that env with its default
+            parameters, and `None` for `anneal.NAME` keeps that setting constant. A sweep has at
+            most 100,000 runs. It is refused if it repeats a config, or varies a float that no
+            config reads.
+        trials: The number of configs to sample, at most 2,048, when values of `sweep` are
+            distributions: text such as `"loguniform(1e-4,1e-2)"`, or frozen `scipy.stats` ones.
+            Samples come from a scrambled Sobol sequence, which `seed` decides.
+        winner_seeds: The number of new seeds to retrain the best config on, for `Runs.winner`. The
+            default is 0, or with `trials` as many as `seeds` and at least 5.
+        pbt_rounds: Rounds of population-based training. After each round, a seed's worst configs
+            copy the state of its best ones, and continue with perturbed settings.
+        start_from: A `Policy`, `TrainResult`, `Run`, `Runs`, policy file or run folder, whose
+            networks and normalisation statistics the runs start from. If it has as many seeds as
+            `seeds`, as a batch from `jax.vmap` may, they are paired one to one. Otherwise all start
+            from the best. `out` keeps a copy, so a resume does not need the source.
+        out: A folder for the settings, checkpoints and results. A folder that already holds a run
+            is refused, unless you resume it. With `None`, nothing is written.
+        resume: Continue from the checkpoint in `out`, if there is one. A run that finished with
+            `keep_state` is extended, if `agent` has more `total_timesteps`. If retrying a failed
+            config changes a search's winner, the old winner's folder becomes `winner-earlier-XXXX`.
+        keep_state: Save each run's final training state in `out`, replay buffer included, so that
+            it can be extended.
+        snapshots: The number of evenly spaced policies to keep, for `Run.snapshots`. They are
+            written to `out` and read on demand. With no `out`, they are held in memory.
+        checkpoint_seconds: Seconds between checkpoints. Ctrl-C and SIGTERM also write one. Writing
+            or reading one takes a copy of a block's whole state in host memory, in each process
+            that trains the block.
+        log_points: The maximum number of points on each curve.
+        eval_episodes: Episodes in each evaluation. The default is 128 if you give `out` or another
+            `eval_` argument, and otherwise 0, which turns evaluation off.
+        eval_greedy: Evaluate with deterministic actions. `False` samples them, as in training.
+        eval_points: The number of evaluations during training, which give the metrics `eval_return`
+            and `eval_info/NAME`. The policy with the best return is kept as `Run.best_policy`.
+        eval_env: The env to evaluate on, if not the training env. `anneal` does not change it.
+        block_width: The number of runs in a block, which train together in one `jax.vmap`. The
+            default suits the device. Another width rounds differently, so its results differ.
+        devices_per_run: The number of devices to split each run over. Each steps its share of
+            `num_envs`. Devices that do not make up a whole group stay idle.
+        callback: Called with a `Chunk` of each run's new metrics as training goes on. Calls come
+            one at a time, from a worker thread, and training waits for them.
+        tensorboard: Write TensorBoard events into `out`, flushed about every ten seconds. A run
+            that diverged or failed gets a scalar `diverged` or `failed` at its last step.
+        wandb_mode: `offline` or `online` logs to Weights & Biases. A run that diverged or failed
+            gets that word as a tag and as a count in its summary, and shows as failed if none of
+            its seeds finished. An extension logs new runs with the whole curves, in the group
+            `FOLDER/extension`. Under a W&B sweep, the first seed to report takes the trial's id,
+            unless your own `wandb.init()` has it, and the other seeds join as runs of their own.
+        wandb_project: The Weights & Biases project.
+        wandb_entity: The Weights & Biases team or user.
         progress: Show progress on standard error.
     """
     check_agent(agent)

@@ -113,7 +113,7 @@ def spell(changes: Mapping[str, Any], agent: Any) -> Config:
         elif key.lower().startswith((ENV_PARAMS, ANNEAL)):
             pairs.append((key.lower(), value))
         elif key.lower() in ("seed", "seeds") and key not in known:
-            raise InputError(f"{key} is no axis of a sweep. List seeds as seeds=[1,42,123].")
+            raise InputError(f"{key} cannot be a key of sweep. List seeds as seeds=[1,42,123].")
         else:
             pairs.append((match_name("setting to sweep", key, known), value))
     return without_repeats(pairs)

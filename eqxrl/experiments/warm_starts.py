@@ -50,7 +50,9 @@ def _start_arrays(request: Request) -> dict[str, np.ndarray]:
         most = max(rows, key=len)
         for source, row in zip(sources, rows, strict=True):
             if row.keys() != most.keys():
-                raise InputError(f"start_from={source.name}: of its seeds, only some have a state.")
+                raise InputError(
+                    f"start_from={source.name}: only some of its seeds have a saved state."
+                )
         arrays |= {path: np.stack([np.asarray(row[path]) for row in rows]) for path in most}
     if sources[0].origin is not None:
         arrays[ORIGINS] = np.array([source.origin for source in sources], np.uint32)

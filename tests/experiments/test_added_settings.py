@@ -84,6 +84,6 @@ def test_your_own_env_may_gain_a_parameter(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         go(Match(), callback=interrupt)
     forget(tmp_path, "env_params.prize")
-    with pytest.raises(eqxrl.InputError, match=r"as with env_params.prize=1.0, not 2.0"):
+    with pytest.raises(eqxrl.InputError, match=r"trained with env_params.prize=1.0, not 2.0"):
         go(Match(prize=2), resume=True)
     assert go(Match(), resume=True)[0, 0].status == "finished"

@@ -234,7 +234,7 @@ def test_a_finished_run_is_not_passed_off_as_another(command, tmp_path):
     with pytest.raises(eqxrl.InputError, match=r"begun with optimizer=<adamw\(weight_decay=0\)>"):
         eqxrl.run(decayed(1), out=tmp_path, resume=True)
     status, _, err = command(f"resume {tmp_path} lr=1")
-    assert (status, "keeps all that decides its results" in err) == (2, True)
+    assert (status, "cannot change a setting that affects results" in err) == (2, True)
 
 
 def test_a_lost_policy_is_trained_again(tmp_path):

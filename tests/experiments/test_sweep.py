@@ -261,14 +261,14 @@ def test_a_search_samples_a_range_and_crosses_a_comma_list():
 
 
 def test_a_decimal_comma_is_refused_in_python_too():
-    with pytest.raises(eqxrl.InputError, match="no decimal point"):
+    with pytest.raises(eqxrl.InputError, match="not a decimal point"):
         configs_in_python({"ent_coef": "0,01"})
 
 
 @pytest.mark.parametrize(
     ("words", "phrase"),
     [
-        ("ent_coef=0,01", "no decimal point. Write ent_coef=0.01."),
+        ("ent_coef=0,01", "not a decimal point. Write ent_coef=0.01."),
         ("gamma=0,99", "Write gamma=0.99, or for a sweep gamma=0.0,99"),
         ("lr=2,5e-4", "Write lr=2.5e-4"),
         ("total_timesteps=1,000,000", "not thousands. Write total_timesteps=1000000"),
