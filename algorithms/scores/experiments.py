@@ -1,4 +1,4 @@
-"""What is trained, and what each score is held against."""
+"""The commands of the results page, and the published scores shown beside them."""
 
 from typing import NamedTuple
 
@@ -7,21 +7,16 @@ class Experiment(NamedTuple):
     """One command. Where it is a sweep, each config gets a row.
 
     Attributes:
-        goal: The score that the project set out to reach.
+        words: The command line, without `eqxrl`.
         published: The best-known figure, with its source.
-        aim: A higher score that it hoped to pass.
         metric: Score by this metric over the last tenth of training, not by the greedy return.
         against_random: Also score a policy that picks legal actions at random.
-        by_worst: The goal and the aim are for the worst seed.
     """
 
     words: str
-    goal: float | None = None
     published: str = ""
-    aim: float | None = None
     metric: str | None = None
     against_random: bool = False
-    by_worst: bool = False
 
 
 _SPREAD = "env=jaxmarl/MPE_simple_spread_v3 seeds=5"
@@ -45,86 +40,70 @@ _RECURRENT_PQN = (
 
 SECTIONS = {
     "Classic control": {
-        "ppo-cartpole": Experiment("ppo env=CartPole-v1 seeds=8", 495, "500 (Zoo, 100k)", aim=500),
-        "dqn-cartpole": Experiment("dqn env=CartPole-v1 seeds=8", 495, "500 (Zoo, 50k)"),
-        "pqn-cartpole": Experiment("pqn env=CartPole-v1 seeds=8", 495),
-        "ppo-acrobot": Experiment("ppo env=Acrobot-v1 seeds=8", -82, "−73.5 (Zoo, 1M)", aim=-73.5),
-        "dqn-acrobot": Experiment("dqn env=Acrobot-v1 seeds=16", -80, "−76.6 (Zoo, 100k)", aim=-75),
-        "ppo-mountaincar": Experiment("ppo env=MountainCar-v0 seeds=8", -115, "−110.4 (Zoo, 1M)"),
-        "dqn-mountaincar": Experiment(
-            "dqn env=MountainCar-v0 seeds=16", -130, "−100.8 (Zoo, 120k)", aim=-110, by_worst=True
-        ),
-        "ppo-pendulum": Experiment(
-            "ppo env=Pendulum-v1 seeds=8", -160, "−172 (Zoo, 100k)", aim=-150
-        ),
+        "ppo-cartpole": Experiment("ppo env=CartPole-v1 seeds=8", "500 (Zoo, 100k)"),
+        "dqn-cartpole": Experiment("dqn env=CartPole-v1 seeds=8", "500 (Zoo, 50k)"),
+        "pqn-cartpole": Experiment("pqn env=CartPole-v1 seeds=8"),
+        "ppo-acrobot": Experiment("ppo env=Acrobot-v1 seeds=8", "−73.5 (Zoo, 1M)"),
+        "dqn-acrobot": Experiment("dqn env=Acrobot-v1 seeds=16", "−76.6 (Zoo, 100k)"),
+        "ppo-mountaincar": Experiment("ppo env=MountainCar-v0 seeds=8", "−110.4 (Zoo, 1M)"),
+        "dqn-mountaincar": Experiment("dqn env=MountainCar-v0 seeds=16", "−100.8 (Zoo, 120k)"),
+        "ppo-pendulum": Experiment("ppo env=Pendulum-v1 seeds=8", "−172 (Zoo, 100k)"),
     },
     "Further agents": {
-        "c51-cartpole": Experiment(
-            "c51 env=CartPole-v1 seeds=5", 475, "481 (CleanRL, 500k)", aim=500
-        ),
-        "qrdqn-cartpole": Experiment(
-            "qrdqn env=CartPole-v1 seeds=5", 475, "500 (Zoo, 50k)", aim=500
-        ),
-        "iqn-cartpole": Experiment("iqn env=CartPole-v1 seeds=5", 475, aim=500),
-        "rainbow-cartpole": Experiment("rainbow env=CartPole-v1 seeds=5", 475, aim=500),
-        "sac-cartpole": Experiment("sac env=CartPole-v1 seeds=5", 475, aim=500),
-        "qrdqn-acrobot": Experiment(
-            "qrdqn env=Acrobot-v1 seeds=5", -80, "−69.1 (Zoo, 100k)", aim=-69
-        ),
+        "c51-cartpole": Experiment("c51 env=CartPole-v1 seeds=5", "481 (CleanRL, 500k)"),
+        "qrdqn-cartpole": Experiment("qrdqn env=CartPole-v1 seeds=5", "500 (Zoo, 50k)"),
+        "iqn-cartpole": Experiment("iqn env=CartPole-v1 seeds=5"),
+        "rainbow-cartpole": Experiment("rainbow env=CartPole-v1 seeds=5"),
+        "sac-cartpole": Experiment("sac env=CartPole-v1 seeds=5"),
+        "qrdqn-acrobot": Experiment("qrdqn env=Acrobot-v1 seeds=5", "−69.1 (Zoo, 100k)"),
         "qrdqn-mountaincar": Experiment(
-            "qrdqn env=MountainCar-v0 seeds=5 seed=5", -110, "−106 (Zoo, 120k)", aim=-100
+            "qrdqn env=MountainCar-v0 seeds=5 seed=5", "−106 (Zoo, 120k)"
         ),
-        "tqc-pendulum": Experiment(
-            "tqc env=Pendulum-v1 seeds=5", -165, "−151 (Zoo, 20k)", aim=-150
-        ),
-        "crossq-pendulum": Experiment("crossq env=Pendulum-v1 seeds=5", -165, aim=-150),
+        "tqc-pendulum": Experiment("tqc env=Pendulum-v1 seeds=5", "−151 (Zoo, 20k)"),
+        "crossq-pendulum": Experiment("crossq env=Pendulum-v1 seeds=5"),
     },
     "MinAtar": {
         "ppo-breakout": Experiment(
-            "ppo env=Breakout-MinAtar seeds=3", 28, "28 (gymnax), ≈50 (Pgx, 20M)", aim=50
+            "ppo env=Breakout-MinAtar seeds=3", "28 (gymnax), ≈50 (Pgx, 20M)"
         ),
-        "ppo-asterix": Experiment("ppo env=Asterix-MinAtar seeds=3", 15, "15 (gymnax)"),
-        "pqn-asterix": Experiment("pqn env=Asterix-MinAtar seeds=3", published="≈71 (PQN)", aim=71),
+        "ppo-asterix": Experiment("ppo env=Asterix-MinAtar seeds=3", "15 (gymnax)"),
+        "pqn-asterix": Experiment("pqn env=Asterix-MinAtar seeds=3", "≈71 (PQN)"),
         "ppo-spaceinvaders": Experiment(
-            "ppo env=SpaceInvaders-MinAtar seeds=3", 131, "131 (gymnax), ≈170 (PureJaxRL)", aim=170
+            "ppo env=SpaceInvaders-MinAtar seeds=3", "131 (gymnax), ≈170 (PureJaxRL)"
         ),
-        "ppo-freeway": Experiment("ppo env=Freeway-MinAtar seeds=3", 58, "58 (gymnax)"),
-        "pqn-freeway": Experiment(
-            "pqn env=Freeway-MinAtar seeds=3", published="≈63 (Pgx, 20M)", aim=63
-        ),
-        "rainbow-breakout": Experiment("rainbow env=Breakout-MinAtar seeds=3", aim=30),
-        "dqn-breakout": Experiment(_PLAIN_DQN, published="≈10 (MinAtar, 5M)"),
+        "ppo-freeway": Experiment("ppo env=Freeway-MinAtar seeds=3", "58 (gymnax)"),
+        "pqn-freeway": Experiment("pqn env=Freeway-MinAtar seeds=3", "≈63 (Pgx, 20M)"),
+        "rainbow-breakout": Experiment("rainbow env=Breakout-MinAtar seeds=3"),
+        "dqn-breakout": Experiment(_PLAIN_DQN, "≈10 (MinAtar, 5M)"),
     },
     "Without a recipe": {
         "sac-pendulum": Experiment(
-            "sac env=Pendulum-v1 recipe=none total_timesteps=3e4 seeds=5", -165, "−157 (Zoo, 20k)"
+            "sac env=Pendulum-v1 recipe=none total_timesteps=3e4 seeds=5", "−157 (Zoo, 20k)"
         ),
         "td3-pendulum": Experiment(
-            "td3 env=Pendulum-v1 total_timesteps=3e4 seeds=5", -165, "−152 (Zoo, 20k)"
+            "td3 env=Pendulum-v1 total_timesteps=3e4 seeds=5", "−152 (Zoo, 20k)"
         ),
-        "droq-pendulum": Experiment(_DROQ, -165, aim=-150),
-        "pqn-defaults": Experiment("pqn env=CartPole-v1 recipe=none seeds=8", 475),
-        "dpo": Experiment("ppo env=CartPole-v1 recipe=none objective=dpo seeds=8", 450),
+        "droq-pendulum": Experiment(_DROQ),
+        "pqn-defaults": Experiment("pqn env=CartPole-v1 recipe=none seeds=8"),
+        "dpo": Experiment("ppo env=CartPole-v1 recipe=none objective=dpo seeds=8"),
         "dqn-variants": Experiment(
             "dqn env=CartPole-v1 recipe=none double=true dueling=true n_step=3 seeds=5"
         ),
         "reinforce": Experiment("reinforce env=CartPole-v1 seeds=8"),
         "no-memory": Experiment(_MEMORY),
-        "gru": Experiment(f"{_MEMORY} memory=gru", 0.9),
-        "lstm": Experiment(f"{_MEMORY} memory=lstm", 0.9),
-        "mingru": Experiment(f"{_MEMORY} memory=mingru total_timesteps=1e5", 0.9),
+        "gru": Experiment(f"{_MEMORY} memory=gru"),
+        "lstm": Experiment(f"{_MEMORY} memory=lstm"),
+        "mingru": Experiment(f"{_MEMORY} memory=mingru total_timesteps=1e5"),
         "s5": Experiment(
-            "ppo env=MemoryChain-bsuite recipe=none seeds=4 memory=s5 total_timesteps=1e5", 0.9
+            "ppo env=MemoryChain-bsuite recipe=none seeds=4 memory=s5 total_timesteps=1e5"
         ),
-        "pqn-lstm": Experiment(_RECURRENT_PQN.format("lstm"), 0.9),
-        "pqn-mingru": Experiment(_RECURRENT_PQN.format("mingru"), 0.9),
+        "pqn-lstm": Experiment(_RECURRENT_PQN.format("lstm")),
+        "pqn-mingru": Experiment(_RECURRENT_PQN.format("mingru")),
     },
     "Other suites": {
-        "navix": Experiment(
-            "ppo env=navix/Navix-DoorKey-5x5-v0 seeds=5", 0.9, metric="info/success"
-        ),
-        "brax": Experiment("ppo env=brax/inverted_pendulum seeds=5", 950),
-        "playground": Experiment("ppo env=playground/CartpoleBalance seeds=5", 900),
+        "navix": Experiment("ppo env=navix/Navix-DoorKey-5x5-v0 seeds=5", metric="info/success"),
+        "brax": Experiment("ppo env=brax/inverted_pendulum seeds=5"),
+        "playground": Experiment("ppo env=playground/CartpoleBalance seeds=5"),
         "jumanji": Experiment(
             "ppo env=jumanji/Snake-v1 seeds=5", metric="episode_return", against_random=True
         ),
@@ -135,26 +114,18 @@ SECTIONS = {
         ),
     },
     "Teams": {
-        "ppo-spread": Experiment(f"ppo {_SPREAD}", -35, "−27.7 (DiscoGen, 10M)", aim=-25),
-        "vdn-spread": Experiment(f"pqn {_SPREAD} mixer=vdn", -45, "≈−35 (JaxMARL)", aim=-35),
-        "ppo-overcooked": Experiment("ppo env=jaxmarl/overcooked seeds=3", 200, aim=240),
-        "ppo-smax": Experiment(
-            "ppo env=jaxmarl/HeuristicEnemySMAX seeds=3", 0.8, aim=0.95, metric="info/won"
-        ),
+        "ppo-spread": Experiment(f"ppo {_SPREAD}", "−27.7 (DiscoGen, 10M)"),
+        "vdn-spread": Experiment(f"pqn {_SPREAD} mixer=vdn", "≈−35 (JaxMARL)"),
+        "ppo-overcooked": Experiment("ppo env=jaxmarl/overcooked seeds=3"),
+        "ppo-smax": Experiment("ppo env=jaxmarl/HeuristicEnemySMAX seeds=3", metric="info/won"),
     },
     "Python envs": {
-        "lunarlander": Experiment(
-            "ppo env=gymnasium/LunarLander-v3 seeds=5", 230, "242 (Zoo, 1M)", aim=280
-        ),
+        "lunarlander": Experiment("ppo env=gymnasium/LunarLander-v3 seeds=5", "242 (Zoo, 1M)"),
         "hopper": Experiment(
-            "ppo env=gymnasium/Hopper-v5 seeds=3 eval_episodes=32",
-            2000,
-            "2,383 (CleanRL, 1M)",
-            aim=2800,
+            "ppo env=gymnasium/Hopper-v5 seeds=3 eval_episodes=32", "2,383 (CleanRL, 1M)"
         ),
         "atari-breakout": Experiment(
             "ppo env=atari/Breakout total_timesteps=5e5 eval_episodes=4",
-            8,
             "1.7 (random play)",
             metric="episode_return",
         ),

@@ -15,8 +15,13 @@ PAGE = Path(__file__).parents[2] / "docs/results.md"
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--train", nargs="*", choices=EXPERIMENTS, help="these experiments; with none, all")
-    add("--runs", type=Path, default="runs/scores", help="where their run folders go or resume")
+    add(
+        "--train",
+        nargs="*",
+        choices=EXPERIMENTS,
+        help="experiments to train (all, if none is named)",
+    )
+    add("--runs", type=Path, default="runs/scores", help="where to write or resume run folders")
     arguments = parser.parse_args(argv)
     for name in [] if arguments.train is None else arguments.train or EXPERIMENTS:
         summary = machine.results_folder() / f"scores/{name}.json"

@@ -6,31 +6,36 @@ from typing import Any
 
 from algorithms import machine
 from algorithms.scores.experiments import SECTIONS, Experiment
-from eqxrl import stats
 from eqxrl.report.formatting import compact, score
 from eqxrl.report.tables import summarise
 
-HEADER = ["command", "steps", "score", "worst, best seed", "goal", "published"]
+HEADER = ["command", "steps", "score", "worst, best seed", "published"]
 _REINFORCE = "python algorithms/reinforce/reinforce.py"
 INTRODUCTION = """\
 # Results
 
-Each row is a command that you can run, and what it scored. A score is the interquartile mean, over
-seeds, of the final policy's greedy return, in 128 episodes, unless the row says otherwise. From
-5 seeds up, it has a 95% bootstrap interval. It links to its learning curve.
+Each row is a command that you can run. Its score is the final policy's greedy return over 128
+episodes, unless the row says otherwise, and links to the learning curve. Scores are interquartile
+means over seeds, with a 95% bootstrap interval in brackets from 5 seeds up.
 
-A command applies its env's tuned settings, or [recipe](command-line.md#recipes), unless it says
-`recipe=none`. All tuning was done on other seeds than these. A goal is the score that eqxrl set out
-to reach, and an aim a higher one. The recipes for Snake and Craftax evaluate with sampled actions,
-so their commands give a greedy return only with `eval_greedy=true`.
+Commands use the env's tuned [recipe](command-line.md#recipes) unless they say `recipe=none`. Tuning
+used other seeds. The recipes for Snake and Craftax evaluate with sampled actions, so add
+`eval_greedy=true` to get their greedy return. On simple_spread, returns are summed over the three
+agents.
 
-`python scripts/scores.py` writes this page from the summaries beside the curves, and
-`--train NAME...` measures them again. "Zoo" is RL Baselines3 Zoo, which gives one run of each.
-"gymnax" is PPO in its README, "PureJaxRL" and "PQN" are their authors' notebooks, and "Pgx" is
-PPO on that library's own MinAtar. "CleanRL" is from its docs, and "MinAtar" is that suite's own
-DQN, whose figure is a training return with 10% random and 10% sticky actions, so it is lower than a
-greedy score here would be. "DiscoGen" is an on-policy baseline of that project. On simple_spread, a
-return is summed over the three agents. ≈ is read off a plot."""
+A published score names its source, and its training steps where they are known. ≈ marks a score
+read off a plot. The sources are:
+
+- Zoo: RL Baselines3 Zoo, which reports a single run.
+- gymnax: PPO, from its README.
+- Pgx: PPO, on that library's own implementation of MinAtar.
+- PureJaxRL, PQN: their authors' notebooks.
+- CleanRL: its documentation.
+- MinAtar: that suite's DQN. This is a training return with 10% random and 10% sticky actions, so it
+  is lower than a greedy score would be.
+- DiscoGen: that project's on-policy baseline.
+
+`python scripts/scores.py` writes this page, and `--train NAME...` measures scores again."""
 
 
 def results_page(results: Path) -> str:
@@ -59,13 +64,7 @@ def _cells(experiment: Experiment, words: str, row: dict[str, Any], curves: str)
         experiment.metric and f"{acting} return {summarise(row[acting])}",
         not experiment.metric and acting == "sampled" and "with sampled actions",
         row["diverged"] and f"{row['diverged']} more diverged",
-    ]
-    judged = [min(scores)] if scores and experiment.by_worst else scores
-    goals = [
-        "for the worst seed" if experiment.by_worst else "",
-        "" if row["random"] is None else f"above a random policy's {score(row['random'])}",
-        "" if experiment.goal is None else _judged(judged, experiment.goal),
-        "" if experiment.aim is None else f"aim {_judged(judged, experiment.aim)}",
+        row["random"] is not None and f"a random policy scores {score(row['random'])}",
     ]
     command = f"eqxrl {words}".replace("eqxrl reinforce", _REINFORCE)
     return [
@@ -73,11 +72,5 @@ def _cells(experiment: Experiment, words: str, row: dict[str, Any], curves: str)
         compact(row["steps"]),
         ", ".join(filter(None, [f"[{summarise(scores)}]({curves})", *notes])),
         ", ".join(score(pick(scores)) for pick in (min, max) if scores),
-        "; ".join(filter(None, goals)),
         experiment.published,
     ]
-
-
-def _judged(scores: list[float], target: float) -> str:
-    met = scores and stats.iqm(scores) >= target
-    return score(target) + ("" if met else ", **missed**")

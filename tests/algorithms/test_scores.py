@@ -69,17 +69,17 @@ def test_a_score_outlives_a_new_setting_but_no_new_value():
 
 
 @pytest.mark.slow
-def test_a_miss_is_shown_as_one_and_an_old_run_is_no_new_measurement(tmp_path, monkeypatch):
+def test_a_row_shows_its_scores_and_an_old_run_is_no_new_measurement(tmp_path, monkeypatch):
     words = "ppo env=Catch-bsuite total_timesteps=1024 hidden_sizes=[4] seeds=2"
-    toys = {"a": Experiment(words, 2, aim=-1), "b": Experiment(words, against_random=True)}
+    toys = {"a": Experiment(words, "2 (Zoo)"), "b": Experiment(words, against_random=True)}
     monkeypatch.setattr(page, "SECTIONS", {"Toys": toys})
     for name, experiment in toys.items():
         training.train(experiment, tmp_path / name, tmp_path / f"cpu/scores/{name}.json")
     low, high = sorted(run.eval_return for run in eqxrl.load_runs(tmp_path / "a"))
     text = page.results_page(tmp_path)
     link = f"[{(low + high) / 2:.4g}](../algorithms/results/cpu/scores/a.png)"
-    assert f"| {link} | {low:.4g}, {high:.4g} | 2, **missed**; aim -1 |" in text
-    chance = float(text.partition("random policy's ")[2].split()[0])
+    assert f"| {link} | {low:.4g}, {high:.4g} | 2 (Zoo) |" in text
+    chance = float(text.partition("random policy scores ")[2].split()[0])
     assert chance == pytest.approx(-0.6, abs=0.2)  # one ball in five is caught
     with pytest.raises(SystemExit):
         training.train(toys["a"], tmp_path / "a", tmp_path / "again.json")
