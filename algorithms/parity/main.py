@@ -1,4 +1,4 @@
-"""Hold eqxrl against Flax/Linen on whatever device JAX finds. Exits with 1 if a part fails."""
+"""Compare eqxrl with Flax/Linen on whatever device JAX finds. Exits with 1 if a part fails."""
 
 import argparse
 import functools
@@ -33,7 +33,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--cases", nargs="+", choices=CASES, help="compare only these returns; the rest are kept")
     add("--races", nargs="+", choices=races, help="time only these races; the rest are kept")
     add("--parts", nargs="+", metavar="LEVEL/NAME", help="run only these, and write no page")
-    add("--resume", action="store_true", help="skip the stored parts that still count")
+    add("--resume", action="store_true", help="skip parts whose stored results are up to date")
     add("--report", action="store_true", help="run nothing, and judge the stored parts")
     add("--linen-only", action="store_true", help="only train Linen's curves, for a later run")
     add(

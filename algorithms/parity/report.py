@@ -96,9 +96,9 @@ def _significance(cases: list[Row]) -> str:
 
 def _failure_rates(rates: resampling.FailureRates) -> str:
     note = (
-        f"With every side drawn anew from the reference's curves, {resampling.REPEATS:,} times, "
-        f"these cases together fail **{rates.sound_suite:.1%}** of the time. The table gives how "
-        "often each fails, and how often once eqxrl's curves are lowered by a share of their range."
+        f"When all sides are resampled from the reference's curves, {resampling.REPEATS:,} times, "
+        f"some case fails **{rates.sound_suite:.1%}** of the time. The table gives each case's "
+        "failure rate, also with eqxrl's curves lowered by a share of their range."
     )
     header = ["case", *(f"{x:.0%} lower" if x else "no difference" for x in resampling.SHIFTS)]
     rows = [[name, *(f"{x:.1%}" for x in shares)] for name, shares in rates.by_case.items()]
@@ -134,9 +134,9 @@ def throughput_section(races: list[Row]) -> str:
         )
     rule = (
         f"A race fails if its whole interval is below {LEAST_SPEED}, or its memory ratio is above "
-        f"{MOST_MEMORY:.2f}. `run` is held against Linen's `vmap`. A row on 1 core has both sides "
-        "pinned to it, and no verdict. It also gives each side's speed on all the cores as a "
-        "multiple of that on one, from the same rounds."
+        f"{MOST_MEMORY:.2f}. `run` is compared with Linen's `vmap`. In rows with 1 core, both "
+        "sides are pinned to one core, and there is no verdict. Those rows also give each side's "
+        "speed-up from using all cores, measured in the same rounds."
     )
     pairs = "Pairs of figures are eqxrl / Linen."
     return "\n\n".join(

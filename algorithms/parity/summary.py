@@ -65,7 +65,7 @@ def overall_verdict(store: Store, plan: Plan, skipped: list[str]) -> Verdict:
         "stale": "Not counted, being from other programs or another machine",
     }
     sentences += [f"{label}: {named(kind)}." for kind, label in labels.items() if found[kind]]
-    sentences += [f"Skipped for want of its extra: {level}." for level in skipped]
+    sentences += [f"Skipped because its extra is not installed: {level}." for level in skipped]
     return Verdict(bool(found["fail"]), complete, " ".join(sentences))
 
 

@@ -274,7 +274,7 @@ def test_the_fingerprint_follows_the_source(monkeypatch, tmp_path):
 
 
 def test_gpu_counts_are_skipped_without_their_extra_unless_asked_for(suite, capsys):
-    assert "Skipped for want of its extra: gpu_counts." in suite()[1]
+    assert "Skipped because its extra is not installed: gpu_counts." in suite()[1]
     with pytest.raises(SystemExit, match="2"):
         suite("--levels gpu_counts")
     assert "pip install -e '.[gpu-counts]'" in capsys.readouterr().err
