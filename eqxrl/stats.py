@@ -1,7 +1,11 @@
 """Statistics over seeds, after Agarwal et al. (2021).
 
-Scores on several envs are a dict from each env to the scores of its seeds. An array's first axis
-is the seed. For an IQM, any other axis, such as the points of a curve, gets a result per entry.
+```python
+value, low, high = eqxrl.stats.iqm_interval([480, 500, 310, 495, 500])
+```
+
+Pass one score per seed or, for several envs, a dict from each env to its seeds' scores. The IQM
+functions also take curves of shape (seed, point), and give a result for each point.
 """
 
 import math
@@ -27,7 +31,7 @@ __all__ = [
 ]
 
 FEWEST_SEEDS = 5
-"""With fewer, an estimate has no interval."""
+"""The number of seeds that a confidence interval needs."""
 _RESAMPLES = 2000
 
 Scores = ArrayLike | Mapping[Any, ArrayLike]
@@ -54,11 +58,11 @@ def iqm(scores: Scores, axis: int = 0) -> Float[np.ndarray, "..."]:
 def iqm_interval(scores: Scores, *, confidence: float = 0.95) -> Estimate:
     """The IQM over seeds, the first axis, with a bootstrap interval.
 
-    For several envs, `normalize` the scores first. The IQM is then that of all of them, and seeds
-    are resampled within each env. The percentiles are widened as Student's t widens a normal
-    interval, because with few seeds the plain ones cover too rarely.
+    For several envs, `normalize` the scores first. The IQM then pools all envs, and seeds are
+    resampled within each env. The percentile interval is widened by Student's t, because the plain
+    bootstrap is too narrow with few seeds.
 
-    A point of a curve is NaN if any seed's is, as where no episode ended.
+    A point of a curve is NaN if it is NaN for any seed, for example because no episode ended.
     """
     strata = list(_by_env(scores, confidence, curves_allowed=True).values())
     return _bootstrap(strata, lambda each, axis: iqm(np.concatenate(each, axis), axis), confidence)
@@ -67,8 +71,8 @@ def iqm_interval(scores: Scores, *, confidence: float = 0.95) -> Estimate:
 def optimality_gap(scores: Scores, *, goal: float = 1.0, confidence: float = 0.95) -> Estimate:
     """How far a normalised score falls short of `goal` on average: mean(max(goal − score, 0)).
 
-    Lower is better, and a score beyond the goal makes up for no other. Each env counts alike,
-    however many seeds it has. The interval is a bootstrap, as in `iqm_interval`.
+    Lower is better, and a score above the goal does not offset one below it. Envs are weighted
+    equally, however many seeds each has. The interval is a bootstrap, as in `iqm_interval`.
     """
     shortfalls = [np.maximum(goal - each, 0) for each in _by_env(scores, confidence).values()]
     if not all(np.isfinite(each).all() for each in shortfalls):
@@ -81,8 +85,8 @@ def performance_profile(
 ) -> Estimate:
     """For each threshold, the share of runs whose normalised score is strictly above it.
 
-    Each env counts alike, however many seeds it has. Each threshold has a bootstrap interval of its
-    own, as in `iqm_interval`. That has no width where each env's seeds are all on one side.
+    Envs are weighted equally, however many seeds each has. Each threshold has its own bootstrap
+    interval, which has zero width if each env's seeds all lie on one side of the threshold.
     """
     thresholds = np.asarray(thresholds, float)
     if not thresholds.size or np.isnan(thresholds).any():
@@ -96,9 +100,9 @@ def probability_of_improvement(
 ) -> Estimate:
     """P(a seed beats a seed of the baseline), averaged over envs. A tie is half a win.
 
-    The interval is Wilson's for a proportion, with a trial for each seed of the smaller side. That
-    bounds the variance whatever the scores' shapes, so it errs on the wide side. A bootstrap would
-    claim certainty whenever a few seeds all win.
+    The interval is Wilson's for a proportion, counting one trial per seed of the method with fewer
+    seeds. This bounds the variance for any distribution of scores, so it errs on the wide side. A
+    bootstrap would claim certainty whenever a few seeds all win.
     """
     ours, theirs = _by_env(scores, confidence), _by_env(baseline, confidence)
     if ours.keys() != theirs.keys():

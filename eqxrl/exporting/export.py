@@ -24,10 +24,20 @@ from eqxrl.training.evaluate import checked_env
 def export_policy(
     path: str | os.PathLike[str], policy: Policy, *, env: EnvLike | None = None
 ) -> None:
-    """Write a policy's greedy action as ONNX, once ONNX Runtime has been seen to give it too.
+    """Export a policy as an ONNX model that maps raw observations to greedy actions.
+
+    ```python
+    eqxrl.export_policy("policy.onnx", result.policy)
+    session = onnxruntime.InferenceSession("policy.onnx")
+    [action] = session.run(["action"], {"obs": np.zeros((1, 4), np.float32)})
+    ```
+
+    The model is written only if ONNX Runtime's outputs match the policy's. The entries of a dict
+    observation become inputs of the same names. If one clashes with the name of an output or a
+    memory, all of them get the prefix `obs/`.
 
     Args:
-        path: Where to write it. After an error, a file that was there is as it was.
+        path: The `.onnx` file to write. If export fails, an existing file is left unchanged.
         policy: One policy. Its observation statistics, bounds and masks go into the file.
         env: Needed only if your own network relies on the class of this env's observations, such
             as a named tuple. Without it, the network is given a dict.

@@ -58,22 +58,33 @@ def compare(
     reference: Reference | None = None,
     rename: Mapping[str, str] | None = None,
 ) -> "Comparison":
-    """Compare runs as the command `eqxrl compare` does.
+    """Compare runs, as the command `eqxrl compare` does.
+
+    ```python
+    comparison = eqxrl.compare({"PPO": "runs/ppo", "Ours": "runs/ours"})
+    comparison.print()
+    comparison.save("curves.pdf")
+    comparison.save("table.tex")
+    ```
+
+    Evaluation scores come from `eval_env` if the runs have one. Runs with `eval_greedy=false` are
+    never pooled with greedy ones, and are marked `(sampled)` beside them.
 
     Args:
-        methods: A run folder, `Runs` or some of their runs, as in `runs[0, :]`; a list of those; or
-            a dict from a method's name to any of these. The first is the baseline. A search is
-            represented by its winner's fresh seeds.
-        metric: The curve to draw, and by default what is scored. It defaults to the return, or to
-            what `score` names.
-        score: By default, the final evaluation scores a return or `eval_info/NAME`, and the last
-            tenth of training any other metric. `training` always takes the last tenth, and `greedy`
-            refuses evaluations that sampled their actions. A metric's name scores that metric.
-        better: Which way the score improves.
-        reference: The poor and the good score of each env, which count as 0 and 1: a CSV, YAML or
-            JSON file, or a dict of pairs.
-        rename: What to print in place of a method's or an env's label, or of whole words in one, as
-            in `{"ppo lr=0.001": "Ours", "Breakout-MinAtar": "Breakout"}`.
+        methods: A run folder, a `Runs`, or a slice such as `runs[0, :]`; a list of those; or a dict
+            from a method's name to any of these. The first is the baseline. A search is scored by
+            its winner on fresh seeds, even if it is narrowed to one env.
+        metric: The metric to plot, and by default to score. It defaults to the metric that `score`
+            names, or else to the return.
+        score: How to score a run. By default, returns and `eval_info/NAME` come from the final
+            evaluation, and other metrics from the last tenth of training. Pass a metric's name to
+            score that metric, `"training"` to always use the last tenth, or `"greedy"` to refuse
+            evaluations that sampled their actions.
+        better: Whether a higher or a lower score is better.
+        reference: A poor and a good score for each env, which are normalised to 0 and 1, as in
+            `{"Pong": (-20.7, 14.6)}`. It may also be a CSV, YAML or JSON file.
+        rename: New labels for methods or envs, as in `{"ppo lr=0.001": "Ours"}`. Whole words are
+            replaced, the longest match first. References and captions keep an env's real name.
     """
     options = MeasureOptions(metric, score, better)
     return Comparison(name_sources(methods), options, reference, rename)
@@ -81,14 +92,16 @@ def compare(
 
 class MeasureOptions(AbstractOptions):
     metric: str | None = setting(
-        None, "The curve to draw and to score; null is the return, or what score names."
+        None, "The metric to plot and score; null uses the one that score names, or the return."
     )
     score: str | None = setting(
         None,
-        "A metric such as eval_info/is_success; training, for the last tenth; or greedy, which "
-        "refuses sampled actions. Null takes the final evaluation where it can.",
+        "How to score a run: a metric such as eval_info/is_success, training (the last tenth of "
+        "training), or greedy (greedy evaluations only); null uses the final evaluation, if any.",
     )
-    better: Literal["higher", "lower"] = setting("higher", "Which way the score improves.")
+    better: Literal["higher", "lower"] = setting(
+        "higher", "Whether a higher or a lower score is better."
+    )
 
 
 class FigureOptions(AbstractOptions):
@@ -96,12 +109,15 @@ class FigureOptions(AbstractOptions):
         "curves", "Learning curves, performance profiles, or score against each swept setting."
     )
     width: float | None = setting(
-        None, "In inches; null is a column's 3.25, or a page's 6.75.", at_least=2, at_most=40
+        None,
+        "The figure's width in inches; null uses 3.25, or 6.75 if it needs more room.",
+        at_least=2,
+        at_most=40,
     )
 
 
 class Comparison:
-    """What `compare` found, to be printed or saved.
+    """The result of `compare`, which you can print, or save as a table or a figure.
 
     Attributes:
         scores: For each method and env, each seed's score. It is NaN for a seed that has none.
@@ -148,13 +164,13 @@ class Comparison:
     def save(
         self, path: str | os.PathLike[str], *, plot: Plot = "curves", width: float | None = None
     ) -> None:
-        """Write the table or a figure. An existing file is replaced only if this wrote it.
+        """Write the table or a figure. A file is overwritten only if `compare` wrote it.
 
         Args:
             path: A `.tex`, `.csv` or `.md` file for the table, or a `.png`, `.pdf` or `.svg` file.
             plot: Learning `curves`, performance `profiles`, or score against each of the
                 `settings` that a search or a grid varied.
-            width: In inches. By default it is a column's 3.25, or a page's 6.75 if that is needed.
+            width: In inches. The default is 3.25, or 6.75 if the figure needs more room.
         """
         path, options = Path(path).expanduser(), FigureOptions(plot, width)
         check_destination(path, options)
@@ -238,8 +254,8 @@ def check_destination(path: Path, options: FigureOptions) -> None:
         )
     if path.exists() and not _is_replaceable(read_bytes(path), suffix):
         raise InputError(
-            f"{path} was not written by this eqxrl's compare, or has been changed since, so it is "
-            "left as it is. Delete it, or choose another name."
+            f"{path} was not written by this version of compare, or has been changed since, so it "
+            "is not overwritten. Delete it, or choose another name."
         )
     if suffix in _TABLE_WRITERS and (options.plot != "curves" or options.width is not None):
         raise InputError(f"plot and width are for a figure, and {path} is a table.")

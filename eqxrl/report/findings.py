@@ -197,8 +197,8 @@ def _normalise(tasks: ByTask, measure: Measure, references: Scales | None) -> No
     scales = references or {x: scale for x in tasks if (scale := _own_scale(everyone[x]))}
     if is_informative and (alike := [task for task in tasks if task not in scales]):
         left_out.append(
-            "Not in the normalised IQM, because every seed did alike there or has no score, which "
-            f"gives no scale: {', '.join(alike)}."
+            "Not in the normalised IQM, because all seeds there scored the same or have no score, "
+            f"which gives no scale: {', '.join(alike)}."
         )
     # A failed seed must beat no other, even where those are below the poor reference.
     floors = {x: min([scales[x][0], *filter(np.isfinite, everyone[x])]) for x in scales}

@@ -182,8 +182,9 @@ def wandb_logger(folder: Folder | None, run_id: str, **options: Any) -> Iterator
     @functools.cache
     def announce_pooling() -> None:
         logging.getLogger("eqxrl").warning(
-            "Weights & Biases gets one run for each block, since a block of over "
-            f"{_MOST_OPEN_RUNS} would have to wait for it. The results keep every seed's curves."
+            "Weights & Biases gets one run for each block of seeds, because logging over "
+            f"{_MOST_OPEN_RUNS} runs at once would slow training. The results keep every seed's "
+            "curves."
         )
 
     def log(chunks: BlockChunk) -> None:

@@ -305,7 +305,9 @@ def draw_profiles(findings: Findings, file_format: str, width: float | None) -> 
     """Each method has the style of its learning curves."""
     by_method = findings.normalised.scores
     if not by_method:
-        reasons = findings.normalised.left_out or ["Every seed did alike, so give a reference."]
+        reasons = findings.normalised.left_out or [
+            "Every seed scored the same, so give a reference."
+        ]
         raise InputError(f"plot=profiles: no method has normalised scores. {' '.join(reasons)}")
     styles = line_styles([list(x) for x in best_first(findings.tasks, findings.measure).values()])
     everyone = np.concatenate([x for scores in by_method.values() for x in scores.values()])
@@ -341,7 +343,9 @@ def draw_profiles(findings: Findings, file_format: str, width: float | None) -> 
             notes.append("bands are 95% intervals")
         reasons = findings.why_no_interval(list(profiles.values()))
         if missing := [method for method in findings.methods if method not in by_method]:
-            reasons.append(f"No curve, for want of a score on every env: {', '.join(missing)}.")
+            reasons.append(
+                f"No curve, because a score is missing on some env: {', '.join(missing)}."
+            )
         return grid.finish([f"{'; '.join(notes)}.", *reasons, *findings.conditions], file_format)
 
 

@@ -1,4 +1,9 @@
-"""Reference scores: for each env, a poor one that counts as 0 and a good one that counts as 1."""
+"""Reference scores: for each env, a poor one that counts as 0 and a good one that counts as 1.
+
+A table's columns may come in any order and letter case, under any of the names below, and others
+are ignored. An entry such as `CartPole-v1 length=2.0` takes precedence over the env's own. Scores
+on an `eval_env` use that env's entry.
+"""
 
 import csv
 import json

@@ -65,7 +65,7 @@ _EVALUATION_FAULTS = {
 }
 _LEFT_OUT = "{} seeds are left out of these figures. A ranking gives them the worst score."
 _UNFINISHED = "Unfinished seeds have no score yet, and are in no statistic or ranking."
-_DEVIATION = "After ± comes the standard deviation over seeds."
+_DEVIATION = "± gives the standard deviation over seeds."
 _MOST_INFO_COLUMNS = 4
 _RETURNS = Measure()
 
@@ -76,8 +76,8 @@ CSV_HEADERS = (",".join(COLUMNS), ",".join(_FIRST_COLUMNS))
 """Today's, and that of earlier releases."""
 _MOST_METHOD_COLUMNS = 4
 _FAILURES_LEFT_OUT = (
-    "An env's own mean leaves out the seeds that diverged or failed, but in choosing the best they "
-    "have the worst score."
+    "Each env's mean leaves out seeds that diverged or failed, but they get the worst score when "
+    "the best method is chosen."
 )
 
 
@@ -293,7 +293,9 @@ def _print_best_members(runs: Runs) -> None:
         rows.append([f"seed {run.seed}: config {run.config}", *settings, *scores])
     returns = "return, last tenth", f"{actions_of(runs)} return"
     header = ["best member", "its lineage began", "ended", *returns]
-    print_table(header, rows, "These returns are of other episodes than those that chose each.")
+    print_table(
+        header, rows, "These returns are from new episodes, not those that chose the members."
+    )
 
 
 def _steps(runs: list[Run]) -> str:

@@ -34,9 +34,11 @@ _FASTEST_GIF = 50  # viewers slow down one that is faster
 
 class RenderOptions(AbstractOptions):
     max_steps: int = setting(
-        500, "Cut off an episode that has not ended by then.", at_least=1, at_most=10_000
+        500, "Stop the video after this many steps.", at_least=1, at_most=10_000
     )
-    fps: int = setting(25, "Frames, which are steps, per second.", at_least=1, at_most=1000)
+    fps: int = setting(
+        25, "Frames per second, with one frame per env step.", at_least=1, at_most=1000
+    )
 
 
 def render(
@@ -49,16 +51,22 @@ def render(
     max_steps: int = 500,
     fps: int = 25,
 ) -> float:
-    """Record one episode, and give its return. An env of your own needs a `draw` method.
+    """Record a video of one episode, and return the episode's total reward.
+
+    ```python
+    eqxrl.render("episode.gif", result.policy, "CartPole-v1", jax.random.key(0))
+    ```
+
+    An env of your own needs a `draw` method.
 
     Args:
-        path: Where to write it: a `.gif`, or with the extra `video` an `.mp4`.
+        path: A `.gif` file, or an `.mp4` file if you have the extra `video`.
         policy: One policy.
         env: Anything that `make_env` takes.
         key: The source of the episode's randomness.
         greedy: Take the best action; otherwise explore as in training.
-        max_steps: Cut off an episode that has not ended by then.
-        fps: Frames, which are steps, per second. A GIF can have at most 50.
+        max_steps: Stop the video after this many steps.
+        fps: Frames per second, with one frame per env step. A GIF can have at most 50.
     """
     env, options = checked_env(policy, env, key), RenderOptions(max_steps, fps)
     encode, totals = _encoder_for(path := Path(path), options.fps), []

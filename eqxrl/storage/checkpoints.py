@@ -1,6 +1,24 @@
 """The states in a run folder: checkpoints, kept last states, and the leaves of a warm start.
 
-Snapshots of policies are listed here too. The format is described in docs/formats.md.
+Snapshots of policies are listed here too. docs/formats.md has the overview. In detail:
+
+- `checkpoint/plan.json` has the summary's `format`, `id`, `built_in`, `recipe`, `settings`,
+  `fields`, `output`, `extends`, `extended_from`, `block_widths`, `versions` and `devices`. Under
+  `planned` is each config with its `settings`, `iterations` and `steps_per_iteration`.
+- `blockN-iterationK` has `state/...`, `curves/NAME/means` and `counts`, `eval_returns`,
+  `eval_partial` and `policy/...`, each with a row per run. `eval_points` adds `eval_info/NAME` and
+  `best/`, and `pbt_rounds` adds `points/`. The manifest has the `kind` `checkpoint`, the plan's
+  `id`, the block's `runs`, and the policies' manifest under `policy`.
+- `blockN-finished` has `metrics/NAME`, `finite`, `eval_return`, `eval_info/NAME`,
+  `eval_mishaps/KIND` and any `best_eval_return`. Its manifest has the checksums of its `policies`.
+- A block of several configs that fails is split into `blockNa` and `blockNb`.
+- `states/configC-seedS` has one run's `state/...`, with no axis of rows. Its `kind` is `state`, its
+  `id` is the summary's, and `run` is its config and seed.
+- `start.safetensors` has a row for each source, and the `kind` `start`. If the sources were warm
+  starts too, `__origins__` has a checksum for each.
+
+No file depends on the number of devices. If a resuming version chooses differently whether an env
+has a `pool` of reset states, later episodes start from different random draws.
 """
 
 import math
@@ -199,9 +217,9 @@ class Checkpoints:
         if manifest.get("id") != self._plan["id"]:
             raise InputError(f"{path} is a checkpoint of another run. {remedy}")
         if runs is not None and manifest["runs"] != list(map(list, runs)):
-            raise damaged(path, "it holds other runs than its name says", remedy)
+            raise damaged(path, "its runs do not match its file name", remedy)
         if path.stem.endswith("finished") == ("iteration" in manifest):
-            raise damaged(path, "it holds another stage of training than its name says", remedy)
+            raise damaged(path, "its stage of training does not match its file name", remedy)
         return arrays, manifest
 
     def _path(self, block: str, iteration: int | None = None) -> Path:

@@ -21,7 +21,7 @@ from eqxrl.errors import InputError
 from eqxrl.storage import migrations
 
 FORMAT = 3
-"""The number of every file that is written. docs/formats.md says how earlier ones differ."""
+"""The number of every file that is written. migrations.py says how earlier ones differ."""
 
 _LONGEST_STREAM = 2**24
 

@@ -59,22 +59,31 @@ _MOST_ATTEMPTS = 20
 
 
 def load_runs(folder: str | os.PathLike[str], *, like: AgentFor | None = None) -> Runs:
-    """Read what `run(..., out=folder)` or the command line wrote, or has written so far.
+    """Load a run folder that `run(..., out=folder)` or the command line wrote.
 
-    A run with steps left has the status `unfinished`, and the curves and the policy of its last
-    checkpoint.
+    ```python
+    runs = eqxrl.load_runs("runs/first")
+    policy = runs[0, 0].policy  # the first config's first seed
+
+    # Files hold no code, so the policies of your own network need the agent.
+    runs = eqxrl.load_runs("runs/own", like=eqxrl.PPO("CartPole-v1", network=MyNetwork))
+    ```
+
+    The folder may still be training. A run with steps left has the status `unfinished`, and the
+    curves and policy of its last checkpoint.
 
     Args:
         folder: A run folder.
-        like: The agent, if it had your own network, or a function from a run's settings to it.
-            Only the policies need it.
+        like: The agent that trained, if it had your own network. If a sweep changed the network,
+            pass a function that takes a run's settings and returns its agent. Curves and scores
+            load without `like`.
     """
     folder = Path(folder)
     runs = read_runs(folder, like)
     if (folder / EXTENSION / PLAN).exists():
         logging.getLogger("eqxrl").warning(
-            f"{folder} is read as it was before its extension, which has not finished. That can "
-            f"be read as {folder / EXTENSION}."
+            f"{folder} is read as it was before its extension, which has not finished. To see "
+            f"the extension so far, load {folder / EXTENSION}."
         )
     return runs
 
@@ -126,7 +135,9 @@ def _extended_by(folder: Path) -> Path:
     folder = folder.resolve()
     extension = folder.parent if folder.name == WINNER else folder
     if not extension.name.startswith(EXTENSION):
-        raise InputError(f"{folder} extends another run. Put it back there, as {EXTENSION}/.")
+        raise InputError(
+            f"{folder} extends another run. Move it back into that run's folder, as {EXTENSION}/."
+        )
     return folder.parents[1] / WINNER if folder.name == WINNER else folder.parent
 
 

@@ -188,7 +188,7 @@ class RunLock(contextlib.ExitStack):
             whose = "eqxrl's" if record["built_in"] else "your"
             raise InputError(
                 f"{self._folder} was begun by {whose} own {record['settings']['agent']}, and this "
-                "is another of that name. Resume it with the program that began it."
+                "is a different agent with the same name. Resume it with the program that began it."
             )
         fields = self._identity.fields
         for warning in migrations.unchecked_on_resume(self._folder, record, fields):

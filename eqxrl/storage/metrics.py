@@ -1,6 +1,8 @@
 """A run folder's `metrics.csv`, which a spreadsheet may have saved again in its own way.
 
-It is held against the summary when it is read, so it gives the same curves or names the cause.
+It is checked against the summary when it is read, so it gives the same curves or an error. Other
+delimiters, decimal commas, quotes, encodings and line ends are accepted, as are reordered rows or
+columns, a title, empty rows, unnamed columns, and spellings such as `1E+05`.
 """
 
 import csv
@@ -62,7 +64,7 @@ def read_metrics(path: Path, summary: dict[str, Any]) -> list[Curves]:
     if "metrics_checksums" not in summary and not _is_as_written(table, curves, rows):
         logging.getLogger("eqxrl").warning(
             f"{path} has been saved again by another program, which may have rounded its digits. "
-            f"Its {SUMMARY} has no checksums that would tell."
+            f"Its {SUMMARY} has no checksums to verify them with."
         )
     return curves
 

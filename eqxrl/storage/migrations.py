@@ -1,7 +1,40 @@
 """All that is known of formats 1 and 2, so that the rest of the code reads only the present one.
 
-docs/formats.md lists the differences. A run that began in an earlier format keeps that number in
-its plan, and as `begun_in` in its summary, and it keeps the behaviour that it began with.
+A run that began in an earlier format keeps that number in its plan, and as `begun_in` in its plan
+and summary. It writes its other files in the newest format, and keeps its original behaviour.
+
+Format 2 lacks:
+
+- `mean_error` and `limit`, so observations are not clipped.
+- `added`, a replay buffer's count, so the position is derived from the run's steps.
+- `begun_in`, which is taken to be `format`. Such a run's actor still reads an entry `critic`, its
+  replay keeps whole stacks of Gymnasium's and EnvPool's frames, and an action mask given outside
+  the observation applies only to `Discrete` and `MultiDiscrete` actions.
+- `action_layout` and `hosted`, so a policy gives a `Tuple` or `Dict` action as one vector, and does
+  not cast observations.
+- Digests of functions, so a resume compares them by name, and warns of a lambda.
+- `eval_info` and `eval_greedy`, so evaluations stay greedy, and report `info` from the resume on.
+- `policy/...` in checkpoints, and `extended_from`.
+- Hidden keywords: `env_params` has all of a Gymnasium env's. `compare` matches such runs with later
+  ones whose keywords are equal.
+
+Format 1 also lacks:
+
+- Dtypes and shapes in `crc32`, which covers the manifest and then each array's name and bytes.
+- `id` in checkpoints and the checksums of policies, so another run's files are not noticed.
+- `fields`, so a resume warns that it assumes them unchanged.
+- `points` and `metrics_checksums`, so some edits of `metrics.csv` go unnoticed. A file whose
+  numbers were reformatted loads with a warning.
+- `actor_obs`, `critic_obs` and `reward_scale`, which a resume may not change. Policies read the
+  whole observation.
+- An array per weight for a small network's optimiser. Its one vector is split in field order.
+- `start`, `channels_first` and `keys`, so discrete spaces start at 0, images have their channels
+  last, and keys are the parts of `path`.
+- `probe`, so `like=` is checked only by its shapes, with a warning.
+- `invalid_steps`, so none are counted before the checkpoint.
+- `planned`, so an unfinished folder is readable only if its agent is built in.
+- `states/`, `snapshots/`, `eval_mishaps`, `recipe`, `error`, `resumable`, the status `failed`, and
+  the mark by which `compare` recognises its figures.
 """
 
 import math

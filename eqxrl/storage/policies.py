@@ -1,7 +1,12 @@
 """Policy files. The format is described in docs/formats.md.
 
 A file holds no code, and a class may be renamed, or changed under its name. So a user's own network
-is known by its output fingerprint: what it makes of a few fixed observations.
+is known by its output fingerprint: its outputs for a few fixed observations. A network that cannot
+read an observation of dicts has no fingerprint, and loads with a warning.
+
+In the manifest, a discrete space has its `start`, and a dict of `parts` has its `keys`. An
+`action_layout` has each part's `shape`, and a Python env's `dtype` and float64 `bounds`. If it has
+`choices`, the action is an index into their combinations.
 """
 
 import functools
@@ -66,7 +71,13 @@ _FINGERPRINT_STEPS, _MOST_OUTPUTS = 4, 64
 
 
 def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
-    """Write one policy, with its observation statistics and action bounds, as safetensors."""
+    """Save one policy, with its observation statistics and action bounds, as a safetensors file.
+
+    ```python
+    result = eqxrl.train(eqxrl.PPO("CartPole-v1"), jax.random.key(0))
+    eqxrl.save_policy("policy.safetensors", result.policy)
+    ```
+    """
     if not isinstance(policy, Policy):
         raise InputError(f"policy={show(policy)}: must be an eqxrl.Policy, such as result.policy.")
     check_single(policy)
@@ -93,12 +104,18 @@ def stored_batch(batch: Policy) -> tuple[dict[str, Any], dict[str, Any]]:
 def load_policy(
     path: str | os.PathLike[str], *, like: AbstractAgent | Policy | Network | None = None
 ) -> Policy:
-    """Read a policy.
+    """Load a policy from a file.
+
+    ```python
+    policy = eqxrl.load_policy("policy.safetensors")
+    action, _ = policy(obs)
+    policy = eqxrl.load_policy("own.safetensors", like=agent)  # with your own network
+    ```
 
     Args:
         path: A file from `save_policy`, or from a run folder.
-        like: Needed for your own network, since a file holds no code: the agent that trained the
-            policy, or any policy or network with the same code. Other code is refused.
+        like: Needed only for your own network, since a file holds weights and no code. Pass the
+            agent that trained the policy, or any policy or network with the same code.
     """
     path = Path(path)
     return build_policy(path, *read_arrays(path, "policy", FORMAT), like)
