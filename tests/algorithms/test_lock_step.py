@@ -1,14 +1,12 @@
 """The lock-step level passes the real agents, and fails each fault that is planted in them."""
 
 import functools
-import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from algorithms.parity import lock_step, main
 from algorithms.parity.lock_step import CASES, check_case
 from algorithms.parity.lock_step.checks import SEEDS_THAT_MAY_PART, check_record
 from algorithms.parity.lock_step.draws import weight_statistics
@@ -17,7 +15,7 @@ from algorithms.parity.lock_step.recording import record
 from eqxrl import DQN, PPO, blocks
 from eqxrl.blocks import learner, returns
 from eqxrl.blocks.rollout import ResetPool
-from tests.helpers import python, slow, slow_except
+from tests.helpers import slow, slow_except
 
 
 @functools.cache
@@ -34,22 +32,6 @@ def test_whole_runs_end_with_the_references_weights_and_curves(name):
     checks = check_record(name, sound(name))
     assert not failures(checks)
     assert {"weight changes", "return curve"} <= {check.quantity for check in checks}
-
-
-@pytest.mark.slow
-def test_the_quick_suite_passes_and_writes_its_results(monkeypatch, capsys, tmp_path):
-    # It is in this file so that it can take the runs above, and need not record them again.
-    monkeypatch.setattr(lock_step, "check_case", lambda name: check_record(name, sound(name)))
-    monkeypatch.delitem(main.QUICK_CASES, "dqn-Catch-bsuite")  # the slow test trains its 64 runs
-    assert main.main(["--quick", "--out", str(tmp_path)]) == 0
-    assert capsys.readouterr().out.splitlines()[-1].startswith("Passed.")
-    report = python("scripts/parity.py", "--quick", "--report", "--out", tmp_path, check=False)
-    assert report.returncode == 1
-    assert "Missing: returns (dqn-Catch-bsuite). Results" in report.stdout
-    written = {path.name for path in tmp_path.iterdir()}
-    assert {"parity.md", "lock_step.json", "returns.png", "throughput.png"} <= written
-    [race] = json.loads((tmp_path / "throughput.json").read_text())["results"]
-    assert race["verdict"] is None
 
 
 def one_shuffle_for_all_epochs(real, key, size, num_minibatches, epochs):

@@ -26,6 +26,15 @@ SMALL_DQN = {"BUFFER_SIZE": 160, "HIDDEN_SIZES": [4]}
 def test_the_quick_suite_passes_with_the_optimising_compiler(tmp_path):
     done = python("scripts/parity.py", "--quick", "--out", tmp_path, env=OPTIMISED)
     assert done.stdout.splitlines()[-1].startswith("Passed.")
+    written = {path.name for path in tmp_path.iterdir()}
+    assert {"parity.md", "lock_step.json", "returns.png", "throughput.png"} <= written
+    [race] = json.loads((tmp_path / "throughput.json").read_text())["results"]
+    assert race["verdict"] is None
+
+    (tmp_path / "returns.json").unlink()
+    report = python("scripts/parity.py", "--quick", "--report", "--out", tmp_path, check=False)
+    assert report.returncode == 1
+    assert "Missing: returns" in report.stdout
 
 
 @pytest.mark.parametrize("script", ["parity", "benchmark"])
