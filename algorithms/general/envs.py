@@ -83,6 +83,7 @@ TUNING = {
     "fourrooms": Task("FourRooms-misc", 1),
     "breakout": Task("Breakout-MinAtar", 52),
     "asterix": Task("Asterix-MinAtar", 71),
+    "lavagap": Task("navix/Navix-LavaGapS6-v0", 1),
     "pendulum": Task("Pendulum-v1", -140, continuous=True),
     "mountaincar-continuous": Task("MountainCarContinuous-v0", 95, continuous=True),
     "double-pendulum": Task("gymnasium/InvertedDoublePendulum-v5", 9360, continuous=True),

@@ -92,7 +92,9 @@ def page(cells: Cells) -> str:
         f"greedy return over {EPISODES} episodes, scaled from 0 for a random policy to 1 for the "
         "best return known here, which is that in [Results](../../../docs/results.md) or of the "
         f"best seed on this page. A cell is the interquartile mean of {SEEDS} seeds, with the "
-        "lowest and highest. A dash marks one that has not been trained.",
+        "lowest and highest. A dash marks one that has not been trained. The settings of PQN and "
+        "DQN for images were tuned further after low scores here, though only on the tuning envs, "
+        "so their rows for spaceinvaders and doorkey are not first attempts.",
     ]
     for agent in AGENTS:
         if any(name.startswith(agent) for name in cells):

@@ -22,17 +22,21 @@ any env:
 
 image:  # in so few steps, dense layers learn a small one faster than a convolution does
   scale_images: true
+  hidden_sizes: [120, 84]
   activation: relu
-  target_update_interval: 400
-  epsilon_finish: 0.1
-  lr: 2e-3
+  buffer_size: 2e4
+  batch_size: 128
+  training_interval: 8
+  target_update_interval: 500
+  epsilon_anneal_time: 1e5
+  epsilon_finish: 0.05
+  lr: 1e-3
 
 large image:
   network: nature
   hidden_sizes: [512]
-  training_interval: 8
+  buffer_size: 1e5
   target_update_interval: 1000
-  epsilon_finish: 0.03
   batch_size: 32
   lr: 1e-4
 

@@ -16,11 +16,13 @@ any env:
 
 image:  # in so few steps, dense layers learn a small one faster than a convolution does
   scale_images: true
+  epsilon_anneal_fraction: 0.7
 
 large image:
   network: nature
   hidden_sizes: [512]
   update_epochs: 2
+  epsilon_anneal_fraction: 0.1
   lr: 2.5e-4
 
 only large images of bytes:
