@@ -85,11 +85,16 @@ def test_an_env_object_keeps_its_own_recipe_and_other_agents_have_no_general_one
 
 
 @pytest.mark.parametrize("agent", [eqxrl.DQN, eqxrl.SAC])
-def test_a_shorter_run_s_schedules_do_not_depend_on_the_kind_of_env(agent):
-    """They are fitted before the env is known."""
-    schedules = {"total_timesteps", *agent.shortened_with_run}
+def test_the_length_that_schedules_are_fitted_to_is_that_of_any_env(agent):
     kinds = recipes._read(agent, "general")
-    assert [kind for kind, recipe in kinds.items() if schedules & recipe.keys()] == ["any env"]
+    assert [kind for kind, recipe in kinds.items() if "total_timesteps" in recipe] == ["any env"]
+
+
+def test_a_command_fits_the_schedules_of_the_env_s_own_kind():
+    words = ("env=[Catch-bsuite,Asterix-MinAtar]", "recipe=general")
+    for length, expected in (("2e5", [10_000, 100_000]), ("2e4", [1000, 10_000])):
+        variants = request(eqxrl.DQN, *words, f"total_timesteps={length}").variants
+        assert [each.agent.epsilon_anneal_time for each in variants] == expected
 
 
 def test_no_env_is_both_tuned_and_scored_on():

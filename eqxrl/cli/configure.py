@@ -367,10 +367,10 @@ def _with_fitted_schedules(
         return recipes
     idle = always_idle(agent_class, [x | y for x, y in zip(recipes, given, strict=True)])
     fitted = []
-    for name, config in zip(names, given, strict=True):
-        schedules = usual_schedules(agent_class, config, name)
+    for name, recipe, config in zip(names, recipes, given, strict=True):
+        schedules = usual_schedules(agent_class, config, name, recipe)
         fitted.append({key: value for key, value in schedules.items() if key not in idle})
-    if not fitted[0].items() <= usual_schedules(agent_class, {}, names[0]).items():
+    if not fitted[0].items() <= usual_schedules(agent_class, {}, names[0], recipes[0]).items():
         _say(f"Shortened with total_timesteps: {describe_config(fitted[0])}")
     return [recipe | schedules for recipe, schedules in zip(recipes, fitted, strict=True)]
 

@@ -23,6 +23,7 @@ from eqxrl.experiments.sweep import (
     settings_idle_in_base,
     usual_schedules,
 )
+from eqxrl.recipes import GENERAL, whole_recipe
 from eqxrl.settings import (
     defaults_of,
     idle_settings,
@@ -139,8 +140,10 @@ def _left_out(
     first = record[EXTENDED_FROM][0] if record[EXTENDED_FROM] else then.get(LENGTH)
     if isinstance(first, list):  # a length that is swept has an entry for each config
         first = first[config] if config < len(first) else None
+    is_general = variant.recipe == GENERAL
+    for_env = whole_recipe(agent_class, GENERAL, variant.agent.env) if is_general else {}
     usual_now, usual_then = (
-        usual_schedules(agent_class, given, variant.recipe)
+        usual_schedules(agent_class, given, variant.recipe, for_env)
         for given in ({LENGTH: now[LENGTH]}, migrations.fitted_length(first, record["begun_in"]))
     )
     idle = idle_settings(agent_class, now)

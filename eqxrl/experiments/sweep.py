@@ -388,10 +388,18 @@ def _hashable(value: Any) -> Hashable:
 
 
 def usual_schedules(
-    agent_class: type[AbstractAgent], given: Mapping[str, Any], recipe: str | None = None
+    agent_class: type[AbstractAgent],
+    given: Mapping[str, Any],
+    recipe: str | None = None,
+    for_env: Mapping[str, Any] = {},
 ) -> Config:
-    """Those that are not `given`, from the recipe of that name or else from the defaults."""
-    return schedules_for(agent_class, given, _recipe(agent_class, recipe) if recipe else {})
+    """Those that are not `given`, from the recipe of that name or else from the defaults.
+
+    `for_env` is what the recipe comes to on one env, since a general one depends on its kind.
+    """
+    whole = _recipe(agent_class, recipe) if recipe else {}
+    own = {name: for_env[name] for name in agent_class.shortened_with_run if name in for_env}
+    return schedules_for(agent_class, given, whole | own)
 
 
 def with_schedules(agent: AbstractAgent, configs: list[Config]) -> list[Config]:

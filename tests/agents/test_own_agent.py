@@ -21,7 +21,7 @@ def test_a_copy_of_ppo_trains_as_ppo_does(tmp_path):
     assert result.metrics["episode_return"][-1] > 0.98
     assert_identical(result, eqxrl.train(small(Match()), KEY))
     eqxrl.run(copied(Match(), **small.keywords), out=tmp_path / "run")
-    with pytest.raises(eqxrl.InputError, match="begun by your own ppo, and this is another"):
+    with pytest.raises(eqxrl.InputError, match="begun by your own ppo, and this is a different"):
         eqxrl.run(small(Match()), out=tmp_path / "run", resume=True)
 
 

@@ -108,7 +108,7 @@ def test_a_method_with_no_curve_is_named(draw):
         "partial (no curve on Pong)",
     ]
     scaled = eqxrl.compare(methods, reference=dict.fromkeys(both, (0, 1)))
-    assert "every env: partial." in caption_of(draw(scaled, plot="profiles"))
+    assert "some env: partial." in caption_of(draw(scaled, plot="profiles"))
     many = made_up([[x] for x in range(9)], [{"lr": x} for x in range(9)])
     many = changed(many, lambda run: idle(run) if run.config == 1 else None)
     assert "No curve for ppo lr=1." in caption_of(draw(eqxrl.compare(many)))

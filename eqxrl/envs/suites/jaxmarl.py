@@ -41,7 +41,7 @@ class JaxMARLEnv(AbstractSuiteEnv):
     """Its agents are numbered in the order of the suite's `env.agents`."""
 
     suite = package = "jaxmarl"
-    bare_names = "MPE_simple.*"
+    bare_names = "|".join(["MPE_simple.*", *_GAMES])
 
     reward_shaping: float = setting(1.0, "The weight of Overcooked's shaped reward.", at_least=0)
 

@@ -82,7 +82,7 @@ ONE = gymnasium.make("CartPole-v1")
         ("gymnasium/FrozenLake-v1", {"map_name": "3x3"}, "map_name=3x3: cannot be built"),
         (ONE, {}, "is one env of Gymnasium"),
         (lambda: ONE, {}, "the same env each time"),
-        (lambda: 3, {}, "must return one gymnasium.Env, not a int"),
+        (lambda: 3, {}, "or pettingzoo.ParallelEnv, not a int"),
         (lambda: Echo(spaces.Text(4)), {}, "observation space has Text"),
         (Misshapen, {}, r"shape \(1,\), not \(2,\)"),
     ],
