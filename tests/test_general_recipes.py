@@ -91,7 +91,7 @@ def test_the_length_that_schedules_are_fitted_to_is_that_of_any_env(agent):
 
 
 def test_a_command_fits_the_schedules_of_the_env_s_own_kind():
-    words = ("env=[Catch-bsuite,Asterix-MinAtar]", "recipe=general")
+    words = ("env=Catch-bsuite,Asterix-MinAtar", "recipe=general")
     for length, expected in (("2e5", [10_000, 100_000]), ("2e4", [1000, 10_000])):
         variants = request(eqxrl.DQN, *words, f"total_timesteps={length}").variants
         assert [each.agent.epsilon_anneal_time for each in variants] == expected
