@@ -265,7 +265,7 @@ def _team_observed(policy: Policy, obs: PyTree) -> tuple[Team | None, PyTree]:
     """The team whose observation this is, and the observation. That of one agent has its index."""
     if (size := _team_size(policy)) is None or AGENT_INDEX in entries_of(obs):
         return None, obs
-    team = Team(size, tuple((path, x.shape) for path, x in trained_spaces(policy).items()))
+    team = Team.observing(trained_spaces(policy), size)
     obs = _all_alive(policy, obs, (size,))
     try:
         team.observe(obs)

@@ -1,7 +1,6 @@
 """Agents that share a network are one more batch axis. A batch has a row for each of them.
 
-The rows of a team lie side by side, in the order of its agents. For an env of one agent, each
-function here changes nothing.
+The rows of a team lie side by side, in the order of its agents. An env of one agent has one row.
 """
 
 from collections.abc import Callable

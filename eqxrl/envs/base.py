@@ -234,7 +234,11 @@ def step_env(env: AbstractEnv, state: PyTree, action: PyTree[Array], key: PRNGKe
     def scalar(name: str, dtype: Any) -> Shaped[Array, ""]:
         value = jnp.asarray(getattr(step, name), dtype)
         if value.size != 1:
-            advice = _OF_A_TEAM if agent_axis(env) else _OF_ONE_AGENT * (name == "reward")
+            advice = ""
+            if agent_axis(env):
+                advice = _OF_A_TEAM
+            elif name == "reward":
+                advice = _OF_ONE_AGENT
             raise InputError(f"env={env.name}: its {name} has shape {value.shape}, not ().{advice}")
         return value.reshape(())
 

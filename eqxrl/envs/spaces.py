@@ -314,7 +314,7 @@ def _unprivileged(paths: Sequence[str]) -> list[str]:
 
     Those are in a `privileged_state` at any depth, or in a `critic` that stands beside an `actor`.
     """
-    hidden = [path for path in paths if PRIVILEGED in path.split("/")]
+    hidden = [path for path in paths if is_privileged(path)]
     if any(is_among(path, ["actor"]) for path in paths):
         hidden += [path for path in paths if is_among(path, ["critic"])]
     entries = []
@@ -334,6 +334,11 @@ def is_among(path: str, entries: Sequence[str] | None) -> bool:
 def is_mask(path: str) -> bool:
     """Whether the leaf at `path` is the action mask, or that of a part of the actions."""
     return is_among(path, [MASK])
+
+
+def is_privileged(path: str) -> bool:
+    """Whether the leaf at `path` is in a `privileged_state`, at any depth."""
+    return PRIVILEGED in path.split("/")
 
 
 def is_needed(path: str, entries: Sequence[str] | None) -> bool:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from eqxrl.envs.spaces import PRIVILEGED, Box, Discrete, Space, describe_entry, spaces_by_path
+from eqxrl.envs.spaces import Box, Discrete, Space, describe_entry, is_privileged, spaces_by_path
 from eqxrl.errors import InputError
 from eqxrl.settings import show
 from eqxrl.trees import leaves_by_path
@@ -76,7 +76,7 @@ def one_agents_space(env: Any, obs: PyTree[jax.ShapeDtypeStruct]) -> PyTree[Spac
     for path, leaf in leaves_by_path(obs).items():
         has_axis = leaf.shape[: len(axis)] == axis
         # A vector that happens to have an entry for each agent is the world's whole state, too.
-        is_shared = PRIVILEGED in path.split("/") and not (has_axis and leaf.ndim > 1)
+        is_shared = is_privileged(path) and not (has_axis and leaf.ndim > 1)
         if not (has_axis or is_shared):
             raise InputError(
                 f"env={env.name}: {describe_entry(path)} has shape {leaf.shape}, and must begin "
@@ -123,8 +123,12 @@ class Team:
     def of(env: Any) -> "Team | None":
         if (size := num_agents_of(env)) is None:
             return None
-        spaces = spaces_by_path(observed_space(env))
-        return Team(int(size), tuple((path, space.shape) for path, space in spaces.items()))
+        return Team.observing(observed_space(env), int(size))
+
+    @staticmethod
+    def observing(space: PyTree[Space], size: int) -> "Team":
+        """`size` agents, each of which observes `space`."""
+        return Team(size, tuple((path, x.shape) for path, x in spaces_by_path(space).items()))
 
     def observe(self, obs: PyTree) -> dict[str, PyTree[Array]]:
         """Each leaf has a leading axis of agents. A world's state that had none is repeated."""
@@ -132,7 +136,7 @@ class Team:
         for path, leaf in leaves_by_path(entries).items():
             leaf = jnp.asarray(leaf, bool if path == ALIVE else None)
             shape = shapes.get(path, leaf.shape[1:])
-            if PRIVILEGED in path.split("/") and leaf.shape == shape:
+            if is_privileged(path) and leaf.shape == shape:
                 leaf = jnp.broadcast_to(leaf, (self.size, *shape))
             if leaf.shape != (self.size, *shape):
                 raise InputError(

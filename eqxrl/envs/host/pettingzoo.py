@@ -38,15 +38,16 @@ class ParallelToGymnasium(gymnasium.Env):
             for name in self._names
         }
         self._common = common_observations(self._own)
+        self._of_the_dead = map_spaces(_nearest_to_zeros, self._common)
         actions, self._legal = common_actions({x: parallel.action_space(x) for x in self._names})
 
         # Masks in `info`, and the world's state, show only in an episode.
         _, infos = self._start(seed=0)
         added: dict[str, Space] = {ALIVE: Box(0, 1, (), bool)}
-        self._masks_in_info = any(MASK in info for info in infos.values())
-        if self._masks_in_info and kind_of(actions) != "Discrete":
+        masks_in_info = any(MASK in info for info in infos.values())
+        if masks_in_info and kind_of(actions) != "Discrete":
             raise InputError(f"its info has an {MASK}, which needs Discrete actions.")
-        if MASK not in self._common and (self._masks_in_info or self._legal is not None):
+        if MASK not in self._common and (masks_in_info or self._legal is not None):
             added[MASK] = Box(0, 1, (actions.n,), np.int8)
         with contextlib.suppress(NotImplementedError):
             if np.ndim(state := parallel.state()) == 1:  # an image would be too large to repeat
@@ -102,7 +103,7 @@ class ParallelToGymnasium(gymnasium.Env):
         return start
 
     def _observe(self, obs: Any, infos: Any, alive: set[Any], rewards: np.ndarray) -> Any:
-        rows = [self._of_agent(x, obs) if x in alive else self._blank() for x in self._names]
+        rows = [self._of_agent(x, obs) if x in alive else self._of_the_dead for x in self._names]
         entries = jax.tree.map(lambda *leaves: np.stack(leaves), *rows) | {_REWARDS: rewards}
         if ALIVE in self._added:
             entries[ALIVE] = np.array([name in alive for name in self._names])
@@ -122,13 +123,6 @@ class ParallelToGymnasium(gymnasium.Env):
             return padded(common, np.asarray(value))
 
         return map_spaces(read, self._own[name], self._common, entries_of(obs[name]))
-
-    def _blank(self) -> PyTree[np.ndarray]:
-        def zeros(space: Space) -> np.ndarray:
-            value = np.clip(0, space.low, space.high) if isinstance(space, Box) else start_of(space)
-            return np.full(space.shape, value, space.dtype)
-
-        return map_spaces(zeros, self._common)
 
     def _masks(self, infos: Mapping[Any, Any], alive: set[Any]) -> np.ndarray:
         space = self._added[MASK]
@@ -171,6 +165,11 @@ class WithAgentRewards(AbstractVectorEnv):
 
     def close(self) -> None:
         self._envs.close()
+
+
+def _nearest_to_zeros(space: Space) -> np.ndarray:
+    value = np.clip(0, space.low, space.high) if isinstance(space, Box) else start_of(space)
+    return np.full(space.shape, value, space.dtype)
 
 
 def _to_gymnasium(space: Any) -> gymnasium.Space:
