@@ -34,6 +34,7 @@ _GAMES = ("SMAX", "HeuristicEnemySMAX", "overcooked", "overcooked_v2", "coin_gam
 _KITCHENS = ("Overcooked", "OvercookedV2")
 _BATTLES = ("SMAX", "EnemySMAX")
 _WORLD_STATE, _SHAPING, _EPISODE = "world_state", "reward_shaping", "__all__"
+_RED, _BLUE = (220, 70, 60), (60, 90, 220)
 _TAKES_TURNS = "its players take turns, and eqxrl trains agents that act at the same time."
 
 
@@ -142,12 +143,16 @@ class JaxMARLEnv(AbstractSuiteEnv):
         if _is(raw, *_BATTLES):
             units, side = getattr(state, "state", state), max(raw.map_width, raw.map_height)
             radii = np.asarray(raw.unit_type_radiuses)[units.unit_types] * units.unit_alive
-            colours = np.array([(60, 90, 220), (220, 70, 60)])[units.unit_teams.astype(int)]
+            colours = np.array([_BLUE, _RED])[units.unit_teams.astype(int)]
             return draw_discs(units.unit_positions / side, radii / side, colours)
         if _is(raw, *_KITCHENS):
             return overcooked_image(raw, state)
-        if _is(raw, "CoinGame"):
-            return np.asarray(raw.render(jax.tree.map(jnp.asarray, state)).convert("RGB"))
+        if _is(raw, "CoinGame"):  # whose own `render` needs a method that Matplotlib has dropped
+            cells = np.array(
+                [state.red_pos, state.blue_pos, state.red_coin_pos, state.blue_coin_pos]
+            )
+            colours = [_RED, _BLUE, _RED, _BLUE]
+            return draw_discs((cells + 0.5) / 3, [0.14, 0.12, 0.06, 0.05], colours)
         return super().draw(state)
 
     # A state is the suite's, and the shaped reward of the step that led to it, if there is one.

@@ -107,7 +107,10 @@ def test_every_name_can_be_traced():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["MPE_simple_spread_v3", "HeuristicEnemySMAX", "overcooked"])
+@pytest.mark.parametrize(
+    "name",
+    ["MPE_simple_spread_v3", "HeuristicEnemySMAX", "overcooked", "overcooked_v2", "coin_game"],
+)
 def test_a_state_can_be_drawn(name):
     env = eqxrl.make_env(f"jaxmarl/{name}")
     image = np.asarray(env.draw(jax.device_get(env.reset(KEY)[1])))
