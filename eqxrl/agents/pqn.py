@@ -282,7 +282,7 @@ class PQN(AbstractAgent[PQNState]):
         if self.mixer == "none":
             return values
         mixer = module_of(network)[1] if self.mixer == "qmix" else None
-        return blocks.mix(self.env, mixer, values, obs)
+        return blocks.team_values(self.env, mixer, values, obs)
 
     def after_rollout(
         self, state: PQNState, rollout: Transition, key: PRNGKeyArray

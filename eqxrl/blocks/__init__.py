@@ -84,7 +84,7 @@ from eqxrl.blocks.rollout import (
     with_memories,
 )
 from eqxrl.blocks.schedules import Clock, Schedule, learning_rate
-from eqxrl.blocks.teams import batch_rows, mix, policy_weights, team_rewards, team_rows
+from eqxrl.blocks.teams import batch_rows, policy_weights, team_rewards, team_rows, team_values
 from eqxrl.envs.host.callbacks import close_envs
 from eqxrl.envs.teams import observed_space
 
@@ -144,7 +144,6 @@ __all__ = [
     "mean_over_devices",
     "midpoints",
     "minibatch_indices",
-    "mix",
     "move_towards",
     "name_metrics",
     "observed_space",
@@ -170,6 +169,7 @@ __all__ = [
     "td_target",
     "team_rewards",
     "team_rows",
+    "team_values",
     "uniform_like",
     "unroll",
     "valid_mean",

@@ -52,7 +52,7 @@ def policy_weights(
 # Value decomposition
 
 
-def mix(
+def team_values(
     env: AbstractEnv,
     mixer: Callable[[Array, Any], Float[Array, ""]] | None,
     values: Float[Array, " row"],

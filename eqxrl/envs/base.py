@@ -21,7 +21,10 @@ ParamValue: TypeAlias = PyTree[ArrayLike | str]
 """A number, a flag, text, or for a parameter that holds more, a tree of such."""
 
 _OF_ONE_AGENT = " An env with a reward for each of several agents must declare num_agents."
-_OF_A_TEAM = " The flags are the episode's. The observation's entry alive marks an agent as dead."
+_OF_A_TEAM = (
+    " An episode ends for the whole team at once. To mark one agent as dead, add an entry named "
+    "alive to the observation."
+)
 
 
 class EnvStep(NamedTuple):

@@ -107,7 +107,9 @@ def describe_invalid(env: str, invalid: float, steps: float) -> str:
     )
     also = f"Numbers beyond {LARGEST:g} count too, and so do categories outside a Discrete space."
     if too_many_invalid(invalid, steps):
-        return f"{found}, which leaves too little to go on. {also} eqxrl.check_env may tell why."
+        return (
+            f"{found}, so too few steps are valid. {also} To find the cause, run eqxrl.check_env."
+        )
     return f"{found}. Each such invalid step ended its episode, and was left out. {also}"
 
 

@@ -97,7 +97,7 @@ def _split(flags: Any, actions: PyTree[Space]) -> dict[str, Flags]:
     if not (parts and is_ordered and flags.shape == (ends[-1],)):
         raise InputError(
             f"{MASK} is one array of shape {flags.shape}, and the discrete actions are "
-            f"{list(parts)}. Give it their structure: a dict or tuple like the actions, with "
-            "an entry for each action that the mask restricts."
+            f"{list(parts)}. Make the mask a dict or tuple like the actions, with an entry for "
+            "each action that it restricts."
         )
     return dict(zip(parts, module_for(flags).split(flags, ends[:-1]), strict=True))

@@ -1,7 +1,7 @@
 """Envs with several agents: what each agent observes, and what the team earns.
 
 Such an env has `num_agents`. Its observations, actions and rewards have a leading axis of agents,
-its spaces are one agent's, and its two flags are the episode's.
+its spaces describe one agent, and `terminated` and `truncated` are single flags for the whole team.
 """
 
 import dataclasses

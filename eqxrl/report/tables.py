@@ -141,8 +141,8 @@ def print_findings(findings: Findings) -> None:
         rows = [([x.method, str(len(x.tasks))], [Summary.of(x.probability)]) for x in found]
         note = (
             f"The probability that a seed has a {'higher' if measure.sign > 0 else 'lower'} "
-            f"{measure.basis} than a seed of {baseline}, with its 95% interval. One that holds 0.5 "
-            "does not establish a difference."
+            f"{measure.basis} than a seed of {baseline}, with its 95% interval. An interval that "
+            "contains 0.5 does not establish a difference."
         )
         print_section([f"against {baseline}", "envs", "probability of improvement"], rows, note)
 
@@ -157,7 +157,7 @@ def print_groups(heading: str, groups: Groups, note: str = "", measure: Measure 
         scorers["return, last tenth"] = Run.last_tenth
         scorers[f"{measure.actions} return"] = lambda run: run.eval_return
         if any(run.best_eval_return is not None for run in everyone):
-            scorers["best snapshot, played anew"] = lambda run: run.best_eval_return
+            scorers["best snapshot, on new episodes"] = lambda run: run.best_eval_return
     else:
         scorers[measure.basis if measure.final else f"{measure.scored}, last tenth"] = measure.score
     columns = [_aligned(_cells(groups, scorer)) for scorer in scorers.values()]

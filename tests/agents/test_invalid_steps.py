@@ -196,7 +196,7 @@ def test_make_train_counts_warns_and_fails_as_train_does(config, caplog):
     assert count == pytest.approx(100, rel=0.25)
     assert f"{count} of 400 steps" in caplog.text
     hopeless = eqxrl.make_train(config | {"ENV_NAME": Shaky(share=0.9)})
-    with pytest.raises(eqxrl.InputError, match="too little to go on"):
+    with pytest.raises(eqxrl.InputError, match="too few steps are valid"):
         hopeless(KEY)
     outs = jax.jit(hopeless)(KEY)
     [returns] = [values for name, values in outs["metrics"].items() if name.endswith("returns")]
@@ -244,7 +244,7 @@ def test_a_report_warns_and_a_hopeless_run_fails(command, tmp_path, caplog):
     status, out, _ = command(f"compare {tmp_path / 'both'} out={tmp_path / 'both.png'}")
     assert status == 0
     assert f"had invalid_steps={sound.metrics['invalid_steps'].sum()} (" in out
-    with pytest.raises(eqxrl.InputError, match="too little to go on"):
+    with pytest.raises(eqxrl.InputError, match="too few steps are valid"):
         eqxrl.run(agent, sweep={"env_params.share": [0.9]}, out=tmp_path / "one", **options)
 
 

@@ -245,7 +245,7 @@ def test_every_form_of_a_mask_reads_alike(mask):
         ((None, np.ones(1)), ORDERED, "has an entry 1"),
         ((np.ones(3),), ORDERED, r"shape \(3,\) for the action 0, which needs \(2,\)"),
         (np.ones(4), ORDERED, "is one array"),
-        (np.ones(4), {"b": Discrete(2), "a": Discrete(2)}, "Give it their structure"),
+        (np.ones(4), {"b": Discrete(2), "a": Discrete(2)}, "Make the mask a dict or tuple"),
     ],
 )
 def test_a_mask_that_does_not_fit_is_refused(mask, actions, message):

@@ -180,7 +180,7 @@ class UnequalShares(Roles):
     [
         (NoAxis(), "must begin with an axis of num_agents=3"),
         (OneReward(), "set shared_reward = True"),
-        (OwnFlags(), "The flags are the episode's"),
+        (OwnFlags(), "ends for the whole team at once"),
         (RowsOfTheWorld(), "critic sees only the agent's own"),
         (UnequalShares(), "rewards differ, though shared_reward is set"),
     ],

@@ -17,23 +17,35 @@ _MOST_PRESSES = 20
 
 class AtariParams(AbstractOptions):
     sticky_actions: float = setting(
-        0.0, "Probability that a frame repeats the action before.", at_least=0, at_most=1
+        0.0, "Probability that a frame repeats the previous action.", at_least=0, at_most=1
     )
     terminal_on_life_loss: bool = setting(
-        True, "Learning sees a lost life as terminal, while the game continues."
+        True,
+        "Treat a lost life as terminal in training. Reported returns are still of whole games.",
     )
-    clip_reward: bool = setting(True, "Learning sees only the sign of a reward.")
+    clip_reward: bool = setting(
+        True, "Train on the sign of each reward. Reported returns are unclipped."
+    )
     press_fire: bool = setting(
         True,
-        "In a game that has FIRE, press it in place of each life's first action, or of its first "
-        "few if actions are sticky.",
+        "Press FIRE at the start of each life, in games that have it. This replaces the agent's "
+        "first action, or its first few if actions are sticky.",
     )
-    noop_max: int = setting(30, "Most no-ops at the start of a game.", at_least=0, at_most=1000)
+    noop_max: int = setting(
+        30, "Maximum number of no-ops at the start of a game.", at_least=0, at_most=1000
+    )
     frame_skip: int = setting(
-        4, "Frames for which an action is held. Steps count actions.", at_least=1, at_most=100
+        4,
+        "Frames that each action is repeated for, which count as one step.",
+        at_least=1,
+        at_most=100,
     )
-    max_frames: int = setting(108_000, "When a game is truncated.", at_least=1, at_most=10**9)
-    full_action_space: bool = setting(False, "All 18 actions, and not only the game's.")
+    max_frames: int = setting(
+        108_000, "Frames after which a game is truncated.", at_least=1, at_most=10**9
+    )
+    full_action_space: bool = setting(
+        False, "Use all 18 actions, instead of the game's minimal set."
+    )
     threads: int = setting(
         0, "Threads that step the games; 0 is one per core.", at_least=0, at_most=1024
     )
