@@ -313,7 +313,7 @@ class AbstractAgent(eqx.Module, Generic[State], metaclass=_AgentMeta):
                 f"{type(self).__name__} needs a network_spec, or its own init_network."
             )
         settings, key = {**spec.options, **self.implied_settings}, same_on_all_devices(key)
-        return build_network(self.network, spec.default, self.env, key, **settings)  # pyright: ignore[reportAttributeAccessIssue]
+        return build_network(self.network, spec.network_class, self.env, key, **settings)  # pyright: ignore[reportAttributeAccessIssue]
 
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray) -> State:

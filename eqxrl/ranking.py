@@ -52,7 +52,7 @@ def best_of_each_seed(runs: Runs) -> list[Run]:
 
 def task_of(run: Run) -> str:
     """Equal for runs on one env with the same parameters."""
-    params = run._hidden_params | final_env_params(run.settings)
+    params = run._env_param_hashes | final_env_params(run.settings)
     return repr((run.settings["env"], sorted(params.items())))
 
 

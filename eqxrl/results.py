@@ -137,10 +137,10 @@ class Run:
     _env_label: str | None = dataclasses.field(default=None, repr=False)
     _eval_env_label: str | None = dataclasses.field(default=None, repr=False)
     # In a team, how many agents' rewards a return adds up.
-    _rewards_summed: int | None = dataclasses.field(default=None, repr=False)
+    _num_rewards_summed: int | None = dataclasses.field(default=None, repr=False)
     # A hash of each keyword of a Gymnasium env that was not given to eqxrl.
-    _hidden_params: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
-    _hidden_eval_params: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    _env_param_hashes: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    _eval_env_param_hashes: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
     # After a warm start, equal for runs that go back to the same weights.
     _origin: int | None = dataclasses.field(default=None, repr=False)
     # The agent's name and the config, from its `Runs`, by which `compare` labels a part of those.

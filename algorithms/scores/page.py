@@ -34,6 +34,7 @@ read off a plot. The sources are:
 - MinAtar: that suite's DQN. This is a training return with 10% random and 10% sticky actions, so it
   is lower than a greedy score would be.
 - DiscoGen: that project's on-policy baseline.
+- JaxMARL: VDN, from a figure in its repository that does not name the task.
 
 `python scripts/scores.py` writes this page, and `--train NAME...` measures scores again."""
 

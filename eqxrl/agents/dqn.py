@@ -109,7 +109,7 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
     @property
     def network_spec(self) -> nn.Spec:
         usual = {"hidden_sizes": (120, 84), "activation": "relu"}
-        return nn.Spec(nn.QNetwork, usual, settings=("dueling",), beside_factory=("noisy",))
+        return nn.Spec(nn.QNetwork, usual, settings=("dueling",), always_applied=("noisy",))
 
     @property
     def shares_noise(self) -> bool:
@@ -226,7 +226,9 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         skipped = self.learning_starts // self.training_interval
         earlier = jnp.maximum(clock.env_steps() // self.training_interval - skipped, 0)
         # PureJaxRL divides by the vector steps. With several updates in each, that turns negative.
-        horizon = self.iterations * clock.span / min(clock.stride, self.training_interval)
+        horizon = (
+            self.iterations * clock.total_steps / min(clock.total_envs, self.training_interval)
+        )
         within = jnp.arange(most_updates) // self.updates_per_step
         return self.lr * (1 - (earlier[:, None] + within) / horizon)
 

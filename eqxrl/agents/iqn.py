@@ -28,7 +28,7 @@ class IQN(AbstractQAgent):
     @property
     def network_spec(self) -> nn.Spec:
         spec = super().network_spec.with_options(outputs=self.num_quantiles)
-        return spec._replace(default=nn.ImplicitQuantileNetwork)
+        return spec._replace(network_class=nn.ImplicitQuantileNetwork)
 
     def compute_loss(
         self, network: Network, target_network: Network, batch: ReplayBatch, key: PRNGKeyArray

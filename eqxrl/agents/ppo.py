@@ -206,7 +206,7 @@ class PPO(AbstractAgent[PPOState]):
             scale_images=self.scale_images,
             frame_stack=self.frame_stack,
         )
-        rewards = blocks.RewardNormalizer.init(blocks.batch_rows(self.env, self.num_envs))
+        rewards = blocks.RewardNormalizer.init(blocks.num_rows(self.env, self.num_envs))
         return PPOState(learner, collector, rewards)
 
     def step(
@@ -267,7 +267,7 @@ class PPO(AbstractAgent[PPOState]):
         obs, memory = jax.tree.map(lambda leaf: leaf[0], (collector.obs, collector.memory))
         (distribution, _), _ = blocks.forward(network, obs, memory)
         example = blocks.mask_distribution(distribution, obs, space)
-        shape = (self.num_steps, blocks.batch_rows(self.env, self.num_envs))
+        shape = (self.num_steps, blocks.num_rows(self.env, self.num_envs))
         return collector.roll_out(
             self.env,
             network,
@@ -407,7 +407,7 @@ class PPO(AbstractAgent[PPOState]):
                 learner, metrics["lr"] = adapt_rate(learner, lr, metrics, self.target_kl)
             return learner, metrics
 
-        weights = jax.vmap(blocks.with_mean_of_one)(batch.weight[indices])
+        weights = jax.vmap(blocks.normalize_weights)(batch.weight[indices])
         inputs = (indices, weights, jax.random.split(key, len(indices)))
         if is_adaptive or (target_kl := self.target_kl) is None:
             return blocks.scan(update, learner, inputs)

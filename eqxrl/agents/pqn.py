@@ -216,7 +216,7 @@ class PQN(AbstractAgent[PQNState]):
         # Act ε-greedily for num_steps, and store the transitions with `max Q(s′, ·)`.
         old_network = state.learner.network
         with_next_values = functools.partial(self.with_next_values, old_network)
-        shape = (self.num_steps, blocks.batch_rows(self.env, self.num_envs))
+        shape = (self.num_steps, blocks.num_rows(self.env, self.num_envs))
         collector, valued, episodes = state.collector.roll_out(
             self.env,
             self.q_network(old_network),
@@ -269,13 +269,13 @@ class PQN(AbstractAgent[PQNState]):
             return blocks.best_value(blocks.forward(network, row.next_obs, memory)[0], row.next_obs)
 
         values = blocks.apply(self.q_network(network), steps, through=next_value)
-        return Sequences(steps, self.mix(network, values, steps.next_obs))
+        return Sequences(steps, self.team_values(network, values, steps.next_obs))
 
     def q_network(self, network: Any) -> Network:
         """With QMIX, the learner's network is a pair: the Q-network and the mixer."""
         return module_of(network)[0] if self.mixer == "qmix" else network
 
-    def mix(
+    def team_values(
         self, network: Any, values: Float[Array, " row"], obs: PyTree[Array]
     ) -> Float[Array, " row"]:
         """With a mixer, the team's value in place of each agent's."""
@@ -295,7 +295,7 @@ class PQN(AbstractAgent[PQNState]):
         """
         return state, rollout, {}
 
-    def compute_targets(
+    def compute_returns(
         self, steps: Transition, next_value: Float[Array, "step *env"], *, unroll: bool = False
     ) -> Float[Array, "step *env"]:
         """The Q(λ) returns of steps whose rewards are already scaled."""
@@ -317,20 +317,22 @@ class PQN(AbstractAgent[PQNState]):
         q_network = self.q_network(network)
         if isinstance(batch, Sequences):
             values, statistics = blocks.apply_in_training(
-                q_network, batch, key=key, through=self.unroll
+                q_network, batch, key=key, through=self.sequence_values
             )
-            mix_steps = jax.vmap(functools.partial(self.mix, network), in_axes=1, out_axes=1)
+            mix_steps = jax.vmap(
+                functools.partial(self.team_values, network), in_axes=1, out_axes=1
+            )
             q_value, best = (mix_steps(each, batch.obs) for each in values)
             target, invalid = jax.vmap(self.sequence_targets)(batch, best), batch.steps.invalid
         else:
             q_values, statistics = blocks.apply_in_training(q_network, batch.obs, key=key)
-            q_value = self.mix(network, blocks.value_of(q_values, batch.action), batch.obs)
+            q_value = self.team_values(network, blocks.value_of(q_values, batch.action), batch.obs)
             target, invalid = batch.target, batch.invalid
         chex.assert_equal_shape([q_value, target])
         loss = 0.5 * blocks.valid_mean((q_value - target) ** 2, invalid)
         return loss, {"mean_q": blocks.valid_mean(q_value, invalid), **statistics}
 
-    def unroll(self, network: Network, row: Sequences) -> tuple[Array, Array]:
+    def sequence_values(self, network: Network, row: Sequences) -> tuple[Array, Array]:
         """At each step of one row, the Q-value of the action taken and that of the best."""
 
         def read(q_values: Array, obs: PyTree[Array], action: Array) -> tuple[Array, Array]:
@@ -348,7 +350,7 @@ class PQN(AbstractAgent[PQNState]):
         next_value = jnp.where(is_last, row.next_value, jnp.roll(blocks.held_constant(best), -1))
         # This runs in every update, where a loop would cost a GPU more launches than all the rest.
         on_gpu = jax.default_backend() != "cpu"
-        return self.compute_targets(row.steps, next_value, unroll=on_gpu)
+        return self.compute_returns(row.steps, next_value, unroll=on_gpu)
 
     def policy(self, state: PQNState) -> Policy:
         return Policy(
@@ -381,7 +383,7 @@ class PQN(AbstractAgent[PQNState]):
         batch = Batch(
             obs=steps.obs,
             action=steps.action,
-            target=self.compute_targets(steps, rollout.next_value),
+            target=self.compute_returns(steps, rollout.next_value),
             invalid=steps.invalid,
             reward=steps.reward,
             next_obs=steps.next_obs,

@@ -56,11 +56,11 @@ from eqxrl.blocks.losses import (
 from eqxrl.blocks.minibatches import (
     flatten,
     minibatch_indices,
+    normalize_weights,
     rows_to_shuffle,
     standardized,
     take,
     valid_mean,
-    with_mean_of_one,
 )
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
 from eqxrl.blocks.replay import AbstractReplay, FrameReplay, PrioritizedReplay, Replay, ReplayBatch
@@ -84,7 +84,7 @@ from eqxrl.blocks.rollout import (
     with_memories,
 )
 from eqxrl.blocks.schedules import Clock, Schedule, learning_rate
-from eqxrl.blocks.teams import batch_rows, policy_weights, team_rewards, team_rows, team_values
+from eqxrl.blocks.teams import num_rows, policy_weights, team_rewards, team_rows, team_values
 from eqxrl.envs.host.callbacks import close_envs
 from eqxrl.envs.teams import observed_space
 
@@ -113,7 +113,6 @@ __all__ = [
     "after_action",
     "apply",
     "apply_in_training",
-    "batch_rows",
     "best_value",
     "categorical_loss",
     "check_bounded",
@@ -146,6 +145,8 @@ __all__ = [
     "minibatch_indices",
     "move_towards",
     "name_metrics",
+    "normalize_weights",
+    "num_rows",
     "observed_space",
     "policy_weights",
     "project",
@@ -176,7 +177,6 @@ __all__ = [
     "value_of",
     "when",
     "with_demonstrations",
-    "with_mean_of_one",
     "with_memories",
     "with_noise",
 ]

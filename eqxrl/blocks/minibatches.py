@@ -86,7 +86,7 @@ def valid_mean(
     return total / jnp.maximum(count, 1)
 
 
-def with_mean_of_one(weight: Float[Array, "*sample"]) -> Float[Array, "*sample"]:
+def normalize_weights(weight: Float[Array, "*sample"]) -> Float[Array, "*sample"]:
     """A minibatch's weights, scaled to a mean of 1 to make up for those that are 0."""
     size = weight.size * device_count()
     return weight * size / jnp.maximum(sum_over_devices(weight.sum()), 1)

@@ -507,7 +507,7 @@ class FrameReplay(AbstractReplay):
         """How many of the filled slots still have all their frames."""
         return jnp.minimum(self.whole, self.ring.filled // self.ring.num_envs).sum()
 
-    def just_dropped(self) -> Int[Array, " slot"]:
+    def _just_dropped(self) -> Int[Array, " slot"]:
         """Slots among which are all that lost a frame to the latest step. -1 stands for none."""
         env = jnp.arange(self.ring.num_envs, dtype=jnp.int32)
         age = self.whole + jnp.arange(self._depth + 1, dtype=jnp.int32)[:, None]
@@ -596,7 +596,7 @@ class PrioritizedReplay(AbstractReplay):
         masses = jnp.where(step.invalid, 0, self.largest)
         steps = self.steps.add(step)
         if isinstance(steps, FrameReplay):
-            dropped = steps.just_dropped()
+            dropped = steps._just_dropped()
             slots = jnp.concatenate([slots, jnp.maximum(dropped, 0)])
             masses = jnp.concatenate([masses, jnp.where(dropped < 0, jnp.nan, 0)])
         return PrioritizedReplay(steps, self.tree.with_masses(slots, masses), self.largest)

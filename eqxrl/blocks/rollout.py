@@ -22,7 +22,7 @@ from eqxrl.blocks.loops import draw, scan, when
 from eqxrl.blocks.minibatches import flatten, take, with_stand_ins
 from eqxrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
 from eqxrl.blocks.one_kernel import scan_envs
-from eqxrl.blocks.teams import batch_rows, by_team
+from eqxrl.blocks.teams import by_team, num_rows
 from eqxrl.envs.base import AbstractEnv, reset_env
 from eqxrl.envs.guard import (
     call_tracking_floats,
@@ -114,7 +114,7 @@ class Collector(eqx.Module):
         With a `frame_stack`, every observation that the collector gives is a stack of the latest.
         """
         envs, team, space = EnvBatch.reset(env, key, num_envs), Team.of(env), observed_space(env)
-        obs, rows = _obs_by_row(team, envs.obs), batch_rows(env, num_envs)
+        obs, rows = _obs_by_row(team, envs.obs), num_rows(env, num_envs)
         normalizer = ObservationNormalizer(space, enabled=normalize_obs)
         memory = jax.tree.map(lambda x: jnp.repeat(x[None], rows, 0), initial_memory(network))
         updated = normalizer.update(obs, scale_images=scale_images)

@@ -53,44 +53,44 @@ class Clock(eqx.Module):
     num_envs: int = eqx.field(static=True)
 
     @property
-    def stride(self) -> int:
+    def total_envs(self) -> int:
         """The env steps of one vector step, on all of the run's devices."""
         return self.num_envs * device_count()
 
     @property
-    def span(self) -> int:
+    def total_steps(self) -> int:
         """The env steps of one iteration, on all of the run's devices."""
-        return self.num_steps * self.stride
+        return self.num_steps * self.total_envs
 
     def env_steps(self) -> Float[Array, " step"]:
         """The env steps taken before each vector step, to float32 precision."""
         first = self.iteration.astype(jnp.float32) * self.num_steps
-        return (first + jnp.arange(self.num_steps, dtype=jnp.float32)) * self.stride
+        return (first + jnp.arange(self.num_steps, dtype=jnp.float32)) * self.total_envs
 
     def events(self, every: int, after: int = 0) -> Int[Array, " step"]:
         """How many multiples of `every` above `after` each vector step takes the count past.
 
         Testing the count with a modulo would miss events where `num_envs` does not divide `every`.
         """
-        span = self.span
+        span = self.total_steps
         whole, rest = divmod(after, span)
         whole = min(whole, INT32_MAX)
         waiting = jnp.where(
             self.iteration < whole, span, jnp.where(self.iteration == whole, rest, 0)
         )
-        offsets = jnp.maximum(jnp.arange(self.num_steps + 1) * self.stride, waiting)
+        offsets = jnp.maximum(jnp.arange(self.num_steps + 1) * self.total_envs, waiting)
         phases = _product_modulo(self.iteration, span, every) + offsets.astype(jnp.uint32)
         return jnp.diff(phases // every).astype(jnp.int32)
 
     def most_events(self, every: int) -> int:
         """The most that `events` can give for one vector step."""
-        return math.ceil(self.stride / every)
+        return math.ceil(self.total_envs / every)
 
     def count_modulo(self, every: int, period: int) -> Int[Array, " step"]:
         """The multiples of `every` that the env steps passed before each step, modulo `period`."""
         cycle = every * period
-        first = _product_modulo(self.iteration, self.span, cycle)
-        offsets = jnp.arange(self.num_steps, dtype=jnp.uint32) * self.stride
+        first = _product_modulo(self.iteration, self.total_steps, cycle)
+        offsets = jnp.arange(self.num_steps, dtype=jnp.uint32) * self.total_envs
         return ((first + offsets) % cycle // every).astype(jnp.int32)
 
 

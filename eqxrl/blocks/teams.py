@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from eqxrl.blocks.actions import action_mask_of
-from eqxrl.blocks.minibatches import with_mean_of_one
+from eqxrl.blocks.minibatches import normalize_weights
 from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.spaces import Discrete
 from eqxrl.envs.teams import ALIVE, num_agents_of, team_reward
@@ -21,7 +21,7 @@ def team_size(env: AbstractEnv) -> int:
     return num_agents_of(env) or 1
 
 
-def batch_rows(env: AbstractEnv, num_envs: int) -> int:
+def num_rows(env: AbstractEnv, num_envs: int) -> int:
     """The batch size of one vector step: `num_envs` times the number of agents in a team."""
     return num_envs * team_size(env)
 
@@ -46,7 +46,7 @@ def policy_weights(
         weight *= obs[ALIVE].reshape(*weight.shape, -1)[..., -1]
     if mask is not None:
         weight *= jnp.count_nonzero(mask, axis=-1) > 1
-    return with_mean_of_one(weight)
+    return normalize_weights(weight)
 
 
 # Value decomposition

@@ -5,7 +5,7 @@ from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.registry import ALL_SUITES, make_env
 from eqxrl.envs.spaces import describe_space, spaces_by_path
 from eqxrl.envs.suites.gymnax import gymnax_names
-from eqxrl.envs.teams import describe_return, num_agents_of, rewards_summed
+from eqxrl.envs.teams import describe_return, num_agents_of, num_rewards_summed
 from eqxrl.errors import InputError, is_installed
 from eqxrl.recipes import (
     EVAL_GREEDY,
@@ -37,7 +37,8 @@ def list_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
     env = make_env(words[0].removeprefix("env="))
     print(env.name)
     if size := num_agents_of(env):
-        print(f"  agents: {size}, each with these spaces. {describe_return([rewards_summed(env)])}")
+        returns = describe_return([num_rewards_summed(env)])
+        print(f"  agents: {size}, each with these spaces. {returns}")
     for path, space in spaces_by_path(env.observation_space).items():
         print(f"  observation{f' {path}' if path else ''}: {describe_space(space, bounds=False)}")
     print(f"  action: {describe_space(env.action_space)}")

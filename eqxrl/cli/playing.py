@@ -14,7 +14,7 @@ from eqxrl.envs.base import AbstractEnv
 from eqxrl.envs.params import ENV_PARAMS, displaced_by, split_env_params
 from eqxrl.envs.randomize import with_randomness
 from eqxrl.envs.registry import make_env
-from eqxrl.envs.teams import describe_return, rewards_summed
+from eqxrl.envs.teams import describe_return, num_rewards_summed
 from eqxrl.errors import InputError
 from eqxrl.exporting.export import export_policy
 from eqxrl.nn.base import is_default
@@ -105,7 +105,7 @@ def evaluate_command(agents: Agents, words: list[str]) -> None:
         env, key = source.env(trained), jax.random.fold_in(jax.random.key(options.seed), seed)
         played = checked_play(policy, env, key, options, greedy=source.greedy, with_info=True)
         returns = np.asarray(played.returns)
-        summed.append(rewards_summed(env))
+        summed.append(num_rewards_summed(env))
         infos.append({EVAL_INFO + name: float(mean) for name, mean in played.info.items()})
         figures = (returns.mean(), returns.std(), returns.min(), returns.max())
         rows.append([label, env.name, str(len(returns)), *(score(float(x)) for x in figures)])

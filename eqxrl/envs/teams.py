@@ -45,7 +45,7 @@ def team_reward(env: Any, reward: Any) -> Any:
     return reward.mean(axis=-1) if shares_reward(env) else reward.sum(axis=-1)
 
 
-def rewards_summed(env: Any) -> int | None:
+def num_rewards_summed(env: Any) -> int | None:
     """How many agents' rewards a team's return adds up: 1 if they share one."""
     if (size := num_agents_of(env)) is None:
         return None
@@ -53,7 +53,7 @@ def rewards_summed(env: Any) -> int | None:
 
 
 def describe_return(summed: Iterable[int | None]) -> str:
-    """A sentence for a report, from the `rewards_summed` of its envs. Empty if none has a team."""
+    """A sentence for a report, from each env's `num_rewards_summed`. Empty if none has a team."""
     counts = sorted({count for count in summed if count is not None})
     ways = ["the team's, not summed over agents"] if 1 in counts else []
     if several := " or ".join(str(count) for count in counts if count > 1):

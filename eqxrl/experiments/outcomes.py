@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from eqxrl.annealing import annealed
-from eqxrl.envs.teams import rewards_summed
+from eqxrl.envs.teams import num_rewards_summed
 from eqxrl.experiments.plan import Plan, RunBlock
 from eqxrl.policy import Policy
 from eqxrl.ranking import task_of
@@ -24,7 +24,7 @@ from eqxrl.storage.checkpoints import (
     list_snapshots,
     snapshot_path,
 )
-from eqxrl.storage.fingerprints import hidden_params
+from eqxrl.storage.fingerprints import env_param_hashes
 from eqxrl.storage.loading import origins_of
 from eqxrl.storage.run_folder import RunFolder, policy_path, read_policy
 
@@ -120,9 +120,9 @@ class Outcomes:
                 recipe=request.variants[run.config].recipe,
                 eval_greedy=request.options.eval_greedy,
                 _env_label=labels[task_of(run)],
-                _rewards_summed=rewards_summed(request.variants[run.config].agent.env),
-                _hidden_params=hidden_params(request.variants[run.config].agent.env),
-                _hidden_eval_params=hidden_params(request.eval_env),
+                _num_rewards_summed=num_rewards_summed(request.variants[run.config].agent.env),
+                _env_param_hashes=env_param_hashes(request.variants[run.config].agent.env),
+                _eval_env_param_hashes=env_param_hashes(request.eval_env),
                 _origin=origins.get(run.seed),
                 **shared,
             )

@@ -42,7 +42,7 @@ from eqxrl.experiments.request import Request, RunOptions
 from eqxrl.experiments.sweep import Variant, program_of
 from eqxrl.settings import show
 from eqxrl.storage.files import damaged
-from eqxrl.storage.fingerprints import hidden_params
+from eqxrl.storage.fingerprints import env_param_hashes
 from eqxrl.storage.records import SUMMARY, recipe_of
 from eqxrl.training.metrics import point_steps
 from eqxrl.training.sharded_state import put_on
@@ -143,8 +143,8 @@ class Plan:
             {
                 "config": variant.config,
                 "settings": variant.settings,
-                "hidden_params": hidden_params(variant.agent.env),
-                "hidden_eval_params": hidden_params(self.request.eval_env),
+                "env_param_hashes": env_param_hashes(variant.agent.env),
+                "eval_env_param_hashes": env_param_hashes(self.request.eval_env),
                 "iterations": variant.agent.iterations,
                 "steps_per_iteration": variant.agent.steps_per_iteration,
             }

@@ -29,21 +29,21 @@ class Spec(NamedTuple):
     `implied_settings`, and the refusal of settings that a user's factory would ignore.
 
     ```python
-    nn.Spec(nn.QNetwork, usual={"hidden_sizes": (120, 84)}, settings=("dueling",))
+    nn.Spec(nn.QNetwork, defaults={"hidden_sizes": (120, 84)}, settings=("dueling",))
     ```
 
     Attributes:
-        default: The class to build. A factory's network must give outputs like this one's.
-        usual: Settings to pass to `default`, each with the value to use when it is `None`.
+        network_class: The class to build. A factory's network must give outputs like this one's.
+        defaults: Settings to pass to that class, each with the value to use when it is `None`.
         settings: Names of settings to pass unchanged, unless they are `None`.
-        beside_factory: Like `settings`, but these also have an effect with your own network.
+        always_applied: Like `settings`, but these also have an effect with your own network.
         options: Further arguments, such as its number of `outputs`.
     """
 
-    default: Callable[..., eqx.Module]
-    usual: Mapping[str, Any] = {}
+    network_class: Callable[..., eqx.Module]
+    defaults: Mapping[str, Any] = {}
     settings: tuple[str, ...] = ()
-    beside_factory: tuple[str, ...] = ()
+    always_applied: tuple[str, ...] = ()
     options: Mapping[str, Any] = {}
 
     def with_options(self, **options: Any) -> "Spec":
@@ -51,9 +51,9 @@ class Spec(NamedTuple):
 
     def resolve(self, agent: Any) -> dict[str, Any]:
         """What the agent's settings come to."""
-        names = (*self.settings, *self.beside_factory)
+        names = (*self.settings, *self.always_applied)
         given = [name for name in names if getattr(agent, name) is not None]
-        return architecture(agent, **dict.fromkeys(given) | dict(self.usual))
+        return architecture(agent, **dict.fromkeys(given) | dict(self.defaults))
 
 
 def architecture(agent: Any, **usual: Any) -> dict[str, Any]:
@@ -147,7 +147,7 @@ def _image_layout(agent: Any, depth: int, entries: Mapping[str, Any]) -> dict[st
 def check_network_settings(agent: Any, spec: Spec | None) -> None:
     """Refuse those of an agent's settings for its network that cannot be meant."""
     if spec is not None and callable(agent.network):
-        _check_factory(agent, [*spec.usual, *spec.settings])
+        _check_factory(agent, [*spec.defaults, *spec.settings])
     if any(getattr(agent, name, None) is not None for name in ("actor_obs", "critic_obs")):
         _entries_read(agent)  # which refuses a misspelt one
     _check_images(agent)

@@ -115,7 +115,7 @@ def env_of(run: Run) -> str:
 def task_label(run: Run, everyone: list[Run]) -> str:
     """The env, with the parameters in which any run on it differs."""
     rivals = [each for each in everyone if env_of(each) == env_of(run)]
-    pairs = [(final_env_params(each.settings), each._hidden_params) for each in [*rivals, run]]
+    pairs = [(final_env_params(each.settings), each._env_param_hashes) for each in [*rivals, run]]
     *_, own = differences(_comparable_params(pairs))
     return f"{env_of(run)} {describe_config(own)}".strip()
 
@@ -138,7 +138,7 @@ def _comparable_params(pairs: list[tuple[dict[str, Any], dict[str, str]]]) -> li
 
 def check_one_eval_env(sweeps: list[tuple[str, Runs]]) -> None:
     firsts = [(name, run) for name, runs in sweeps for run in runs[:, 0]]
-    params = _comparable_params([(x.eval_env_params, x._hidden_eval_params) for _, x in firsts])
+    params = _comparable_params([(x.eval_env_params, x._eval_env_param_hashes) for _, x in firsts])
     first, run = firsts[0]
     for (name, other), own in zip(firsts, params, strict=True):
         if (other.eval_env, own) != (run.eval_env, params[0]):
@@ -220,7 +220,7 @@ class Measure(NamedTuple):
 
 def sum_over_agents(runs: Iterable[Run]) -> bool:
     """Whether all their returns add up the rewards of several agents."""
-    return all((run._rewards_summed or 1) > 1 for run in runs)
+    return all((run._num_rewards_summed or 1) > 1 for run in runs)
 
 
 def ended_an_episode(run: Run) -> bool:

@@ -169,7 +169,7 @@ def print_groups(heading: str, groups: Groups, note: str = "", measure: Measure 
     notes = [
         _interval_note([_finished(runs) for _, runs in groups]),
         _DEVIATION if any("±" in cell for column in columns for cell in column) else "",
-        describe_return({run._rewards_summed for run in everyone}) if is_of_returns else "",
+        describe_return({run._num_rewards_summed for run in everyone}) if is_of_returns else "",
         *_left_out_notes({run.status for run in everyone}),
         *(_eval_notes(groups) if is_of_returns or measure.is_of_evaluations else ()),
         *(_invalid_note(*group) for group in groups),

@@ -88,7 +88,7 @@ def unrecorded_params(env: AbstractEnv | None) -> dict[str, Any]:
     return {name: plain(value) for name, value in env.params.items() if name not in told}
 
 
-def hidden_params(env: AbstractEnv | None) -> dict[str, str]:
+def env_param_hashes(env: AbstractEnv | None) -> dict[str, str]:
     """What may be written down of `unrecorded_params`."""
     return {name: hide(value) for name, value in unrecorded_params(env).items()}
 

@@ -192,9 +192,9 @@ def _read_run(
         eval_env_params=summary["settings"].get("eval_env_params", {}),
         _env_label=entry["env_label"],
         _eval_env_label=entry["eval_env_label"],
-        _rewards_summed=entry.get("rewards_summed"),
-        _hidden_params=entry["hidden_params"],
-        _hidden_eval_params=entry["hidden_eval_params"],
+        _num_rewards_summed=entry.get("num_rewards_summed"),
+        _env_param_hashes=entry["env_param_hashes"],
+        _eval_env_param_hashes=entry["eval_env_param_hashes"],
         _origin=origin,
     )
 
@@ -239,8 +239,8 @@ class _CheckpointReader:
                     "config": config,
                     "seed": seed,
                     "settings": planned["settings"],
-                    "hidden_params": planned["hidden_params"],
-                    "hidden_eval_params": planned["hidden_eval_params"],
+                    "env_param_hashes": planned["env_param_hashes"],
+                    "eval_env_param_hashes": planned["eval_env_param_hashes"],
                     "status": "unfinished",
                     "eval_info": {},
                     "eval_mishaps": {},

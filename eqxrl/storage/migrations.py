@@ -10,8 +10,8 @@ Format 2 lacks:
 - `begun_in`, which is taken to be `format`. Such a run's actor still reads an entry `critic`, its
   replay keeps whole stacks of Gymnasium's and EnvPool's frames, and an action mask given outside
   the observation applies only to `Discrete` and `MultiDiscrete` actions.
-- `action_layout` and `hosted`, so a policy gives a `Tuple` or `Dict` action as one vector, and does
-  not cast observations.
+- `action_layout` and `python_env`, so a policy gives a `Tuple` or `Dict` action as one vector, and
+  does not cast observations.
 - Digests of functions, so a resume compares them by name, and warns of a lambda.
 - `eval_info` and `eval_greedy`, so evaluations stay greedy, and report `info` from the resume on.
 - `policy/...` in checkpoints, and `extended_from`.
@@ -114,7 +114,7 @@ def upgrade_policy(manifest: Record) -> Record:
     """A policy's manifest, with what each key that was added later then stood for."""
     if manifest["format"] >= 3:
         return manifest
-    later = {"actor_obs": None, "action_layout": None, "hosted": False}
+    later = {"actor_obs": None, "action_layout": None, "python_env": False}
     later |= {"frame_stack": 1, "categorical": False}
     observations = [
         {"keys": str(entry["path"]).split("/") if entry["path"] else [], "start": 0} | entry
@@ -224,8 +224,8 @@ def upgrade_summary(summary: Record) -> Record:
                 "eval_info",
                 "eval_mishaps",
                 "snapshots",
-                "hidden_params",
-                "hidden_eval_params",
+                "env_param_hashes",
+                "eval_env_param_hashes",
             )
             run |= _missing(run, dict.fromkeys(nulls) | {name: {} for name in empty})
     return summary
@@ -253,7 +253,7 @@ def upgrade_settings(settings: Record, configs: Sequence[Record] = ()) -> Record
 def planned_configs(folder: Path, plan: Record, configs: list[Record]) -> list[Record]:
     """A plan's `planned`. Format 1 has only the sweep's `configs`, and no size of an iteration."""
     planned = plan.get("planned") or [_planned_in_format_1(folder, plan, x) for x in configs]
-    return [{"hidden_params": {}, "hidden_eval_params": {}} | each for each in planned]
+    return [{"env_param_hashes": {}, "eval_env_param_hashes": {}} | each for each in planned]
 
 
 def _planned_in_format_1(folder: Path, plan: Record, config: Record) -> Record:

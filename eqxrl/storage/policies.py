@@ -136,7 +136,7 @@ def build_policy(path: Path, arrays: dict[str, Any], manifest: dict[str, Any], l
         layout = manifest["action_layout"] and _read_layout(manifest["action_layout"], actions)
         squashed, depth = manifest["squashed"], manifest["frame_stack"]
         categorical, actor_obs, hosted = (
-            manifest[x] for x in ("categorical", "actor_obs", "hosted")
+            manifest[x] for x in ("categorical", "actor_obs", "python_env")
         )
         seen = stacked_space(observations, depth)
         custom = described["type"] == "custom"
@@ -200,7 +200,7 @@ def _manifest(policy: Policy) -> dict[str, Any]:
         "normalized": any(policy.normalizer.moments),
         "actions": _describe_space(policy.action_space),
         "action_layout": policy._action_layout and _describe_layout(policy._action_layout),
-        "hosted": policy._hosted,
+        "python_env": policy._hosted,
         "squashed": policy.squashed,
         "frame_stack": policy.frame_stack,
         "categorical": policy.categorical,

@@ -76,8 +76,8 @@ class _Record(TypedDict):
 class _Planned(TypedDict):
     config: _Config
     settings: _RunSettings
-    hidden_params: NotRequired[dict[str, str]]
-    hidden_eval_params: NotRequired[dict[str, str]]
+    env_param_hashes: NotRequired[dict[str, str]]
+    eval_env_param_hashes: NotRequired[dict[str, str]]
     iterations: _Int32
     steps_per_iteration: _Int32
 
@@ -90,8 +90,8 @@ class _Run(TypedDict):
     config: int
     seed: int
     settings: _RunSettings
-    hidden_params: dict[str, str]
-    hidden_eval_params: dict[str, str]
+    env_param_hashes: dict[str, str]
+    eval_env_param_hashes: dict[str, str]
     steps: _Int64
     points: NotRequired[_Int64]
     status: Status
@@ -102,7 +102,7 @@ class _Run(TypedDict):
     best_eval_return: _Finite | None
     env_label: str | None
     eval_env_label: str | None
-    rewards_summed: NotRequired[_Int32]
+    num_rewards_summed: NotRequired[_Int32]
     policy: _PolicyPath | None
     policy_checksum: str | None
     snapshots: dict[_SnapshotLabel, str]

@@ -29,7 +29,7 @@ def targets(rewards, next_values, terminated=(), truncated=(), **settings):
     )
     agent = eqxrl.PQN(Match(), **{"gamma": 1, "q_lambda": 0.5} | settings)
     valued = jax.vmap(lambda step: agent.with_next_values(lambda obs: obs, step))(rollout)
-    return list(agent.compute_targets(*valued)[:, 0])
+    return list(agent.compute_returns(*valued)[:, 0])
 
 
 def test_q_lambda_worked_values():

@@ -79,7 +79,7 @@ def test_compare_tells_tasks_apart_by_keywords_that_are_not_recorded(tmp_path):
 
     summary = json.loads((tmp_path / "a/summary.json").read_text())
     [entry] = summary["runs"]  # as format 2 wrote it
-    del entry["hidden_params"]
+    del entry["env_param_hashes"]
     entry["settings"]["env_params"] |= {"limit": 5, "password": "swordfish"}
     (tmp_path / "a/summary.json").write_text(json.dumps(summary))
     assert tasks(eqxrl.load_runs(tmp_path / "a"), one) == ["env"]
