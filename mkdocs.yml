@@ -21,9 +21,11 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, toc.integrate]
 extra_css: [docs/style.css]
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+markdown_extensions:
+  - pymdownx.highlight: {pygments_lang_class: true}
+  - pymdownx.superfences
 plugins:
-  - search
+  - search: {separator: '[\s\-.,()=\[\]]+'}
   - same-dir
   - mkdocstrings:
       handlers:
@@ -32,8 +34,9 @@ plugins:
             heading_level: 3
             show_root_heading: true
             show_source: false
+            merge_init_into_class: true
             docstring_options: {warn_missing_types: false}
-hooks: [docs/tables.py]
+hooks: [docs/tables.py, docs/linked_files.py]
 not_in_nav: |
   /algorithms/results/
   /tests/

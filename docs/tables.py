@@ -51,12 +51,18 @@ def with_tables(markdown: str) -> str:
     return MARKED.sub(lambda found: f"{found[1]}\n{TABLES[found[2]]()}\n{found[3]}", markdown)
 
 
-def on_page_markdown(markdown: str, **_: Any) -> str:
+def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
+    if page.file.src_uri.startswith("tests/"):
+        page.meta["search"] = {"exclude": True}
+    if page.file.src_uri != "docs/api.md":
+        return markdown
+    page.meta["search"] = {"boost": 0.5}  # so that the page on a topic comes first
+    markdown = re.sub(r"> To read the docstrings.*\n", "", markdown)
     for agent in AGENTS:
-        rows = [
-            [f"`{each.name}`", f"`{show(each.default)}`", each.meaning, each.allowed]
-            for each in settings_of(agent).values()
-        ]
+        rows = []
+        for each in settings_of(agent).values():
+            allowed = each.allowed.replace(f" and at most {2**31 - 1}", "").replace("null", "None")
+            rows.append([f"`{each.name}`", f"`{each.default!r}`", each.meaning, allowed])
         entry = f"::: eqxrl.{agent.__name__}\n"
         settings = table(["setting", "default", "meaning", "must be"], rows)
         markdown = markdown.replace(

@@ -21,6 +21,7 @@ _OTHER_LIBRARIES = {
     "n_timesteps": "total_timesteps",
     "num_timesteps": "total_timesteps",
     "n_epochs": "update_epochs",
+    "batch_size": "num_minibatches",
     "clip_range": "clip_eps",
     "clip_coef": "clip_eps",
     "discounting": "gamma",
@@ -90,7 +91,7 @@ def import_extra(module: str, extra: str, needed_for: str) -> Any:
     """Import an optional dependency, or say which extra installs it."""
     if not is_installed(module):
         raise InputError(
-            f"{needed_for} needs the {extra} extra. In eqxrl's folder, run: "
+            f"{needed_for} needs the {extra} extra. In a clone of eqxrl, run: "
             f'pip install ".[{extra}]"'
         )
     return importlib.import_module(module)

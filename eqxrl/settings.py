@@ -297,7 +297,7 @@ def _kinds_of(annotation: Any, limits: Limits) -> list[Kind]:
         return [Kind(allowed, lambda value: _choice(value, arguments), is_choice=True)]
     if origin is tuple and arguments[1:] == (...,) and arguments[0] in (int, float, str):
         [item] = _kinds_of(arguments[0], limits)
-        allowed = f"a list in brackets, each entry {item.allowed}"
+        allowed = f"a list in brackets (each entry {item.allowed})"
         parse = functools.partial(_tuple, parse_item=item.parse)
         return [Kind(allowed, parse, item.traced, is_list=True)]
     if Callable in (annotation, origin):

@@ -9,14 +9,15 @@ from algorithms.scores.experiments import SECTIONS, Experiment
 from eqxrl.report.formatting import compact, score
 from eqxrl.report.tables import summarise
 
-HEADER = ["command", "steps", "score", "worst, best seed", "published"]
+HEADER = ["command", "steps", "score", "worst, best seed", "published", "notes"]
 _REINFORCE = "python algorithms/reinforce/reinforce.py"
 INTRODUCTION = """\
 # Results
 
 Each row is a command that you can run. Its score is the final policy's greedy return over 128
 episodes, unless the row says otherwise, and links to the learning curve. Scores are interquartile
-means over seeds, with a 95% bootstrap interval in brackets from 5 seeds up.
+means over seeds, with a 95% bootstrap interval in brackets from 5 seeds up. With 5 seeds, that is
+their whole range.
 
 Commands use the env's tuned [recipe](command-line.md#recipes) unless they say `recipe=none`. Tuning
 used other seeds. The recipes for Snake and Craftax evaluate with sampled actions, so add
@@ -36,7 +37,8 @@ read off a plot. The sources are:
 - DiscoGen: that project's on-policy baseline.
 - JaxMARL: VDN, from a figure in its repository that does not name the task.
 
-`python scripts/scores.py` writes this page, and `--train NAME...` measures scores again."""
+`python scripts/scores.py` writes this page, and `--train NAME...` measures scores again. `--help`
+lists the names."""
 
 
 def results_page(results: Path) -> str:
@@ -53,7 +55,7 @@ def results_page(results: Path) -> str:
                 )
         parts.append(f"## {title}")
         for where, rows in by_machine.items():
-            parts += [machine.markdown_table(HEADER, rows), f"On {where}."]
+            parts += [f"On {where}:", machine.markdown_table(HEADER, rows)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -61,7 +63,7 @@ def _cells(experiment: Experiment, words: str, row: dict[str, Any], curves: str)
     acting = "sampled" if "sampled" in row else "greedy"
     scores = row["last_tenth" if experiment.metric else acting]
     notes = [
-        experiment.metric and f"`{experiment.metric}` in the last tenth of training",
+        experiment.metric and f"scored by `{experiment.metric}` in the last tenth of training",
         experiment.metric and f"{acting} return {summarise(row[acting])}",
         not experiment.metric and acting == "sampled" and "with sampled actions",
         row["diverged"] and f"{row['diverged']} more diverged",
@@ -71,7 +73,8 @@ def _cells(experiment: Experiment, words: str, row: dict[str, Any], curves: str)
     return [
         ": ".join(filter(None, [f"`{command}`", row["label"]])),
         compact(row["steps"]),
-        ", ".join(filter(None, [f"[{summarise(scores)}]({curves})", *notes])),
+        f"[{summarise(scores)}]({curves})",
         ", ".join(score(pick(scores)) for pick in (min, max) if scores),
         experiment.published,
+        "; ".join(filter(None, notes)),
     ]

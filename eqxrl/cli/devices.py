@@ -171,7 +171,7 @@ def _remedy(driver: int, capability: float) -> str:
         return "On Windows, JAX uses a GPU only under WSL 2."
     for extra, (least_driver, least_capability) in _EXTRAS.items():
         if driver >= least_driver and capability >= least_capability:
-            return f'In eqxrl\'s folder, run: pip install ".[{extra}]"'
+            return f'In a clone of eqxrl, run: pip install ".[{extra}]"'
     least_driver, least_capability = _EXTRAS["cuda12"]
     return (
         f"JAX needs driver {least_driver} and compute capability {least_capability} or later, and "

@@ -28,7 +28,7 @@ def list_command(agents: list[type[AbstractAgent]], words: list[str]) -> None:
         print("Suites:")
         for name, suite in ALL_SUITES.items():
             how = f"installed; `list {name}` names its envs"
-            missing = f'not installed; pip install ".[{name}]"'
+            missing = f'not installed; in a clone of eqxrl, run: pip install ".[{name}]"'
             print(f"  {name:<12}{how if is_installed(suite.package) else missing}")
         return
     if suite := ALL_SUITES.get(words[0].lower().removesuffix("/")):

@@ -176,7 +176,10 @@ def _from_name(name: str) -> AbstractEnv:
         return gymnax.from_name(name)
     except InputError as error:
         prefixes = ", ".join(f"{suite}/" for suite in ALL_SUITES)
-        raise InputError(f"{error} Other suites' names begin with: {prefixes}.") from None
+        raise InputError(
+            f"{error} Other suites' names begin with: {prefixes}. For example, "
+            "gymnasium/LunarLander-v3 or atari/Pong."
+        ) from None
 
 
 def _from_object(env: Any) -> Any:

@@ -61,9 +61,10 @@ def load_recipe(
     if name != GENERAL:
         return without_idle(agent, whole_recipe(agent, name))
     if not has_general_recipe(agent):
+        tuned = ", ".join(recipes_of(agent))
         raise InputError(
-            f"{agent.__name__} has no general recipe, as PPO, PQN, DQN and SAC do. Its recipes are "
-            f"for: {', '.join(recipes_of(agent)) or 'no env'}."
+            f"{agent.__name__} has no general recipe; only PPO, PQN, DQN and SAC do. Use its "
+            + (f"defaults, or its recipe for one of: {tuned}." if tuned else "defaults.")
         )
     return without_idle(agent, whole_recipe(agent, GENERAL, make_env(env)))
 

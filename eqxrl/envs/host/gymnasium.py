@@ -14,7 +14,7 @@ from eqxrl.envs.foreign_spaces import kind_of, read_observations
 from eqxrl.envs.host.base import AbstractHostedEnv, AbstractVectorEnv, Spaces, VectorStep
 from eqxrl.envs.host.keywords import convert_keyword, keyword_named, parameters_of, plain_defaults
 from eqxrl.envs.suites.base import Held, Options
-from eqxrl.errors import InputError, is_installed, match_name
+from eqxrl.errors import InputError, import_extra, is_installed, match_name
 from eqxrl.settings import parse_value
 
 _OWN_PARAMS = {"subprocesses": False, "info_keys": None}
@@ -40,8 +40,10 @@ class GymnasiumEnv(AbstractHostedEnv):
         module, colon, name = name.partition("/")[2].rpartition(":")
         if module and not is_installed(module):
             raise InputError(f"env=gymnasium/{module}:{name}: there is no module {module}.")
-        if module or (name.lower().startswith("ale/") and is_installed("ale_py")):
-            importlib.import_module(module or "ale_py")
+        if module:
+            importlib.import_module(module)
+        elif name.lower().startswith("ale/"):
+            import_extra("ale_py", "atari", f"env=gymnasium/{name}")
         registry = cls.imported().registry
         name = match_name("env of gymnasium", name, registry)
         return cls(Held(registry[name]), f"gymnasium/{module}{colon}{name}")
@@ -79,9 +81,10 @@ class GymnasiumEnv(AbstractHostedEnv):
         try:
             return self.imported(".envs.registration").load_env_creator(entry_point)
         except (ImportError, self.imported().error.DependencyNotInstalled) as error:
+            # Gymnasium's own advice, which wraps the cause, would overwrite pygame.
             raise InputError(
-                f"env={self.name}: cannot be imported ({error}). For Box2D and MuJoCo, run in "
-                'eqxrl\'s folder: pip install ".[gymnasium]"'
+                f"env={self.name}: cannot be imported ({error.__cause__ or error}). For Box2D and "
+                'MuJoCo, run in a clone of eqxrl: pip install ".[gymnasium]"'
             ) from error
 
     def _maker(self, *, drawn: bool = False) -> Callable[[], Any]:

@@ -23,7 +23,7 @@ class NavixEnv(AbstractSuiteEnv):
         if sys.version_info < (3, 12):  # there, pip finds only a Navix of another interface
             raise InputError(
                 f"Navix needs Python 3.12 or later, and this is {sys.version.split()[0]}. Make a "
-                'virtualenv with a newer one, and in eqxrl\'s folder run: pip install ".[navix]"'
+                'virtualenv with a newer one, and in a clone of eqxrl run: pip install ".[navix]"'
             )
         return super().imported(module)
 

@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 
 import gymnasium
 import jax
@@ -149,3 +150,9 @@ def test_a_constructor_that_raises_in_a_subprocess_is_heard():
     env = eqxrl.make_env(Homebound, subprocesses=True, info_keys=[])
     with pytest.raises(LookupError, match="no licence is left"), raising_env_errors():
         jax.block_until_ready(play(env, by_env([0])))
+
+
+def test_an_atari_name_needs_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    with pytest.raises(eqxrl.InputError, match="needs the atari extra"):
+        eqxrl.make_env("gymnasium/ALE/Pong-v5")
