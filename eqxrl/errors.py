@@ -21,7 +21,6 @@ _OTHER_LIBRARIES = {
     "n_timesteps": "total_timesteps",
     "num_timesteps": "total_timesteps",
     "n_epochs": "update_epochs",
-    "batch_size": "num_minibatches",
     "clip_range": "clip_eps",
     "clip_coef": "clip_eps",
     "discounting": "gamma",

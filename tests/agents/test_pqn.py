@@ -94,7 +94,7 @@ def test_recurrent_targets_worked_values():
 
     class Watched(eqxrl.PQN):
         def compute_loss(self, network, batch, key):
-            q_value, best = blocks.apply(network, batch, through=self.unroll)
+            q_value, best = blocks.apply(network, batch, through=self.sequence_values)
             target = jax.vmap(self.sequence_targets)(batch, best)
             return 0.0, {"q_value": q_value, "target": target}
 
