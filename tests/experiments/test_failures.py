@@ -167,11 +167,11 @@ def test_wandb_learns_of_divergence(tmp_path):
     script = """
 import eqxrl, wandb
 from tests.experiments.test_failures import ONE_DIVERGES, PLAIN
-finish = wandb.Run.finish
+finish = wandb.sdk.wandb_run.Run.finish
 def watch(run, exit_code):
     print(run.name, run.summary["diverged"], run.tags, exit_code)
     finish(run, exit_code)
-wandb.Run.finish = watch
+wandb.sdk.wandb_run.Run.finish = watch
 eqxrl.run(PLAIN, wandb_mode="offline", **ONE_DIVERGES)
 """
     homes = dict.fromkeys(["WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"], str(tmp_path))

@@ -121,8 +121,9 @@ def test_the_other_suites_objects():
 
     snake = jumanji.make("Snake-v1")
     assert eqxrl.make_env(jumanji.wrappers.VmapAutoResetWrapper(snake)).raw is snake
-    craftax = eqxrl.make_env(make_craftax_env_from_name("Craftax-Symbolic-v1", auto_reset=True))
-    assert craftax.action_space == eqxrl.Discrete(43)
+    # The full game takes minutes to build its textures on its first import.
+    craftax = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", auto_reset=True)
+    assert eqxrl.make_env(craftax).action_space == eqxrl.Discrete(17)
     raw = registry.load("CartpoleBalance", config_overrides={"impl": "jax", "episode_length": 9})
     assert eqxrl.make_env(raw).params["episode_length"] == 9
     assert eqxrl.make_env(wrapper.wrap_for_brax_training(raw, episode_length=5)).raw is raw
