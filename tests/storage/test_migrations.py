@@ -10,7 +10,7 @@ import pytest
 import eqxrl
 from tests.fixtures import frames, privileged
 from tests.fixtures.resumed import behaviour, curves, ending, on_the_way
-from tests.helpers import KEY, ROOT, request
+from tests.helpers import KEY, ROOT, request, suites_may_warn
 
 
 def stored(pattern, quick=""):
@@ -66,6 +66,7 @@ def test_a_kept_state_is_extended(path, command, tmp_path):
     np.testing.assert_equal(curves(run.metrics, points=4), curves(first_half.metrics))
 
 
+@suites_may_warn
 @stored("unfinished/*", quick="format-1/.*/(ppo|dqn)$")
 def test_a_checkpoint_is_resumed(path, command, tmp_path):
     folder = shutil.copytree(path, tmp_path / "run")
