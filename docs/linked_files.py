@@ -11,7 +11,7 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files, InclusionLevel
 from nbconvert import MarkdownExporter
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 LINK = re.compile(r"\]\((?!http)([^)#]+\.(?:py|yaml|ipynb))\)")
 UNSEARCHED = "---\nsearch:\n  exclude: true\n---\n"
 
@@ -22,7 +22,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         folder = (ROOT / page.src_uri).parent
         linked |= {(folder / target).resolve() for target in LINK.findall(page.content_string)}
     for path in sorted(linked):
-        name = path.relative_to(ROOT.resolve()).as_posix()
+        name = path.relative_to(ROOT).as_posix()
         contents = _notebook(path, name) if path.suffix == ".ipynb" else _source(path, name)
         for uri, content in contents.items():
             files.append(

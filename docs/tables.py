@@ -1,7 +1,7 @@
 """The manual's reference tables, drawn from the declarations that `--help` is drawn from.
 
 `python docs/tables.py` rewrites those that stand in pages. As a hook of mkdocs, this also adds each
-agent's settings to the API reference.
+agent's settings to the API reference, and keeps that long page from crowding the search results.
 """
 
 import re
@@ -12,7 +12,7 @@ from eqxrl.cli.configure import OPTIONS
 from eqxrl.cli.help import DOTTED, GROUPS, first_line, meaning_of
 from eqxrl.cli.main import AGENTS, COMMANDS
 from eqxrl.envs.host.atari import AtariParams
-from eqxrl.settings import settings_of, show
+from eqxrl.settings import INT32_MAX, settings_of, show
 
 MARKED = re.compile(r"(<!-- from the code: (\w+) -->\n)(?:\n|\|.*\n)*(<!-- end -->)")
 
@@ -61,7 +61,7 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     for agent in AGENTS:
         rows = []
         for each in settings_of(agent).values():
-            allowed = each.allowed.replace(f" and at most {2**31 - 1}", "").replace("null", "None")
+            allowed = each.allowed.replace(f" and at most {INT32_MAX}", "").replace("null", "None")
             rows.append([f"`{each.name}`", f"`{each.default!r}`", each.meaning, allowed])
         entry = f"::: eqxrl.{agent.__name__}\n"
         settings = table(["setting", "default", "meaning", "must be"], rows)

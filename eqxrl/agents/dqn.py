@@ -226,9 +226,8 @@ class AbstractQAgent(AbstractOffPolicyAgent[QState]):
         skipped = self.learning_starts // self.training_interval
         earlier = jnp.maximum(clock.env_steps() // self.training_interval - skipped, 0)
         # PureJaxRL divides by the vector steps. With several updates in each, that turns negative.
-        horizon = (
-            self.iterations * clock.total_steps / min(clock.total_envs, self.training_interval)
-        )
+        run_steps = self.iterations * clock.iteration_steps
+        horizon = run_steps / min(clock.total_envs, self.training_interval)
         within = jnp.arange(most_updates) // self.updates_per_step
         return self.lr * (1 - (earlier[:, None] + within) / horizon)
 

@@ -401,7 +401,7 @@ class AbstractOffPolicyAgent(AbstractAgent[State]):
             indices=state.replay.draw_ahead(
                 keys["replay"], VECTOR_STEPS, (most_updates, self.batch_size)
             ),
-            progress=clock.env_steps() / float(self.iterations * clock.total_steps),
+            progress=clock.env_steps() / float(self.iterations * clock.iteration_steps),
             warming_up=clock.env_steps() < self.learning_starts,
             learning_rates=self.learning_rates(clock, most_updates),
             keys=jax.random.split(keys["calls"], (VECTOR_STEPS, 2)),

@@ -58,7 +58,7 @@ class Clock(eqx.Module):
         return self.num_envs * device_count()
 
     @property
-    def total_steps(self) -> int:
+    def iteration_steps(self) -> int:
         """The env steps of one iteration, on all of the run's devices."""
         return self.num_steps * self.total_envs
 
@@ -72,7 +72,7 @@ class Clock(eqx.Module):
 
         Testing the count with a modulo would miss events where `num_envs` does not divide `every`.
         """
-        span = self.total_steps
+        span = self.iteration_steps
         whole, rest = divmod(after, span)
         whole = min(whole, INT32_MAX)
         waiting = jnp.where(
@@ -89,7 +89,7 @@ class Clock(eqx.Module):
     def count_modulo(self, every: int, period: int) -> Int[Array, " step"]:
         """The multiples of `every` that the env steps passed before each step, modulo `period`."""
         cycle = every * period
-        first = _product_modulo(self.iteration, self.total_steps, cycle)
+        first = _product_modulo(self.iteration, self.iteration_steps, cycle)
         offsets = jnp.arange(self.num_steps, dtype=jnp.uint32) * self.total_envs
         return ((first + offsets) % cycle // every).astype(jnp.int32)
 

@@ -59,7 +59,8 @@ def test_the_best_snapshot_gains_nothing_from_luck(capsys):
     fresh = [run.best_eval_return for run in runs]
     assert abs(np.mean(fresh)) < NOISE
     print_results("PPO", runs)
-    shown = re.search(r"best snapshot.*\] +(\S+) \[", capsys.readouterr().out, re.S)
+    out = capsys.readouterr().out
+    shown = re.search(r"best snapshot, on new episodes.*\] +(\S+) \[", out, re.S)
     assert float(shown[1]) == pytest.approx(eqxrl.stats.iqm(fresh), abs=1e-3)
 
 
