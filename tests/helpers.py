@@ -113,6 +113,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def exhaustive(*values):
+    """A slow case of `parametrize` that `.ci/run` leaves out."""
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.exhaustive])
+
+
 def slow_except(names, *quick):
     return [name if name in quick else slow(name) for name in names]
 

@@ -9,7 +9,7 @@ import pytest
 
 import eqxrl
 from eqxrl import blocks
-from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS, slow_except
+from tests.helpers import KEY, MORE_AGENTS, SMALL_AGENTS, exhaustive, slow_except
 
 ON_POLICY = {"total_timesteps": 96, "num_envs": 4, "num_steps": 8, "num_minibatches": 2}
 OFF_POLICY = {"total_timesteps": 100, "num_envs": 2, "learning_starts": 20, "batch_size": 8}
@@ -56,7 +56,8 @@ def renormed(*spaces, key):
     return jax.tree.map(warm, network, is_leaf=is_renorm)
 
 
-AGENTS = SMALL_AGENTS | MORE_AGENTS | {"renormed_pqn": SMALL_AGENTS["pqn"]}
+VARIANTS = MORE_AGENTS | {"renormed_pqn": SMALL_AGENTS["pqn"]}
+AGENTS = SMALL_AGENTS | VARIANTS
 KINKED = ("c51", "iqn", "rainbow", "simba", "prioritized_dqn", "prioritized_td3")
 
 
@@ -82,7 +83,7 @@ def smooth_agent(name):
     return make(Drift(continuous=continuous), **settings)
 
 
-@pytest.mark.parametrize("name", slow_except(AGENTS, "dqn"))
+@pytest.mark.parametrize("name", [*slow_except(SMALL_AGENTS, "dqn"), *map(exhaustive, VARIANTS)])
 def test_the_gradient_of_what_was_learned_is_right(name):
     """The weights on the second input never get a gradient, so Adam takes the root of 0."""
     agent = smooth_agent(name)

@@ -9,7 +9,7 @@ import pytest
 import eqxrl
 from eqxrl.envs.suites import base
 from eqxrl.envs.suites.playground import PlaygroundEnv
-from tests.helpers import KEY, suites_may_warn
+from tests.helpers import KEY, exhaustive, suites_may_warn
 
 pytestmark = [pytest.mark.slow, suites_may_warn]
 
@@ -24,6 +24,13 @@ ROBOTS = """
     PandaPickCubeCartesian PandaPickCubeOrientation PandaRobotiqPushCube SpotFlatTerrainJoystick
     SpotGetup SpotJoystickGaitTracking T1JoystickFlatTerrain T1JoystickRoughTerrain
 """.split()  # noqa: SIM905
+# Tracing a robot's physics takes a quarter of a minute.
+ONE_OF_EACH_KIND = (
+    "Go1JoystickFlatTerrain",
+    "T1JoystickRoughTerrain",
+    "LeapCubeReorient",
+    "PandaPickCube",
+)
 
 
 @pytest.fixture
@@ -45,7 +52,7 @@ def test_no_robot_is_left_out():
     assert {x for x in names if eqxrl.load_recipe(eqxrl.PPO, f"playground/{x}")} == set(ROBOTS)
 
 
-@pytest.mark.parametrize("robot", ROBOTS)
+@pytest.mark.parametrize("robot", [x if x in ONE_OF_EACH_KIND else exhaustive(x) for x in ROBOTS])
 def test_a_robot_s_recipe_traces(robot, menagerie):
     env = eqxrl.make_env(f"playground/{robot}")
     agent = eqxrl.PPO(env, **eqxrl.load_recipe(eqxrl.PPO, env.name))
