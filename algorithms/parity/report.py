@@ -105,6 +105,11 @@ def _failure_rates(rates: resampling.FailureRates) -> str:
     return f"{note}\n\n{markdown_table(header, rows)}"
 
 
+def _race_verdict(race: Row) -> str:
+    too_large = race["verdict"] == "fail" and race["memory_ratio"] > MOST_MEMORY
+    return _VERDICTS[race["verdict"]] + (" on memory" if too_large else "")
+
+
 def throughput_section(races: list[Row]) -> str:
     verdicts, figures = [], []
     for x in races:
@@ -117,7 +122,7 @@ def throughput_section(races: list[Row]) -> str:
                 "speed ratio, 95%": show_ratio(x["ratio"]),
                 "rounds": str(x["ratio"]["rounds"]),
                 "memory ratio": f"{x['memory_ratio']:.2f}",
-                "verdict": _VERDICTS[x["verdict"]],
+                "verdict": _race_verdict(x),
                 "all cores over one, eqxrl": show_ratio(gains["eqxrl"]) if gains else "",
                 "all cores over one, Linen": show_ratio(gains["Linen"]) if gains else "",
             }

@@ -123,6 +123,8 @@ def test_a_race_goes_on_until_it_is_decided(
     assert status == (verdict == "fail")
     assert (f"Failed: throughput ({RACE})" in said) == (verdict == "fail")
     assert (f"Inconclusive: throughput ({RACE})" in said) == (verdict == "inconclusive")
+    page = (tmp_path / "parity.md").read_text("utf-8")
+    assert ("**FAIL** on memory" in page) == (memories == [1.11])
 
 
 def test_looking_several_times_seldom_fails_a_race_that_is_at_the_limit():
