@@ -46,7 +46,7 @@ class Task(NamedTuple):
     """An env to learn.
 
     Attributes:
-        best: The best return in docs/results.md, or the most that there is, in the plain units.
+        best: About the best return in docs/results.md, or the most there is, in the plain units.
         units: The arguments of `Rescaled`, if it is not the plain env.
     """
 
@@ -94,7 +94,7 @@ _SMALL = {"obs_scale": 0.01, "obs_shift": 1.0, "reward_scale": 0.001}
 HELD_OUT = {
     "acrobot": Task("Acrobot-v1", -67),
     "acrobot-small-units": Task("Acrobot-v1", -67, units=_SMALL),
-    "spaceinvaders": Task("SpaceInvaders-MinAtar", 186),
+    "spaceinvaders": Task("SpaceInvaders-MinAtar", 188.7),
     "doorkey": Task("navix/Navix-DoorKey-5x5-v0", 1),
     "lunarlander": Task("gymnasium/LunarLander-v3", 284),
     "inverted-pendulum": Task("brax/inverted_pendulum", 1000, continuous=True),
