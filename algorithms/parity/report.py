@@ -139,7 +139,9 @@ def throughput_section(races: list[Row]) -> str:
         )
     rule = (
         f"A race fails if its whole interval is below {LEAST_SPEED}, or its memory ratio is above "
-        f"{MOST_MEMORY:.2f}. `run` is compared with Linen's `vmap`. In rows with 1 core, both "
+        f"{MOST_MEMORY:.2f}. A process's peak scatters, so a ratio above that is measured twice "
+        "more, and the median is judged and shown. The MiB further down are the first reading. "
+        "`run` is compared with Linen's `vmap`. In rows with 1 core, both "
         "sides are pinned to one core, and there is no verdict. Those rows also give each side's "
         "speed-up from using all cores, measured in the same rounds."
     )

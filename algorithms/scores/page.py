@@ -16,11 +16,11 @@ INTRODUCTION = """\
 
 Each row is a command that you can run. Its score is the final policy's greedy return over 128
 episodes, unless the row says otherwise, and links to the learning curve. Scores are interquartile
-means over seeds, with a 95% bootstrap interval in brackets from 5 seeds up. With 5 seeds, that is
-their whole range.
+means over seeds, which below 4 seeds are plain means. From 5 seeds up, a 95% bootstrap interval
+follows in brackets. With 5 seeds, that is their whole range.
 
-Commands use the env's tuned [recipe](command-line.md#recipes) unless they say `recipe=none`. Tuning
-used other seeds. The recipes for Snake and Craftax evaluate with sampled actions, so add
+Commands use the env's [recipe](command-line.md#recipes), if it has one, unless they say `recipe=none`.
+Tuning used other seeds. The recipes for Snake and Craftax evaluate with sampled actions, so add
 `eval_greedy=true` to get their greedy return. On simple_spread, returns are summed over the three
 agents.
 
