@@ -17,6 +17,7 @@ from tests.helpers import (
     assert_identical,
     compilations,
     differ,
+    exhaustive,
     pick,
     slow,
     slow_except,
@@ -272,7 +273,7 @@ def test_a_host_callback_would_be_noticed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "least"), [("ppo", 26), ("dqn", 21), ("sac", 5)])
+@pytest.mark.parametrize(("name", "least"), [("ppo", 26), exhaustive("dqn", 21), ("sac", 5)])
 def test_traces_on_every_gymnax_env(name, least):
     make, envs = SMALL_AGENTS[name], map(eqxrl.make_env, gymnax_names())
     kinds = eqxrl.Box if is_continuous(make) else make.func.acts_in

@@ -13,11 +13,12 @@ from eqxrl.settings import idle_settings, settings_of
 from eqxrl.storage.checkpoints import KeptStates
 from eqxrl.storage.records import read_summary
 from eqxrl.trees import leaves_by_path
-from tests.helpers import KEY, MORE_AGENTS, assert_same_runs, differ
+from tests.helpers import KEY, MORE_AGENTS, assert_same_runs, differ, exhaustive
 
 pytestmark = pytest.mark.slow
 
 STEPS = 6400
+VARIANTS = ("droq", "simba", "prioritized_td3")
 
 
 class Errand(eqxrl.AbstractEnv):
@@ -54,7 +55,7 @@ class Errand(eqxrl.AbstractEnv):
         return action > 0 if self.continuous else action % 2 == 1
 
 
-@pytest.fixture(params=MORE_AGENTS, scope="module")
+@pytest.fixture(params=[exhaustive(x) if x in VARIANTS else x for x in MORE_AGENTS], scope="module")
 def agent(request):
     make = MORE_AGENTS[request.param]
     continuous = eqxrl.Box in make.func.acts_in and "discrete" not in request.param

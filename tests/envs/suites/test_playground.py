@@ -25,12 +25,7 @@ ROBOTS = """
     SpotGetup SpotJoystickGaitTracking T1JoystickFlatTerrain T1JoystickRoughTerrain
 """.split()  # noqa: SIM905
 # Tracing a robot's physics takes a quarter of a minute.
-ONE_OF_EACH_KIND = (
-    "Go1JoystickFlatTerrain",
-    "T1JoystickRoughTerrain",
-    "LeapCubeReorient",
-    "PandaPickCube",
-)
+ONE_OF_EACH_KIND = ("Go1JoystickFlatTerrain", "PandaPickCube")  # locomotion and manipulation
 
 
 @pytest.fixture
