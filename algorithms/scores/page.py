@@ -19,10 +19,10 @@ episodes, unless the row says otherwise, and links to the learning curve. Scores
 means over seeds, which below 4 seeds are plain means. From 5 seeds up, a 95% bootstrap interval
 follows in brackets. With 5 seeds, that is their whole range.
 
-Commands use the env's [recipe](command-line.md#recipes), if it has one, unless they say `recipe=none`.
-Tuning used other seeds. The recipes for Snake and Craftax evaluate with sampled actions, so add
-`eval_greedy=true` to get their greedy return. On simple_spread, returns are summed over the three
-agents.
+Commands use the env's [recipe](command-line.md#recipes), if it has one, unless they say
+`recipe=none`. Tuning used other seeds. The recipes for Snake and Craftax evaluate with sampled
+actions, so add `eval_greedy=true` to get their greedy return. On simple_spread, returns are summed
+over the three agents.
 
 A published score names its source, and its training steps where they are known. ≈ marks a score
 read off a plot. The sources are:
